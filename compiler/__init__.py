@@ -1,0 +1,1 @@
+"""The compiler: syntax, check, lower, passes, emit. It never imports the runtime."""

@@ -1,0 +1,121 @@
+"""How a compiled kernel is called. The emitters, the launcher and the bindings all read this one description.
+
+A launch is a list of buffers and a list of *inputs*. The inputs follow `specialisation.leaves`, parameter by parameter:
+
+- a scalar is one input;
+- an `Array` is two: its offset in its binding, and its length;
+- a `Tensor` is the offset of its first element, the length of its memory, its shape, and its strides.
+
+Offsets, lengths, the innermost extent and the strides count lines where the elements are lines. The geometry comes
+last: three counts of cubes, the count of units, and the shape of a launch `over` one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Literal, NamedTuple
+
+from cubec.compiler import types
+from cubec.compiler.errors import Span
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.types import Scalar, Type
+
+# The report is a buffer of u32 through which `print`, `assert` and debugging reach the host. It starts zeroed.
+REPORT_WORDS = 1 << 18
+# Words that prints have claimed, which passes the end if some were dropped.
+REPORT_USED = 0
+# The first fault's site plus one, then its unit, index and length, as two words each with the low one first.
+REPORT_FAULT = 1
+# From here, each print is its site plus one and then its lanes, as one word each or two for 64 bits.
+REPORT_PRINTS = 8
+
+
+class Binding(NamedTuple):
+    """A buffer parameter. Arguments that share memory share one."""
+
+    name: str
+    number: int
+    writable: bool
+
+
+class Field(NamedTuple):
+    """A scalar parameter. A type under 32 bits is passed in 32: a bool or an integer by value, a float as its bits."""
+
+    name: str
+    type: Scalar
+    source: int
+
+
+class Requirement(NamedTuple):
+    text: str
+    reason: str
+    # A program that gives the values to quote, and the source text and the type of each.
+    values: ir.Block
+    terms: tuple[tuple[str, Type], ...]
+
+
+class Site(NamedTuple):
+    """A place that can write to the report."""
+
+    kind: Literal["print", "assert", "index"]
+    span: Span
+    # Around a print's values; an assertion's message; or what was indexed.
+    texts: tuple[str, ...]
+    values: tuple[Type, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the host works out before a launch."""
+
+    mode: Literal["units", "over", "cubes"]
+    cube_dim: tuple[int, int, int]
+    # Gives whether each requirement holds, and then the counts of `typed.Kernel`.
+    program: ir.Block
+    requirements: tuple[Requirement, ...]
+    count_text: str
+
+    @property
+    def units_per_cube(self) -> int:
+        return prod(self.cube_dim)
+
+
+@dataclass(frozen=True)
+class Description:
+    entry: str
+    # In the order of the signature. If there are `sites`, the last binding is the report.
+    parameters: tuple[Binding | Field, ...]
+    units_per_cube: int
+    # Whether the parameter block holds the bindings' addresses.
+    has_pointers: bool
+    # Shared memory that the launch must ask for.
+    dynamic_shared_bytes: int
+    sites: tuple[Site, ...] = ()
+
+    @cached_property
+    def bindings(self) -> list[Binding]:
+        """By number."""
+        return sorted((each for each in self.parameters if isinstance(each, Binding)), key=lambda each: each.number)
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        return [each for each in self.parameters if isinstance(each, Field)]
+
+    @cached_property
+    def block_format(self) -> str:
+        """The parameter block for `struct`, with each member at its natural alignment."""
+        codes, size = "<", 0
+        for parameter in self.parameters if self.has_pointers else self.fields:
+            passed = types.U64 if isinstance(parameter, Binding) else passed_as(parameter.type)
+            padding = -size % passed.size
+            codes, size = codes + "x" * padding + PACK_CODES[passed], size + padding + passed.size
+        return codes
+
+
+PACK_CODES = {types.I32: "i", types.U32: "I", types.I64: "q", types.U64: "Q", types.F32: "f", types.F64: "d"}
+
+
+def passed_as(type_: Scalar) -> Scalar:
+    return type_ if type_.bits >= 32 else types.I32 if type_.is_signed else types.U32

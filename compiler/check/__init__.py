@@ -1,0 +1,1 @@
+"""Names, types and comptime: syntax tree to typed AST."""

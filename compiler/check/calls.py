@@ -1,0 +1,226 @@
+"""Calls: infers generics from the arguments, and checks the function's body once for each specialisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cubec.compiler import limits, typed, types
+from cubec.compiler.check import (
+    aggregates,
+    builtins,
+    comptime,
+    declared,
+    expressions,
+    impls,
+    methods,
+    paths,
+    statements,
+)
+from cubec.compiler.check.context import Body, Checker, Exit, Scope, in_two_passes
+from cubec.compiler.check.inference import Bindings, current, is_open, is_unbound, needs_value, settled, unify
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import CompileError, LocatedError, Span, counted
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Known, Type
+
+Argument = tree.Expression | typed.Expression
+
+
+def call(body: Body, written: tree.Call, hint: Type | None) -> typed.Expression:
+    callee, span = written.callee, written.span
+    if isinstance(callee, tree.Member):
+        return methods.call(body, callee, written.arguments, hint, span)
+    entity = paths.resolve(body.checker, body.scope, callee) if isinstance(callee, tree.Path) else None
+    if isinstance(entity, typed.Variable) and isinstance(callee, tree.Path):
+        # `let max = max(a, b);` is common enough that a variable does not hide a function.
+        try:
+            entity = paths.resolve(body.checker, body.scope, callee, as_type=True)
+        except CompileError:
+            entity = None
+    if isinstance(entity, impls.Bound):
+        return call_function(body, entity, written.arguments, hint, span)
+    if isinstance(entity, paths.Builtin) and entity.segment.name not in paths.BUILTIN_VALUES:
+        return builtins.call(body, entity, written.arguments, hint, span)
+    if isinstance(entity, paths.VariantOf | types.Struct):
+        title, names, _ = aggregates.shape_of(entity)
+        if names and names[0] != "0":
+            raise CompileError(f"`{title}` has named fields", span, f"write `{title} {{ {names[0]}: ... }}`")
+        require_count(title, written.arguments, len(names), span)
+        fields = [(tree.Segment(name, value.span), value) for name, value in zip(names, written.arguments, strict=True)]
+        return aggregates.construct(body, entity, fields, None, hint, span)
+    advice = f"write `value as {entity}`" if isinstance(entity, types.Scalar) else None
+    raise CompileError("this is not a function", callee.span, advice)
+
+
+def require_count(name: str, arguments: Sequence[object], count: int, span: Span) -> None:
+    if len(arguments) != count:
+        raise CompileError(f"`{name}` takes {counted(count, 'argument')}, not {len(arguments)}", span)
+
+
+def infer_arguments(
+    body: Body,
+    definition: Definition,
+    bindings: Bindings,
+    written: Sequence[Argument],
+    wanted: Callable[[int], Type],
+    result: Callable[[], Type],
+    hint: Type | None,
+    span: Span,
+    learn: Callable[[int, typed.Expression], None] = lambda position, value: None,
+) -> list[typed.Expression]:
+    """Checks arguments against `wanted` types, which change as `bindings` gains the definition's generics."""
+    names = declared.generic_names(definition)
+    hinted: Bindings = {}
+    if hint is not None and any(name not in bindings for name in names) and not unify(result(), hint, hinted):
+        hinted = {}
+    values: dict[int, typed.Expression] = {}
+
+    def is_flexible(position: int) -> bool:
+        argument = written[position]
+        is_none = isinstance(argument, tree.Path) and argument.name == "None"
+        return is_none or (isinstance(argument, tree.Expression) and tree.is_untyped(argument))
+
+    for position in sorted(range(len(written)), key=is_flexible):
+        argument, pattern = written[position], wanted(position)
+        if isinstance(argument, tree.Expression):
+            guide = types.rebuild(pattern, lambda part: _filled(part, hinted)) if hinted else pattern
+            argument = expressions.value(body, argument, guide)
+        values[position] = expressions.coerce(argument, pattern, bindings)
+        learn(position, values[position])
+    if names:
+        bindings.update({name: settled(value) for name, value in bindings.items()})
+        impls.check_bounds(body.checker, definition, bindings, span)
+        bindings.update({name: settled(value) for name, value in hinted.items() if name not in bindings})
+        impls.check_bounds(body.checker, definition, bindings, span)
+    for name in names:
+        if name not in bindings:
+            advice = f"write `{definition.name}::<...>`, or give the variable a type"
+            raise CompileError(f"cannot infer `{name}` of `{definition.name}`", span, advice)
+    # Types that depend on the generics, such as `T::Item` or `[f32; 2 * N]`, can only be compared now.
+    return [expressions.coerce(values[at], wanted(at)) if names else values[at] for at in range(len(written))]
+
+
+def _filled(part: Type, hinted: Bindings) -> Type:
+    known = hinted.get(part.name) if isinstance(part, types.Hole) else None
+    return known if isinstance(known, Type) else part
+
+
+def call_function(
+    body: Body, callee: impls.Bound, arguments: Sequence[Argument], hint: Type | None, span: Span
+) -> typed.Expression:
+    checker, definition, bindings = body.checker, callee.definition, dict(callee.bindings)
+    item = definition.item
+    assert isinstance(item, tree.Function)
+    if item.is_kernel:
+        raise CompileError(f"`{item.name}` is a kernel, so only the host can call it", span, "move the work to a `fn`")
+    omitted = item.parameters[len(arguments) :]
+    if len(arguments) > len(item.parameters) or any(parameter.default is None for parameter in omitted):
+        is_method = bool(arguments) and isinstance(arguments[0], typed.Expression) and item.has_receiver
+        require_count(item.name, arguments[is_method:], len(item.parameters) - is_method, span)
+
+    def scope() -> Scope:
+        return declared.item_scope(checker, definition, bindings)
+
+    def learn(position: int, value: typed.Expression) -> None:
+        if item.parameters[position].comptime:
+            bindings[item.parameters[position].name] = comptime.evaluate(checker, value)
+
+    # A default may depend on generics that the other arguments decide.
+    bindings |= {parameter.name: Known(types.UNIT, types.OpenSize()) for parameter in omitted}
+    values = infer_arguments(
+        body,
+        definition,
+        bindings,
+        arguments,
+        lambda position: declared.stored_type(checker, scope(), item.parameters[position].type),
+        lambda: _result_type(checker, scope(), item),
+        hint,
+        span,
+        learn,
+    )
+    for parameter in omitted:
+        bindings[parameter.name] = default_value(checker, scope(), parameter)
+    values = [value for value, parameter in zip(values, item.parameters, strict=False) if not parameter.comptime]
+    given = tuple(statements.storable(current(value.type, settle=True), value.span) for value in values)
+    function = specialise(checker, definition, bindings, given, span)
+    return typed.Call(function.result, span, function, tuple(values))
+
+
+def default_value(checker: Checker, scope: Scope, parameter: tree.Parameter) -> Known:
+    assert parameter.default
+    if not parameter.comptime:
+        raise CompileError("only a `comptime` parameter can have a default", parameter.default.span)
+    return comptime.constant(checker, scope, parameter.default, declared.resolve(checker, scope, parameter.type))
+
+
+def _result_type(checker: Checker, scope: Scope, item: tree.Function) -> Type:
+    return declared.stored_type(checker, scope, item.result) if item.result else types.UNIT
+
+
+def specialise(
+    checker: Checker, definition: Definition, bindings: Bindings, given: tuple[Type, ...], span: Span
+) -> typed.Function:
+    """The function for these generics, and these types of its run-time parameters."""
+    item = definition.item
+    assert isinstance(item, tree.Function)
+    scope = declared.item_scope(checker, definition, bindings)
+    key = definition, tuple(scope.names.items()), given
+    if known := checker.memo.get(key):
+        assert isinstance(known, typed.Function)
+        if not hasattr(known, "body") and needs_value(known.result):
+            raise CompileError(f"`{item.name}` calls itself, so the type of its result cannot be found", span)
+        return known
+    if checker.calls >= limits.CALL_DEPTH:
+        raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", span)
+    checker.calls += 1
+    try:
+        checker.memo[key] = function = _declare(checker, scope, item, given)
+        in_two_passes(checker, scope, lambda body: _check_body(body, item, function))
+    except LocatedError as error:
+        checker.memo.pop(key, None)
+        if bindings and not item.is_kernel:
+            shown = ", ".join(f"{name} = {value}" for name, value in bindings.items())
+            error.notes.append((f"needed by this call of `{item.name}`, with {shown}", span))
+        raise
+    finally:
+        checker.calls -= 1
+    return function
+
+
+def _declare(checker: Checker, scope: Scope, item: tree.Function, given: tuple[Type, ...]) -> typed.Function:
+    written = [parameter for parameter in item.parameters if not parameter.comptime]
+    for parameter in item.parameters:
+        if parameter.default and not parameter.comptime:
+            default_value(checker, scope, parameter)
+    parameters = tuple(
+        typed.Variable(each.name, type_, getattr(each.pattern, "mutable", False), each.pattern.span)
+        for each, type_ in zip(written, given, strict=True)
+    )
+    result = _result_type(checker, scope, item)
+    if item.result and (is_open(result) or is_unbound(result)):
+        declared.complete_type(checker, scope, item.result)
+    fast_math = any(attribute.name == "fast_math" for attribute in item.attributes)
+    return typed.Function(item.name, item.span, parameters, result, fast_math)
+
+
+def _check_body(body: Body, item: tree.Function, function: typed.Function) -> None:
+    assert item.body
+    wanted = _result_type(body.checker, body.scope, item)
+    body.returns = Exit(typed.Label("return"), wanted, 0)
+    unpacked: list[typed.Expression] = []
+    written = [parameter for parameter in item.parameters if not parameter.comptime]
+    for parameter, variable in zip(written, function.parameters, strict=True):
+        unpacked += statements.bind_parameter(body, parameter.pattern, variable)
+    block = expressions.value(body, item.body, wanted)
+    if block.type == types.UNIT and not unify(wanted, block.type):
+        advice = "the last expression is the result, and takes no `;`"
+        raise CompileError(
+            f"`{item.name}` ends without a result of type `{wanted}`", (item.result or item).span, advice
+        )
+    if block.type is not types.NEVER:
+        block = statements.fitted(block, wanted)
+        body.returns.type = statements.agreed(body.returns.type, block)
+    result = current(body.returns.type or wanted, settle=True) if needs_value(wanted) else wanted
+    if body.pins is not None or not body.pending:
+        function.result = result
+        function.body = typed.Block(result, block.span, tuple(unpacked), block, body.returns.label)

@@ -1,0 +1,213 @@
+"""Evaluates typed expressions at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cubec.compiler import arithmetic, limits, ops, typed, types
+from cubec.compiler.check import declared, expressions
+from cubec.compiler.check.context import Checker, Scope, in_two_passes
+from cubec.compiler.check.inference import Bindings, current
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Choice, Known, Type
+
+
+class NotConstantError(CompileError):
+    """The expression depends on something that exists only at run time."""
+
+
+def constant(checker: Checker, scope: Scope, written: tree.Expression, wanted: Type | None) -> Known:
+    return evaluate(checker, in_two_passes(checker, scope, lambda body: expressions.of_type(body, written, wanted)))
+
+
+def declared_constant(checker: Checker, scope: Scope, item: tree.Const) -> Known:
+    if item.value is None:
+        raise CompileError(f"`{item.name}` needs a value", item.span)
+    return constant(checker, scope, item.value, declared.resolve(checker, scope, item.type) if item.type else None)
+
+
+def named_constant(checker: Checker, definition: Definition, bindings: Bindings, span: Span) -> Known:
+    item = definition.item
+    assert isinstance(item, tree.Const)
+    scope = declared.item_scope(checker, definition, bindings)
+    key = definition, tuple(bindings.items())
+    return checker.once(key, item.name, span, lambda: declared_constant(checker, scope, item))
+
+
+def evaluate(checker: Checker, expression: typed.Expression) -> Known:
+    type_ = current(expression.type)
+    if type_.holds_reference:
+        raise NotConstantError("a constant cannot hold a reference", expression.span)
+    if isinstance(expression, typed.Constant):
+        return Known(type_, expression.value)
+    try:
+        return Known(type_, _Evaluator(checker).value(expression))
+    except _Left as left:
+        raise NotConstantError("a constant cannot jump out of its expression", left.span) from None
+
+
+class _Left(Exception):
+    def __init__(self, label: typed.Label, value: Any, span: Span) -> None:
+        self.label, self.value, self.span = label, value, span
+
+
+@dataclass(slots=True)
+class _Place:
+    """Values are immutable, so a write rebuilds each container on the way to its variable."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+
+
+def _cell(value: Any) -> _Place:
+    box = [value]
+    return _Place(lambda: box[0], lambda new: box.__setitem__(0, new))
+
+
+class _Evaluator:
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        self.variables: dict[typed.Variable, _Place] = {}
+        self.calls = 0
+
+    def spend(self, steps: int, span: Span) -> None:
+        self.checker.steps += steps
+        if self.checker.steps > limits.COMPTIME_STEPS:
+            raise CompileError(f"compile-time evaluation takes more than {limits.COMPTIME_STEPS:,} steps", span)
+
+    def value(self, expression: typed.Expression) -> Any:
+        self.spend(1, expression.span)
+        match expression:
+            case typed.Constant():
+                return expression.value
+            case typed.Local() | typed.Field() | typed.Payload() | typed.Index() | typed.Slice() | typed.Deref():
+                return self.place(expression).read()
+            case typed.Apply() if expression.operation not in ops.FUNCTIONS or _is_pure(expression.operation):
+                values = [self.value(operand) for operand in expression.operands]
+                source = current(expression.operands[-1].type)
+                return arithmetic.apply(expression.operation, current(expression.type), source, values)
+            case typed.Block():
+                return self.block(expression)
+            case typed.Let():
+                self.variables[expression.variable] = _cell(self.value(expression.value))
+            case typed.Assign():
+                place, value = self.place(expression.place), self.value(expression.value)
+                if expression.operation:
+                    type_ = current(expression.place.type)
+                    value = arithmetic.apply(expression.operation, type_, type_, [place.read(), value])
+                place.write(value)
+            case typed.If():
+                branch = expression.then if self.value(expression.condition) else expression.otherwise
+                return self.value(branch) if branch else ()
+            case typed.Leave():
+                raise _Left(expression.label, self.value(expression.value) if expression.value else (), expression.span)
+            case typed.Loop():
+                while True:
+                    self.value(expression.body)
+            case typed.For():
+                start, end, step = self.value(expression.start), self.value(expression.end), self.value(expression.step)
+                for position in range(start, end + expression.inclusive, step) if step > 0 else ():
+                    self.variables[expression.variable] = _cell(position)
+                    self.value(expression.body)
+            case typed.Call():
+                return self.call(expression)
+            case typed.Aggregate():
+                return tuple([self.value(item) for item in expression.items])
+            case typed.Repeat():
+                assert isinstance(expression.type, types.Array)
+                self.spend(expression.type.length // 64, expression.span)
+                return (self.value(expression.item),) * expression.type.length
+            case typed.MakeVariant():
+                return Choice(expression.variant, tuple([self.value(item) for item in expression.items]))
+            case typed.IsVariant():
+                return self.value(expression.base).variant == expression.variant
+            case typed.Borrow():
+                return self.place(expression.place)
+            case typed.Extent() if isinstance(expression.base.type, types.Buffer):
+                return len(self.value(expression.base))
+            case typed.Assert():
+                if not self.value(expression.condition):
+                    raise CompileError(f"assertion failed at compile time: {expression.message}", expression.span)
+            case _:
+                raise NotConstantError(f"`{_brief(expression.span)}` is not known at compile time", expression.span)
+        return ()
+
+    def block(self, block: typed.Block) -> Any:
+        try:
+            for statement in block.statements:
+                self.value(statement)
+            return self.value(block.result) if block.result else ()
+        except _Left as left:
+            if left.label is not block.label:
+                raise
+            return left.value
+
+    def call(self, call: typed.Call) -> Any:
+        function = call.function
+        if not hasattr(function, "body"):
+            raise CompileError(f"checking `{function.name}` needs its own result", call.span)
+        if self.calls >= limits.CALL_DEPTH:
+            raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", call.span)
+        arguments = [_cell(self.value(argument)) for argument in call.arguments]
+        outer, self.variables = self.variables, dict(zip(function.parameters, arguments, strict=True))
+        self.calls += 1
+        try:
+            return self.value(function.body)
+        except RecursionError:
+            raise CompileError("compile-time evaluation nests too deeply", call.span) from None
+        finally:
+            self.variables = outer
+            self.calls -= 1
+
+    def place(self, expression: typed.Expression) -> _Place:
+        match expression:
+            case typed.Local(variable=variable):
+                if variable not in self.variables:
+                    hint = "declare it with `const`, or as a `comptime` parameter"
+                    raise NotConstantError(f"`{variable.name}` is not known at compile time", expression.span, hint)
+                return self.variables[variable]
+            case typed.Deref():
+                target: _Place = self.value(expression.reference)
+                return target
+            case typed.Field():
+                return self.item(self.place(expression.base), expression.position, expression)
+            case typed.Payload():
+                whole = self.place(expression.base)
+                items = _Place(lambda: whole.read().items, lambda new: whole.write(Choice(whole.read().variant, new)))
+                return self.item(items, expression.position, expression)
+            case typed.Index():
+                return self.item(self.place(expression.base), self.value(expression.indices[0]), expression)
+            case typed.Slice():
+                base = self.place(expression.base)
+                start = self.value(expression.start) if expression.start else 0
+                end = self.value(expression.end) if expression.end else len(base.read())
+                start, end = (start, end) if 0 <= start <= end else (0, 0)
+                return _Place(
+                    lambda: base.read()[start:end],
+                    lambda new: base.write(base.read()[:start] + new + base.read()[end:]),
+                )
+        return _cell(self.value(expression))
+
+    def item(self, base: _Place, position: int, expression: typed.Expression) -> _Place:
+        if not 0 <= position < len(base.read()):
+            return _Place(lambda: types.zero_of(current(expression.type)), lambda _: None)
+
+        def write(new: Any) -> None:
+            items = base.read()
+            self.spend(len(items) // 256, expression.span)
+            base.write((*items[:position], new, *items[position + 1 :]))
+
+        return _Place(lambda: base.read()[position], write)
+
+
+def _is_pure(name: str) -> bool:
+    return ops.FUNCTIONS[name].effect == "pure"
+
+
+def _brief(span: Span) -> str:
+    text = " ".join(span.text.split())
+    return text if len(text) <= 40 else text[:37] + "..."

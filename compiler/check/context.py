@@ -1,0 +1,155 @@
+"""The state of checking: one specialisation, one function body, one scope."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from cubec.compiler import limits, typed, types
+from cubec.compiler.check.inference import Pending, current
+from cubec.compiler.check.modules import Module, Program
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.targets import Target
+from cubec.compiler.types import Known, Scalar, Type
+
+Meaning = typed.Variable | Known | Type
+Result = TypeVar("Result")
+
+OPEN_LINE_SIZE = types.OpenSize("LINE_SIZE")
+
+
+class OpenValueError(CompileError):
+    """A constant was needed that only a launch can supply. In a signature, that leaves a size open."""
+
+
+@dataclass(eq=False)
+class Checker:
+    program: Program
+    target: Target
+    line_size: int = OPEN_LINE_SIZE
+    usize: Scalar = types.USIZE[32]
+    cube_dim: tuple[int, int, int] | None = None
+    # The type of POS, in a kernel launched over a shape.
+    position_type: Type | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)
+    active: set[Any] = field(default_factory=set)
+    expressions: int = 0
+    steps: int = 0
+    depth: int = 0
+    calls: int = 0
+
+    def once(self, key: Any, name: str, span: Span, compute: Callable[[], Result]) -> Result:
+        """Memoises a type, constant or impl look-up, and refuses one that needs itself."""
+        if key not in self.memo:
+            if key in self.active or len(self.active) > limits.CALL_DEPTH:
+                raise CompileError(f"`{name}` is defined in terms of itself", span)
+            self.active.add(key)
+            try:
+                self.memo[key] = compute()
+            finally:
+                self.active.remove(key)
+        result: Result = self.memo[key]
+        return result
+
+    def count(self, amount: int, span: Span) -> None:
+        self.expressions += amount
+        if self.expressions > limits.CHECKED_EXPRESSIONS:
+            message = f"this kernel unrolls to more than {limits.CHECKED_EXPRESSIONS:,} expressions"
+            raise CompileError(message, span, "use a plain `for` for the outer loops")
+
+
+@dataclass(eq=False)
+class Scope:
+    module: Module
+    names: dict[str, Meaning] = field(default_factory=dict)
+    parent: Scope | None = None
+
+    def child(self) -> Scope:
+        return Scope(self.module, {}, self)
+
+    def find(self, name: str, skip_variables: bool = False) -> Meaning | None:
+        scope: Scope | None = self
+        while scope:
+            found = scope.names.get(name)
+            if found is not None and not (skip_variables and isinstance(found, typed.Variable)):
+                return found
+            scope = scope.parent
+        return None
+
+    def visible(self) -> list[str]:
+        return [*self.names, *(self.parent.visible() if self.parent else ())]
+
+
+@dataclass(eq=False)
+class Exit:
+    """Somewhere that `return`, `break` or `continue` can go."""
+
+    label: typed.Label
+    expected: Type | None
+    branch_depth: int
+    # The type of the values that have left through it so far.
+    type: Type | None = None
+
+
+@dataclass(eq=False)
+class LoopExits:
+    name: str | None
+    end: Exit
+    next: Exit
+    takes_value: bool
+
+
+@dataclass(eq=False)
+class Body:
+    checker: Checker
+    scope: Scope
+    # What the first pass learned about literals. None during that pass.
+    pins: dict[tuple[int, int], Scalar] | None = None
+    pending: dict[tuple[int, int], Pending] = field(default_factory=dict)
+    visits: Counter[int] = field(default_factory=Counter)
+    returns: Exit | None = None
+    loops: list[LoopExits] = field(default_factory=list)
+    # How many run-time branches and loops enclose the expression in hand.
+    branch_depth: int = 0
+
+    @property
+    def usize(self) -> Scalar:
+        return self.checker.usize
+
+    def literal_type(self, literal: tree.Node, default: Scalar) -> Scalar:
+        """The type of a literal whose context has not said yet."""
+        self.visits[id(literal)] += 1
+        key = id(literal), self.visits[id(literal)]
+        if self.pins is not None:
+            return self.pins.get(key, default)
+        self.pending[key] = Pending(default.name, default.kind, default.bits, default.mantissa_bits)
+        return self.pending[key]
+
+    @contextmanager
+    def nested(self, branches: bool = False) -> Iterator[None]:
+        outer = self.scope
+        self.scope = outer.child()
+        self.branch_depth += branches
+        try:
+            yield
+        finally:
+            self.scope = outer
+            self.branch_depth -= branches
+
+
+def in_two_passes(checker: Checker, scope: Scope, check: Callable[[Body], Result]) -> Result:
+    """Checks a body. If a literal's type was open, as in `let mut i = 0;`, checks again with what its uses showed."""
+    counts = checker.expressions, checker.steps
+    first = Body(checker, scope.child())
+    result = check(first)
+    if not first.pending:
+        return result
+    # Most of the work repeats, and a limit should not depend on that. A sixteenth stays, which bounds nested repeats.
+    checker.expressions = counts[0] + (checker.expressions - counts[0]) // 16
+    checker.steps = counts[1] + (checker.steps - counts[1]) // 16
+    pins = {key: types.scalar_of(current(pending, settle=True)) for key, pending in first.pending.items()}
+    return check(Body(checker, scope.child(), pins))

@@ -1,0 +1,259 @@
+"""`if`, loops and jumps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import calls, comptime, expressions, matching, operators, places, statements
+from cubec.compiler.check.context import Body, Exit, LoopExits
+from cubec.compiler.check.inference import Pending, current
+from cubec.compiler.errors import CompileError, Span, did_you_mean
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import BOOL, NEVER, UNIT, Known, Type
+
+# A longer `else if` chain is laid out flat, since targets limit nesting.
+_NESTED_CHAIN = 4
+
+
+def chosen_type(type_: Type | None, span: Span) -> Type:
+    """The type of something that a run-time choice gives."""
+    if type_ is None or type_ is NEVER:
+        return NEVER
+    if type_.holds_reference:
+        hint = "choose an index or an offset instead, or choose with `comptime if`"
+        raise CompileError(f"`{type_}` holds a reference, so it cannot be chosen at run time", span, hint)
+    return current(type_)
+
+
+def branch(body: Body, written: tree.Expression, earlier: Type | None, hint: Type | None) -> typed.Expression:
+    with body.nested(branches=True):
+        return expressions.value(body, written, hint if earlier is None or earlier is NEVER else earlier)
+
+
+def conditional(body: Body, written: tree.If, hint: Type | None) -> typed.Expression:
+    span = written.span
+    if written.comptime:
+        link: tree.Expression | None = written
+        # `else if` carries on the comptime choice.
+        while isinstance(link, tree.If):
+            taken = comptime.evaluate(body.checker, operators.condition(body, link.condition)).value
+            link = link.then if taken else link.otherwise
+        return expressions.value(body, link, hint) if link else typed.Block(UNIT, span, ())
+    cases: list[tuple[typed.Expression, typed.Expression]] = []
+    type_: Type | None = None
+    link = written
+    while isinstance(link, tree.If) and not link.comptime:
+        body.branch_depth += bool(cases)
+        test = operators.condition(body, link.condition)
+        body.branch_depth -= bool(cases)
+        cases.append((test, branch(body, link.then, type_, hint)))
+        type_ = statements.agreed(type_, cases[-1][1])
+        link = link.otherwise
+    otherwise = branch(body, link, type_, hint) if link else None
+    if otherwise is None and type_ not in (UNIT, NEVER):
+        raise CompileError(f"this `if` gives `{type_}`, so it needs an `else`", span)
+    result = chosen_type(statements.agreed(type_, otherwise) if otherwise else UNIT, span)
+    if len(cases) > _NESTED_CHAIN:
+        label = typed.Label("chain")
+        exits = [typed.If(UNIT, test.span, test, typed.Leave(NEVER, span, label, then)) for test, then in cases]
+        return typed.Block(result, span, tuple(exits), otherwise, label)
+    for test, then in reversed(cases):
+        otherwise = typed.If(result, span, test, then, otherwise)
+    assert otherwise
+    return otherwise
+
+
+def jump(body: Body, written: tree.Jump, hint: Type | None) -> typed.Expression:
+    keyword, span = written.keyword, written.span
+    if keyword == "return":
+        if body.returns is None:
+            raise CompileError("`return` is outside a function", span)
+        destination = body.returns
+    else:
+        loops = [each for each in body.loops if written.label in (None, each.name)]
+        if not loops and written.label:
+            advice = did_you_mean(written.label, [each.name for each in body.loops if each.name])
+            raise CompileError(f"no enclosing loop is labelled `{written.label}`", span, advice)
+        if not loops:
+            raise CompileError(f"`{keyword}` is outside a loop", span)
+        if written.value and not loops[-1].takes_value:
+            raise CompileError("only `loop` can break with a value", written.value.span)
+        destination = loops[-1].end if keyword == "break" else loops[-1].next
+    value: typed.Expression = typed.Block(UNIT, span, ())
+    if written.value:
+        value = expressions.value(body, written.value, destination.type or destination.expected)
+    if keyword == "return" and destination.expected:
+        value = expressions.coerce(value, destination.expected)
+    if body.branch_depth > destination.branch_depth:
+        chosen_type(value.type, span)
+    destination.type = statements.agreed(destination.type, value)
+    return typed.Leave(NEVER, span, destination.label, value if written.value else None)
+
+
+@contextmanager
+def _inside_loop(body: Body, exits: LoopExits, branches: bool = True) -> Iterator[None]:
+    body.loops.append(exits)
+    try:
+        with body.nested(branches):
+            yield
+    finally:
+        body.loops.pop()
+
+
+def _new_exit(body: Body, name: str, expected: Type | None = None) -> Exit:
+    return Exit(typed.Label(name), expected, body.branch_depth)
+
+
+def _round(body: Body, written: tree.Block, before: list[typed.Expression]) -> typed.Expression:
+    """One round of the innermost loop, which `continue` leaves."""
+    block = statements.fitted(expressions.value(body, written, UNIT), UNIT)
+    following = body.loops[-1].next
+    return typed.Block(UNIT, written.span, (*before, block), None, following.label if following.type else None)
+
+
+def loop(body: Body, written: tree.Loop, hint: Type | None) -> typed.Expression:
+    end, span = _new_exit(body, "break", hint), written.span
+    with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), written.condition is None)):
+        before: list[typed.Expression] = []
+        if written.condition:
+            test = operators.condition(body, written.condition)
+            ended = typed.Apply(BOOL, test.span, "not", (test,))
+            before, end.type = [typed.If(UNIT, test.span, ended, typed.Leave(NEVER, span, end.label))], UNIT
+        repeated = typed.Loop(NEVER, span, _round(body, written.body, before))
+    return typed.Block(chosen_type(end.type, span), span, (repeated,), None, end.label)
+
+
+class _Counting(NamedTuple):
+    start: typed.Expression
+    end: typed.Expression
+    step: typed.Expression
+    inclusive: bool
+    # The calls of `rev` and `step_by`, in order.
+    adapters: list[str]
+
+
+def for_loop(body: Body, written: tree.For, hint: Type | None) -> typed.Expression:
+    end, span = _new_exit(body, "break"), written.span
+    counting = _counting(body, written.values)
+    if written.unrolled:
+        rounds = _unrolled(body, written, counting, end)
+    else:
+        rounds, counting, item = _prepared(body, written.values, counting)
+        counter = typed.Variable(_counter_name(written.pattern), current(counting.start.type), False, span)
+        with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False)):
+            before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
+            rounds.append(typed.For(UNIT, span, counter, *counting[:4], _round(body, written.body, before)))
+    return typed.Block(UNIT, span, tuple(rounds), None, end.label if end.type else None)
+
+
+def _counter_name(pattern: tree.Pattern) -> str:
+    return (pattern.path.name if isinstance(pattern, tree.NamePattern) else None) or "round"
+
+
+def _counting(body: Body, written: tree.Expression) -> _Counting | None:
+    """A range, perhaps with `.step_by(s)` and `.rev()`. None for anything else."""
+    adapters: list[str] = []
+    bounds: list[tree.Expression] = []
+    while isinstance(written, tree.Call) and isinstance(written.callee, tree.Member):
+        name = written.callee.segment.name
+        if name not in ("rev", "step_by") or name in adapters:
+            if isinstance(written.callee.base, tree.Range) or adapters:
+                raise CompileError("a range takes `.step_by(s)` and `.rev()`, once each", written.callee.segment.span)
+            return None
+        calls.require_count(name, written.arguments, int(name == "step_by"), written.span)
+        adapters.insert(0, name)
+        bounds += written.arguments
+        written = written.callee.base
+    if not isinstance(written, tree.Range):
+        if adapters:
+            raise CompileError(f"`.{adapters[0]}` needs a range before it", written.span)
+        return None
+    if not (written.start and written.end):
+        raise CompileError("a range in `for` needs both ends", written.span)
+    ends = [written.start, written.end]
+    step = expressions.operand(body, bounds[0]) if bounds and not tree.is_untyped(bounds[0]) else None
+    start, end = operators.operands(body, ends, step.type if step and all(map(tree.is_untyped, ends)) else None)
+    operators.broadcast([places.integer(start), places.integer(end)], "count between", written.span)
+    counter = types.scalar_of(current(start.type))
+    if step is None:
+        step = expressions.of_type(body, bounds[0], counter) if bounds else typed.Constant(counter, written.span, 1)
+    step = _as_step(body, step, counter)
+    return _Counting(start, end, step, written.inclusive, adapters)
+
+
+def _as_step(body: Body, step: typed.Expression, counter: types.Scalar) -> typed.Expression:
+    """As in Rust, a `usize` step suits any range. One too large for the counter gives a single round."""
+    if step.type is body.usize and counter is not body.usize and not isinstance(counter, Pending):
+        largest = typed.Constant(body.usize, step.span, min(counter.highest, body.usize.highest))
+        step = operators.convert(typed.Apply(body.usize, step.span, "min", (step, largest)), counter, step.span)
+    step = expressions.coerce(step, counter)
+    if isinstance(step, typed.Constant) and step.value < 1:
+        raise CompileError("a step must be at least 1", step.span, "count down with `.rev()`")
+    return step
+
+
+def _prepared(
+    body: Body, written: tree.Expression, counting: _Counting | None
+) -> tuple[list[typed.Expression], _Counting, Callable[[typed.Expression], typed.Expression]]:
+    """What to evaluate first, a range that counts up, and how its counter gives the loop's item."""
+    span = written.span
+    if counting is None:
+        container = places.dereferenced(expressions.check(body, written))
+        if not isinstance(container.type, types.Array | types.Buffer):
+            raise CompileError(f"cannot loop over `{container.type}`", span, "use a range, such as `0..n`")
+        let, held = places.hold(
+            places.borrow(container, False, span) if not container.type.is_value else container, "items"
+        )
+        items = places.dereferenced(held)
+        length: typed.Expression = typed.Extent(body.usize, span, items, "length")
+        if isinstance(container.type, types.Array):
+            length = typed.Constant(body.usize, span, container.type.length)
+        zero, one = (typed.Constant(body.usize, span, number) for number in (0, 1))
+        counting = _Counting(zero, length, one, False, [])
+        return [let], counting, lambda at: expressions.as_value(places.element(body, items, [at], span))
+    if "rev" not in counting.adapters:
+        return [], counting, lambda counter: counter
+    lets, (start, end, step) = zip(*map(places.hold, counting[:3], ("start", "end", "step")), strict=True)
+    scalar = types.scalar_of(current(start.type))
+    unsigned = scalar if not scalar.is_signed else types.UNSIGNED[scalar.bits]
+
+    def apply(name: str, *values: typed.Expression) -> typed.Expression:
+        return typed.Apply(values[0].type, span, name, values)
+
+    last = end if counting.inclusive else apply("sub", end, typed.Constant(scalar, span, 1))
+    if counting.adapters[0] == "step_by":
+        distance, stride = (operators.convert(each, unsigned, span) for each in (apply("sub", last, start), step))
+        last = apply("sub", last, operators.convert(apply("rem", distance, stride), scalar, span))
+    let, last = places.hold(last, "last")
+    forward = counting._replace(start=start, end=end, step=step)
+    return [*lets, let], forward, lambda counter: apply("sub", last, apply("sub", counter, start))
+
+
+def _unrolled(body: Body, written: tree.For, counting: _Counting | None, end: Exit) -> list[typed.Expression]:
+    checker = body.checker
+    try:
+        if counting is None:
+            whole = comptime.evaluate(checker, expressions.value(body, written.values))
+            if not isinstance(whole.type, types.Array):
+                raise CompileError(f"cannot loop over `{whole.type}`", written.values.span)
+            type_, values = whole.type.element, whole.value
+        else:
+            start, stop, step = (comptime.evaluate(checker, bound).value for bound in counting[:3])
+            if step < 1:
+                raise CompileError("a step must be at least 1", counting.step.span)
+            type_, values = counting.start.type, range(start, stop + counting.inclusive)
+            for adapter in counting.adapters:
+                values = values[:: -1 if adapter == "rev" else step]
+    except comptime.NotConstantError as error:
+        error.help = "an unrolled loop needs constant bounds: count from 0, and add the start inside"
+        raise
+    checker.count(len(values[: 2**31]), written.span)
+    rounds = []
+    for value in values:
+        with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False), branches=False):
+            matching.bind_constant(body, written.pattern, Known(type_, value))
+            rounds.append(_round(body, written.body, []))
+    return rounds

@@ -1,0 +1,197 @@
+"""Turns written types into types, and instantiates structs, enums and aliases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubec.compiler import limits, types
+from cubec.compiler.check import comptime, impls, paths
+from cubec.compiler.check.context import Checker, OpenValueError, Scope
+from cubec.compiler.check.inference import Bindings, current, is_open, settled
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import CompileError, Span, counted
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Hole, Known, OpenSize, Type
+
+
+def resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
+    checker.count(1, written.span)
+    checker.depth += 1
+    try:
+        if checker.depth > limits.EXPRESSION_DEPTH:
+            raise CompileError(f"types nest more than {limits.TYPE_DEPTH} deep", written.span)
+        return within_limits(_resolve(checker, scope, written), written.span)
+    finally:
+        checker.depth -= 1
+
+
+def within_limits(type_: Type, span: Span) -> Type:
+    if type_.depth > limits.TYPE_DEPTH:
+        raise CompileError(f"types nest more than {limits.TYPE_DEPTH} deep", span)
+    if type_.part_count > limits.TYPE_PARTS:
+        raise CompileError(f"this type has more than {limits.TYPE_PARTS:,} parts", span)
+    if type_.value_count > limits.ARRAY_VALUES:
+        raise CompileError(f"this type holds more than {limits.ARRAY_VALUES:,} values", span)
+    return type_
+
+
+def _resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
+    match written:
+        case tree.Path():
+            return Hole() if written.name == "_" else paths.resolve_type(checker, scope, written)
+        case tree.ReferenceType():
+            target = resolve(checker, scope, written.target)
+            return types.Reference(target.target if isinstance(target, types.Reference) else target, written.mutable)
+        case tree.TupleType():
+            return types.Tuple(tuple([resolve(checker, scope, item) for item in written.items]))
+        case tree.OpaqueType(bound=bound):
+            paths.resolve_trait(checker, scope, bound)
+            return types.Opaque(bound.span.text, lambda actual: impls.satisfies(checker, scope, actual, bound, {}))
+        case tree.ArrayType():
+            element = resolve(checker, scope, written.element)
+            if written.length is None:
+                return types.Buffer(element)
+            return array_of(element, size(checker, scope, written.length), written.span)
+    raise CompileError("expected a type", written.span)
+
+
+def array_of(element: Type, length: int, span: Span) -> Type:
+    if element.holds_reference or any(isinstance(part, types.Buffer | types.Tensor) for part in element.walk()):
+        raise CompileError(f"an array cannot hold `{element}`", span, "a tuple or a struct can hold references")
+    return within_limits(types.Array(element, length), span)
+
+
+def size(checker: Checker, scope: Scope, written: tree.Node) -> int:
+    argument = const_argument(checker, scope, written, checker.usize)
+    return argument.value if isinstance(argument, Known) else OpenSize(str(argument))
+
+
+def const_argument(checker: Checker, scope: Scope, written: tree.Node, type_: Type) -> Known | Hole:
+    if not isinstance(written, tree.Expression):
+        raise CompileError(f"expected a constant of type `{type_}`, found a type", written.span)
+    if isinstance(written, tree.Path) and written.name:
+        meaning = Hole() if written.name == "_" else scope.find(written.name)
+        if isinstance(meaning, Hole):
+            return meaning
+        if isinstance(meaning, Known) and is_open(meaning):
+            return meaning
+        if meaning is None and written.name == "LINE_SIZE" and type_ is checker.usize:
+            return Known(type_, checker.line_size)
+    try:
+        known = comptime.constant(checker, scope, written, type_)
+    except OpenValueError:
+        return Hole()
+    return Known(current(known.type, settle=True), known.value)
+
+
+def container(checker: Checker, scope: Scope, segment: tree.Segment) -> Type:
+    name, span, arguments = segment
+    if len(arguments) > (2 if name == "Line" else 1):
+        raise CompileError(f"`{name}` does not take {counted(len(arguments), 'argument')}", span)
+    element = resolve(checker, scope, arguments[0]) if arguments else Hole()
+    if name in ("Array", "Tensor"):
+        return types.Buffer(element) if name == "Array" else types.Tensor(element)
+    if name == "Atomic":
+        if not isinstance(element, Hole) and element not in (types.I32, types.U32, types.F32):
+            raise CompileError(f"an atomic holds `i32`, `u32` or `f32`, not `{element}`", span)
+        return types.Atomic(element)
+    lanes = size(checker, scope, arguments[1]) if arguments[1:] else checker.line_size if arguments else OpenSize()
+    return line_of(element, lanes, span)
+
+
+def line_of(element: Type, lanes: int, span: Span) -> types.Line:
+    if not isinstance(element, types.Scalar | Hole):
+        raise CompileError(f"a line holds scalars, not `{element}`", span)
+    if not isinstance(lanes, OpenSize) and lanes not in types.LINE_SIZES:
+        raise CompileError(f"a line has 1, 2, 4, 8 or 16 lanes, not {lanes}", span)
+    return types.Line(element, lanes)
+
+
+def explicit_arguments(
+    checker: Checker, scope: Scope, definition: Definition, written: Sequence[tree.Node], outer: Bindings, span: Span
+) -> Bindings:
+    """Binds an item's generics to the arguments that were written, leaving out each `_`."""
+    generics = definition.item.generics
+    if written and len(written) != len(generics):
+        wanted = counted(len(generics), "generic argument")
+        raise CompileError(f"`{definition.name}` takes {wanted}, not {len(written)}", span)
+    bindings = dict(outer)
+    for generic, argument in zip(generics, written, strict=False):
+        if generic.const_type is None:
+            bindings[generic.name] = settled(resolve(checker, scope, argument))
+        else:
+            wanted_type = resolve(checker, item_scope(checker, definition, bindings), generic.const_type)
+            bindings[generic.name] = const_argument(checker, scope, argument, wanted_type)
+    return {name: value for name, value in bindings.items() if value != Hole()}
+
+
+def generic_names(definition: Definition) -> list[str]:
+    """Everything that a use of the item must bind."""
+    names = [generic.name for generic in definition.item.generics]
+    if isinstance(definition.item, tree.Function):
+        names += [parameter.name for parameter in definition.item.parameters if parameter.comptime]
+    return generic_names(definition.owner) + names if definition.owner else names
+
+
+def item_scope(checker: Checker, definition: Definition, bindings: Bindings) -> Scope:
+    """The scope inside an item. A generic that `bindings` lacks is a hole of that name."""
+    scope = Scope(definition.module, {name: Hole(name) for name in generic_names(definition)})
+    for name, value in bindings.items():
+        # Inferring a size from a type does not know the width of `usize`.
+        is_size = isinstance(value, Known) and value.type is types.USIZE[32]
+        scope.names[name] = Known(checker.usize, value.value) if is_size and isinstance(value, Known) else value
+    if definition.owner and isinstance(definition.owner.item, tree.Impl):
+        scope.names["Self"] = resolve(checker, scope, definition.owner.item.subject)
+    return scope
+
+
+def instantiate(checker: Checker, definition: Definition, bindings: Bindings, span: Span, named: bool = False) -> Type:
+    """A struct, an enum or an alias. Missing generics become holes, which are `named` if they are to be inferred."""
+    missing = {name: Hole(name if named else "_") for name in generic_names(definition)}
+    scope = item_scope(checker, definition, missing | {name: settled(value) for name, value in bindings.items()})
+    key = definition, tuple(scope.names.items())
+    return checker.once(key, definition.name, span, lambda: _instantiate(checker, definition, scope, span))
+
+
+def _instantiate(checker: Checker, definition: Definition, scope: Scope, span: Span) -> Type:
+    item = definition.item
+    bindings = {name: value for name, value in scope.names.items() if isinstance(value, Type | Known)}
+    impls.check_bounds(checker, definition, bindings, span)
+    arguments = tuple(bindings[generic.name] for generic in item.generics)
+
+    def fields(written: tree.Fields) -> tuple[tuple[str, ...], tuple[Type, ...]]:
+        items = tuple([stored_type(checker, scope, each) for each in written.types])
+        return tuple(name.name for name in written.names), items
+
+    if isinstance(item, tree.Struct):
+        return types.Struct(definition, arguments, *fields(item.fields))
+    if isinstance(item, tree.Enum):
+        variants, discriminant = [], -1
+        for variant in item.variants:
+            written = variant.discriminant
+            discriminant = comptime.constant(checker, scope, written, types.I64).value if written else discriminant + 1
+            variants.append(types.Variant(variant.name, *fields(variant.fields), discriminant))
+        return types.Enum(definition, arguments, tuple(variants))
+    assert isinstance(item, tree.TypeAlias) and item.type
+    return resolve(checker, scope, item.type)
+
+
+def stored_type(checker: Checker, scope: Scope, written: tree.Node) -> Type:
+    """The type of a field, a parameter or a result."""
+    type_ = resolve(checker, scope, written)
+    if any(isinstance(part, types.Buffer | types.Tensor) for part in _held_directly(type_)):
+        raise CompileError(f"`{type_}` cannot be held by value", written.span, f"write `&{type_}` or `&mut {type_}`")
+    return type_
+
+
+def _held_directly(type_: Type) -> list[Type]:
+    inner = type_.parts if isinstance(type_, types.Tuple) else ()
+    return [type_, *(held for part in inner for held in _held_directly(part))]
+
+
+def complete_type(checker: Checker, scope: Scope, written: tree.Node) -> Type:
+    """A type that nothing later will fill in."""
+    type_ = stored_type(checker, scope, written)
+    if is_open(type_):
+        raise CompileError(f"`{type_}` is not a complete type", written.span, "spell out its generic arguments")
+    return type_

@@ -1,0 +1,147 @@
+"""Matching types against each other: infers generics, and the types of unsuffixed literals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from cubec.compiler import types
+from cubec.compiler.types import Hole, Known, OpenSize, Scalar, Type
+
+Bindings = dict[str, Type | Known]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pending(Scalar):
+    """The type of a literal that no use has fixed yet. Until one does, it acts as `i32` or `f32`."""
+
+    link: list[Scalar] = field(default_factory=list)
+
+
+def _followed(type_: Type) -> Type:
+    root = type_
+    while isinstance(root, Pending) and root.link:
+        root = root.link[0]
+    if isinstance(type_, Pending) and isinstance(root, Scalar) and type_.link:
+        type_.link[0] = root
+    return root
+
+
+def _settled(type_: Type) -> Type:
+    type_ = _followed(type_)
+    if isinstance(type_, Pending):
+        type_.link.append(types.SCALARS[type_.name])
+    return _followed(type_)
+
+
+def current(type_: Type, settle: bool = False) -> Type:
+    """With all that is known of pending types put in. `settle` gives the rest their defaults."""
+    change = _settled if settle else _followed
+    if isinstance(type_, Scalar):
+        return change(type_)
+    return types.rebuild(type_, change) if _has_pending(type_) else type_
+
+
+def _has_pending(type_: Type) -> bool:
+    # Generic arguments are settled when they are bound, so a struct or an enum has none.
+    if isinstance(type_, types.Struct | types.Enum):
+        return False
+    return isinstance(type_, Pending) or any([_has_pending(part) for part in type_.parts])
+
+
+def settled(argument: Type | Known) -> Type | Known:
+    if isinstance(argument, Known):
+        return Known(current(argument.type, settle=True), argument.value)
+    return current(argument, settle=True)
+
+
+def is_open(argument: Type | Known) -> bool:
+    """Whether it mentions a generic that is not known yet."""
+    match argument:
+        case Known():
+            return isinstance(argument.value, OpenSize)
+        case Hole() | types.Line(_, OpenSize()) | types.Array(_, OpenSize()):
+            return True
+        case types.Struct() | types.Enum():
+            return any(map(is_open, argument.arguments))
+    return any(map(is_open, argument.parts))
+
+
+def needs_value(type_: Type) -> bool:
+    """Whether a declared type leaves something for the value to decide."""
+    return any(
+        isinstance(part, types.Opaque | Hole) or (isinstance(part, types.Tensor) and part.rank is None)
+        for part in type_.walk()
+    )
+
+
+def unify(pattern: Type | Known, actual: Type | Known, found: Bindings | None = None) -> bool:
+    """Whether the two can be one type. Named holes in `pattern` are recorded in `found`."""
+    if pattern is actual and isinstance(pattern, Scalar):
+        return True
+    if isinstance(pattern, Hole):
+        return _bind(pattern.name, actual, found)
+    if isinstance(actual, Hole | types.Opaque):
+        return True
+    if isinstance(pattern, Known) or isinstance(actual, Known):
+        if not (isinstance(pattern, Known) and isinstance(actual, Known)):
+            return False
+        if types.scalar_or_none(pattern.type) and types.scalar_or_none(actual.type):
+            return pattern.bits == actual.bits or is_open(pattern) or is_open(actual)
+        return pattern == actual
+    if isinstance(pattern, types.Opaque):
+        return pattern.admits(current(actual, settle=True))
+    if isinstance(pattern, Scalar) and isinstance(actual, Scalar):
+        return _unify_scalars(types.scalar_of(_followed(pattern)), types.scalar_of(_followed(actual)))
+    match pattern, actual:
+        case (types.Line(_, wanted), types.Line(_, given)) | (types.Array(_, wanted), types.Array(_, given)):
+            agree = _unify_sizes(wanted, given, found)
+        case types.Tensor(_, rank), types.Tensor(_, other):
+            agree = rank is None or other is None or rank == other
+        case types.Reference(_, mutable), types.Reference(_, other_mutable):
+            agree = mutable == other_mutable
+        case (types.Struct(one, ours), types.Struct(two, theirs)) | (types.Enum(one, ours), types.Enum(two, theirs)):
+            agree = one is two and all([unify(a, b, found) for a, b in zip(ours, theirs, strict=True)])
+        case types.Special(), types.Special():
+            agree = pattern == actual
+        case _:
+            agree = type(pattern) is type(actual) and len(pattern.parts) == len(actual.parts)
+    return agree and all([unify(a, b, found) for a, b in zip(pattern.parts, actual.parts, strict=True)])
+
+
+def _bind(name: str, actual: Type | Known, found: Bindings | None) -> bool:
+    if found is None or name == "_" or actual is types.NEVER:
+        return True
+    if name in found:
+        return unify(found[name], actual)
+    if not isinstance(actual, Hole | types.Opaque) and not is_unbound(actual):
+        found[name] = actual
+    return True
+
+
+def is_unbound(argument: Type | Known) -> bool:
+    """Like `is_open`, but an open LINE_SIZE counts as known: a launch binds generics before it picks the width."""
+    match argument:
+        case Known(_, size) | types.Line(_, size) | types.Array(_, size) if isinstance(size, OpenSize):
+            if size.name != "LINE_SIZE":
+                return True
+        case Hole():
+            return True
+        case types.Struct() | types.Enum():
+            return any(map(is_unbound, argument.arguments))
+    return isinstance(argument, Type) and any(map(is_unbound, argument.parts))
+
+
+def _unify_sizes(wanted: int, given: int, found: Bindings | None) -> bool:
+    if isinstance(wanted, OpenSize):
+        return wanted.name == "LINE_SIZE" or _bind(wanted.name, Known(types.USIZE[32], given), found)
+    return isinstance(given, OpenSize) or wanted == given
+
+
+def _unify_scalars(first: Scalar, second: Scalar) -> bool:
+    if first is second:
+        return True
+    for one, other in (first, second), (second, first):
+        if isinstance(one, Pending) and one.is_float == other.is_float and other is not types.BOOL:
+            one.link.append(other)
+            return True
+    return False

@@ -1,0 +1,231 @@
+"""A kernel's signature and launch attributes, and the typed AST of one specialisation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Literal, NamedTuple
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import calls, comptime, declared, expressions, operators, paths, places
+from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope, in_two_passes
+from cubec.compiler.check.inference import Bindings
+from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, did_you_mean
+from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.syntax import tree
+from cubec.compiler.targets import Target
+from cubec.compiler.types import Known, Type
+
+Mode = Literal["units", "over", "cubes"]
+_MODES: tuple[Mode, ...] = ("units", "over", "cubes")
+
+
+class Launch(NamedTuple):
+    mode: Mode
+    extent: tree.Expression
+    cube_dim: tree.Expression | None
+
+
+def function_of(kernel: Definition) -> tree.Function:
+    assert isinstance(kernel.item, tree.Function)
+    return kernel.item
+
+
+def launch_of(kernel: Definition) -> Launch | None:
+    attributes = [attribute for attribute in kernel.item.attributes if attribute.name == "launch"]
+    if not attributes:
+        return None
+    attribute = attributes[-1]
+    if len(attributes) > 1:
+        raise CompileError("a kernel has one `#[launch]`", attribute.span)
+    given = dict(attribute.arguments)
+    for name, value in attribute.arguments:
+        if name and name not in (*_MODES, "cube_dim"):
+            raise CompileError(f"`#[launch]` has no `{name}`", value.span, did_you_mean(name, (*_MODES, "cube_dim")))
+    for mode in _MODES:
+        if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * (mode == "cubes")}:
+            return Launch(mode, given[mode], given.get("cube_dim"))
+    hint = "write `units = n`, or `over = shape`, or `cubes = c, cube_dim = d`"
+    raise CompileError("this `#[launch]` does not describe a launch", attribute.span, hint)
+
+
+def parameter_type(checker: Checker, kernel: Definition, parameter: tree.Parameter, bindings: Bindings) -> Type:
+    """With holes for the generics that `bindings` lacks."""
+    type_ = declared.stored_type(checker, declared.item_scope(checker, kernel, bindings), parameter.type)
+    if not isinstance(parameter.pattern, tree.NamePattern) or parameter.name == "_":
+        raise CompileError("a kernel's parameter needs a plain name", parameter.pattern.span)
+    if parameter.comptime and type_.holds_reference:
+        raise CompileError("a `comptime` parameter cannot hold a reference", parameter.type.span)
+    if not parameter.comptime:
+        _check_passable(type_, parameter.type.span)
+    return type_
+
+
+def _check_passable(type_: Type, span: Span) -> None:
+    match type_:
+        case types.Reference(types.Buffer(element) | types.Tensor(element)):
+            inner = element.element if isinstance(element, types.Line | types.Atomic) else element
+            if inner in types.USIZE.values():
+                raise CompileError("a buffer cannot hold `usize`, whose width varies", span, "use `u32` or `u64`")
+            if not isinstance(inner, types.Scalar | types.Hole):
+                raise CompileError(f"a buffer holds scalars, lines or atomics, not `{element}`", span)
+        case types.Reference(target, mutable=True) if not _may_hold_buffers(target):
+            raise CompileError(f"a kernel cannot give `{target}` back", span, "pass an array of one element")
+        case types.Atomic() | types.Special():
+            raise CompileError(f"`{type_}` cannot be passed to a kernel at run time", span)
+        case _:
+            for part in type_.parts:
+                _check_passable(part, span)
+
+
+def _may_hold_buffers(type_: Type) -> bool:
+    return any(isinstance(part, types.Reference | types.Hole | types.Opaque) for part in type_.walk())
+
+
+def validate(checker: Checker, kernel: Definition) -> None:
+    """Checks what needs no arguments."""
+    item = function_of(kernel)
+    if item.result:
+        raise CompileError("a kernel has no result", item.result.span, "write it to a `&mut` buffer")
+    launch_of(kernel)
+    for parameter in item.parameters:
+        parameter_type(checker, kernel, parameter, {})
+    for generic in item.generics:
+        for bound in generic.bounds:
+            paths.resolve_trait(checker, Scope(kernel.module), bound)
+
+
+def check_kernel(program: Program, target: Target, wanted: Specialisation) -> typed.Kernel:
+    checker = Checker(program, target, wanted.line_size, types.USIZE[wanted.index_bits])
+    definition = program.kernels[wanted.kernel]
+    item = function_of(definition)
+    bindings = {name: _concrete_argument(checker, value) for name, value in wanted.bindings}
+    given = tuple(types.rebuild(type_, lambda part: _concrete(checker, part)) for type_ in wanted.parameters)
+    written = [parameter for parameter in item.parameters if not parameter.comptime]
+    for parameter in item.parameters:
+        if parameter.comptime and parameter.name not in bindings:
+            scope = declared.item_scope(checker, definition, bindings)
+            bindings[parameter.name] = calls.default_value(checker, scope, parameter)
+    for parameter, type_ in zip(written, given, strict=True):
+        # Sizes that depend on the launch could not be compared before.
+        stand_in = typed.Block(type_, parameter.type.span, ())
+        expressions.coerce(stand_in, parameter_type(checker, definition, parameter, bindings))
+        _check_passable(type_, parameter.type.span)
+
+    # The attributes see the parameters through variables of their own, since they decide what the body is checked with.
+    host = declared.item_scope(checker, definition, bindings).child()
+    variables = [
+        typed.Variable(each.name, type_, False, each.pattern.span) for each, type_ in zip(written, given, strict=True)
+    ]
+    host.names.update({variable.name: variable for variable in variables})
+    mode, counts, cube_dim = _geometry(checker, host, launch_of(definition), wanted, item.span)
+    requirements = tuple(_requirements(checker, host, item))
+    function = calls.specialise(checker, definition, bindings, given, item.span)
+    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements)
+
+
+def _concrete(checker: Checker, part: Type) -> Type:
+    """Signatures are read before the launch has picked LINE_SIZE and the width of `usize`."""
+
+    def size(number: int) -> int:
+        return checker.line_size if number == OPEN_LINE_SIZE else number
+
+    match part:
+        case types.Line():
+            return replace(part, lanes=size(part.lanes))
+        case types.Array():
+            return replace(part, length=size(part.length))
+        case types.Struct() | types.Enum():
+            sized = (Known(each.type, size(each.value)) if isinstance(each, Known) else each for each in part.arguments)
+            return replace(part, arguments=tuple(sized))
+    return checker.usize if part is types.USIZE[32] else part
+
+
+def _concrete_argument(checker: Checker, argument: Type | Known) -> Type | Known:
+    argument = types.rebuild_argument(argument, lambda part: _concrete(checker, part))
+    if isinstance(argument, Known) and argument.value == OPEN_LINE_SIZE:
+        return Known(argument.type, checker.line_size)
+    return argument
+
+
+def _geometry(
+    checker: Checker, scope: Scope, launch: Launch | None, wanted: Specialisation, span: Span
+) -> tuple[Mode, tuple[typed.Expression, ...], tuple[int, int, int]]:
+    target = checker.target
+    mode: Mode = launch.mode if launch else "cubes"
+    if wanted.caller_mode:
+        mode = "units" if wanted.caller_mode == "units" else "cubes"
+    cube_dim = wanted.cube_dim or (target.default_cube_dim, 1, 1)
+    if launch and launch.cube_dim and mode == "cubes" and not wanted.cube_dim:
+        span, written = launch.cube_dim.span, launch.cube_dim
+        parts = in_two_passes(checker, scope, lambda body: _integers(body, written, 3))
+        x, y, z, *_ = [comptime.evaluate(checker, part).value for part in parts] + [1, 1]
+        cube_dim = x, y, z
+        if min(cube_dim) < 1:
+            raise CompileError("a cube needs at least one unit on each axis", span)
+    if prod(cube_dim) > target.max_cube_dim:
+        message = f"a cube of {prod(cube_dim)} units is past this {target.name} target's limit of {target.max_cube_dim}"
+        raise UnsupportedConstructError(message, span)
+    checker.cube_dim = cube_dim
+    if launch is None or wanted.caller_mode:
+        return mode, (), cube_dim
+    most = {"units": 1, "cubes": 3, "over": 16}[mode]
+    counts = in_two_passes(checker, scope, lambda body: _integers(body, launch.extent, most))
+    if mode == "over":
+        checker.position_type = in_two_passes(checker, scope, lambda body: _counted(body, launch.extent)).type
+    return mode, counts, cube_dim
+
+
+def _counted(body: Body, written: tree.Expression) -> typed.Expression:
+    count = len(written.items) if isinstance(written, tree.TupleLiteral) else 0
+    return expressions.operand(body, written, types.Tuple((body.usize,) * count) if count else body.usize)
+
+
+def _integers(body: Body, written: tree.Expression, most: int) -> tuple[typed.Expression, ...]:
+    value = _counted(body, written)
+    parts = places.fields(value) if isinstance(value.type, types.Tuple) else [value]
+    if isinstance(value, typed.Aggregate) and isinstance(value.type, types.Tuple):
+        parts = list(value.items)
+    if len(parts) > most or not all(isinstance(part.type, types.Scalar) and part.type.is_integer for part in parts):
+        wanted = "an integer" if most == 1 else f"an integer, or a tuple of up to {most}"
+        raise CompileError(f"expected {wanted}, found `{value.type}`", value.span)
+    return tuple(parts) or (typed.Constant(body.usize, value.span, 1),)
+
+
+def _requirements(checker: Checker, scope: Scope, item: tree.Function) -> Iterator[typed.Requirement]:
+    for attribute in item.attributes:
+        if attribute.name != "require":
+            continue
+        if len(attribute.arguments) not in (1, 2) or any(name for name, _ in attribute.arguments):
+            raise CompileError("`#[require]` takes a condition, and perhaps a reason", attribute.span)
+        written, *reason = (value for _, value in attribute.arguments)
+        condition = in_two_passes(checker, scope, partial(operators.condition, written=written))
+        why = comptime.constant(checker, scope, reason[0], types.TEXT).value if reason else ""
+        terms = {term.span.text: term for term in _terms(written)}.values()
+        values = [in_two_passes(checker, scope, partial(expressions.check, written=term)) for term in terms]
+        quoted = tuple(value for value in values if _is_printable(value.type))
+        yield typed.Requirement(condition, " ".join(written.span.text.split()), why, quoted)
+
+
+def _terms(written: tree.Expression) -> Iterator[tree.Expression]:
+    """The named values and the calls that a condition combines."""
+    match written:
+        case tree.Binary():
+            yield from _terms(written.left)
+            yield from _terms(written.right)
+        case tree.Unary() | tree.Cast():
+            yield from _terms(written.operand)
+        case tree.Call(callee=tree.Path()):
+            for argument in written.arguments:
+                yield from _terms(argument)
+        case tree.Path(name=str(name)) if name != "None":
+            yield written
+        case tree.Call() | tree.Member() | tree.Index():
+            yield written
+
+
+def _is_printable(type_: Type) -> bool:
+    return all(isinstance(part, types.Scalar) for part in (type_.items if isinstance(type_, types.Tuple) else [type_]))

@@ -1,0 +1,239 @@
+"""Patterns, and `match`: each becomes tests and bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import (
+    aggregates,
+    comptime,
+    control,
+    coverage,
+    expressions,
+    operators,
+    paths,
+    places,
+    statements,
+)
+from cubec.compiler.check.context import Body
+from cubec.compiler.check.inference import current, unify
+from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import BOOL, NEVER, UNIT, Known, Type
+
+
+@dataclass
+class _Case:
+    tests: list[typed.Expression] = field(default_factory=list)
+    bindings: list[tuple[tree.NamePattern, typed.Expression]] = field(default_factory=list)
+    refutable: bool = True
+
+
+def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expression:
+    subject, span = expressions.value(body, written.subject), written.span
+    if written.comptime:
+        return _comptime_match(body, written, comptime.evaluate(body.checker, subject), hint)
+    statements.storable(subject.type, subject.span)
+    let, held = places.hold(subject, "subject")
+    label = typed.Label("match")
+    steps: list[typed.Expression] = [let]
+    shapes: list[coverage.Shape] = []
+    type_: Type | None = None
+    last = None
+    for arm in written.arms:
+        case = _Case()
+        shape = _analyse(body, arm.pattern, held, case)
+        shapes += [] if arm.guard else [shape]
+        with body.nested(branches=True):
+            lets = _declare(body, case)
+            guard = operators.condition(body, arm.guard) if arm.guard else None
+            value = control.branch(body, arm.body, type_, hint)
+        type_ = statements.agreed(type_, value)
+        # Coverage makes the last test needless.
+        if arm is written.arms[-1] and not guard:
+            last = typed.Block(value.type, arm.body.span, tuple(lets), value)
+            break
+        taken: typed.Expression = typed.Leave(NEVER, value.span, label, value)
+        taken = typed.Block(UNIT, value.span, (*lets, typed.If(UNIT, guard.span, guard, taken) if guard else taken))
+        steps.append(typed.If(UNIT, arm.pattern.span, operators.joined(case.tests, "and", arm.pattern.span), taken))
+    if missing := coverage.uncovered(body.checker, shapes, current(subject.type), span):
+        raise CompileError(f"this `match` does not cover `{missing}`", written.subject.span, "add an arm for it")
+    result = control.chosen_type(type_, span)
+    if last is None and result is not NEVER:
+        last = typed.Block(result, span, (), typed.Constant(result, span, types.zero_of(result)))
+    return typed.Block(result, span, tuple(steps), last, label)
+
+
+def _comptime_match(body: Body, written: tree.Match, subject: Known, hint: Type | None) -> typed.Expression:
+    cases = [_Case() for _ in written.arms]
+    for arm, case in zip(written.arms, cases, strict=True):
+        _analyse(body, arm.pattern, expressions.known(subject, written.subject.span), case)
+    for arm, case in zip(written.arms, cases, strict=True):
+        if not all(comptime.evaluate(body.checker, test).value for test in case.tests):
+            continue
+        with body.nested():
+            _declare_constants(body, case)
+            if not arm.guard or comptime.evaluate(body.checker, operators.condition(body, arm.guard)).value:
+                return expressions.value(body, arm.body, hint)
+    raise CompileError(f"this `match` does not cover `{subject}`", written.subject.span, "add an arm for it")
+
+
+def bind_irrefutable(body: Body, pattern: tree.Pattern, value: typed.Expression) -> list[typed.Expression]:
+    if isinstance(pattern, tree.NamePattern) and pattern.path.name:
+        return _declare(body, _Case([], [(pattern, value)]))
+    let, held = places.hold(value, "items")
+    return [let, *_declare(body, _irrefutable(body, pattern, held))]
+
+
+def bind_constant(body: Body, pattern: tree.Pattern, value: Known) -> None:
+    constant = expressions.known(value, pattern.span)
+    is_name = isinstance(pattern, tree.NamePattern) and pattern.path.name
+    case = _Case([], [(pattern, constant)]) if is_name and isinstance(pattern, tree.NamePattern) else None
+    _declare_constants(body, case or _irrefutable(body, pattern, constant))
+
+
+def _irrefutable(body: Body, pattern: tree.Pattern, subject: typed.Expression) -> _Case:
+    case = _Case(refutable=False)
+    shape = _analyse(body, pattern, subject, case)
+    if missing := coverage.uncovered(body.checker, [shape], current(subject.type), pattern.span):
+        raise CompileError(f"this pattern does not cover `{missing}`", pattern.span, "use `match` or `if let`")
+    return case
+
+
+def _declare(body: Body, case: _Case) -> list[typed.Expression]:
+    lets: list[typed.Expression] = []
+    for pattern, value in case.bindings:
+        name = pattern.path.segments[0].name
+        body.scope.names[name] = variable = typed.Variable(name, current(value.type), pattern.mutable, pattern.span)
+        lets.append(typed.Let(UNIT, pattern.span, variable, value))
+    return lets
+
+
+def _declare_constants(body: Body, case: _Case) -> None:
+    for pattern, value in case.bindings:
+        if pattern.mutable:
+            raise CompileError("this name is a constant, so it cannot be `mut`", pattern.span)
+        body.scope.names[pattern.path.segments[0].name] = comptime.evaluate(body.checker, value)
+
+
+def _analyse(body: Body, pattern: tree.Pattern, subject: typed.Expression, case: _Case) -> coverage.Shape:
+    """Adds the pattern's tests and bindings to `case`, and returns what it covers."""
+    body.checker.count(1, pattern.span)
+    if isinstance(pattern, tree.Wildcard):
+        return None
+    if isinstance(pattern, tree.NamePattern) and _binds(body, pattern, subject, case):
+        if any(other.path.name == pattern.path.name for other, _ in case.bindings):
+            raise CompileError(f"`{pattern.path.name}` is bound twice in this pattern", pattern.span)
+        # As in Rust, a name inside a borrowed value borrows its part.
+        root = places.root_of(subject)
+        if isinstance(root, typed.Deref) and not isinstance(subject.type, types.Reference):
+            subject = places.borrow(subject, places.is_mutable(subject), pattern.span)
+        case.bindings.append((pattern, subject))
+        return None
+    subject = places.dereferenced(subject)
+    match pattern:
+        case tree.Alternatives():
+            cases = [_Case() for _ in pattern.options]
+            shapes = [
+                _analyse(body, option, subject, each) for option, each in zip(pattern.options, cases, strict=True)
+            ]
+            if any(each.bindings for each in cases):
+                raise CompileError("alternatives cannot bind names", pattern.span, "give each its own arm")
+            tests = [operators.joined(each.tests, "and", pattern.span) for each in cases]
+            case.tests.append(operators.joined(tests, "or", pattern.span))
+            return coverage.AnyOf(shapes)
+        case tree.RangePattern():
+            low, high = (_bound(body, bound, subject.type) for bound in (pattern.low, pattern.high))
+            return _range(body, subject, low, high, pattern.inclusive, pattern.span, case)
+        case tree.NamePattern() | tree.StructPattern() | tree.SequencePattern() if pattern.path:
+            return _named(body, pattern, pattern.path, subject, case)
+        case tree.SequencePattern() if isinstance(subject.type, types.Tuple | types.Array):
+            parts = places.fields(subject)
+            if isinstance(subject.type, types.Array):
+                indices = [typed.Constant(body.usize, pattern.span, at) for at in range(subject.type.length)]
+                body.checker.count(len(indices), pattern.span)
+                parts = [places.element(body, subject, [index], pattern.span) for index in indices]
+            return _parts(body, 0, _positional(pattern, len(parts), str(subject.type)), parts, case)
+    raise CompileError(f"this pattern cannot match `{subject.type}`", pattern.span)
+
+
+def _binds(body: Body, pattern: tree.NamePattern, subject: typed.Expression, case: _Case) -> bool:
+    name = pattern.path.name
+    if name is None or name == "None":
+        return False
+    enum = places.dereferenced(subject).type
+    if isinstance(enum, types.Enum) and any(variant.name == name for variant in enum.variants):
+        raise CompileError(f"`{name}` would match anything", pattern.span, f"write `{enum.declaration.name}::{name}`")
+    if not name[0].isupper() or pattern.mutable:
+        return True
+    is_known = body.scope.find(name, skip_variables=True) or body.checker.program.find(body.scope.module, name)
+    # In `match`, a misspelt constant would silently match everything, so a capital never binds there.
+    return not (is_known or case.refutable)
+
+
+def _bound(body: Body, written: tree.Expression, type_: Type) -> Known:
+    return comptime.constant(body.checker, body.scope, written, type_)
+
+
+def _range(
+    body: Body, subject: typed.Expression, low: Known, high: Known, inclusive: bool, span: Span, case: _Case
+) -> coverage.Shape:
+    first, last = expressions.known(low, span), expressions.known(high, span)
+    scalar = current(subject.type)
+    if low == high and inclusive:
+        case.tests.append(operators.equal(body, subject, first, span))
+    elif isinstance(scalar, types.Scalar) and scalar is not BOOL:
+        case.tests.append(typed.Apply(BOOL, span, "ge", (subject, first)))
+        case.tests.append(typed.Apply(BOOL, span, "le" if inclusive else "lt", (subject, last)))
+    else:
+        raise CompileError(f"a range cannot match `{scalar}`", span)
+    if isinstance(scalar, types.Scalar) and not scalar.is_float:
+        return coverage.Numbers(int(low.value), int(high.value) - (not inclusive))
+    return coverage.AnyOf([])
+
+
+def _named(
+    body: Body, pattern: tree.Pattern, path: tree.Path, subject: typed.Expression, case: _Case
+) -> coverage.Shape:
+    entity, span = paths.resolve(body.checker, body.scope, path, as_type=True), pattern.span
+    if not isinstance(entity, paths.VariantOf | types.Struct):
+        if not isinstance(pattern, tree.NamePattern):
+            raise CompileError(f"`{path.span.text}` is not a struct or a variant", path.span)
+        value = _bound(body, path, subject.type)
+        return _range(body, subject, value, value, True, span, case)
+    owner = entity if isinstance(entity, types.Struct) else entity.enum
+    if not unify(owner, subject.type):
+        raise expressions.mismatch(current(subject.type), owner, span)
+    title, names, _ = aggregates.shape_of(entity)
+    variant, parts = 0, places.fields(subject)
+    if isinstance(entity, paths.VariantOf) and isinstance(subject.type, types.Enum):
+        variant, items = entity.variant, subject.type.variants[entity.variant].items
+        case.tests.append(typed.IsVariant(BOOL, span, subject, variant))
+        parts = [typed.Payload(item, span, subject, variant, at) for at, item in enumerate(items)]
+    if not isinstance(pattern, tree.StructPattern):
+        return _parts(body, variant, _positional(pattern, len(parts), title), parts, case)
+    given = {name.name: inner for name, inner in pattern.fields}
+    for name, _ in pattern.fields:
+        if name.name not in names:
+            raise CompileError(f"`{title}` has no field `{name.name}`", name.span, did_you_mean(name.name, names))
+    if len(given) < len(pattern.fields) or (len(given) < len(names) and not pattern.open):
+        raise CompileError(f"this pattern must name each field of `{title}` once", span, "or end it with `..`")
+    return _parts(body, variant, [given.get(name, tree.Wildcard(span)) for name in names], parts, case)
+
+
+def _positional(pattern: tree.Pattern, count: int, title: str) -> list[tree.Pattern]:
+    items = list(pattern.items) if isinstance(pattern, tree.SequencePattern) else []
+    rest = next((at for at, item in enumerate(items) if isinstance(item, tree.Rest)), None)
+    if rest is not None:
+        items[rest : rest + 1] = [tree.Wildcard(pattern.span)] * (count - len(items) + 1)
+    if len(items) != count:
+        raise CompileError(f"`{title}` has {counted(count, 'item')}, not {len(items)}", pattern.span)
+    return items
+
+
+def _parts(
+    body: Body, variant: int, patterns: Sequence[tree.Pattern], parts: Sequence[typed.Expression], case: _Case
+) -> coverage.Shape:
+    return coverage.Built(variant, [_analyse(body, *pair, case) for pair in zip(patterns, parts, strict=True)])

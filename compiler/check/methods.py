@@ -1,0 +1,227 @@
+"""Method calls: those of the builtin types, and those that impls add."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cubec.compiler import ops, typed, types
+from cubec.compiler.check import builtins, calls, comptime, declared, expressions, impls, operators, places
+from cubec.compiler.check.context import Body
+from cubec.compiler.check.inference import current
+from cubec.compiler.errors import CompileError, Span, did_you_mean
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Line, Type
+
+
+class _Call(NamedTuple):
+    body: Body
+    receiver: typed.Expression
+    name: str
+    arguments: Sequence[tree.Expression]
+    span: Span
+
+    def takes(self, count: int) -> None:
+        calls.require_count(self.name, self.arguments, count, self.span)
+
+    def size(self, number: int) -> typed.Expression:
+        return typed.Constant(self.body.usize, self.span, number)
+
+    @property
+    def element(self) -> Type:
+        return self.receiver.type.parts[0]
+
+
+def call(
+    body: Body, callee: tree.Member, arguments: Sequence[tree.Expression], hint: Type | None, span: Span
+) -> typed.Expression:
+    receiver, segment = places.dereferenced(expressions.check(body, callee.base)), callee.segment
+    own = _builtin_methods(receiver.type)
+    if segment.name in own and not segment.arguments:
+        return own[segment.name](_Call(body, receiver, segment.name, arguments, span))
+    return call_member(body, receiver, segment, arguments, hint, span)
+
+
+def call_member(
+    body: Body,
+    receiver: typed.Expression,
+    segment: tree.Segment,
+    arguments: Sequence[calls.Argument],
+    hint: Type | None,
+    span: Span,
+) -> typed.Expression:
+    checker = body.checker
+    subject = current(receiver.type, settle=True)
+    member = impls.find_member(checker, subject, segment)
+    if member is None and isinstance(subject, types.Array):
+        member = impls.find_member(checker, types.Buffer(subject.element), segment)
+    if member is None:
+        names = [*_builtin_methods(subject), *impls.member_names(checker, subject, span)]
+        raise CompileError(
+            f"`{subject}` has no method `{segment.name}`", segment.span, did_you_mean(segment.name, names)
+        )
+    item = member.definition.item
+    if not (isinstance(item, tree.Function) and item.has_receiver):
+        raise CompileError(f"`{segment.name}` takes no `self`", segment.span, f"write `{subject}::{segment.name}`")
+    wanted = item.parameters[0].type
+    if isinstance(wanted, tree.ReferenceType):
+        receiver = places.borrow(receiver, wanted.mutable, receiver.span)
+    bindings = declared.explicit_arguments(
+        checker, body.scope, member.definition, segment.arguments, member.bindings, segment.span
+    )
+    callee = impls.Bound(member.definition, bindings)
+    return calls.call_function(body, callee, [expressions.as_value(receiver), *arguments], hint, span)
+
+
+def _builtin_methods(type_: Type) -> dict[str, Callable[[_Call], typed.Expression]]:
+    match type_:
+        case types.Array() | types.Buffer():
+            return _CONTAINER
+        case types.Tensor():
+            return _TENSOR
+        case types.Atomic():
+            return _ATOMIC
+        case types.Line():
+            return _LINE
+        case types.Scalar():
+            return _SCALAR
+        case types.Tuple():
+            return {"len": _item_count}
+    return {"has": lambda it: builtins.target_has(it.body, it.arguments, it.span)} if type_ is types.TARGET else {}
+
+
+def _item_count(it: _Call) -> typed.Expression:
+    it.takes(0)
+    type_ = it.receiver.type
+    return _after(it.receiver, it.size(type_.lanes if isinstance(type_, Line) else len(type_.parts)))
+
+
+def _after(receiver: typed.Expression, constant: typed.Expression) -> typed.Expression:
+    """A constant that comes from the receiver's type. It stays comptime unless the receiver has effects."""
+    if any(isinstance(part, typed.Call | typed.Block | typed.AtomicAccess) for part in typed.walk(receiver)):
+        return typed.Block(constant.type, constant.span, (places.borrow(receiver, False, receiver.span),), constant)
+    return constant
+
+
+def _ambiguous(it: _Call, shown: str) -> CompileError:
+    hint = "write `.lines()` to count lines, or `.elements()` to count their lanes"
+    return CompileError(f"{shown} is ambiguous for `{it.receiver.type}`", it.span, hint)
+
+
+def _length(it: _Call) -> typed.Expression:
+    it.takes(0)
+    container = it.receiver.type
+    if it.name == "len" and isinstance(it.element, Line):
+        raise _ambiguous(it, "`.len()`")
+    scale = types.lanes_of(it.element) if it.name == "elements" else 1
+    if isinstance(container, types.Array):
+        return _after(it.receiver, it.size(container.length * scale))
+    length: typed.Expression = typed.Extent(it.body.usize, it.span, it.receiver, "length")
+    if isinstance(container, types.Tensor) and it.name != "len":
+        length = typed.Extent(it.body.usize, it.span, it.receiver, "shape", it.size(_innermost(it)))
+    return length if scale == 1 else typed.Apply(it.body.usize, it.span, "mul", (length, it.size(scale)))
+
+
+def _rank_of(it: _Call) -> int:
+    assert isinstance(it.receiver.type, types.Tensor)
+    return it.receiver.type.rank or 0
+
+
+def _innermost(it: _Call) -> int:
+    if _rank_of(it) == 0:
+        raise places.RankError("a tensor of rank 0 has no innermost axis", it.span)
+    return _rank_of(it) - 1
+
+
+def _rank(it: _Call) -> typed.Expression:
+    it.takes(0)
+    return _after(it.receiver, it.size(_rank_of(it)))
+
+
+def _axis_extent(it: _Call) -> typed.Expression:
+    body, rank, span = it.body, _rank_of(it), it.span
+    counts_lines = it.name == "shape" and isinstance(it.element, Line)
+    if it.name == "shape" and not it.arguments:
+        if counts_lines:
+            raise _ambiguous(it, "`.shape()`")
+        let, tensor = places.hold(places.borrow(it.receiver, False, span), "tensor")
+        tensor = places.dereferenced(tensor)
+        axes = tuple(typed.Extent(body.usize, span, tensor, "shape", it.size(axis)) for axis in range(rank))
+        shape = axes[0] if rank == 1 else typed.Aggregate(types.Tuple((body.usize,) * rank), span, axes)
+        return typed.Block(shape.type, span, (let,), shape)
+    it.takes(1)
+    axis = places.integer(places.position(body, it.arguments[0]))
+    try:
+        number = comptime.evaluate(body.checker, axis).value
+    except comptime.NotConstantError:
+        if counts_lines:
+            raise _ambiguous(it, "`.shape(d)` with a run-time axis") from None
+        axis = _run_time_axis(it, axis)
+    else:
+        if not -rank <= number < rank:
+            raise places.RankError(f"this tensor has rank {rank}, so it has no axis {number}", span)
+        if counts_lines and number % rank == rank - 1:
+            raise _ambiguous(it, "the innermost `.shape(d)`")
+        axis = it.size(number % rank)
+    return typed.Extent(body.usize, span, it.receiver, "shape" if it.name == "shape" else "stride", axis)
+
+
+def _run_time_axis(it: _Call, axis: typed.Expression) -> typed.Expression:
+    """As a `usize`, counted from the end if it is negative."""
+    scalar, span = types.scalar_of(axis.type), it.span
+    let, axis = places.hold(axis, "axis")
+    rank = typed.Constant(scalar, span, _rank_of(it))
+    negative = typed.Apply(types.BOOL, span, "lt", (axis, typed.Constant(scalar, span, 0)))
+    axis = typed.Apply(scalar, span, "select", (negative, typed.Apply(scalar, span, "add", (axis, rank)), axis))
+    # Clamped first, so that narrowing cannot wrap it into range.
+    axis = typed.Apply(scalar, span, "clamp", (axis, typed.Constant(scalar, span, -scalar.is_signed), rank))
+    return typed.Block(it.body.usize, span, (let,), operators.convert(axis, it.body.usize, span))
+
+
+def _storage(it: _Call) -> typed.Expression:
+    it.takes(0)
+    storage = typed.Storage(types.Buffer(it.element), it.span, it.receiver)
+    return places.borrow(storage, places.is_mutable(storage), it.span)
+
+
+def _unchecked(it: _Call) -> typed.Expression:
+    writes = it.name == "write_unchecked"
+    if not isinstance(it.receiver.type, types.Tensor) or len(it.arguments) < writes:
+        it.takes(1 + writes)
+    indices = [places.position(it.body, index) for index in it.arguments[: len(it.arguments) - writes]]
+    place = expressions.as_value(places.element(it.body, it.receiver, indices, it.span, checked=False))
+    if not writes:
+        return typed.Block(place.type, it.span, (), place)
+    places.require_mutable(place)
+    return typed.Assign(types.UNIT, it.span, place, expressions.of_type(it.body, it.arguments[-1], place.type))
+
+
+def _atomic(it: _Call) -> typed.Expression:
+    count, domain = ops.ATOMICS[it.name]
+    it.takes(count)
+    if not ops.accepts(domain, types.scalar_of(it.element)):
+        raise CompileError(f"`{it.name}` takes an atomic integer, not `{it.receiver.type}`", it.span)
+    if it.name != "load":
+        places.require_mutable(it.receiver)
+    values = tuple([expressions.of_type(it.body, argument, it.element) for argument in it.arguments])
+    return typed.AtomicAccess(types.UNIT if it.name == "store" else it.element, it.span, it.name, it.receiver, values)
+
+
+def _math(it: _Call) -> typed.Expression:
+    return builtins.function(it.body, ops.FUNCTIONS[it.name], [it.receiver], it.arguments, None, it.span)
+
+
+def _reduction(it: _Call) -> typed.Expression:
+    if it.arguments and it.name in ops.FUNCTIONS:
+        return _math(it)
+    it.takes(0)
+    return operators.apply(ops.LINE_REDUCTIONS[f"line_{it.name}"], [it.receiver], it.name, it.span)
+
+
+_Methods = dict[str, Callable[[_Call], typed.Expression]]
+_CONTAINER: _Methods = dict.fromkeys(("len", "lines", "elements"), _length)
+_CONTAINER |= dict.fromkeys(("read_unchecked", "write_unchecked"), _unchecked)
+_TENSOR = _CONTAINER | {"rank": _rank, "shape": _axis_extent, "stride": _axis_extent, "buffer": _storage}
+_ATOMIC: _Methods = dict.fromkeys(ops.ATOMICS, _atomic)
+_SCALAR: _Methods = {name: _math for name, row in ops.FUNCTIONS.items() if row.effect == "pure"}
+_LINE = _SCALAR | {name.removeprefix("line_"): _reduction for name in ops.LINE_REDUCTIONS} | {"lanes": _item_count}

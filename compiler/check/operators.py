@@ -1,0 +1,248 @@
+"""Operators, casts and assignment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubec.compiler import ops, typed, types
+from cubec.compiler.arithmetic import wrap
+from cubec.compiler.check import comptime, declared, expressions, places
+from cubec.compiler.check.context import Body
+from cubec.compiler.check.inference import current, unify
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import BOOL, Line, Type, scalar_of, scalar_or_none
+
+_VERBS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "divide", "<<": "shift", ">>": "shift"}
+_VERBS |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), "compare")
+_DOMAINS = {
+    "number": "numbers",
+    "integer": "integers",
+    "float": "floats",
+    "bits": "integers or `bool`",
+    "bool": "`bool`",
+}
+
+
+def boolean(value: bool, span: Span) -> typed.Expression:
+    return typed.Constant(BOOL, span, value)
+
+
+def both(first: typed.Expression, second: typed.Expression) -> typed.Expression:
+    return typed.If(BOOL, first.span, first, second, boolean(False, first.span))
+
+
+def either(first: typed.Expression, second: typed.Expression) -> typed.Expression:
+    return typed.If(BOOL, first.span, first, boolean(True, first.span), second)
+
+
+def joined(tests: Sequence[typed.Expression], operation: str, span: Span) -> typed.Expression:
+    """The `and` or the `or` of tests, as a balanced tree so that many do not nest deeply."""
+    if len(tests) < 2:
+        return tests[0] if tests else boolean(operation == "and", span)
+    halves = joined(tests[: len(tests) // 2], operation, span), joined(tests[len(tests) // 2 :], operation, span)
+    return both(*halves) if operation == "and" else either(*halves)
+
+
+def operands(body: Body, written: Sequence[tree.Expression], hint: Type | None) -> list[typed.Expression]:
+    """Checks operands that should share a type. Bare literals go last, to take the type of the others."""
+    checked: dict[int, typed.Expression] = {}
+    for position in sorted(range(len(written)), key=lambda at: tree.is_untyped(written[at])):
+        checked[position] = expressions.operand(body, written[position], hint)
+        hint = checked[position].type if len(checked) == 1 else hint
+    return [checked[position] for position in range(len(written))]
+
+
+def broadcast(values: Sequence[typed.Expression], action: str, span: Span) -> list[typed.Expression]:
+    """Gives scalars and lines one type. `action` completes "cannot ..." if they have none in common."""
+    lanes = {value.type.lanes for value in values if isinstance(value.type, Line)}
+    elements = [scalar_or_none(value.type) for value in values]
+    first = elements[0]
+    if len(lanes) > 1 or not all(first and element and unify(first, element) for element in elements):
+        names = dict.fromkeys(f"`{current(value.type)}`" for value in values)
+        raise CompileError(f"cannot {action} {' and '.join(names)}", span, _cast_hint(values))
+    return [splat(value, Line(scalar_of(value.type), *lanes)) if lanes else value for value in values]
+
+
+def _cast_hint(values: Sequence[typed.Expression]) -> str | None:
+    elements = [scalar_or_none(current(value.type)) for value in values]
+    wanted = next((element for element in elements if element and element.is_float), elements[0])
+    odd = next((value for value, element in zip(values, elements, strict=True) if element is not wanted), None)
+    if odd is None or None in elements or wanted is BOOL:
+        return None
+    return f"write `{expressions.quoted(odd.span)} as {wanted}`"
+
+
+def splat(value: typed.Expression, line: Type) -> typed.Expression:
+    if isinstance(value.type, Line) or not isinstance(line, Line):
+        return value
+    return typed.Apply(Line(value.type, line.lanes), value.span, "splat", (value,))
+
+
+def convert(value: typed.Expression, element: types.Scalar, span: Span) -> typed.Expression:
+    if scalar_of(value.type) is element:
+        return value
+    return typed.Apply(types.shaped_like(value.type, element), span, "cast", (value,))
+
+
+def apply(row: ops.Operation, values: Sequence[typed.Expression], shown: str, span: Span) -> typed.Expression:
+    """Applies a row of the table to operands of one type."""
+    type_ = current(values[0].type)
+    element = scalar_or_none(type_)
+    if element is None or not ops.accepts(row.domain, element):
+        hint = "8-bit floats are for storage: cast to `f32` first" if element and element.name[0] == "e" else None
+        raise CompileError(f"`{shown}` takes {_DOMAINS.get(row.domain, 'scalars or lines')}, not `{type_}`", span, hint)
+    results = {"same": type_, "element": element, "ballot": Line(types.U32, 4)}
+    result = results.get(row.result) or types.shaped_like(type_, BOOL if row.result == "bool" else types.U32)
+    return typed.Apply(result, span, row.name, tuple(values))
+
+
+def unary(body: Body, written: tree.Unary, hint: Type | None) -> typed.Expression:
+    operator, span = written.operator, written.span
+    if operator.startswith("&"):
+        target = hint.target if isinstance(hint, types.Reference) else None
+        return places.borrow(expressions.check(body, written.operand, target), operator == "&mut", span)
+    if operator == "*":
+        reference = expressions.check(body, written.operand)
+        if not isinstance(reference.type, types.Reference):
+            raise CompileError(f"`{reference.type}` is not a reference", span, "leave out the `*`")
+        return typed.Deref(reference.type.target, span, reference)
+    value = expressions.operand(body, written.operand, hint)
+    element = scalar_or_none(value.type)
+    if operator == "-" and element and element.kind == "unsigned":
+        raise CompileError(f"cannot negate `{value.type}`", span, "subtract it from 0 to wrap around")
+    return apply(ops.OPERATORS["neg" if operator == "-" else "not"], [value], operator, span)
+
+
+def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Expression:
+    operator, span = written.operator, written.span
+    if operator in ("&&", "||"):
+        first = condition(body, written.left)
+        with body.nested(branches=True):
+            second = condition(body, written.right)
+        short = boolean(operator == "||", span)
+        return typed.If(BOOL, span, first, *((second, short) if operator == "&&" else (short, second)))
+    row = ops.BINARY_OPERATORS[operator]
+    if operator in ("<<", ">>"):
+        left = expressions.operand(body, written.left, hint)
+        right = _shift_count(body, written.right, left.type)
+    else:
+        left, right = operands(body, [written.left, written.right], hint if row.result == "same" else None)
+    if row.name in ("eq", "ne") and not scalar_or_none(left.type) and unify(left.type, right.type):
+        same = equal(body, left, right, span)
+        return same if row.name == "eq" else typed.Apply(BOOL, span, "not", (same,))
+    return apply(row, broadcast([left, right], _VERBS.get(operator, f"apply `{operator}` to"), span), operator, span)
+
+
+def condition(body: Body, written: tree.Expression) -> typed.Expression:
+    value = expressions.operand(body, written, BOOL)
+    if isinstance(value.type, Line) and value.type.element is BOOL:
+        raise CompileError("a condition cannot be a line", value.span, "use `.all()`, `.any()` or `select`")
+    return expressions.coerce(value, BOOL)
+
+
+def _shift_count(body: Body, written: tree.Expression, shifted: Type) -> typed.Expression:
+    """A count may have any integer type. Converting it keeps it modulo the width."""
+    count = places.position(body, written)
+    element, given = scalar_or_none(shifted), scalar_or_none(count.type)
+    return convert(count, element, count.span) if element and given and given.is_integer else count
+
+
+def equal(body: Body, left: typed.Expression, right: typed.Expression, span: Span) -> typed.Expression:
+    """Compares text, tuples, structs, enums and arrays, part by part."""
+    type_ = left.type
+    body.checker.count(1, span)
+    if type_ is types.TEXT:
+        return boolean(comptime.evaluate(body.checker, left) == comptime.evaluate(body.checker, right), span)
+    if scalar_or_none(type_):
+        same = apply(ops.OPERATORS["eq"], [left, right], "==", span)
+        return typed.Apply(BOOL, span, "line_all", (same,)) if isinstance(type_, Line) else same
+    if type_.holds_reference or isinstance(type_, types.Special):
+        raise CompileError(f"cannot compare values of type `{type_}`", span)
+    lets, sides = zip(places.hold(left, "left"), places.hold(right, "right"), strict=True)
+    if isinstance(type_, types.Enum):
+        cases = []
+        for at, variant in enumerate(type_.variants):
+            tests: list[typed.Expression] = [typed.IsVariant(BOOL, span, side, at) for side in sides]
+            for position, item in enumerate(variant.items):
+                one, other = (typed.Payload(item, span, side, at, position) for side in sides)
+                tests.append(equal(body, one, other, span))
+            cases.append(joined(tests, "and", span))
+        return typed.Block(BOOL, span, lets, joined(cases, "or", span))
+    if isinstance(type_, types.Array):
+        indices = [typed.Constant(body.usize, span, position) for position in range(type_.length)]
+        parts = [[places.element(body, side, [index], span) for index in indices] for side in sides]
+    else:
+        parts = [places.fields(side) for side in sides]
+    tests = [equal(body, one, other, span) for one, other in zip(*parts, strict=True)]
+    return typed.Block(BOOL, span, lets, joined(tests, "and", span))
+
+
+def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
+    wanted, span = declared.resolve(body.checker, body.scope, written.type), written.span
+    if isinstance(wanted, types.Hole):
+        raise CompileError("`as` needs a scalar type's name", written.type.span)
+    if not isinstance(wanted, types.Scalar):
+        raise CompileError(f"`as` names a scalar type, not `{wanted}`", written.type.span, "a line is cast per lane")
+    value = expressions.operand(body, written.operand, _literal_hint(written.operand, wanted))
+    if isinstance(value.type, types.Enum) and not value.type.parts and wanted.is_integer:
+        let, held = places.hold(value, "variant")
+        numbers = [typed.Constant(wanted, span, wrap(wanted, each.discriminant)) for each in value.type.variants]
+        number: typed.Expression = numbers[0]
+        for at in range(1, len(numbers)):
+            number = typed.Apply(wanted, span, "select", (typed.IsVariant(BOOL, span, held, at), numbers[at], number))
+        return typed.Block(wanted, span, (let,), number)
+    given = scalar_or_none(value.type)
+    if given is None:
+        raise CompileError(f"cannot cast `{value.type}` to `{wanted}`", span)
+    if wanted is BOOL and given is not BOOL:
+        raise CompileError(f"cannot cast `{value.type}` to `bool`", span, "compare it with `!= 0`")
+    return convert(value, wanted, span)
+
+
+def _literal_hint(written: tree.Expression, wanted: types.Scalar) -> Type | None:
+    """As in Rust, `0xFFFFFFFF as u32` and `0.1 as f64` read the literal as the type that they name."""
+    if not isinstance(written, tree.Number):
+        return None
+    if not isinstance(written.magnitude, int):
+        return wanted if wanted is types.F64 else None
+    number = -written.magnitude if written.negative else written.magnitude
+    return wanted if wanted.is_integer and wanted.lowest <= number <= wanted.highest else None
+
+
+def assign(body: Body, written: tree.Assign, hint: Type | None) -> typed.Expression:
+    place, span = expressions.check(body, written.place), written.span
+    if isinstance(place, typed.Aggregate) and isinstance(place.type, types.Tuple) and written.operator is None:
+        let, held = places.hold(expressions.of_type(body, written.value, place.type), "items")
+        pairs = zip(map(_assignable, place.items), places.fields(held), strict=True)
+        return typed.Block(types.UNIT, span, (let, *(typed.Assign(types.UNIT, span, *pair) for pair in pairs)))
+    _assignable(place)
+    if written.operator is None:
+        return typed.Assign(types.UNIT, span, place, expressions.of_type(body, written.value, place.type))
+    return typed.Assign(types.UNIT, span, place, *compound(body, written, place))
+
+
+def compound(body: Body, written: tree.Assign, place: typed.Expression) -> tuple[typed.Expression, str]:
+    """The right side and the operation of `place += value`."""
+    operator, span = written.operator or "", written.span
+    row = ops.BINARY_OPERATORS[operator]
+    if operator in ("<<", ">>"):
+        value = _shift_count(body, written.value, place.type)
+    else:
+        value = expressions.operand(body, written.value, place.type)
+    left, value = broadcast([place, value], _VERBS.get(operator, f"apply `{operator}` to"), span)
+    if left is not place:
+        raise CompileError(f"cannot store `{left.type}` in `{place.type}`", span, "reduce the line, as with `.sum()`")
+    apply(row, [place, value], operator, span)
+    return value, row.name
+
+
+def _assignable(place: typed.Expression) -> typed.Expression:
+    if not isinstance(places.root_of(place), typed.Local | typed.Deref | typed.Constant):
+        raise CompileError("this cannot be assigned to", place.span)
+    if isinstance(place.type, types.Reference):
+        raise CompileError("a reference cannot be reassigned", place.span, "put `*` before it to write through it")
+    if place.type.holds_reference:
+        raise CompileError(f"`{place.type}` holds a reference, so it cannot be reassigned", place.span)
+    places.require_mutable(expressions.as_value(place))
+    return place

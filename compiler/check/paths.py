@@ -1,0 +1,174 @@
+"""What a path such as `x`, `shapes::Circle`, `F::MAX` or `Line::<f32, 4>::splat` refers to."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cubec.compiler import ops, typed, types
+from cubec.compiler.check import comptime, declared, impls
+from cubec.compiler.check.context import Checker, OpenValueError, Scope
+from cubec.compiler.check.inference import is_unbound
+from cubec.compiler.check.modules import PRELUDE, Definition, Module
+from cubec.compiler.errors import CompileError, did_you_mean
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Hole, Known, Type
+
+CUBE_DIMS = ("CUBE_DIM", *(f"CUBE_DIM{axis}" for axis in ops.AXES))
+BUILTIN_VALUES = frozenset({*ops.POSITIONS, *CUBE_DIMS, "POS", "LINE_SIZE", "TARGET"})
+BUILTIN_FUNCTIONS = frozenset(
+    {*ops.FUNCTIONS, "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type"}
+)
+_CONTAINERS = ("Line", "Array", "Tensor", "Atomic")
+_TYPE_NAMES = (*types.SCALARS, "usize", "str", *_CONTAINERS)
+# Names from CUDA, OpenCL and Python that a newcomer may reach for.
+_FOREIGN = {
+    "float": "f32", "double": "f64", "half": "f16", "int": "i32", "uint": "u32", "threadIdx": "UNIT_POS",
+    "blockIdx": "CUBE_POS", "blockDim": "CUBE_DIM", "gridDim": "CUBE_COUNT", "__syncthreads": "sync_cube",
+    "barrier": "sync_cube", "True": "true", "False": "false", "ln": "log", "powf": "pow",
+}  # fmt: skip
+
+
+class Builtin(NamedTuple):
+    segment: tree.Segment
+    # The line type, for `Line::splat` and `Line::new`.
+    owner: Type | None = None
+
+
+class VariantOf(NamedTuple):
+    enum: types.Enum
+    variant: int
+
+
+class Trait(NamedTuple):
+    definition: Definition | str
+
+
+def resolve(
+    checker: Checker, scope: Scope, path: tree.Path, as_type: bool = False
+) -> typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module:
+    first, *rest = path.segments
+    entity: typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module
+    if first.name == "std" and rest:
+        entity = checker.program.library_at(rest.pop(0))
+    elif (local := scope.find(first.name, skip_variables=as_type or bool(rest))) is not None:
+        _refuse_arguments(first)
+        entity = local
+    elif found := checker.program.find(scope.module, first.name):
+        entity = _item(checker, scope, found, first)
+    else:
+        entity = _builtin(checker, scope, first, as_type or bool(rest))
+    for segment in rest:
+        if isinstance(entity, Module):
+            entity = _item(checker, scope, checker.program.exported(entity, segment), segment)
+        elif isinstance(entity, Type):
+            entity = _associated(checker, scope, entity, segment)
+        else:
+            hint = "name a type that implements the trait instead" if isinstance(entity, Trait) else None
+            raise CompileError(f"cannot look up `{segment.name}` here: this is no type or module", path.span, hint)
+    return entity
+
+
+def resolve_type(checker: Checker, scope: Scope, path: tree.Path) -> Type:
+    entity = resolve(checker, scope, path, as_type=True)
+    if not isinstance(entity, Type):
+        hint = f"write `impl {path.span.text}`, or bound a generic by it" if isinstance(entity, Trait) else None
+        raise CompileError(f"`{path.span.text}` is not a type", path.span, hint)
+    return entity
+
+
+def resolve_trait(checker: Checker, scope: Scope, path: tree.Path) -> Definition | str:
+    entity = resolve(checker, Scope(scope.module), path, as_type=True)
+    if not isinstance(entity, Trait):
+        raise CompileError(f"`{path.span.text}` is not a trait", path.span)
+    return entity.definition
+
+
+def associated_type(checker: Checker, owner: Type, name: tree.Segment) -> Type:
+    entity = _associated(checker, Scope(checker.program.root), owner, name)
+    if not isinstance(entity, Type):
+        raise CompileError(f"`{name.name}` is not a type", name.span)
+    return entity
+
+
+def _refuse_arguments(segment: tree.Segment) -> None:
+    if segment.arguments:
+        raise CompileError(f"`{segment.name}` takes no generic arguments", segment.span)
+
+
+def _item(
+    checker: Checker, scope: Scope, found: Definition | Module | impls.Bound, segment: tree.Segment
+) -> Known | Type | impls.Bound | Trait | Module:
+    if isinstance(found, Module):
+        return found
+    definition, outer = (found, {}) if isinstance(found, Definition) else found
+    if isinstance(definition.item, tree.Trait):
+        return Trait(definition)
+    bindings = declared.explicit_arguments(checker, scope, definition, segment.arguments, outer, segment.span)
+    if isinstance(definition.item, tree.Function):
+        return impls.Bound(definition, bindings)
+    if isinstance(definition.item, tree.Const):
+        return comptime.named_constant(checker, definition, bindings, segment.span)
+    return declared.instantiate(checker, definition, bindings, segment.span)
+
+
+def _builtin(
+    checker: Checker, scope: Scope, segment: tree.Segment, as_type: bool
+) -> Type | Builtin | VariantOf | Trait:
+    name = segment.name
+    if name in _CONTAINERS:
+        return declared.container(checker, scope, segment)
+    if name in BUILTIN_FUNCTIONS or name in BUILTIN_VALUES:
+        return Builtin(segment)
+    if name in ("Some", "None"):
+        option = _item(checker, scope, checker.program.library("option").definitions["Option"], segment)
+        assert isinstance(option, types.Enum)
+        return VariantOf(option, [variant.name for variant in option.variants].index(name))
+    if name in impls.BUILTIN_TRAITS:
+        return Trait(name)
+    if name in _TYPE_NAMES:
+        _refuse_arguments(segment)
+        return checker.usize if name == "usize" else types.TEXT if name == "str" else types.SCALARS[name]
+    known = [*scope.visible(), *checker.program.names(scope.module), *PRELUDE]
+    known += [*_TYPE_NAMES, *impls.BUILTIN_TRAITS] if as_type else [*BUILTIN_FUNCTIONS, *BUILTIN_VALUES, "Some", "None"]
+    hint = did_you_mean(_FOREIGN.get(name, name), [*known, "true", "false", *_TYPE_NAMES * (name in _FOREIGN)])
+    raise CompileError(f"cannot find {'the type ' if as_type else ''}`{name}`", segment.span, hint)
+
+
+def _scalar_constants(checker: Checker, scalar: types.Scalar) -> dict[str, Known]:
+    values: dict[str, float] = {}
+    if scalar.is_integer:
+        values = {"MIN": scalar.lowest, "MAX": scalar.highest}
+    elif scalar.is_float:
+        values = {"MIN": -scalar.largest_finite, "MAX": scalar.largest_finite, "NAN": math.nan}
+        values |= {"EPSILON": 2.0**-scalar.mantissa_bits, "MIN_POSITIVE": 2.0 ** (1 - scalar.exponent_bias)}
+        values |= {} if scalar is types.E4M3 else {"INFINITY": math.inf, "NEG_INFINITY": -math.inf}
+    return {name: Known(scalar, value) for name, value in values.items()} | {"BITS": Known(types.U32, scalar.bits)}
+
+
+def _associated(
+    checker: Checker, scope: Scope, owner: Type, segment: tree.Segment
+) -> Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module:
+    name = segment.name
+    if isinstance(owner, Hole | types.Opaque):
+        if name.isupper():
+            raise OpenValueError(f"`{owner}::{name}` is not known here", segment.span)
+        return Hole()
+    own: dict[str, Known | Builtin | VariantOf] = {}
+    if isinstance(owner, types.Enum):
+        own |= {variant.name: VariantOf(owner, position) for position, variant in enumerate(owner.variants)}
+    elif isinstance(owner, types.Scalar):
+        own |= _scalar_constants(checker, owner)
+    elif isinstance(owner, types.Line):
+        own |= {constructor: Builtin(segment, owner) for constructor in ("splat", "new")}
+    if name in own:
+        _refuse_arguments(segment)
+        return own[name]
+    if member := impls.find_member(checker, owner, segment):
+        if isinstance(member.definition.item, tree.Const) and is_unbound(owner):
+            raise OpenValueError(f"`{owner}::{name}` needs the type's generic arguments", segment.span)
+        return _item(checker, scope, member, segment)
+    if is_unbound(owner) and name[0].isupper() and not isinstance(owner, types.Enum):
+        return Hole()
+    hint = did_you_mean(name, [*own, *impls.member_names(checker, owner, segment.span)])
+    raise CompileError(f"`{owner}` has no `{name}`", segment.span, hint)

@@ -1,0 +1,161 @@
+"""Fields, indexing, slices and borrows, and which of them may be written."""
+
+from __future__ import annotations
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import builtins, comptime, expressions
+from cubec.compiler.check.context import Body
+from cubec.compiler.errors import CompileError, Span, did_you_mean
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Type
+
+PROJECTIONS = (typed.Field, typed.Payload, typed.Index, typed.Slice, typed.Storage)
+
+
+class RankError(CompileError):
+    """A tensor is used as if it had another rank."""
+
+
+def dereferenced(expression: typed.Expression) -> typed.Expression:
+    if isinstance(expression, typed.Borrow) and expression.type == types.Reference(expression.place.type, True):
+        return expression.place
+    if isinstance(expression.type, types.Reference):
+        return typed.Deref(expression.type.target, expression.span, expression)
+    return expression
+
+
+def as_buffer(place: typed.Expression) -> typed.Expression:
+    assert isinstance(place.type, types.Array)
+    return typed.Slice(types.Buffer(place.type.element), place.span, place)
+
+
+def root_of(place: typed.Expression) -> typed.Expression:
+    while isinstance(place, PROJECTIONS):
+        place = place.base
+    return place
+
+
+def is_mutable(place: typed.Expression) -> bool:
+    match root_of(place):
+        case typed.Local(variable=variable):
+            return variable.mutable
+        case typed.Deref(reference=reference):
+            return isinstance(reference.type, types.Reference) and reference.type.mutable
+        case typed.Constant():
+            return False
+    return True
+
+
+def require_mutable(place: typed.Expression) -> None:
+    if is_mutable(place):
+        return
+    match root := root_of(place):
+        case typed.Local(variable=variable):
+            message, hint = f"`{variable.name}` is not mutable", f"declare it `mut {variable.name}`"
+        case typed.Deref():
+            message, hint = f"cannot write through `&{root.type}`", f"take `&mut {root.type}` instead"
+        case _:
+            message, hint = "cannot change a constant", "copy it with `let mut` first"
+    raise CompileError(message, place.span, hint)
+
+
+def borrow(place: typed.Expression, mutable: bool, span: Span) -> typed.Expression:
+    """Borrowing a reference borrows what it refers to."""
+    place = dereferenced(place)
+    if mutable and not isinstance(place, typed.Constant):
+        require_mutable(place)
+    if place.type is types.NEVER or place.type in (types.TEXT, types.TARGET):
+        raise CompileError("this cannot be borrowed", span)
+    return typed.Borrow(types.Reference(place.type, mutable), span, place)
+
+
+def hold(expression: typed.Expression, name: str) -> tuple[typed.Let, typed.Expression]:
+    """Evaluates a value once, so that it can be used many times."""
+    variable = typed.Variable(name, expression.type, False, expression.span)
+    return typed.Let(types.UNIT, expression.span, variable, expression), local(variable)
+
+
+def local(variable: typed.Variable) -> typed.Expression:
+    return typed.Local(variable.type, variable.span, variable)
+
+
+def fields(base: typed.Expression) -> list[typed.Expression]:
+    return [typed.Field(item, base.span, base, position) for position, item in enumerate(base.type.parts)]
+
+
+def member(body: Body, written: tree.Member, hint: Type | None) -> typed.Expression:
+    base = dereferenced(expressions.check(body, written.base))
+    name, span = written.segment[:2]
+    if base.type is types.TARGET:
+        return builtins.target_field(body, written.segment)
+    names: tuple[str, ...] = ()
+    if isinstance(base.type, types.Struct):
+        names = base.type.names
+    elif isinstance(base.type, types.Tuple):
+        names = tuple(map(str, range(len(base.type.items))))
+    if name not in names:
+        is_container = isinstance(base.type, types.Buffer | types.Tensor | types.Array)
+        advice = f"call it, as in `.{name}()`" if is_container else did_you_mean(name, names)
+        raise CompileError(f"`{base.type}` has no field `{name}`", span, advice)
+    return typed.Field(base.type.parts[names.index(name)], written.span, base, names.index(name))
+
+
+def position(body: Body, written: tree.Expression) -> typed.Expression:
+    is_plain = isinstance(written, tree.Number) and not written.negative
+    return expressions.operand(body, written, body.usize if is_plain else None)
+
+
+def integer(index: typed.Expression) -> typed.Expression:
+    if not (isinstance(index.type, types.Scalar) and index.type.is_integer):
+        raise CompileError(f"an index must be an integer, not `{index.type}`", index.span)
+    return index
+
+
+def index(body: Body, written: tree.Index, hint: Type | None) -> typed.Expression:
+    base = dereferenced(expressions.check(body, written.base))
+    if len(written.indices) == 1 and isinstance(written.indices[0], tree.Range):
+        return _slice(body, base, written.indices[0], written.span)
+    return element(body, base, [position(body, each) for each in written.indices], written.span)
+
+
+def element(
+    body: Body, base: typed.Expression, indices: list[typed.Expression], span: Span, checked: bool = True
+) -> typed.Expression:
+    container = base.type
+    if isinstance(container, types.Tuple) and len(indices) == 1:
+        at = comptime.evaluate(body.checker, integer(indices[0])).value
+        if not 0 <= at < len(container.items):
+            raise CompileError(f"`{container}` has no item {at}", span)
+        return typed.Field(container.items[at], span, base, at)
+    if not isinstance(container, types.Array | types.Buffer | types.Tensor | types.Line):
+        raise CompileError(f"`{container}` cannot be indexed", span)
+    rank = container.rank if isinstance(container, types.Tensor) else 1
+    if isinstance(container, types.Tensor) and len(indices) == 1 and isinstance(indices[0].type, types.Tuple):
+        indices = _spread(indices[0])
+    if len(indices) != rank:
+        given = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}"
+        if isinstance(container, types.Tensor):
+            raise RankError(f"this tensor has rank {rank}, but is given {given}", span, "give one index for each axis")
+        raise CompileError(f"`{container}` takes one index, not {len(indices)}", span, "write `a[i][j]` if they nest")
+    return typed.Index(container.element, span, base, tuple(map(integer, indices)), checked)
+
+
+def _spread(coordinates: typed.Expression) -> list[typed.Expression]:
+    """The items of a tuple, where the first evaluates it for all: a variable outlives the block of its `Let`."""
+    if isinstance(coordinates, typed.Aggregate):
+        return list(coordinates.items)
+    let, held = hold(coordinates, "position")
+    items = fields(held)
+    if not items:
+        raise CompileError("expected coordinates, found `()`", coordinates.span)
+    return [typed.Block(items[0].type, held.span, (let,), items[0]), *items[1:]]
+
+
+def _slice(body: Body, base: typed.Expression, bounds: tree.Range, span: Span) -> typed.Expression:
+    if not isinstance(base.type, types.Array | types.Buffer):
+        hint = "slice its `.buffer()`" if isinstance(base.type, types.Tensor) else None
+        raise CompileError(f"`{base.type}` cannot be sliced", span, hint)
+    if bounds.inclusive:
+        raise CompileError("a slice leaves out its end", bounds.span, "write `a..b + 1`")
+    start, end = (integer(position(body, bound)) if bound else None for bound in (bounds.start, bounds.end))
+    return typed.Slice(types.Buffer(base.type.element), span, base, start, end)

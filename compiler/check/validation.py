@@ -1,0 +1,18 @@
+"""Checks what needs no arguments, when a file is loaded: kernels' signatures, and impls against their traits."""
+
+from contextlib import suppress
+
+from cubec.compiler.check import impls, kernels
+from cubec.compiler.check.context import Checker, OpenValueError
+from cubec.compiler.check.modules import Program
+from cubec.compiler.targets import default_target
+
+
+def validate(program: Program) -> None:
+    checker = Checker(program, default_target("cuda"))
+    for impl in [each for each in program.impls if each.module in program.user_modules]:
+        with suppress(OpenValueError):
+            impls.validate(checker, impl)
+    for kernel in program.kernels.values():
+        with suppress(OpenValueError):
+            kernels.validate(checker, kernel)

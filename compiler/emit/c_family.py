@@ -1,0 +1,253 @@
+"""Prints CUDA C++, HIP C++ and OpenCL C."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from cubec.compiler import abi, arithmetic, ops, types
+from cubec.compiler.emit import dialects, text
+from cubec.compiler.emit.names import Names, plain
+from cubec.compiler.emit.printer import Module, Printer
+from cubec.compiler.emit.templating import Helpers, render
+from cubec.compiler.emit.text import Text
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.types import BOOL, F32, Line, Scalar, Type, scalar_of
+
+# Past this, CUDA's shared memory must be asked for at launch.
+_STATIC_SHARED_BYTES = 48 * 1024
+_WRAPPING = ("add", "sub", "mul", "neg", "shl")
+
+
+def emit(module: Module) -> tuple[str, abi.Description]:
+    printer = _CPrinter(module)
+    dialect, body = printer.dialect, printer.print_body()
+    shared, size = [], 0
+    for memory in printer.fixed_memories:
+        if memory.space == "shared":
+            shared.append({**printer.described(memory), "offset": size})
+            size += -(-memory.length * types.size_of(memory.element) // 16) * 16
+    dynamic = size if dialect.name == "cuda" and size > _STATIC_SHARED_BYTES else 0
+    entry = f"{plain(module.name)}_kernel"
+    tables = [printer.described(memory) for memory in printer.fixed_memories if memory.space == "constant"]
+    parameters = [printer.parameter(*pair) for pair in zip(module.parameters, printer.signature, strict=True)]
+    source = render(
+        f"{dialect.name}/kernel.j2",
+        summary=text.comment(module.summary),
+        entry=entry,
+        units=module.units,
+        parameters=parameters,
+        helpers=list(printer.helpers.definitions.values()),
+        tables=tables,
+        shared=shared,
+        dynamic_shared_bytes=dynamic,
+        uses_doubles=printer.uses_doubles,
+        plane_dim=module.target.max_plane_dim,
+        arch=module.target.arch,
+        body=body,
+    )
+    return source, abi.Description(entry, tuple(printer.signature), module.units, module.target.has_pointers, dynamic)
+
+
+def _quoted(words: str) -> str:
+    """A C string. A `?` could start a trigraph."""
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda byte: b"\\%03o" % ord(byte[0]), words.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
+
+
+class _CPrinter(Printer):
+    def __init__(self, module: Module) -> None:
+        self.dialect = dialects.DIALECTS[module.target.name]
+        super().__init__(module, Names(dialects.is_reserved))
+        self.uses_doubles = False
+        self.helpers = Helpers(dialect=self.dialect, type=self.type, bitcast=self.bitcast, types=types)
+        # With `restrict`, a compiler may keep a value in a register across a barrier or an atomic.
+        self.communicates = any(isinstance(each, ir.Collective | ir.Atomic) for each in ir.walk(module.body))
+
+    def type(self, type_: Type) -> str:
+        self.uses_doubles |= scalar_of(type_) is types.F64
+        if isinstance(type_, Line):
+            return f"{self.dialect.vector_stems[scalar_of(type_).name]}{type_.lanes}"
+        return self.dialect.types[scalar_of(type_).name]
+
+    def described(self, memory: ir.Memory) -> dict[str, object]:
+        scalar = scalar_of(memory.element)
+        data = [str(self.literal(ir.constant(scalar, value))) for value in memory.data]
+        return {
+            "name": self.memory_names[memory],
+            "type": self.type(memory.element),
+            "length": memory.length,
+            "data": data,
+        }
+
+    def parameter(self, parameter: ir.Input | ir.Memory, described: abi.Binding | abi.Field) -> str:
+        if isinstance(parameter, ir.Input):
+            return f"{self.type(abi.passed_as(scalar_of(parameter.type)))} {described.name}"
+        restrict = "restrict " if self.dialect.name == "opencl" else "__restrict__ "
+        pointer = f"{self.dialect.spaces['buffer']}{'const ' * (not parameter.writable)}{self.type(parameter.element)}*"
+        return f"{pointer} {restrict * (not (parameter.writable and self.communicates))}{described.name}"
+
+    def line(self, code: str) -> None:
+        if self.source_line and code != "}":
+            super().line(f"#line {self.source_line.line} {_quoted(self.source_line.source.name)}")
+        super().line(code)
+
+    def helper(self, macro: str, name: str, *arguments: object) -> str:
+        return self.helpers.use("c/helpers.j2", macro, name, *arguments)
+
+    def literal(self, constant: ir.Constant) -> Text:
+        scalar, value = scalar_of(constant.type), constant.value
+        if scalar is BOOL:
+            return Text("true" if value else "false")
+        if scalar.is_float and math.isfinite(value):
+            self.type(scalar)
+            return text.number(text.float_digits(scalar, value) + "f" * (scalar is F32))
+        long_suffix = self.dialect.long_suffix * (scalar.bits == 64)
+        if scalar.is_float:
+            return self.bitcast(scalar, Text(f"0x{arithmetic.to_bits(scalar, value):x}u{long_suffix}"))
+        if scalar.is_signed and value == scalar.lowest:
+            return Text(f"({value + 1}{long_suffix} - 1)")
+        return text.number(
+            f"{value}{long_suffix}" if scalar.is_signed else f"{text.integer_digits(value)}u{long_suffix}"
+        )
+
+    def input(self, value: ir.Input) -> Text:
+        name = Text(self.input_names[value.source])
+        return self.cast(BOOL, name) if value.type is BOOL else name
+
+    def declaration(self, name: str, type_: Type, value: Text, mutable: bool) -> str:
+        return f"{'const ' * (not mutable)}{self.type(type_)} {name} = {value}"
+
+    def array_declaration(self, name: str, memory: ir.Memory) -> str:
+        return f"{self.type(memory.element)} {name}[{memory.length}]"
+
+    def header(self, keyword: str, condition: Text | None) -> str:
+        return f"{keyword} ({condition or 'true'})"
+
+    def safe_step(self, loop: ir.For, counter: Text, end: Text, step: Text) -> Text:
+        scalar = scalar_of(loop.counter.type)
+        return text.call(self.helper("step_towards", f"step_towards_{scalar}", scalar), counter, step, end)
+
+    def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
+        is_splat = isinstance(statement, ir.Operation) and statement.operation == "splat"
+        return statement.inputs if is_splat and self.dialect.name != "opencl" else ()
+
+    def cast(self, type_: Type, operand: Text) -> Text:
+        return Text(f"({self.type(type_)}){operand.at(text.UNARY)}", text.UNARY)
+
+    def bitcast(self, type_: Scalar, operand: Text | str) -> Text:
+        self.type(type_)
+        return self.spelled(self.dialect.spellings[f"bitcast {type_}"], [Text(str(operand))])
+
+    def spelled(self, spelling: str, operands: list[Text]) -> Text:
+        # An operand after a cast needs to bind tightly.
+        codes = [each.at(text.UNARY) if f"){{{at}}}" in spelling else each.code for at, each in enumerate(operands)]
+        return Text(spelling.format(*codes), text.UNARY if spelling[0] == "(" else text.ATOM)
+
+    def vector(self, type_: Type, lanes: list[Text]) -> Text:
+        lanes = lanes if len(lanes) > 1 or self.dialect.name == "opencl" else lanes * types.lanes_of(type_)
+        code = self.dialect.vector_literal.format(type=self.type(type_), lanes=", ".join(map(str, lanes)))
+        return Text(code, text.UNARY if code[0] == "(" else text.ATOM)
+
+    def zero(self, type_: Type) -> Text:
+        zero = self.literal(ir.constant(scalar_of(type_), types.zero_of(scalar_of(type_))))
+        return self.vector(type_, [zero]) if isinstance(type_, Line) else zero
+
+    def choice(self, test: Text, if_true: Text, if_false: Text) -> Text:
+        return Text(f"{test.at(text.LOGIC)} ? {if_true.at(text.LOGIC)} : {if_false.at(text.LOGIC)}", text.LOOSE)
+
+    def element(self, access: ir.Access, index: Text) -> str:
+        return f"{self.memory_names[access.memory]}[{index}]"
+
+    def expression(self, value: ir.Operation | ir.Position | ir.Load, operands: list[Text]) -> Text:
+        if isinstance(value, ir.Position):
+            return self.spelled(self.dialect.positions[value.which], [])
+        if isinstance(value, ir.Operation):
+            return self.operation(value, operands)
+        loaded = Text(self.element(value, operands[1]))
+        # C would promote a narrow cell to a signed integer.
+        loaded = loaded if value.memory.element == value.type else self.cast(value.type, loaded)
+        return loaded if value.guard is ir.TRUE else self.choice(operands[0], loaded, self.zero(value.type))
+
+    def operation(self, operation: ir.Operation, operands: list[Text]) -> Text:
+        name, dialect = operation.operation, self.dialect
+        source, result = scalar_of(operation.operands[0].type), scalar_of(operation.type)
+        if name == "select":
+            return self.choice(*operands)
+        if name in ("line", "splat"):
+            return self.vector(operation.type, operands)
+        if name == "lane":
+            assert isinstance(operation.operands[1], ir.Constant)
+            at = operation.operands[1].value
+            is_wide = types.lanes_of(operation.operands[0].type) > 4
+            return Text(f"{operands[0].at(text.ATOM)}.{f's{at:x}' if is_wide else 'xyzw'[at]}")
+        if name == "bitcast":
+            return self.bitcast(result, operands[0])
+        if name == "cast":
+            return self.conversion(source, result, operands[0])
+        if name.startswith(("encode_", "decode_")):
+            verb, format_, *pair = name.split("_")
+            macro = "encode_pair" if pair else verb
+            return text.call(self.helper(macro, f"{macro}_{format_}", types.SCALARS[format_]), *operands)
+        if operation.fast_math and operation.type is F32 and name in dialect.fast_spellings:
+            return self.spelled(dialect.fast_spellings[name], operands)
+        if source.is_float and name in dialects.FLOAT_FUNCTIONS:
+            if dialect.name == "opencl" and name in ("min", "max"):
+                return text.call(self.helper("ordered_extreme", f"{name}_{source}", source, name), *operands)
+            return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is F32), *operands)
+        if source.is_signed and name in _WRAPPING and not operation.exact:
+            symbol = ops.OPERATORS[name].summary
+            return text.call(self.helper("wrapping", f"{name}_{source}", source, symbol, len(operands)), *operands)
+        if name in ops.OPERATORS:
+            return self.operator(operation, operands)
+        return self.primitive(name, source, operands)
+
+    def primitive(self, name: str, source: Type, operands: list[Text]) -> Text:
+        """By the dialect's table, or else by the helper of that name."""
+        if spelling := self.dialect.spellings.get(f"{name} {source}") or self.dialect.spellings.get(name):
+            return self.spelled(spelling, operands)
+        return text.call(self.helper(name, f"{name}_{source}", source), *operands)
+
+    def conversion(self, source: Scalar, result: Scalar, operand: Text) -> Text:
+        if not (source.is_float and result.is_integer):
+            return self.cast(result, operand)
+        if spelling := self.dialect.spellings.get(f"cast {source} {result}"):
+            return self.spelled(spelling, [operand])
+        return text.call(self.helper("saturating_cast", f"{source}_to_{result}", source, result), operand)
+
+    def effect(self, statement: ir.Store | ir.Atomic | ir.Collective, operands: list[Text]) -> None:
+        if isinstance(statement, ir.Collective):
+            code = self.collective(statement, operands)
+            return self.define(statement, code) if self.is_used(statement) else self.line(f"{code};")
+        guard, index, *values = operands
+        place = self.element(statement, index)
+        is_guarded = statement.guard is not ir.TRUE
+        if isinstance(statement, ir.Store):
+            action = self.assignment(place, values[0])
+        else:
+            code = self.atomic(statement, place, values)
+            if self.is_used(statement):
+                return self.define(
+                    statement, self.choice(guard, code, self.zero(statement.type)) if is_guarded else code
+                )
+            action = f"{'(void)' * (statement.operation == 'load')}{code};"
+        self.line(f"if ({guard}) {{ {action} }}" if is_guarded else action)
+
+    def collective(self, collective: ir.Collective, operands: list[Text]) -> Text:
+        if collective.operation == "cube_uniform":
+            slot = next((each for each in self.fixed_memories if each.name == "uniform slot"), None)
+            if slot is None:
+                self.fixed_memories.append(slot := ir.Memory("uniform slot", "shared", types.U32, 1))
+                self.memory_names[slot] = self.names.fresh(slot.name)
+            operands = [Text(self.memory_names[slot]), *operands]
+        return self.primitive(collective.operation, types.U32, operands)
+
+    def atomic(self, atomic: ir.Atomic, place: str, operands: list[Text]) -> Text:
+        is_plain = atomic.operation in ("load", "store")
+        address = f"&{place}"
+        if is_plain or atomic.type is not atomic.memory.element:
+            qualifiers = "volatile " * is_plain + self.dialect.spaces[atomic.memory.space]
+            address = f"({qualifiers}{self.type(atomic.type)}*){address}"
+        if is_plain:
+            return Text(f"*{address} = {operands[0]}", text.LOOSE) if operands else Text(f"*{address}", text.UNARY)
+        return self.primitive(atomic.operation, atomic.type, [Text(address), *operands])

@@ -1,0 +1,1 @@
+"""The structured IR that passes rewrite and emitters print."""

@@ -1,0 +1,325 @@
+"""The IR: structured control flow over scalars and lines, with no pointers, calls or aggregates.
+
+A value is computed once, where it stands, and is visible in the rest of its block. Memory is reached through a
+declared root and an index, which counts in units of the type being accessed. A false `guard` makes a read zero and
+drops a write. Every pure operation is total and has the language's meaning. `usize` has become `u32` or `u64`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cubec.compiler import types
+from cubec.compiler.errors import Span
+from cubec.compiler.types import Scalar, Type
+
+
+class Statement:
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+
+Block = list[Statement]
+
+
+class _Remarks:
+    """What may be learned of a value after it is made."""
+
+    # The lowest and highest that an integer or a bool can be.
+    bounds: tuple[int, int] | None = None
+    name: str | None = None
+    # Whether a `let` gave the name, in which case the output keeps it.
+    stated: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Value(Statement, _Remarks):
+    type: Type
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Value):
+    """Always a scalar. Like `Input` and `Counter`, it stands in no block."""
+
+    value: Any
+
+
+@dataclass(eq=False, repr=False)
+class Input(Value):
+    """A scalar passed at launch. `source` is its place among the launch's inputs: see `abi`."""
+
+    source: int
+
+
+@dataclass(eq=False, repr=False)
+class Counter(Value):
+    pass
+
+
+@dataclass(eq=False, repr=False)
+class Position(Value):
+    """Where the hardware put this unit, as a `u32`. Cubes are always launched one-dimensional."""
+
+    which: Literal["unit", "cube_x", "cube_y", "cube_z", "cubes_x", "cubes_y", "plane_dim", "lane"]
+
+
+@dataclass(eq=False, repr=False)
+class Operation(Value):
+    """A pure row of `ops`, one of `ops.CONVERSIONS`, or `line`, `lane` or `with_lane`. Legalising adds a few more."""
+
+    operation: str
+    operands: tuple[Value, ...]
+    fast_math: bool = False
+    # Whether it is known not to wrap around.
+    exact: bool = False
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands
+
+
+@dataclass(eq=False, repr=False)
+class Collective(Value):
+    """A barrier or a plane operation."""
+
+    operation: str
+    operands: tuple[Value, ...]
+    span: Span
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands
+
+
+@dataclass(eq=False, repr=False)
+class Variable:
+    name: str | None
+    type: Type
+
+
+@dataclass(eq=False, repr=False)
+class Memory:
+    name: str
+    space: Literal["buffer", "shared", "local", "constant"]
+    element: Type
+    # In elements. Zero for a buffer.
+    length: int = 0
+    writable: bool = True
+    atomic: bool = False
+    binding: int = 0
+    # Of constant memory: its scalars in order.
+    data: list[Any] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class Declare(Statement):
+    variable: Variable
+    value: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False, repr=False)
+class Write(Statement):
+    variable: Variable
+    value: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False, repr=False)
+class Read(Value):
+    variable: Variable
+
+
+@dataclass(eq=False, repr=False)
+class DeclareArray(Statement):
+    """Local memory. Every element is stored before any is loaded."""
+
+    memory: Memory
+
+
+@dataclass(eq=False, repr=False)
+class Load(Value):
+    memory: Memory
+    index: Value
+    guard: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.guard, self.index
+
+
+@dataclass(eq=False, repr=False)
+class Store(Statement):
+    memory: Memory
+    index: Value
+    guard: Value
+    value: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.guard, self.index, self.value
+
+
+@dataclass(eq=False, repr=False)
+class Atomic(Value):
+    """A row of `ops.ATOMICS`. Its type is what it acts on, even for `store`, whose result is never used."""
+
+    memory: Memory
+    index: Value
+    guard: Value
+    operation: str
+    operands: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.guard, self.index, *self.operands
+
+
+Access = Load | Store | Atomic
+
+
+@dataclass(eq=False, repr=False)
+class If(Statement):
+    condition: Value
+    then: Block
+    otherwise: Block
+    span: Span
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.condition,)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(eq=False, repr=False)
+class Loop(Statement):
+    body: Block
+    span: Span
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, repr=False)
+class For(Statement):
+    """The step is at least 1 and the counter never wraps. `exact` says that plain addition cannot make it."""
+
+    counter: Counter
+    start: Value
+    end: Value
+    step: Value
+    body: Block
+    span: Span
+    exact: bool = False
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.start, self.end, self.step
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, repr=False)
+class Label:
+    # How many `Leave`s name it.
+    uses: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Scope(Statement):
+    label: Label
+    body: Block
+    span: Span
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, repr=False)
+class Leave(Statement):
+    label: Label
+
+
+@dataclass(eq=False, repr=False)
+class Jump(Statement):
+    """What the last pass makes of `Scope` and `Leave`."""
+
+    keyword: Literal["break", "continue", "return"]
+
+
+@dataclass(eq=False, repr=False)
+class Below(Statement):
+    """Tells the first pass that one integer is below another. That pass drops it."""
+
+    value: Value
+    limit: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.value, self.limit
+
+
+@dataclass(eq=False, repr=False)
+class SourceLine(Statement):
+    """What follows comes from this place in a .cube file."""
+
+    span: Span
+
+
+@dataclass(eq=False, repr=False)
+class Output(Statement):
+    """The results of a program that runs on the host."""
+
+    values: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.values
+
+
+def constant(type_: Scalar, value: Any) -> Constant:
+    result = Constant(type_, value)
+    if not type_.is_float:
+        result.bounds = int(value), int(value)
+    return result
+
+
+TRUE, FALSE = constant(types.BOOL, True), constant(types.BOOL, False)
+
+
+def is_constant(value: Value, number: Any) -> bool:
+    return isinstance(value, Constant) and value.value == number
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement, in order, each before those inside it."""
+    waiting = block[::-1]
+    while waiting:
+        yield (statement := waiting.pop())
+        for inner in reversed(statement.blocks):
+            waiting += reversed(inner)
+
+
+def memories(block: Block) -> list[Memory]:
+    """Those that are accessed, in order of first use."""
+    return list(dict.fromkeys(each.memory for each in walk(block) if isinstance(each, Access)))

@@ -1,0 +1,150 @@
+"""Copies a block through the simplifying builder. A pass overrides the statements that it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.simplifying import SimplifyingBuilder
+
+
+class Rewriter:
+    def __init__(self) -> None:
+        self.build = SimplifyingBuilder()
+        self.values: dict[ir.Value, ir.Value] = {}
+        self.variables: dict[ir.Variable, ir.Variable] = {}
+        self.memories: dict[ir.Memory, ir.Memory] = {}
+        self.labels: dict[ir.Label, ir.Label] = {}
+        self._rules: dict[type, Callable[[Any], ir.Value | None]] = {
+            ir.Operation: self.operation,
+            ir.Position: self.position,
+            ir.Collective: self.collective,
+            ir.Declare: self.declare,
+            ir.Read: self.read,
+            ir.Write: self.write,
+            ir.DeclareArray: self.declare_array,
+            ir.Load: self.load,
+            ir.Store: self.store,
+            ir.Atomic: self.atomic,
+            ir.If: self.branch,
+            ir.Loop: self.loop,
+            ir.For: self.count,
+            ir.Scope: self.scope,
+            ir.Leave: self.leave,
+            ir.Below: self.below,
+            ir.SourceLine: self.source_line,
+            ir.Output: self.output,
+        }
+
+    def run(self, block: ir.Block) -> ir.Block:
+        self.block(block)
+        return self.build.block
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if self.build.ended:
+                return
+            result = self._rules[type(statement)](statement)
+            if result is not None and isinstance(statement, ir.Value):
+                self.values[statement] = result
+                if statement.name:
+                    pass_name(statement, result)
+
+    def value(self, old: ir.Value) -> ir.Value:
+        new = self.values.get(old)
+        if new is None:
+            new = self.values[old] = self.leaf(old)
+        return self.build.settled(new)
+
+    def leaf(self, old: ir.Value) -> ir.Value:
+        """A constant or an input, which no block holds."""
+        assert isinstance(old, ir.Constant | ir.Input), old
+        return self.build.constant(old.type, old.value) if isinstance(old, ir.Constant) else old
+
+    def all(self, olds: tuple[ir.Value, ...]) -> tuple[ir.Value, ...]:
+        return tuple([self.value(old) for old in olds])
+
+    def memory(self, old: ir.Memory) -> ir.Memory:
+        return self.memories.get(old, old)
+
+    def operation(self, old: ir.Operation) -> ir.Value | None:
+        self.build.fast_math = old.fast_math
+        return self.build.operation(old.operation, old.type, self.all(old.operands))
+
+    def position(self, old: ir.Position) -> ir.Value | None:
+        assert old.bounds
+        return self.build.position(old.which, old.bounds[1], old.bounds[0])
+
+    def collective(self, old: ir.Collective) -> ir.Value | None:
+        return self.build.emit(ir.Collective(old.type, old.operation, self.all(old.operands), old.span))
+
+    def declare(self, old: ir.Declare) -> None:
+        self.variables[old.variable] = self.build.declare(old.variable.name, self.value(old.value))
+
+    def read(self, old: ir.Read) -> ir.Value | None:
+        return self.build.read(self.variables[old.variable])
+
+    def write(self, old: ir.Write) -> None:
+        self.build.write(self.variables[old.variable], self.value(old.value))
+
+    def declare_array(self, old: ir.DeclareArray) -> None:
+        # A copy, since an unrolled loop declares it many times.
+        self.memories[old.memory] = self.build.emit(ir.DeclareArray(replace(old.memory))).memory
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        return self.build.load(old.type, self.memory(old.memory), self.value(old.index), self.value(old.guard))
+
+    def store(self, old: ir.Store) -> None:
+        self.build.store(self.memory(old.memory), self.value(old.index), self.value(old.guard), self.value(old.value))
+
+    def atomic(self, old: ir.Atomic) -> ir.Value | None:
+        index, guard = self.value(old.index), self.value(old.guard)
+        return self.build.atomic(
+            old.operation, old.type, self.memory(old.memory), index, guard, *self.all(old.operands)
+        )
+
+    def branch(self, old: ir.If) -> None:
+        condition = self.value(old.condition)
+        self.build.branch(condition, old.span, lambda: self.block(old.then), lambda: self.block(old.otherwise))
+
+    def loop(self, old: ir.Loop) -> None:
+        self.build.loop(old.span, lambda: self.block(old.body))
+
+    def count(self, old: ir.For) -> None:
+        def fill(counter: ir.Counter) -> None:
+            self.values[old.counter], counter.name = counter, old.counter.name
+            self.block(old.body)
+
+        start, end, step = self.all(old.inputs)
+        if self.build.bounds(start)[0] < self.build.bounds(end)[1]:
+            self.build.count(start, end, step, old.span, fill)
+
+    def scope(self, old: ir.Scope) -> None:
+        def fill(label: ir.Label) -> None:
+            self.labels[old.label] = label
+            self.block(old.body)
+
+        self.build.scope(old.span, fill)
+
+    def leave(self, old: ir.Leave) -> None:
+        self.build.leave(self.labels[old.label])
+
+    def below(self, old: ir.Below) -> None:
+        self.build.assume(self.build.apply("lt", *self.all(old.inputs)), True)
+
+    def source_line(self, old: ir.SourceLine) -> None:
+        self.build.emit(old)
+
+    def output(self, old: ir.Output) -> None:
+        self.build.emit(ir.Output(self.all(old.values)))
+
+
+def pass_name(old: ir.Value, new: ir.Value, suffix: str = "") -> None:
+    if (
+        old.name
+        and not isinstance(new, ir.Constant | ir.Input | ir.Counter)
+        and (not new.name or old.stated > new.stated)
+    ):
+        new.name, new.stated = old.name + suffix, old.stated

@@ -1,0 +1,43 @@
+"""Limits that turn a runaway program into a located error within seconds."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+EXPRESSION_DEPTH = 2_000
+TYPE_DEPTH = 64
+TYPE_PARTS = 100_000
+CALL_DEPTH = 200
+BRANCH_DEPTH = 48
+# After early exits have added levels of their own. Browsers take 127, and count two for each branch.
+STRUCTURED_DEPTH = 58
+COMPTIME_STEPS = 2_000_000
+CHECKED_EXPRESSIONS = 400_000
+LOWERED_OPERATIONS = 400_000
+LOCAL_ARRAY_VALUES = 16_384
+ARRAY_VALUES = 1 << 20
+TENSOR_RANK = 16
+
+_PYTHON_FRAMES = 40_000
+_lock = threading.Lock()
+_users = 0
+_usual_frames = 0
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Lets the tree walkers reach the depths above. Python's own limit returns when the last of them ends."""
+    global _users, _usual_frames
+    with _lock:
+        if _users == 0:
+            _usual_frames = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(_usual_frames, _PYTHON_FRAMES))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                sys.setrecursionlimit(_usual_frames)

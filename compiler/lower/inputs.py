@@ -1,0 +1,113 @@
+"""Turns a kernel's parameters into IR inputs and buffers, in the order that `abi` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.lower.places import Cell, Group, Place, Places, Pointer, Run, Strided, Tagged
+from cubec.compiler.specialisation import NARROW_EXTENT, Specialisation
+from cubec.compiler.types import Type
+
+# No machine holds more elements, and the bound keeps sums and small multiples of a length from overflowing.
+_WIDE_EXTENT = 2**56
+
+
+class Inputs:
+    def __init__(self, places: Places, wanted: Specialisation, equal: Mapping[int, ir.Value]) -> None:
+        """`equal` maps inputs to constants or earlier inputs that every launch finds them equal to."""
+        self.places = places
+        self.build = places.build
+        self.equal = equal
+        self.variants = iter(wanted.variants)
+        self.forms = iter(wanted.buffers)
+        self.largest = NARROW_EXTENT if places.index_type is types.U32 else _WIDE_EXTENT
+        self.values: list[ir.Value] = []
+        self.bindings: dict[int, ir.Memory] = {}
+        # The inputs and the buffers, in the order that a signature lists them.
+        self.declared: list[ir.Input | ir.Memory] = []
+        # Those that are the user's own scalars, and so stay in the signature even if unused.
+        self.scalars: set[int] = set()
+
+    def scalar(self, name: str, type_: Type, bounds: tuple[int, int] | None = None) -> ir.Value:
+        value: ir.Value
+        match self.equal.get(len(self.values)):
+            case ir.Constant(value=number):
+                value = self.build.constant(type_, number)
+            case ir.Input(source=source) if self.values[source].type is type_:
+                value = self.values[source]
+            case _:
+                value = given = ir.Input(type_, len(self.values))
+                value.name, value.bounds = name, bounds
+                self.declared.append(given)
+        self.values.append(value)
+        return value
+
+    def extent(self, name: str, highest: int | None = None, lowest: int = 0) -> ir.Value:
+        return self.scalar(name, self.places.index_type, (lowest, self.largest if highest is None else highest))
+
+    def fixed(self, number: int) -> ir.Value:
+        """An input that this specialisation knows."""
+        self.values.append(self.places.size(number))
+        return self.values[-1]
+
+    def parameter(self, name: str, type_: Type) -> Place:
+        def group(names: tuple[str, ...], items: tuple[Type, ...]) -> Group:
+            return Group(tuple([self.parameter(*pair) for pair in zip(names, items, strict=True)]))
+
+        match type_:
+            case types.Reference(types.Buffer() | types.Tensor()):
+                return Pointer(self._buffer(name, type_))
+            case types.Reference():
+                return Pointer(self.places.writable(self.parameter(name, type_.target), type_.target, name))
+            case types.Struct():
+                return group(tuple(f"{name}_{field}" for field in type_.names), type_.items)
+            case types.Tuple():
+                return group(tuple(f"{name}_{at}" for at in range(len(type_.items))), type_.items)
+            case types.Line():
+                element = self.places.ir_type(type_.element)
+                return self.build.line([self.scalar(f"{name}_{at}", element) for at in range(type_.lanes)])
+            case types.Array():
+                array = self.places.allocate(type_, name)
+                assert isinstance(array, Run)
+                for at in range(type_.length):
+                    item = self.parameter(f"{name}_{at}", type_.element)
+                    self.places.write(self.places.shifted(array.first, self.places.size(at), ir.TRUE), item)
+                return array
+            case types.Enum() if type_.holds_reference:
+                variant = next(self.variants)
+                items = type_.variants[variant].items
+                return self.places.variant(type_, variant, group((name,) * len(items), items))
+            case types.Enum():
+                tag = self.scalar(f"{name}_tag", types.U32, (0, len(type_.variants) - 1))
+                names = [tuple(f"{name}_{each.name}_{field}" for field in each.names) for each in type_.variants]
+                return Tagged(tag, tuple([group(names[at], each.items) for at, each in enumerate(type_.variants)]))
+        self.scalars.add(len(self.values))
+        return self.scalar(name, self.places.ir_type(type_))
+
+    def _buffer(self, name: str, reference: types.Reference) -> Place:
+        container, form = reference.target, next(self.forms)
+        element = container.parts[0]
+        if form.binding not in self.bindings:
+            memory = ir.Memory(name, "buffer", self.places.ir_type(element), writable=False, binding=form.binding)
+            self.declared.append(self.bindings.setdefault(form.binding, memory))
+        memory = self.bindings[form.binding]
+        memory.writable |= reference.mutable
+        memory.atomic |= isinstance(element, types.Atomic)
+        offset = self.extent(f"{name}_offset") if form.has_offset else self.fixed(0)
+        first = Cell(self.places.ir_type(element), memory, offset)
+        in_lines, most = isinstance(element, types.Line), self.largest // types.lanes_of(element)
+        if not isinstance(container, types.Tensor):
+            return Run(first, self.extent(f"{name}_{'lines' if in_lines else 'len'}", most))
+        storage, axes = self.extent(f"{name}_storage", most), range(container.rank or 0)
+        shape = [
+            self.extent(f"{name}_lines", most) if in_lines and axis == axes[-1] else self.extent(f"{name}_shape{axis}")
+            for axis in axes
+        ]
+        widest = self.places.index_type.highest if form.reversed else most
+        strides = [
+            self.fixed(1) if form.dense and axis == axes[-1] else self.extent(f"{name}_stride{axis}", widest)
+            for axis in axes
+        ]
+        return Strided(first, storage, tuple(shape), tuple(strides), name, form.reversed)

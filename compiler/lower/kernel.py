@@ -1,0 +1,99 @@
+"""Lowers a whole kernel: the expressions that the host evaluates, and the body that the device runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from cubec.compiler import abi, typed, types
+from cubec.compiler.errors import Span, UnsupportedConstructError
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
+from cubec.compiler.lower.body import Device, Lowering, require_support
+from cubec.compiler.lower.inputs import Inputs
+from cubec.compiler.lower.places import Places
+from cubec.compiler.lower.positions import Positions
+from cubec.compiler.lower.report import Report
+from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.targets import Target
+
+
+@dataclass
+class LoweredKernel:
+    body: ir.Block
+    # The signature: every buffer, and the inputs that the kernel may read.
+    declared: list[ir.Input | ir.Memory]
+    scalars: set[int]
+    sites: tuple[abi.Site, ...]
+    callers: dict[ir.Statement, list[Span]]
+
+
+def lower_host(kernel: typed.Kernel, wanted: Specialisation, expressions: Iterable[typed.Expression]) -> ir.Block:
+    """A program that outputs these. On the host `usize` always has 64 bits, since it decides the kernel's width."""
+    places = Places(Builder(), types.U64, kernel.function.span)
+    lowering, inputs = Lowering(places, None), Inputs(places, wanted, {})
+    for parameter in kernel.host_parameters:
+        lowering.bind(parameter, inputs.parameter(parameter.name, parameter.type))
+    places.build.emit(ir.Output(tuple(value for each in expressions for value in lowering.results(each))))
+    return places.build.block
+
+
+def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, plan: abi.Plan) -> LoweredKernel:
+    function = kernel.function
+    if wanted.index_bits == 64 and "i64" not in target.features:
+        message = f"this launch needs 64-bit positions, and this {target.name} target has no 64-bit integers"
+        raise UnsupportedConstructError(message, function.span)
+    build = Builder()
+    places = Places(build, types.UNSIGNED[wanted.index_bits], function.span)
+    output = plan.program[-1]
+    assert isinstance(output, ir.Output)
+    equal = dict(_required_equal(output.values[: len(kernel.requirements)]))
+    inputs = Inputs(places, wanted, equal)
+    arguments = [inputs.parameter(parameter.name, parameter.type) for parameter in function.parameters]
+    for parameter in function.parameters:
+        for part in parameter.type.walk():
+            if isinstance(part, types.Scalar):
+                require_support(target, part, parameter.span)
+    equal |= _known_geometry(kernel, output.values[len(kernel.requirements) :], len(inputs.values))
+    positions = Positions(inputs, kernel, target, wanted.folded)
+    report = Report(build, len(inputs.bindings))
+    device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
+    lowering = Lowering(places, device)
+
+    def fill(label: ir.Label) -> None:
+        build.branch(positions.is_idle(), function.span, lambda: build.leave(label))
+        positions.assume_inside_grid()
+        for parameter, argument in zip(function.parameters, arguments, strict=True):
+            lowering.bind(parameter, argument)
+        build.fast_math = function.fast_math
+        lowering.run(function.body)
+
+    build.scope(function.span, fill)
+    declared = inputs.declared + [report.memory] * bool(report.sites)
+    return LoweredKernel(build.block, declared, inputs.scalars, tuple(report.sites), lowering.callers)
+
+
+def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:
+    """Where a requirement equates two extents, the kernel can use one for both, which proves their bounds checks."""
+    for condition in conditions:
+        match condition:
+            case ir.Operation(operation="and"):
+                yield from _required_equal(condition.operands)
+            case ir.Operation(operation="eq", operands=(ir.Input() as one, ir.Input() as other)):
+                if one.bounds and other.bounds:
+                    earlier, later = sorted((one, other), key=lambda each: each.source)
+                    yield later.source, earlier
+
+
+def _known_geometry(kernel: typed.Kernel, counts: tuple[ir.Value, ...], first: int) -> dict[int, ir.Value]:
+    """A count that is a constant or an extent need not be passed again."""
+    sources = list(range(first, first + len(counts)))
+    if kernel.mode != "cubes":
+        sources = [source + 4 for source in sources]
+        if len(counts) == 1:
+            sources, counts = [first + 3, *sources], counts * 2
+    return {
+        source: count
+        for source, count in zip(sources, counts, strict=True)
+        if (isinstance(count, ir.Constant) and count.value > 0) or (isinstance(count, ir.Input) and count.bounds)
+    }

@@ -1,0 +1,306 @@
+"""How values of every type are held during lowering: as trees whose leaves are IR values, variables or memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from cubec.compiler import limits, types
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
+from cubec.compiler.types import Type
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A scalar, an atomic or a line in memory."""
+
+    type: Type
+    memory: ir.Memory
+    index: ir.Value
+    guard: ir.Value = ir.TRUE
+
+
+@dataclass(frozen=True)
+class Lane:
+    line: Place
+    index: ir.Value
+    guard: ir.Value
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple or a struct."""
+
+    items: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """An enum. Each variant has room of its own, unless the variant is fixed: then the others are None."""
+
+    tag: Place
+    variants: tuple[Group | None, ...]
+    fixed: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    """An array or a buffer. An array of structs is one memory for each leaf. `count` is an array's length."""
+
+    first: Place
+    length: ir.Value
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Strided:
+    first: Cell
+    storage_length: ir.Value
+    shape: tuple[ir.Value, ...]
+    strides: tuple[ir.Value, ...]
+    name: str
+    reversed: bool
+
+
+@dataclass(frozen=True)
+class Pointer:
+    target: Place
+
+
+Place = ir.Value | ir.Variable | Cell | Lane | Group | Tagged | Run | Strided | Pointer
+NOTHING = Group(())
+
+
+def _map_parts(place: Group | Tagged, change: Callable[[Place], Place]) -> Place:
+    if isinstance(place, Group):
+        return Group(tuple([change(item) for item in place.items]))
+    variants: list[Any] = [variant and change(variant) for variant in place.variants]
+    return Tagged(place.tag if place.fixed else change(place.tag), tuple(variants), place.fixed)
+
+
+def _part_names(type_: Type) -> tuple[str, ...]:
+    return type_.names if isinstance(type_, types.Struct) else tuple(map(str, range(len(type_.parts))))
+
+
+class Places:
+    def __init__(self, build: Builder, index_type: types.Scalar, span: Span) -> None:
+        self.build = build
+        self.index_type = index_type
+        # Of the expression in hand.
+        self.span = span
+        self._tables: dict[types.Known, Place] = {}
+
+    def ir_type(self, type_: Type) -> Type:
+        if isinstance(type_, types.Atomic):
+            return type_.element
+        if types.scalar_of(type_).name == "usize":
+            return types.shaped_like(type_, self.index_type)
+        return type_
+
+    def size(self, number: int) -> ir.Value:
+        return self.build.constant(self.index_type, number)
+
+    def allocate(
+        self, type_: Type, name: str | None, space: Literal["shared", "local", "constant"] | None = None, count: int = 1
+    ) -> Place:
+        """Room for a value. Outside memory, scalars become variables that start at zero."""
+
+        def group(names: tuple[str, ...], items: tuple[Type, ...]) -> Group:
+            pairs = zip(names, items, strict=True)
+            return Group(tuple([self.allocate(item, name and f"{name}_{part}", space, count) for part, item in pairs]))
+
+        match type_:
+            case types.Array(element, length):
+                if space != "shared" and type_.value_count > limits.LOCAL_ARRAY_VALUES:
+                    message = f"a local or constant array holds at most {limits.LOCAL_ARRAY_VALUES:,} values"
+                    raise CompileError(message, self.span, "use shared memory or a buffer")
+                return Run(self.allocate(element, name, space or "local", count * length), self.size(length), length)
+            case types.Tuple() | types.Struct():
+                return group(_part_names(type_), type_.items)
+            case types.Enum():
+                tag = self.allocate(types.U32, name and f"{name}_tag", space, count)
+                return Tagged(tag, tuple([group(variant.names, variant.items) for variant in type_.variants]))
+        element = self.ir_type(type_)
+        if space is None:
+            return self.build.declare(name, self.build.constant(element, 0))
+        memory = ir.Memory(name or "array", space, element, count, space != "constant", isinstance(type_, types.Atomic))
+        if space == "local":
+            self.build.emit(ir.DeclareArray(memory))
+        return Cell(element, memory, self.size(0))
+
+    def constant(self, type_: Type, value: Any) -> Place:
+        match type_:
+            case types.Scalar() | types.Line():
+                return self.build.constant(self.ir_type(type_), value)
+            case types.Tuple() | types.Struct():
+                return Group(tuple([self.constant(*pair) for pair in zip(type_.items, value, strict=True)]))
+            case types.Enum():
+                items = zip(type_.variants[value.variant].items, value.items, strict=True)
+                return self.variant(type_, value.variant, Group(tuple([self.constant(*pair) for pair in items])))
+            case types.Array():
+                known = types.Known(type_, value)
+                if known not in self._tables:
+                    self._tables[known] = self.allocate(type_, "table", "constant")
+                    _fill_table(self._tables[known], type_, value)
+                return self._tables[known]
+        raise CompileError(f"`{type_}` exists only at compile time", self.span, "use `const` or `comptime`")
+
+    def variant(self, enum: types.Enum, variant: int, payload: Group) -> Place:
+        variants: list[Any] = [None] * len(enum.variants)
+        for at, other in enumerate(enum.variants):
+            if at == variant:
+                variants[at] = payload
+            elif not enum.holds_reference:
+                variants[at] = self.constant(types.Tuple(other.items), tuple(map(types.zero_of, other.items)))
+        return Tagged(self.build.constant(types.U32, variant), tuple(variants), enum.holds_reference)
+
+    def shifted(self, place: Place, offset: ir.Value, guard: ir.Value, scale: int = 1) -> Place:
+        """The element `offset` after this one."""
+        build = self.build
+        match place:
+            case Cell():
+                step = offset if scale == 1 else build.apply("mul", offset, scale)
+                index = step if ir.is_constant(place.index, 0) else build.apply("add", place.index, step)
+                return Cell(place.type, place.memory, index, build.apply("and", place.guard, guard))
+            case Run():
+                return replace(place, first=self.shifted(place.first, offset, guard, scale * (place.count or 0)))
+        assert isinstance(place, Group | Tagged)
+        return _map_parts(place, lambda part: self.shifted(part, offset, guard, scale))
+
+    def read(self, place: Place) -> Place:
+        """A copy that later writes do not change."""
+        match place:
+            case ir.Variable():
+                return self.build.read(place)
+            case Cell():
+                return self.build.load(place.type, place.memory, place.index, place.guard)
+            case Lane():
+                lane = self.build.lane(self.scalar(place.line), place.index)
+                return lane if place.guard is ir.TRUE else self.build.apply("select", place.guard, lane, 0)
+            case Group() | Tagged():
+                return _map_parts(place, lambda part: self.read(part))
+            case Run() if not _is_table(place):
+                return self._copied(place, None)
+        return place
+
+    def scalar(self, place: Place) -> ir.Value:
+        """Reads a scalar or a line."""
+        value = self.read(place)
+        assert isinstance(value, ir.Value)
+        return value
+
+    def _copied(self, run: Run, name: str | None) -> Place:
+        def room(place: Place, count: int) -> Place:
+            if isinstance(place, Run):
+                return replace(place, first=room(place.first, count * (place.count or 0)))
+            if isinstance(place, Group | Tagged):
+                return _map_parts(place, lambda part: room(part, count))
+            assert isinstance(place, Cell)
+            whole = self.allocate(types.Array(place.type, count), name or place.memory.name)
+            assert isinstance(whole, Run)
+            return whole.first
+
+        copy = room(run, 1)
+        self.write(copy, run)
+        return copy
+
+    def write(self, place: Place, source: Place) -> None:
+        build = self.build
+        match place, source:
+            case ir.Variable(), _:
+                build.write(place, self.scalar(source))
+            case Cell(), _:
+                build.store(place.memory, place.index, place.guard, self.scalar(source))
+            case Lane(Cell(line, memory, index, guard)), _ if memory.space != "local":
+                # Other units may be writing the other lanes.
+                index = build.apply("add", build.apply("mul", index, types.lanes_of(line)), place.index)
+                build.store(memory, index, build.apply("and", guard, place.guard), self.scalar(source))
+            case Lane(), _:
+                old = self.scalar(place.line)
+                at = place.index if place.guard is ir.TRUE else build.apply("select", place.guard, place.index, 16)
+                self.write(place.line, build.operation("with_lane", old.type, (old, at, self.scalar(source))))
+            case Group(), Group():
+                for item, value in zip(place.items, source.items, strict=True):
+                    self.write(item, value)
+            case Tagged(), Tagged():
+                self.write(place.tag, source.tag)
+                for variant, payload in zip(place.variants, source.variants, strict=True):
+                    assert variant and payload
+                    self.write(variant, payload)
+            case Run(), Run():
+                self.fill(place, lambda at: self.shifted(source.first, at, ir.TRUE))
+            case _:
+                raise AssertionError(f"cannot write {source} to {place}")
+
+    def fill(self, run: Run, item: Callable[[ir.Value], Place]) -> None:
+        def store(at: ir.Value) -> None:
+            at.name = "i"
+            self.write(self.shifted(run.first, at, ir.TRUE), item(at))
+
+        self.build.count(self.size(0), run.length, self.size(1), self.span, store)
+
+    def writable(self, value: Place, type_: Type, name: str | None) -> Place:
+        """Turns a value that nothing else holds into a place that can be written."""
+        match value:
+            case ir.Value():
+                return self.build.declare(name, value)
+            case Run() if _is_table(value):
+                return self._copied(value, name)
+            case Group():
+                parts = zip(value.items, type_.parts, _part_names(type_), strict=True)
+                return Group(tuple([self.writable(item, part, name and f"{name}_{end}") for item, part, end in parts]))
+            case Tagged():
+                assert isinstance(type_, types.Enum)
+                payloads = [types.Tuple(variant.items) for variant in type_.variants]
+                variants: Any = [
+                    each and self.writable(each, payloads[at], name) for at, each in enumerate(value.variants)
+                ]
+                tag = value.tag if value.fixed else self.writable(value.tag, types.U32, name and f"{name}_tag")
+                return Tagged(tag, tuple(variants), value.fixed)
+        give_name(value, type_, name, stated=True)
+        return value
+
+
+def give_name(value: Place, type_: Type, name: str | None, stated: bool) -> None:
+    match value:
+        case ir.Operation() | ir.Load() | ir.Read() | ir.Atomic() | ir.Collective():
+            if name and (not value.name or stated > value.stated):
+                value.name, value.stated = name, stated
+        case Group():
+            for item, part, suffix in zip(value.items, type_.parts, _part_names(type_), strict=True):
+                give_name(item, part, name and f"{name}_{suffix}", False)
+        case Run():
+            give_name(value.first, type_.parts[0], name, stated)
+        case Cell() if name and value.memory.space == "local":
+            value.memory.name = name
+
+
+def _is_table(place: Place) -> bool:
+    match place:
+        case Run():
+            return _is_table(place.first)
+        case Group():
+            return all(map(_is_table, place.items))
+        case Tagged():
+            return _is_table(place.tag)
+    return isinstance(place, Cell) and place.memory.space == "constant"
+
+
+def _fill_table(place: Place | None, type_: Type, value: Any) -> None:
+    match place, type_:
+        case Cell(), _:
+            place.memory.data.extend(value if isinstance(value, tuple) else [value])
+        case Run(), types.Array():
+            for item in value:
+                _fill_table(place.first, type_.element, item)
+        case Group(), _:
+            for item, part, inner in zip(place.items, type_.parts, value, strict=True):
+                _fill_table(item, part, inner)
+        case Tagged(), types.Enum():
+            _fill_table(place.tag, types.U32, value.variant)
+            for at, variant in enumerate(type_.variants):
+                payload = types.Tuple(variant.items)
+                _fill_table(place.variants[at], payload, value.items if at == value.variant else types.zero_of(payload))

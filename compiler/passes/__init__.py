@@ -1,0 +1,1 @@
+"""IR to IR: checks, optimisation, and legalising for a target."""

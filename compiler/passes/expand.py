@@ -1,0 +1,116 @@
+"""Rewrites composite and partial operations in terms that every target spells the same way.
+
+Afterwards no divisor is zero, no quotient overflows, and every shift count is below the width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
+from cubec.compiler.types import scalar_of
+
+
+def expanded(build: Builder, name: str, type_: types.Type, operands: tuple[ir.Value, ...]) -> ir.Value:
+    """Builds one operation on 32- or 64-bit scalars."""
+    if name in _RULES and (name in ("clamp", "mod_floor") or scalar_of(operands[0].type).is_integer):
+        return _RULES[name](build, *operands)
+    return build.operation(name, type_, operands)
+
+
+def _safe_divisor(build: Builder, dividend: ir.Value, divisor: ir.Value) -> ir.Value:
+    """Dividing by 1 gives just what the language asks of `x / 0` and `MIN / -1`."""
+    scalar = scalar_of(divisor.type)
+    if not scalar.is_signed:
+        return build.apply("max", divisor, 1)
+    overflows = build.apply("and", build.apply("eq", dividend, scalar.lowest), build.apply("eq", divisor, -1))
+    return build.apply("select", build.apply("or", build.apply("eq", divisor, 0), overflows), 1, divisor)
+
+
+def _quotient(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return build.apply("div", a, _safe_divisor(build, a, b))
+
+
+def _remainder(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return build.apply("rem", a, b if scalar_of(a.type).is_float else _safe_divisor(build, a, b))
+
+
+def _inexact(build: Builder, remainder: ir.Value, divisor: ir.Value, below_zero: bool) -> ir.Value:
+    """Whether truncation dropped a fraction that was below zero, or above it."""
+    signs = build.apply("ne" if below_zero else "eq", build.apply("lt", remainder, 0), build.apply("lt", divisor, 0))
+    return build.apply("and", build.apply("ne", remainder, 0), signs)
+
+
+def _rounded_quotient(down: bool) -> Callable[..., ir.Value]:
+    def rule(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+        correction = build.cast(_inexact(build, _remainder(build, a, b), b, down), scalar_of(a.type))
+        return build.apply("sub" if down else "add", _quotient(build, a, b), correction)
+
+    return rule
+
+
+def _floored_remainder(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    remainder = _remainder(build, a, b)
+    return build.apply("select", _inexact(build, remainder, b, True), build.apply("add", remainder, b), remainder)
+
+
+def _shift(name: str) -> Callable[..., ir.Value]:
+    return lambda build, a, count: build.apply(name, a, build.apply("and", count, scalar_of(a.type).bits - 1))
+
+
+def _saturating_add(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    scalar = scalar_of(a.type)
+    a = build.apply("min", a, build.apply("sub", scalar.highest, build.apply("max", b, 0)))
+    a = build.apply("max", a, build.apply("sub", scalar.lowest, build.apply("min", b, 0)))
+    return build.apply("add", a, b)
+
+
+def _saturating_sub(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    scalar = scalar_of(a.type)
+    a = build.apply("max", a, build.apply("add", scalar.lowest, build.apply("max", b, 0)))
+    a = build.apply("min", a, build.apply("add", scalar.highest, build.apply("min", b, 0)))
+    return build.apply("sub", a, b)
+
+
+def _magnitude(build: Builder, a: ir.Value) -> ir.Value:
+    return (
+        build.apply("select", build.apply("lt", a, 0), build.apply("neg", a), a) if scalar_of(a.type).is_signed else a
+    )
+
+
+def _high_product(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    scalar = scalar_of(a.type)
+    unsigned = types.UNSIGNED[scalar.bits]
+    high = build.apply("mul_hi", build.cast(a, unsigned), build.cast(b, unsigned))
+    for one, other in (a, b), (b, a):
+        high = build.apply(
+            "sub", high, build.apply("select", build.apply("lt", one, 0), build.cast(other, unsigned), 0)
+        )
+    return build.cast(high, scalar)
+
+
+def _on_bits(name: str) -> Callable[..., ir.Value]:
+    def rule(build: Builder, a: ir.Value) -> ir.Value:
+        result = build.apply(name, build.cast(a, types.UNSIGNED[scalar_of(a.type).bits]))
+        return build.cast(result, scalar_of(a.type)) if name == "reverse_bits" else result
+
+    return rule
+
+
+_RULES: dict[str, Callable[..., ir.Value]] = {
+    "div": _quotient,
+    "rem": _remainder,
+    "div_ceil": _rounded_quotient(down=False),
+    "div_floor": _rounded_quotient(down=True),
+    "mod_floor": _floored_remainder,
+    "shl": _shift("shl"),
+    "shr": _shift("shr"),
+    "clamp": lambda build, x, low, high: build.apply("min", build.apply("max", x, low), high),
+    "saturating_add": _saturating_add,
+    "saturating_sub": _saturating_sub,
+    "abs": _magnitude,
+    "mul_hi": _high_product,
+    **{name: _on_bits(name) for name in ("count_ones", "leading_zeros", "trailing_zeros", "reverse_bits")},
+}

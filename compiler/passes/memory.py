@@ -1,0 +1,150 @@
+"""Gives each memory one *cell* type that the target can declare, and rewrites every access in cells.
+
+A line is as few wide cells as can hold it, and narrow lanes travel packed in 32-bit words. WGSL has nothing narrower
+than a word, so there a narrow write is two atomic operations. Atomics that a target lacks become compare-exchange
+loops.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from cubec.compiler import arithmetic, types
+from cubec.compiler.errors import Span
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.targets import Target
+from cubec.compiler.types import BOOL, F32, U32, Line, Scalar, Type, lanes_of, scalar_of, size_of
+
+_WIDEST_CELL = 16
+
+
+def register_lanes(target: Target, line: Type) -> int:
+    """Lanes in each of the pieces that a line is held as."""
+    element = scalar_of(line)
+    has_vectors = element is F32 or (element is types.F64 and target.name == "opencl")
+    return min(lanes_of(line), target.vector_lanes) if has_vectors else 1
+
+
+def vector(element: Scalar, lanes: int) -> Type:
+    return Line(element, lanes) if lanes > 1 else element
+
+
+def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
+    accesses: dict[ir.Memory, list[ir.Access]] = defaultdict(list)
+    for statement in ir.walk(body):
+        if isinstance(statement, ir.Access):
+            accesses[statement.memory].append(statement)
+    rewriter = _Legaliser(target, span)
+    rewriter.memories = {memory: _in_cells(memory, uses, target) for memory, uses in accesses.items()}
+    return rewriter.run(body)
+
+
+def _accessed(access: ir.Access) -> Type:
+    return access.value.type if isinstance(access, ir.Store) else access.type
+
+
+def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Memory:
+    accessed = {_accessed(use) for use in uses}
+    elements = {scalar_of(type_) for type_ in accessed}
+    element, narrowest = min(elements, key=lambda each: each.name), min(map(size_of, accessed))
+    is_wgsl, atomic = target.name == "wgsl", memory.atomic
+    cell: Type
+    if element.is_float and not all(map(math.isfinite, memory.data)):
+        # No literal spells these, so the table holds bits.
+        data = [arithmetic.to_bits(element, value) for value in memory.data]
+        return replace(memory, element=types.UNSIGNED[element.bits], length=len(data), data=data)
+    if memory.space in ("local", "constant"):
+        cell = vector(element, register_lanes(target, memory.element) if memory.space == "local" else 1)
+    elif is_wgsl and memory.space == "shared" and narrowest < 4:
+        # Wider than it need be, but writes to neighbours cannot collide.
+        cell = element
+    elif is_wgsl and (narrowest < 4 or atomic):
+        cell = types.I32 if elements == {types.I32} else U32
+        atomic |= any(isinstance(use, ir.Store) and size_of(_accessed(use)) < 4 for use in uses)
+    elif len(elements) == 1 and element.bits >= 32:
+        cell = vector(element, min(narrowest, _WIDEST_CELL) // element.size)
+    else:
+        cell = vector(U32, min(narrowest, _WIDEST_CELL) // 4) if narrowest >= 4 else types.UNSIGNED[8 * narrowest]
+    return replace(memory, element=cell, length=memory.length * size_of(memory.element) // size_of(cell), atomic=atomic)
+
+
+class _Legaliser(Rewriter):
+    def __init__(self, target: Target, span: Span) -> None:
+        super().__init__()
+        self.target, self.span = target, span
+
+    def declare_array(self, old: ir.DeclareArray) -> None:
+        self.build.emit(ir.DeclareArray(self.memory(old.memory)))
+
+    def cells(self, old: ir.Access) -> list[ir.Value]:
+        count, index = size_of(_accessed(old)) // size_of(self.memory(old.memory).element), self.value(old.index)
+        return [self.build.apply("add", self.build.apply("mul", index, count), at) for at in range(count)]
+
+    def within_word(self, old: ir.Access) -> tuple[ir.Value, ir.Value, Scalar]:
+        """For an access narrower than its cell: the word, the shift to reach it there, and a type of its size."""
+        build, size, index = self.build, size_of(_accessed(old)), self.value(old.index)
+        shift = build.apply("mul", build.cast(build.apply("rem", index, 4 // size), U32), 8 * size)
+        return build.apply("div", index, 4 // size), shift, types.UNSIGNED[8 * size]
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        build, memory, guard = self.build, self.memory(old.memory), self.value(old.guard)
+        if cells := self.cells(old):
+            loaded = [build.load(memory.element, memory, index, guard) for index in cells]
+            stored = (
+                loaded[0] if len(loaded) == 1 else build.line([lane for each in loaded for lane in build.lanes(each)])
+            )
+        else:
+            word, shift, bits = self.within_word(old)
+            stored = build.cast(build.apply("shr", build.load(U32, memory, word, guard), shift), bits)
+        if scalar_of(stored.type) is scalar_of(old.type):
+            return stored if stored.type == old.type else build.from_lanes(old.type, build.lanes(stored))
+        if scalar_of(old.type) is BOOL:
+            return build.apply("ne", build.bitcast(stored, types.shaped_like(old.type, types.U8)), 0)
+        return build.bitcast(stored, old.type)
+
+    def store(self, old: ir.Store) -> None:
+        build, memory, guard, value = self.build, self.memory(old.memory), self.value(old.guard), self.value(old.value)
+        element, width = scalar_of(memory.element), lanes_of(memory.element)
+        if scalar_of(value.type) is BOOL and element is not BOOL:
+            value = build.cast(value, types.U8)
+        cells = self.cells(old)
+        if not cells:
+            word, shift, bits = self.within_word(old)
+            mask = build.apply("not", build.apply("shl", build.constant(U32, bits.highest), shift))
+            placed = build.apply("shl", build.cast(build.bitcast(value, bits), U32), shift)
+            build.atomic("fetch_and", U32, memory, word, guard, mask)
+            build.atomic("fetch_or", U32, memory, word, guard, placed)
+            return
+        if scalar_of(value.type) is not element:
+            value = build.bitcast(value, vector(element, width * len(cells)))
+        lanes = build.lanes(value)
+        for at, index in enumerate(cells):
+            build.store(memory, index, guard, build.from_lanes(memory.element, lanes[at * width : (at + 1) * width]))
+
+    def atomic(self, old: ir.Atomic) -> ir.Value | None:
+        build, name, memory = self.build, old.operation, self.memory(old.memory)
+        index, guard, operands = self.value(old.index), self.value(old.guard), self.all(old.operands)
+        if old.type is F32 and self.target.has_pointers and name in ("fetch_add", "fetch_sub"):
+            addend = operands[0] if name == "fetch_add" else build.apply("neg", operands[0])
+            return build.atomic("fetch_add", F32, memory, index, guard, addend)
+        # The C dialects cast the address, so there an integer atomic keeps its own type.
+        bits = memory.element if self.target.name == "wgsl" else U32 if old.type is F32 else old.type
+        computes = name.startswith("fetch_") if old.type is F32 else name in ("fetch_min", "fetch_max")
+        if bits is old.type or not computes:
+            result = build.atomic(name, bits, memory, index, guard, *(build.bitcast(each, bits) for each in operands))
+            return build.bitcast(result, old.type)
+        seen = build.declare("seen", build.atomic("load", bits, memory, index, guard))
+
+        def attempt(done: ir.Label) -> None:
+            expected = build.read(seen)
+            wanted = build.apply(name.removeprefix("fetch_"), build.bitcast(expected, old.type), operands[0])
+            found = build.atomic("compare_exchange", bits, memory, index, guard, expected, build.bitcast(wanted, bits))
+            build.branch(build.apply("eq", found, expected), self.span, lambda: build.leave(done))
+            if not build.ended:
+                build.write(seen, found)
+
+        build.scope(self.span, lambda done: build.loop(self.span, lambda: attempt(done)))
+        return build.bitcast(build.read(seen), old.type)

@@ -1,0 +1,137 @@
+"""Forwards what variables hold to their reads, and unrolls the loops that stand between arrays and registers."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.prune import prune
+
+# A larger array is left in memory, where a compiler would spill it anyway.
+REGISTER_VALUES = 512
+_UNROLLED_LOOP_SIZE = 24_000
+_UNROLLED_KERNEL_SIZE = 150_000
+
+
+def simplify(body: ir.Block, unroll: bool = False) -> ir.Block:
+    return prune(_Simplifier(body, _worth_unrolling(body) if unroll else set()).run(body))
+
+
+def _worth_unrolling(body: ir.Block) -> set[ir.Counter]:
+    """The counters that, once constant, make every index of some local array or line constant."""
+    needs: dict[ir.Value, frozenset[ir.Counter]] = {}
+
+    def static(values: tuple[ir.Value, ...]) -> frozenset[ir.Counter] | None:
+        if not all(isinstance(each, ir.Constant) or each in needs for each in values):
+            return None
+        return frozenset().union(*(needs.get(each, ()) for each in values))
+
+    wanted: dict[object, set[ir.Counter]] = {}
+    hopeless: set[object] = set()
+    for statement in ir.walk(body):
+        match statement:
+            case ir.For() if (outer := static(statement.inputs)) is not None:
+                needs[statement.counter] = outer | {statement.counter}
+            case ir.Operation(operation="lane" | "with_lane"):
+                wanted[statement] = set(static(statement.operands[1:2]) or ())
+            case ir.Operation() if (counters := static(statement.operands)) is not None:
+                needs[statement] = counters
+            case ir.Load(memory=memory) | ir.Store(memory=memory) if memory.space == "local":
+                counters = static((statement.index,))
+                wanted.setdefault(memory, set()).update(counters or ())
+                if counters is None or memory.length * types.lanes_of(memory.element) > REGISTER_VALUES:
+                    hopeless.add(memory)
+    return {counter for storage, counters in wanted.items() if storage not in hopeless for counter in counters}
+
+
+class _Simplifier(Rewriter):
+    def __init__(self, body: ir.Block, unrolled: set[ir.Counter]) -> None:
+        super().__init__()
+        self.unrolled = unrolled
+        self.writes = Counter(each.variable for each in ir.walk(body) if isinstance(each, ir.Write))
+        self.written: dict[ir.Statement, set[ir.Variable]] = {}
+        self.sizes: dict[ir.Statement, int] = {}
+        self._survey(body)
+
+    def _survey(self, block: ir.Block) -> tuple[set[ir.Variable], int]:
+        """The variables that a block writes, and its size once unrolled."""
+        written: set[ir.Variable] = set()
+        size = len(block)
+        for statement in block:
+            if isinstance(statement, ir.Write):
+                written.add(statement.variable)
+            for inner in statement.blocks:
+                variables, inner_size = self._survey(inner)
+                self.written.setdefault(statement, set()).update(variables)
+                self.sizes[statement] = inner_size
+                written |= variables
+                is_unrolled = isinstance(statement, ir.For) and statement.counter in self.unrolled
+                size += inner_size * (_rounds(statement.inputs) or 1 if is_unrolled else 1)
+        return written, size
+
+    def _holds(self, variable: ir.Variable, value: ir.Value) -> None:
+        # The output is easier to read if a variable that the user keeps changing is itself read back.
+        is_plain = isinstance(value, ir.Constant) or not variable.name or not self.writes[variable]
+        self.build.remember(variable, value if is_plain else None)
+
+    def _forget(self, statement: ir.Statement) -> None:
+        for variable in self.written[statement]:
+            if self.build.known.get(variable):
+                self.build.remember(variable, None)
+
+    def declare(self, old: ir.Declare) -> None:
+        super().declare(old)
+        value = self.value(old.value)
+        if not self.writes[old.variable] and not (value.name or isinstance(value, ir.Constant)):
+            value.name = old.variable.name
+        self._holds(old.variable, value)
+
+    def write(self, old: ir.Write) -> None:
+        value, last = self.value(old.value), self.build.block[-1] if self.build.block else None
+        if isinstance(last, ir.Declare) and last.variable is self.variables[old.variable]:
+            last.value = value
+        elif self.build.known.get(old.variable) is not value:
+            super().write(old)
+        self._holds(old.variable, value)
+
+    def read(self, old: ir.Read) -> ir.Value | None:
+        if not self.build.known.get(old.variable):
+            self.build.remember(old.variable, super().read(old))
+        value: ir.Value = self.build.known[old.variable]
+        return value
+
+    def branch(self, old: ir.If) -> None:
+        is_decided = isinstance(self.value(old.condition), ir.Constant)
+        super().branch(old)
+        if not is_decided:
+            self._forget(old)
+
+    def scope(self, old: ir.Scope) -> None:
+        super().scope(old)
+        self._forget(old)
+
+    def loop(self, old: ir.Loop) -> None:
+        self._forget(old)
+        super().loop(old)
+
+    def count(self, old: ir.For) -> None:
+        bounds = self.all(old.inputs)
+        rounds = _rounds(bounds)
+        size = (rounds or 0) * self.sizes[old]
+        fits = size <= _UNROLLED_LOOP_SIZE and self.build.size + size <= _UNROLLED_KERNEL_SIZE
+        if rounds is None or not (rounds <= 1 or (old.counter in self.unrolled and fits)):
+            self._forget(old)
+            return super().count(old)
+        start, _, step = (each.value for each in bounds if isinstance(each, ir.Constant))
+        for round_ in range(rounds):
+            self.values[old.counter] = self.build.constant(old.counter.type, start + round_ * step)
+            self.block(old.body)
+
+
+def _rounds(bounds: tuple[ir.Value, ...]) -> int | None:
+    match bounds:
+        case ir.Constant(value=start), ir.Constant(value=end), ir.Constant(value=step) if step > 0:
+            return max(0, int(-((start - end) // step)))
+    return None

@@ -1,0 +1,63 @@
+"""Turns a local array whose indices are all constant into plain variables, which WGSL drivers do not do themselves."""
+
+from __future__ import annotations
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.simplify import REGISTER_VALUES
+
+
+def split_arrays(body: ir.Block) -> ir.Block:
+    accesses = [each for each in ir.walk(body) if isinstance(each, ir.Access) and each.memory.space == "local"]
+    small = {
+        each.memory for each in accesses if each.memory.length * types.lanes_of(each.memory.element) <= REGISTER_VALUES
+    }
+    split = small - {each.memory for each in accesses if not isinstance(each.index, ir.Constant)}
+    return _Splitter(split).run(body) if split else body
+
+
+class _Splitter(Rewriter):
+    def __init__(self, split: set[ir.Memory]) -> None:
+        super().__init__()
+        self.split = split
+        self.homes: dict[ir.Memory, ir.Block] = {}
+        self.elements: dict[tuple[ir.Memory, int], ir.Variable] = {}
+
+    def declare_array(self, old: ir.DeclareArray) -> None:
+        if old.memory in self.split:
+            self.homes[old.memory] = self.build.block
+        else:
+            super().declare_array(old)
+
+    def element(self, access: ir.Load | ir.Store) -> ir.Variable:
+        assert isinstance(access.index, ir.Constant)
+        memory, index = key = access.memory, access.index.value
+        if key not in self.elements:
+            # A fresh builder, since nothing computed in the current block is visible in the array's.
+            home = Builder()
+            home.block = self.homes[memory]
+            self.elements[key] = home.declare(f"{memory.name}_{index}", home.constant(memory.element, 0))
+        return self.elements[key]
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        if old.memory not in self.split:
+            return super().load(old)
+        return self.guarded(old.guard, self.build.read(self.element(old)), self.build.constant(old.type, 0))
+
+    def store(self, old: ir.Store) -> None:
+        if old.memory not in self.split:
+            return super().store(old)
+        variable, value = self.element(old), self.value(old.value)
+        if self.value(old.guard) is not ir.TRUE:
+            value = self.guarded(old.guard, value, self.build.read(variable))
+        self.build.write(variable, value)
+
+    def guarded(self, old_guard: ir.Value, value: ir.Value, otherwise: ir.Value) -> ir.Value:
+        guard = self.value(old_guard)
+        if guard is ir.TRUE:
+            return value
+        if isinstance(value.type, types.Line):
+            guard = self.build.operation("splat", types.shaped_like(value.type, types.BOOL), (guard,))
+        return self.build.apply("select", guard, value, otherwise)

@@ -1,0 +1,138 @@
+"""Splits each line into the pieces that the target can compute on: float vectors where it has them, else scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubec.compiler import ops, types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.rewriter import Rewriter, pass_name
+from cubec.compiler.passes.memory import register_lanes
+from cubec.compiler.targets import Target
+from cubec.compiler.types import Line, Scalar, Type, lanes_of, scalar_of
+
+VECTOR_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "fma"})
+
+
+def split_lines(body: ir.Block, target: Target) -> ir.Block:
+    return _Splitter(target).run(body)
+
+
+class _Splitter(Rewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        # Each line as consecutive parts of any width. They are regrouped only when a use needs it.
+        self.parts: dict[ir.Value, list[ir.Value]] = {}
+        self.pieces_of: dict[ir.Variable, list[ir.Variable]] = {}
+
+    def lanes(self, old: ir.Value) -> list[ir.Value]:
+        if not isinstance(old.type, Line):
+            return [self.value(old)]
+        return [self.build.settled(lane) for part in self.parts[old] for lane in self.build.lanes(part)]
+
+    def grouped(self, old: ir.Value, width: int) -> list[ir.Value]:
+        if lanes_of(self.parts[old][0].type) == width:
+            return self.parts[old]
+        lanes = self.lanes(old)
+        return lanes if width == 1 else [self.packed(lanes[at : at + width]) for at in range(0, len(lanes), width)]
+
+    def packed(self, lanes: Sequence[ir.Value]) -> ir.Value:
+        if all(lane is lanes[0] for lane in lanes):
+            return self.build.operation("splat", Line(lanes[0].type, len(lanes)), (lanes[0],))
+        return self.build.line(lanes)
+
+    def pieces(self, old: ir.Value) -> list[ir.Value]:
+        return self.grouped(old, register_lanes(self.target, old.type))
+
+    def result(self, old: ir.Value, parts: list[ir.Value]) -> ir.Value | None:
+        if not isinstance(old.type, Line):
+            return parts[0]
+        self.parts[old] = parts
+        for at, part in enumerate(parts):
+            pass_name(old, part, f"_{at}" if len(parts) > 1 else "")
+        return None
+
+    def operation(self, old: ir.Operation) -> ir.Value | None:
+        if not isinstance(old.type, Line) and not isinstance(old.operands[0].type, Line) and old.operation != "dot":
+            return super().operation(old)
+        self.build.fast_math = old.fast_math
+        return self.result(old, self.computed(old.operation, old.type, old.operands))
+
+    def computed(self, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> list[ir.Value]:
+        build, element = self.build, scalar_of(type_)
+        if name in ("line", "splat"):
+            return list(self.all(operands)) * (lanes_of(type_) if name == "splat" else 1)
+        if name in VECTOR_OPERATIONS:
+            return [build.apply(name, *group) for group in zip(*map(self.pieces, operands), strict=True)]
+        lanes = self.lanes(operands[0])
+        if name == "lane":
+            index, chosen = self.value(operands[1]), lanes[0]
+            for at, lane in list(enumerate(lanes))[1:]:
+                chosen = build.apply("select", build.apply("eq", index, at), lane, chosen)
+            return [chosen]
+        if name == "with_lane":
+            index, new = self.all(operands[1:])
+            return [build.apply("select", build.apply("eq", index, at), new, lane) for at, lane in enumerate(lanes)]
+        if name == "bitcast":
+            return self.reinterpreted(lanes, element)
+        if name == "dot":
+            name, lanes = (
+                "line_sum",
+                [build.apply("mul", *pair) for pair in zip(lanes, self.lanes(operands[1]), strict=True)],
+            )
+        if name in ops.LINE_REDUCTIONS:
+            while half := len(lanes) // 2:
+                lanes = [
+                    build.apply(ops.LINE_REDUCTIONS[name].summary, lanes[at], lanes[half + at]) for at in range(half)
+                ]
+            return lanes
+        return [build.operation(name, element, group) for group in zip(*map(self.lanes, operands), strict=True)]
+
+    def reinterpreted(self, lanes: list[ir.Value], element: Scalar) -> list[ir.Value]:
+        build, source = self.build, scalar_of(lanes[0].type)
+        if source.bits == element.bits:
+            return [build.bitcast(lane, element) for lane in lanes]
+        old_bits, new_bits = types.UNSIGNED[source.bits], types.UNSIGNED[element.bits]
+        lanes = [build.bitcast(lane, old_bits) for lane in lanes]
+        if source.bits > element.bits:
+            shifts = range(0, source.bits, element.bits)
+            words = [build.cast(build.apply("shr", lane, shift), new_bits) for lane in lanes for shift in shifts]
+        else:
+            count, words = element.bits // source.bits, []
+            for at, lane in enumerate(lanes):
+                placed = build.apply("shl", build.cast(lane, new_bits), at % count * source.bits)
+                words.append(build.apply("or", words.pop(), placed) if at % count else placed)
+        return [build.bitcast(word, element) for word in words]
+
+    def collective(self, old: ir.Collective) -> ir.Value | None:
+        new = super().collective(old)
+        return new and self.result(old, [new])
+
+    def declare(self, old: ir.Declare) -> None:
+        if not isinstance(old.value.type, Line):
+            return super().declare(old)
+        pieces, name = self.pieces(old.value), old.variable.name
+        names = [name and f"{name}_{at}" for at in range(len(pieces))] if len(pieces) > 1 else [name]
+        self.pieces_of[old.variable] = [self.build.declare(*pair) for pair in zip(names, pieces, strict=True)]
+
+    def read(self, old: ir.Read) -> ir.Value | None:
+        if not isinstance(old.type, Line):
+            return super().read(old)
+        return self.result(old, [self.build.read(piece) for piece in self.pieces_of[old.variable]])
+
+    def write(self, old: ir.Write) -> None:
+        if not isinstance(old.value.type, Line):
+            return super().write(old)
+        for variable, piece in zip(self.pieces_of[old.variable], self.pieces(old.value), strict=True):
+            self.build.write(variable, piece)
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        new = super().load(old)
+        return new and self.result(old, [new])
+
+    def store(self, old: ir.Store) -> None:
+        if not isinstance(old.value.type, Line):
+            return super().store(old)
+        (cell,) = self.grouped(old.value, old.value.type.lanes)
+        self.build.store(self.memory(old.memory), self.value(old.index), self.value(old.guard), cell)

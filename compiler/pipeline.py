@@ -1,0 +1,162 @@
+"""The stages in order: from a program and a specialisation to source text and its description."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from cubec.compiler import abi, limits, typed, types
+from cubec.compiler.check.kernels import check_kernel
+from cubec.compiler.check.modules import Program
+from cubec.compiler.emit.printer import Module
+from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.verify import verify
+from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
+from cubec.compiler.passes.barriers import check_barriers
+from cubec.compiler.passes.collectives import expand_collectives
+from cubec.compiler.passes.memory import legalise_memory
+from cubec.compiler.passes.simplify import simplify
+from cubec.compiler.passes.split_arrays import split_arrays
+from cubec.compiler.passes.split_lines import split_lines
+from cubec.compiler.passes.structure import structure
+from cubec.compiler.passes.widen import widen
+from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.targets import Target
+
+# Shown the IR after each stage, by the stage's name.
+Observer = Callable[[str, ir.Block], None]
+
+_PARAMETER_BYTES = {"cuda": 4096, "hip": 4096, "wgsl": 16384, "opencl": 1024}
+
+
+@dataclass
+class Accepted:
+    """A kernel in which no mistake is left. Only a target's limits can still refuse it."""
+
+    kernel: typed.Kernel
+    plan: abi.Plan
+    lowered: LoweredKernel
+    specialisation: Specialisation
+    target: Target
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: str
+    description: abi.Description
+
+
+@contextmanager
+def located(span: Span) -> Iterator[None]:
+    """Gives the tree walkers their depth, and turns running out of it into an error at `span`."""
+    try:
+        with limits.deep_recursion():
+            yield
+    except RecursionError:
+        raise CompileError("expressions and calls nest too deeply in this kernel", span) from None
+
+
+def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted:
+    with located(program.kernels[wanted.kernel].item.span):
+        kernel = check_kernel(program, target, wanted)
+        plan = _plan(kernel, wanted)
+        lowered = lower_kernel(kernel, wanted, target, plan)
+        check_barriers(lowered.body, lowered.callers)
+    return Accepted(kernel, plan, lowered, wanted, target)
+
+
+def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
+    def program(*expressions: typed.Expression) -> ir.Block:
+        return simplify(lower_host(kernel, wanted, expressions))
+
+    main = program(*(each.condition for each in kernel.requirements), *kernel.counts)
+    requirements = tuple(
+        abi.Requirement(
+            each.text, each.reason, program(*each.quoted), tuple((q.span.text, q.type) for q in each.quoted)
+        )
+        for each in kernel.requirements
+    )
+    count_text = ", ".join(dict.fromkeys(count.span.text for count in kernel.counts))
+    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text)
+
+
+def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
+    target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
+    stages: dict[str, Callable[[ir.Block], ir.Block]] = {
+        "lower": lambda body: body,
+        "unroll": lambda body: simplify(body, unroll=True),
+        "split-arrays": split_arrays,
+        "collectives": lambda body: expand_collectives(body, target, units),
+        "memory": lambda body: legalise_memory(body, target, span),
+        "split-lines": lambda body: split_lines(body, target),
+        "widen": lambda body: widen(body, narrow_cells=target.name != "wgsl"),
+        "simplify": simplify,
+        "structure": structure,
+    }
+    body = accepted.lowered.body
+    with located(span):
+        for name, stage in stages.items():
+            body = stage(body)
+            if os.environ.get("CUBEC_VERIFY"):
+                verify(body)
+            if observe:
+                observe(name, body)
+        module = Module(
+            accepted.kernel.function.name, _summary(accepted), body, _signature(accepted, body), units, target
+        )
+        source, description = _emit(module)
+    description = replace(description, sites=accepted.lowered.sites)
+    _check_limits(module, description, span)
+    return Generated(source, description)
+
+
+def _emit(module: Module) -> tuple[str, abi.Description]:
+    # Imported here, since Jinja is slow to load and a warm cache never needs it.
+    from cubec.compiler.emit import c_family, wgsl
+
+    return (wgsl if module.target.name == "wgsl" else c_family).emit(module)
+
+
+def _summary(accepted: Accepted) -> str:
+    wanted = accepted.specialisation
+    settings = [f"{name} = {value}" for name, value in wanted.bindings]
+    settings += [f"LINE_SIZE = {wanted.line_size}"] * (wanted.line_size > 1)
+    settings += ["64-bit usize"] * (wanted.index_bits == 64) + ["a folded grid"] * wanted.folded
+    return f"{wanted.kernel}, with {', '.join(settings)}" if settings else wanted.kernel
+
+
+def _signature(accepted: Accepted, body: ir.Block) -> list[ir.Input | ir.Memory]:
+    """Every buffer and every scalar of the user's, and the lengths, strides and counts that are read."""
+    lowered = accepted.lowered
+    used = {each.source for statement in ir.walk(body) for each in statement.inputs if isinstance(each, ir.Input)}
+    buffers = {memory.binding: memory for memory in ir.memories(body) if memory.space == "buffer"}
+    signature: list[ir.Input | ir.Memory] = []
+    for parameter in lowered.declared:
+        if isinstance(parameter, ir.Memory):
+            signature.append(buffers.get(parameter.binding) or replace(parameter, element=types.U32, atomic=False))
+        elif parameter.source in used or parameter.source in lowered.scalars:
+            signature.append(parameter)
+    return signature
+
+
+def _check_limits(module: Module, description: abi.Description, span: Span) -> None:
+    target = module.target
+    shared = 16 * any(
+        isinstance(each, ir.Collective) and each.operation == "cube_uniform" for each in ir.walk(module.body)
+    )
+    for memory in ir.memories(module.body):
+        cell = max(types.size_of(memory.element), 4 * (target.name == "wgsl"))
+        shared += -(-memory.length * cell // 16) * 16 if memory.space == "shared" else 0
+    block = struct.calcsize(description.block_format) + 8 * len(description.bindings) * (target.name == "opencl")
+    for what, needed, limit in (
+        ("buffers", len(description.bindings), target.max_buffers),
+        ("bytes of shared memory", shared, target.shared_bytes),
+        ("bytes of parameters", block, _PARAMETER_BYTES[target.name]),
+    ):
+        if needed > limit:
+            message = f"this kernel needs {needed} {what}, and this {target.name} target's limit is {limit}"
+            raise UnsupportedConstructError(message, span)

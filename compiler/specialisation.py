@@ -1,0 +1,78 @@
+"""Everything that is compiled into one variant of a kernel, as opposed to passed at launch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cubec.compiler import types
+from cubec.compiler.types import Known, Type
+
+# With 32-bit positions no buffer or grid is larger, so a negative index is out of range when read as unsigned.
+NARROW_EXTENT = 2**31 - 1
+
+
+class BufferForm(NamedTuple):
+    # Buffers with the same number are one parameter or binding, because they share memory.
+    binding: int
+    # Whether an offset from the binding's start is passed.
+    has_offset: bool = False
+    # Whether a tensor's innermost stride is 1.
+    dense: bool = True
+    # Whether a tensor has a negative stride, passed as its two's complement.
+    reversed: bool = False
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """`variants` and `buffers` follow the order in which `leaves` visits the parameters."""
+
+    kernel: str
+    # The generics and the comptime parameters.
+    bindings: tuple[tuple[str, Type | Known], ...]
+    # Of the parameters that are not comptime, with tensors' ranks filled in.
+    parameters: tuple[Type, ...]
+    # An enum that holds a reference, such as `Option<&Array<f32>>`, has its variant compiled in.
+    variants: tuple[int, ...]
+    buffers: tuple[BufferForm, ...]
+    line_size: int = 1
+    index_bits: int = 32
+    # Geometry from the caller, in place of `#[launch]`.
+    caller_mode: str | None = None
+    cube_dim: tuple[int, int, int] | None = None
+    # Whether the cubes are laid out anew to fit the device's grid.
+    folded: bool = False
+    debug: bool = False
+    line_information: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        bindings = [(name, types.fingerprint(value)) for name, value in self.bindings]
+        return repr({**vars(self), "bindings": bindings, "parameters": list(map(types.fingerprint, self.parameters))})
+
+
+def leaves(name: str, type_: Type, variants: Iterator[int]) -> Iterator[tuple[str, types.Scalar | types.Reference]]:
+    """The scalars and buffers that a parameter is passed as, in order, with a name for each.
+
+    An enum whose variant is not compiled in is a `u32` tag, then the fields of every variant.
+    """
+    parts: list[tuple[object, Type]] = []
+    match type_:
+        case types.Scalar() | types.Reference(types.Buffer() | types.Tensor()):
+            yield name, type_
+        case types.Reference():
+            yield from leaves(name, type_.target, variants)
+        case types.Struct():
+            parts = list(zip(type_.names, type_.items, strict=True))
+        case types.Tuple():
+            parts = list(enumerate(type_.items))
+        case types.Array() | types.Line():
+            parts = list(enumerate([type_.element] * (type_.length if isinstance(type_, types.Array) else type_.lanes)))
+        case types.Enum() if type_.holds_reference:
+            for item in type_.variants[next(variants)].items:
+                yield from leaves(name, item, variants)
+        case types.Enum():
+            parts = [("tag", types.U32)]
+            for variant in type_.variants:
+                parts += [(f"{variant.name}_{n}", item) for n, item in zip(variant.names, variant.items, strict=True)]
+    for part, item in parts:
+        yield from leaves(f"{name}_{part}", item, variants)

@@ -1,0 +1,431 @@
+"""Builds the syntax tree as Lark reduces: one method for each rule of grammar/cube.lark."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lark import Token, Transformer
+
+from cubec.compiler.errors import CompileError, Source, Span
+from cubec.compiler.syntax import literals, operators, tree
+
+# Lark lets a keyword be a name wherever the keyword would make no sense.
+KEYWORDS = frozenset(
+    """
+    as break comptime const continue else enum false fn for if impl in let loop match mut pub return struct trait
+    true type use where while
+    """.split()
+)
+
+Children = list[Any]
+Suffix = Callable[[tree.Expression], tree.Expression]
+
+
+class _Prefix(NamedTuple):
+    operator: str
+    span: Span
+
+
+class _LetTest(NamedTuple):
+    pattern: tree.Pattern
+    subject: tree.Expression
+
+
+class _Discarded(NamedTuple):
+    """An expression that a `;` follows, and so is not its block's value."""
+
+    expression: tree.Expression
+
+
+class _Builder(Transformer[Token, Any]):
+    source: Source
+
+    def span(self, first: Token, last: Token | None = None) -> Span:
+        return Span(self.source, first.start_pos or 0, (last or first).end_pos or 0)
+
+    def segment(self, name: Token, arguments: tuple[tree.Node, ...] = ()) -> tree.Segment:
+        if name.value in KEYWORDS:
+            raise CompileError(f"expected a name, found the keyword `{name}`", self.span(name))
+        return tree.Segment(name.value, self.span(name), arguments)
+
+    def named(self, name: Token) -> tuple[Span, str]:
+        segment = self.segment(name)
+        return segment.span, segment.name
+
+    def name_path(self, name: Token) -> tree.Path:
+        return tree.Path(self.span(name), (self.segment(name),))
+
+
+class _Items(_Builder):
+    def start(self, children: Children) -> tuple[Any, ...]:
+        return tuple(children)
+
+    attributes = parameters = generics = bounds = where = start
+
+    def item(self, children: Children) -> tree.Item:
+        item: tree.Item = children[2]
+        item.attributes, item.public = children[0], children[1] is not None
+        return item
+
+    def attribute(self, children: Children) -> tree.Attribute:
+        return tree.Attribute(children[1].value, self.span(children[0], children[-1]), tuple(children[2:-1]))
+
+    def attribute_argument(self, children: Children) -> tuple[str | None, tree.Expression]:
+        return children[0].value if len(children) == 2 else None, children[-1]
+
+    def function(self, children: Children) -> tree.Function:
+        kernel, name, generics, parameters, result, where, *body = children
+        generics = _with_predicates(generics, where)
+        return tree.Function(*self.named(name), generics, parameters, result, next(iter(body), None), bool(kernel))
+
+    def parameter(self, children: Children) -> tree.Parameter:
+        if len(children) == 1:
+            return tree.Parameter(*children[0])
+        return tree.Parameter(children[1], children[2], children[0] is not None, children[3])
+
+    def receiver(self, children: Children) -> tree.Parameter:
+        span, borrowed, mutable = self.span(children[0], children[-1]), children[0] == "&", "mut" in children
+        own = tree.Path(span, (tree.Segment("Self", span),))
+        pattern = tree.NamePattern(span, self.name_path(children[-1]), mutable and not borrowed)
+        return tree.Parameter(pattern, tree.ReferenceType(span, own, mutable) if borrowed else own, False, None)
+
+    def generic(self, children: Children) -> tree.Generic:
+        return tree.Generic(*self.segment(children[0])[:2], children[1] or (), None)
+
+    predicate = generic
+
+    def const_generic(self, children: Children) -> tree.Generic:
+        return tree.Generic(*self.segment(children[0])[:2], (), children[1])
+
+    def constant(self, children: Children) -> tree.Const:
+        return tree.Const(*self.named(children[0]), (), children[1], children[2])
+
+    def type_alias(self, children: Children) -> tree.TypeAlias:
+        return tree.TypeAlias(*self.named(children[0]), children[1], children[3])
+
+    def struct(self, children: Children) -> tree.Struct:
+        return tree.Struct(*self.named(children[0]), children[1], children[2] if children[2:] else tree.Fields())
+
+    def named_fields(self, children: Children) -> tree.Fields:
+        return tree.Fields(tuple(name for name, _ in children), tuple(type_ for _, type_ in children))
+
+    def named_field(self, children: Children) -> tuple[tree.Segment, tree.Node]:
+        return self.segment(children[-2]), children[-1]
+
+    def numbered_fields(self, children: Children) -> tree.Fields:
+        names = tuple(tree.Segment(str(position), type_.span) for position, type_ in enumerate(children))
+        return tree.Fields(names, tuple(children))
+
+    def numbered_field(self, children: Children) -> Any:
+        return children[-1]
+
+    def enum(self, children: Children) -> tree.Enum:
+        return tree.Enum(*self.named(children[0]), children[1], tuple(children[2:]))
+
+    def variant(self, children: Children) -> tree.Variant:
+        return tree.Variant(*self.segment(children[0])[:2], children[1] or tree.Fields(), children[2])
+
+    def trait(self, children: Children) -> tree.Trait:
+        return tree.Trait(*self.named(children[0]), children[1], children[2] or (), tuple(children[3:]))
+
+    def impl(self, children: Children) -> tree.Impl:
+        keyword, generics, first, second, where, *members = children
+        if second is not None and not isinstance(first, tree.Path):
+            raise CompileError("expected a trait's name", first.span)
+        trait, subject = (None, first) if second is None else (first, second)
+        return tree.Impl(self.span(keyword), "impl", _with_predicates(generics, where), trait, subject, tuple(members))
+
+    def use(self, children: Children) -> tree.Use:
+        span = children[0][0].path[0].span if children[0] else Span(self.source, 0, 0)
+        return tree.Use(span, "use", (), tuple(children[0]))
+
+    def use_name(self, children: Children) -> list[tree.Import]:
+        return [tree.Import((self.segment(children[0]),), self.segment(children[1] or children[0]).name)]
+
+    def use_everything(self, children: Children) -> list[tree.Import]:
+        return [tree.Import((self.segment(children[0]),), "*")]
+
+    def use_inside(self, children: Children) -> list[tree.Import]:
+        return [tree.Import((self.segment(children[0]), *inner.path), inner.name) for inner in children[1]]
+
+    def use_group(self, children: Children) -> list[tree.Import]:
+        return [each for group in children for each in group]
+
+
+def _with_predicates(
+    generics: tuple[tree.Generic, ...], where: tuple[tree.Generic, ...] | None
+) -> tuple[tree.Generic, ...]:
+    for predicate in where or ():
+        if all(generic.name != predicate.name for generic in generics):
+            raise CompileError(f"`{predicate.name}` is not one of this item's generics", predicate.span)
+        generics = tuple(
+            generic._replace(bounds=generic.bounds + predicate.bounds) if generic.name == predicate.name else generic
+            for generic in generics
+        )
+    return generics
+
+
+class _GenericArguments(NamedTuple):
+    items: tuple[tree.Node, ...]
+    end: Span
+
+
+class _Types(_Builder):
+    def reference_type(self, children: Children) -> tree.Node:
+        return tree.ReferenceType(self.span(children[0]).to(children[2].span), children[2], children[1] is not None)
+
+    def opaque_type(self, children: Children) -> tree.Node:
+        return tree.OpaqueType(self.span(children[0]).to(children[1].span), children[1])
+
+    def array_type(self, children: Children) -> tree.Node:
+        return tree.ArrayType(self.span(children[0], children[3]), children[1], children[2])
+
+    def tuple_type(self, children: Children) -> Any:
+        if len(children) == 3:
+            return children[1]
+        return tree.TupleType(self.span(children[0], children[-1]), tuple(children[1:-1:2]))
+
+    def type_segment(self, children: Children) -> Children:
+        return [child for child in children if child is not None]
+
+    def type_path(self, children: Children) -> tree.Path:
+        return self.path([part for segment in children for part in segment])
+
+    def path(self, children: Children) -> tree.Path:
+        segments: list[tree.Segment] = []
+        for child in children:
+            if isinstance(child, Token):
+                segments.append(self.segment(child))
+                end = segments[-1].span
+            else:
+                segments[-1] = segments[-1]._replace(arguments=segments[-1].arguments + child.items)
+                end = child.end
+        return tree.Path(segments[0].span.to(end), tuple(segments))
+
+    def generic_arguments(self, children: Children) -> _GenericArguments:
+        return _GenericArguments(tuple(children[1:-1]), self.span(children[-1]))
+
+    def associated_binding(self, children: Children) -> tree.Node:
+        return tree.AssociatedBinding(*self.named(children[0]), children[-1])
+
+    def generic_literal(self, children: Children) -> tree.Expression:
+        return self.signed_literal([children[0], self.literal(children[1:])])
+
+    def literal(self, children: Children) -> tree.Expression:
+        token, span = children[0], self.span(children[0])
+        if token.type == "NUMBER":
+            return literals.number(span)
+        return literals.string(span) if token.type == "STRING" else tree.Literal(span, token.type == "TRUE")
+
+    def signed_literal(self, children: Children) -> tree.Expression:
+        literal: tree.Expression = children[1]
+        return _prefixed(_Prefix("-", self.span(children[0])), literal) if children[0] else literal
+
+
+def _prefixed(prefix: _Prefix, operand: tree.Expression) -> tree.Expression:
+    span = prefix.span.to(operand.span)
+    # The sign belongs to the number, or `-128i8` would not fit.
+    if prefix.operator == "-" and isinstance(operand, tree.Number) and not operand.negative:
+        return tree.Number(span, operand.magnitude, operand.suffix, negative=True)
+    return tree.Unary(span, prefix.operator, operand)
+
+
+class _Statements(_Builder):
+    def block(self, children: Children) -> tree.Block:
+        inner = [child for child in children[1:-1] if child is not None]
+        result = inner.pop() if inner and isinstance(inner[-1], tree.Expression) else None
+        statements = tuple(child.expression if isinstance(child, _Discarded) else child for child in inner if child)
+        return tree.Block(self.span(children[0], children[-1]), statements, result)
+
+    def discarded(self, children: Children) -> _Discarded:
+        return _Discarded(children[0])
+
+    def empty(self, children: Children) -> tuple[()]:
+        return ()
+
+    def let(self, children: Children) -> tree.Let:
+        return tree.Let(self.span(children[0]).to(children[1].span), children[1], children[2], children[-1])
+
+    def shared(self, children: Children) -> tree.Shared:
+        return tree.Shared(*self.named(children[1]), children[2])
+
+    def assignment(self, children: Children) -> tree.Assign:
+        place, operator, value = children
+        return tree.Assign(place.span.to(value.span), place, operator.value[:-1] or None, value)
+
+    def jump(self, children: Children) -> tree.Jump:
+        label = next((child.value for child in children[1:] if isinstance(child, Token)), None)
+        value = children[-1] if isinstance(children[-1], tree.Expression) else None
+        return tree.Jump(self.span(children[0]), children[0].value, label, value)
+
+    def let_test(self, children: Children) -> _LetTest:
+        return _LetTest(children[-3], children[-1])
+
+    def if_(self, children: Children) -> tree.Expression:
+        comptime, keyword, test, then, otherwise = children
+        span = self.span(comptime or keyword).to((otherwise or then).span)
+        if isinstance(test, _LetTest):
+            return _match_or_else(span, test, then, otherwise or tree.Block(span, (), None), bool(comptime))
+        return tree.If(span, test, then, otherwise, bool(comptime))
+
+    def match(self, children: Children) -> tree.Match:
+        comptime, keyword, subject, arms, close = children
+        return tree.Match(self.span(comptime or keyword, close), subject, arms, bool(comptime))
+
+    def arms(self, children: Children) -> tuple[tree.Arm, ...]:
+        parts = [child for child in children if not isinstance(child, Token)]
+        return tuple(tree.Arm(head[0], head[1], body) for head, body in zip(parts[::2], parts[1::2], strict=True))
+
+    def arm_head(self, children: Children) -> tuple[Any, Any]:
+        return children[0], children[-1]
+
+    def attributed(self, children: Children) -> tree.For:
+        *attributes, loop = children
+        for attribute in attributes:
+            if attribute.name != "unroll" or attribute.arguments or not isinstance(loop, tree.For):
+                raise CompileError("the only attribute on a statement is `#[unroll]`, before `for`", attribute.span)
+        return replace(loop, unrolled=True)  # type: ignore[no-any-return]
+
+    def labelled(self, children: Children) -> Any:
+        return replace(children[1], label=children[0].value)
+
+    def loop(self, children: Children) -> tree.Loop:
+        return tree.Loop(self.span(children[0]), None, children[1])
+
+    def while_(self, children: Children) -> tree.Loop:
+        span, test, body = self.span(children[0]), children[1], children[2]
+        if not isinstance(test, _LetTest):
+            return tree.Loop(span, test, body)
+        step = _match_or_else(span, test, body, tree.Jump(span, "break", None, None), False)
+        return tree.Loop(span, None, tree.Block(span, (step,), None))
+
+    def for_(self, children: Children) -> tree.For:
+        comptime, keyword, pattern, values, dots, end, body = children
+        if dots:
+            values = tree.Range(values.span.to(end.span), values, end, dots == "..=")
+        return tree.For(self.span(comptime or keyword).to(values.span), pattern, values, body, bool(comptime))
+
+
+def _match_or_else(
+    span: Span, test: _LetTest, then: tree.Expression, otherwise: tree.Expression, comptime: bool
+) -> tree.Match:
+    arms = tree.Arm(test.pattern, None, then), tree.Arm(tree.Wildcard(span), None, otherwise)
+    return tree.Match(span, test.subject, arms, comptime)
+
+
+class _Expressions(_Builder):
+    def chain(self, children: Children) -> Any:
+        if len(children) == 1:
+            return children[0]
+        return operators.associate(children[::2], [token.value for token in children[1::2]])
+
+    def operand(self, children: Children) -> Any:
+        if len(children) == 1:
+            return children[0]
+        first = next(position for position, child in enumerate(children) if isinstance(child, tree.Expression))
+        result = children[first]
+        for suffix in filter(callable, children[first + 1 :]):
+            result = suffix(result)
+        for prefix in reversed(children[:first]):
+            result = _prefixed(prefix, result)
+        for type_ in children[first + 1 :]:
+            if isinstance(type_, tree.Path):
+                result = tree.Cast(result.span.to(type_.span), result, type_)
+        return result
+
+    def prefix(self, children: Children) -> _Prefix:
+        return _Prefix("".join(children), self.span(children[0]))
+
+    def cast(self, children: Children) -> tree.Path:
+        return tree.Path(self.span(children[0], children[-1]), tuple(map(self.segment, children)))
+
+    def call_suffix(self, children: Children) -> Suffix:
+        return lambda base: tree.Call(base.span.to(self.span(children[-1])), base, _without_tokens(children))
+
+    def index_suffix(self, children: Children) -> Suffix:
+        return lambda base: tree.Index(base.span.to(self.span(children[-1])), base, _without_tokens(children))
+
+    def member_suffix(self, children: Children) -> Suffix:
+        segment = self.segment(children[0], children[1].items if children[1:] and children[1] else ())
+        return lambda base: tree.Member(base.span.to(segment.span), base, segment)
+
+    position_suffix = member_suffix
+
+    def range(self, children: Children) -> tree.Range:
+        start, dots, end = children
+        span = (start.span if start else self.span(dots)).to(end.span if end else self.span(dots))
+        return tree.Range(span, start, end, dots == "..=")
+
+    def parenthesised(self, children: Children) -> Any:
+        span = self.span(children[0], children[-1])
+        if len(children) != 3:
+            return tree.TupleLiteral(span, _without_tokens(children))
+        children[1].span = span
+        return children[1]
+
+    def array_literal(self, children: Children) -> tree.ArrayLiteral:
+        return tree.ArrayLiteral(self.span(children[0], children[-1]), _without_tokens(children))
+
+    def repeat(self, children: Children) -> tree.Repeat:
+        return tree.Repeat(self.span(children[0], children[3]), children[1], children[2])
+
+    def struct_literal(self, children: Children) -> tree.StructLiteral:
+        path, *fields = _without_tokens(children)
+        rest = next((value for name, value in fields if name is None), None)
+        named = tuple(field for field in fields if field[0] is not None)
+        return tree.StructLiteral(path.span.to(self.span(children[-1])), path, named, rest)
+
+    def field_value(self, children: Children) -> tuple[tree.Segment | None, tree.Expression]:
+        if children[0].type == "RANGE":
+            return None, children[1]
+        return self.segment(children[0]), children[1] or self.name_path(children[0])
+
+
+def _without_tokens(children: Children) -> tuple[Any, ...]:
+    return tuple(child for child in children if not isinstance(child, Token))
+
+
+class _Patterns(_Builder):
+    def pattern(self, children: Children) -> tree.Pattern:
+        return tree.Alternatives(children[0].span.to(children[-1].span), _without_tokens(children))
+
+    def path_pattern(self, children: Children) -> tree.Pattern:
+        path = children[0]
+        return tree.Wildcard(path.span) if path.name == "_" else tree.NamePattern(path.span, path, False)
+
+    def mutable_pattern(self, children: Children) -> tree.Pattern:
+        return tree.NamePattern(self.span(children[1]), self.name_path(children[1]), True)
+
+    def literal_pattern(self, children: Children) -> tree.Pattern:
+        low, dots, high = children
+        return tree.RangePattern(low.span.to((high or low).span), low, high or low, dots != "..")
+
+    def rest_pattern(self, children: Children) -> tree.Pattern:
+        return tree.Rest(self.span(children[0]))
+
+    def tuple_pattern(self, children: Children) -> Any:
+        path, *rest = children
+        if path is None and len(rest) == 3 and not isinstance(rest[1], tree.Rest):
+            return rest[1]
+        span = (path.span if path else self.span(rest[0])).to(self.span(rest[-1]))
+        return tree.SequencePattern(span, path, _without_tokens(rest))
+
+    def array_pattern(self, children: Children) -> tree.Pattern:
+        return tree.SequencePattern(self.span(children[0], children[-1]), None, _without_tokens(children))
+
+    def struct_pattern(self, children: Children) -> tree.Pattern:
+        path, *fields = _without_tokens(children)
+        span = path.span.to(self.span(children[-1]))
+        return tree.StructPattern(span, path, tuple(filter(None, fields)), None in fields)
+
+    def field_pattern(self, children: Children) -> tuple[tree.Segment, tree.Pattern] | None:
+        if len(children) == 1:
+            return None
+        mutable, name, pattern = children
+        return self.segment(name), pattern or tree.NamePattern(self.span(name), self.name_path(name), bool(mutable))
+
+
+class TreeBuilder(_Items, _Types, _Statements, _Expressions, _Patterns):
+    pass

@@ -1,0 +1,89 @@
+"""Parses one file, and words Lark's complaints for people."""
+
+import functools
+import threading
+from importlib import resources
+
+import lark
+
+from cubec.compiler.errors import CompileError, Source, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.syntax.builder import TreeBuilder
+
+_builder = TreeBuilder()
+_lock = threading.Lock()
+
+# What to ask for, in order of preference, when several tokens would do.
+_WANTED = {
+    "FN": "an item such as `fn`, `struct` or `use`",
+    "NUMBER": "an expression",
+    "SEMICOLON": "`;`",
+    "RPAR": "`)`",
+    "RSQB": "`]`",
+    "COLON": "`:`",
+    "NAME": "a name",
+    "LBRACE": "`{`",
+    "COMMA": "`,`",
+    "RBRACE": "`}`",
+    "IN": "`in`",
+    "LPAR": "`(`",
+    "EQUAL": "`=`",
+    "MORETHAN": "`>`",
+}
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    grammar = resources.files("cubec").joinpath("grammar/cube.lark").read_text(encoding="utf-8")
+    return lark.Lark(grammar, parser="lalr", transformer=_builder)
+
+
+def parse(source: Source) -> tuple[tree.Item, ...]:
+    with _lock:
+        _builder.source = source
+        try:
+            return _parser().parse(source.text)  # type: ignore[return-value]
+        except lark.UnexpectedInput as error:
+            raise _explain(source, error) from None
+
+
+def _explain(source: Source, error: lark.UnexpectedInput) -> CompileError:
+    start = error.pos_in_stream or 0
+    if source.text.startswith("/*", start):
+        return CompileError("this comment never ends", Span(source, start, start + 2), "comments nest three deep")
+    if not isinstance(error, lark.UnexpectedToken):
+        letter, span = source.text[start], Span(source, start, start + 1)
+        if letter == '"':
+            return CompileError("this string does not end on its line", span)
+        hint = "save the file as UTF-8" if letter in "\ufffd\0" else None
+        return CompileError(f"unexpected character {letter!r}", span, hint)
+    token = error.token
+    accepted = _accepted(error)
+    wanted = next((text for name, text in _WANTED.items() if name in accepted), "something else")
+    if token.type == "$END":
+        end = len(source.text.rstrip())
+        wanted = "`}`" if "RBRACE" in accepted else wanted
+        return CompileError(f"expected {wanted}, but the file ends", Span(source, max(end - 1, 0), end))
+    previous = (error.token_history or [None])[-1]
+    if "SEMICOLON" in accepted and previous is not None and previous.end_line < token.line:
+        span = Span(source, previous.start_pos, previous.end_pos)
+        return CompileError(f"expected `;` after `{previous}`", span)
+    hint = "there are no macros: leave out the `!`" if token == "!" else None
+    return CompileError(f"expected {wanted}, found `{token}`", Span(source, start, start + len(token)), hint)
+
+
+def _accepted(error: lark.UnexpectedToken) -> set[str]:
+    """The tokens that could come next. The table alone lists more, since LALR merges states."""
+    state = error.state
+    table = state.parse_conf.states
+    accepted = set()
+    for name in _WANTED:
+        stack = list(state.state_stack)
+        while name in table[stack[-1]]:
+            rule = table[stack[-1]][name][1]
+            if isinstance(rule, int):
+                accepted.add(name)
+                break
+            del stack[len(stack) - len(rule.expansion) :]
+            stack.append(table[stack[-1]][rule.origin.name][1])
+    return accepted

@@ -1,0 +1,1 @@
+"""Arguments, launching, caching and devices."""

@@ -1,0 +1,120 @@
+"""Finds and opens devices. Each API's package is imported only when that API is asked about."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+import threading
+from typing import Any, NamedTuple
+
+from cubec.compiler.errors import DeviceError, did_you_mean
+from cubec.runtime.devices.base import Device
+
+
+class Adapter(NamedTuple):
+    """What an API's `adapters()` says of a device, before its `open_device(index, adapter)` opens it."""
+
+    description: str
+    is_gpu: bool
+    handle: Any = None
+
+
+# Each API's module here, and what it needs. On equal hardware the earlier is the faster.
+_APIS = {
+    "cuda": ("cuda", "an NVIDIA GPU with its driver, and cubec's `cuda` extra (pip install '.[cuda]' in its folder)"),
+    "hip": ("hip", "an AMD GPU with ROCm, and cubec's `hip` extra (pip install '.[hip]' in its folder)"),
+    "wgpu": ("webgpu", "a Vulkan, Metal or Direct3D 12 driver; for a CPU, conda-forge's mesa-lavapipe"),
+    "opencl": ("opencl", "an OpenCL driver from the GPU's vendor; for a CPU, Debian's pocl-opencl-icd"),
+}
+NAMES = (*_APIS, "interp")
+
+_lock = threading.RLock()
+_adapters: dict[str, list[Adapter] | str] = {}
+_opened: dict[tuple[str, int], Device] = {}
+_fastest: Device | None = None
+_listed_in: dict[str, int] = {}
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"cubec.runtime.devices.{_APIS[name][0]}")
+
+
+def _list(api: str) -> list[Adapter] | str:
+    """The API's devices, GPUs first, or why it has none."""
+    with _lock:
+        if api not in _adapters:
+            try:
+                _adapters[api] = _module(api).adapters() or "its driver lists no device"
+            except (ImportError, OSError, DeviceError) as error:
+                _adapters[api] = str(error)
+            _listed_in[api] = os.getpid()
+        return _adapters[api]
+
+
+def opened(api: str, index: int) -> Device:
+    if device := _opened.get((api, index)):
+        return device
+    with _lock:
+        adapters = _list(api)
+        if isinstance(adapters, str):
+            raise DeviceError(f"there is no {api} device here ({adapters}). Install {_APIS[api][1]}")
+        if index >= len(adapters):
+            raise DeviceError(f"there is no {api}:{index}; this machine has {len(adapters)}, counted from 0")
+        if _listed_in[api] != os.getpid():
+            raise DeviceError(f"the {api} driver was loaded before this process forked; start workers with `spawn`")
+        if (api, index) not in _opened:
+            _opened[api, index] = _module(api).open_device(index, adapters[index])
+        return _opened[api, index]
+
+
+def device(name: str | Device | None = None, *, plane_dim: int | None = None) -> Device:
+    """A device by name: cuda, hip, wgpu, opencl or interp, with `:1` for the second. By default, the fastest."""
+    if plane_dim is not None and name != "interp":
+        raise DeviceError("only the `interp` device takes `plane_dim`")
+    if isinstance(name, Device):
+        return name
+    if name is None:
+        return device(os.environ["CUBEC_DEVICE"]) if os.environ.get("CUBEC_DEVICE") else _default()
+    parts = re.fullmatch(r"([a-z]+)(?::([0-9]{1,9}))?", str(name))
+    if not parts or parts[1] not in NAMES or (parts[1] == "interp" and int(parts[2] or 0)):
+        advice = did_you_mean({"wgsl": "wgpu", "webgpu": "wgpu"}.get(str(name), str(name)), NAMES)
+        raise DeviceError(f"{name!r} is not a device; {advice or 'use one of ' + ', '.join(NAMES)}")
+    if parts[1] == "interp":
+        from cubec.runtime.interpreter.device import interpreter
+
+        return interpreter(plane_dim)
+    return opened(parts[1], int(parts[2] or 0))
+
+
+def absent() -> dict[str, str]:
+    """For each API that has no device here: why, and what it needs."""
+    return {api: f"{why}. It needs {_APIS[api][1]}" for api in _APIS if isinstance(why := _list(api), str)}
+
+
+def devices() -> list[Device]:
+    """Every device that is present, the fastest first."""
+    found = [
+        (api, index, adapter)
+        for api in _APIS
+        if isinstance(listed := _list(api), list)
+        for index, adapter in enumerate(listed)
+    ]
+    # On a CPU, OpenCL's compiler beats a Vulkan driver's.
+    found.sort(key=lambda each: (not each[2].is_gpu, not each[2].is_gpu and each[0] != "opencl"))
+    return [*(opened(api, index) for api, index, _ in found), device("interp")]
+
+
+def _default() -> Device:
+    global _fastest
+    with _lock:
+        if _fastest is None:
+            # Stops at the first GPU, since loading a driver takes time.
+            gpus = (api for api in _APIS if isinstance(listed := _list(api), list) and listed[0].is_gpu)
+            api = next(gpus, None) or next((api for api in ("opencl", "wgpu") if isinstance(_list(api), list)), None)
+            _fastest = device(api or "interp")
+            if api is None:
+                advice = "for speed, install a GPU driver or pocl-opencl-icd (see `cubec devices`)"
+                print(f"cubec: no device is present, so kernels run on the interpreter; {advice}", file=sys.stderr)
+        return _fastest

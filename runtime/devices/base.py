@@ -1,0 +1,226 @@
+"""What every device does, and what each API's file has to supply."""
+
+from __future__ import annotations
+
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cubec.compiler import abi, arithmetic, types
+from cubec.compiler.errors import DeviceError, LaunchError, UnsupportedError
+from cubec.compiler.pipeline import Generated
+from cubec.compiler.targets import Target
+from cubec.runtime import dtypes, report
+from cubec.runtime.memory import Allocation, Block, Pool, Region, contiguous_strides
+from cubec.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from cubec.runtime.arguments import Leaves
+    from cubec.runtime.geometry import Geometry
+    from cubec.runtime.variant import Variant
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+@dataclass
+class Launch:
+    """A launch that has passed every check. All of its regions are on the device."""
+
+    variant: Variant
+    # The arguments, in the order of `specialisation.leaves`.
+    leaves: Leaves
+    # By binding number: one region of each.
+    bindings: list[Region]
+    # As `abi` describes them.
+    inputs: list[Any]
+    geometry: Geometry
+    stream: int | None
+
+
+class Device(ABC):
+    """A place where kernels run. `cubec.device` and `cubec.devices` give them."""
+
+    # Whether a region's address is absolute, which lets other libraries' arrays be used in place.
+    has_pointers = False
+
+    def __init__(
+        self, api: str, index: int, description: str, target: Target, memory: int, largest_buffer: int
+    ) -> None:
+        self.api, self.index, self.description, self.target = api, index, description, target
+        self.process = os.getpid()
+        self.pool = Pool(self.create, self._destroy_if_ours, memory // 8, largest_buffer)
+
+    @property
+    def name(self) -> str:
+        return f"{self.api}:{self.index}" if self.index else self.api
+
+    @property
+    def features(self) -> set[str]:
+        return set(self.target.features)
+
+    def __repr__(self) -> str:
+        return f"<cubec device {self.name}: {self.description}>"
+
+    def tensor(self, array: Any) -> Tensor:
+        """A contiguous copy of an array, on this device."""
+        from cubec.runtime.regions import region_of
+
+        region = region_of(array, "array", None) or region_of(np.asarray(array), "array", None)
+        assert region
+        if region.device:
+            region = replace(region, host=region.device.read(region), strides=contiguous_strides(region.shape))
+        return Tensor(self.upload(region))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
+        """A tensor with whatever its memory held before."""
+        try:
+            extents = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
+        except TypeError:
+            extents = (-1,)
+        if min(extents, default=0) < 0:
+            raise LaunchError(f"`shape` must be a count or a sequence of counts, not {shape!r}")
+        return Tensor(self.allocate(dtypes.parse(dtype, "`dtype`"), extents))
+
+    def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
+        tensor = self.empty(shape, dtype)
+        self.clear(tensor.block, self.current_stream())
+        return tensor
+
+    def sync(self) -> None:
+        """Waits for every launch so far, and raises if one failed."""
+        self.check_process()
+        self.finish()
+
+    def release_memory(self) -> None:
+        """Gives back to the driver the freed memory that is being kept for reuse."""
+        self.pool.release()
+
+    def check_process(self) -> None:
+        if self.process != os.getpid():
+            advice = "start workers with the `spawn` method, or fork before the first use"
+            raise DeviceError(
+                f"{self.name} was opened before this process forked, and its driver cannot follow; {advice}"
+            )
+
+    def _destroy_if_ours(self, block: Block) -> None:
+        if self.process == os.getpid():
+            self.destroy(block)
+
+    def allocate(self, scalar: types.Scalar, shape: tuple[int, ...]) -> Region:
+        self.check_process()
+        if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in self.target.features:
+            raise UnsupportedError(f"{self.name} ({self.description}) has no `{scalar}`")
+        allocation = self.pool.take(prod(shape) * scalar.size)
+        address = allocation.block.handle if self.has_pointers else 0
+        return Region(scalar, shape, contiguous_strides(shape), address, self, allocation)
+
+    def upload(self, host: Region, stream: int | None = None) -> Region:
+        assert host.host is not None
+        region = self.allocate(host.dtype, host.shape)
+        assert region.allocation
+        if region.size:
+            contents = np.ascontiguousarray(host.host, dtypes.to_numpy(host.dtype)).reshape(-1).view(np.uint8)
+            self.copy_in(region.allocation.block, contents, self.current_stream() if stream is None else stream)
+        return region
+
+    def read(self, region: Region, stream: int | None = None) -> np.ndarray[Any, Any]:
+        """A contiguous copy on the host."""
+        self.check_process()
+        dtype, (low, high) = dtypes.to_numpy(region.dtype), region.reach
+        contents = np.empty((high - low) * dtype.itemsize, np.uint8)
+        if not region.size:
+            return np.empty(region.shape, dtype)
+        stream = self.current_stream() if stream is None else stream
+        self.copy_out(region.allocation, region.address + low * dtype.itemsize, contents, stream)
+        strides = [stride * dtype.itemsize for stride in region.strides]
+        array = np.ndarray(region.shape, dtype, contents, -low * dtype.itemsize, strides)
+        return array if region.is_contiguous else array.copy()
+
+    def current_stream(self) -> int | None:
+        """None where the API has no streams."""
+        return None
+
+    def order(self, block: Block, stream: int | None) -> None:
+        """Makes the stream wait for what other streams have been asked to do with the block."""
+        return None
+
+    def is_capturing(self, stream: int | None) -> bool:
+        """Whether the stream records a graph in place of running."""
+        return False
+
+    @abstractmethod
+    def create(self, size: int) -> Any:
+        """A new buffer's handle. Raises `OutOfMemoryError`."""
+
+    @abstractmethod
+    def destroy(self, block: Block) -> None:
+        """Launches that use the block may still be in flight. The garbage collector can call this at any time."""
+
+    @abstractmethod
+    def clear(self, block: Block, stream: int | None) -> None: ...
+
+    @abstractmethod
+    def copy_in(self, block: Block, contents: Bytes, stream: int | None) -> None:
+        """To the block's start. `contents` may change as soon as this returns."""
+
+    @abstractmethod
+    def copy_out(self, allocation: Allocation | None, address: int, contents: Bytes, stream: int | None) -> None:
+        """Fills `contents`, after the launches so far. Another library's memory has no allocation."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def prepare(self, variant: Variant) -> None:
+        """Does all that can refuse the variant, before any memory is touched."""
+
+    @abstractmethod
+    def run(self, launch: Launch) -> None: ...
+
+
+class CompilingDevice(Device):
+    """A device that runs generated source."""
+
+    @abstractmethod
+    def load(self, generated: Generated) -> Any:
+        """Compiles the source, through the cache where the API can save a binary."""
+
+    @abstractmethod
+    def dispatch(
+        self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
+    ) -> None:
+        """Queues one launch. `fields` are the values of `description.fields`, as they are passed."""
+
+    def prepare(self, variant: Variant) -> None:
+        self.check_process()
+        if self not in variant.loaded:
+            variant.loaded[self] = self.load(variant.generated)
+
+    def run(self, launch: Launch) -> None:
+        description, loaded = launch.variant.generated.description, launch.variant.loaded[self]
+        fields = [passed(field.type, launch.inputs[field.source]) for field in description.fields]
+        if not description.sites:
+            return self.dispatch(loaded, description, launch.bindings, fields, launch)
+        if self.is_capturing(launch.stream):
+            raise LaunchError("a kernel that prints or is being debugged cannot be captured in a graph")
+        words = self.allocate(types.U32, (abi.REPORT_WORDS,))
+        assert words.allocation
+        self.clear(words.allocation.block, launch.stream)
+        self.dispatch(loaded, description, [*launch.bindings, words], fields, launch)
+        header = self.read(replace(words, shape=(abi.REPORT_PRINTS,)), launch.stream).tolist()
+        used = min(abi.REPORT_PRINTS + header[abi.REPORT_USED], abi.REPORT_WORDS)
+        prints = self.read(replace(words, shape=(used,)), launch.stream)[abi.REPORT_PRINTS :].tolist()
+        report.deliver(header, prints, description.sites)
+
+
+def passed(scalar: types.Scalar, value: Any) -> Any:
+    """An input as `abi.passed_as` holds it. A negative stride becomes its two's complement."""
+    if scalar.is_float:
+        return value if scalar.bits >= 32 else arithmetic.to_bits(scalar, value)
+    return value if scalar.is_signed else int(value) & scalar.highest

@@ -1,0 +1,187 @@
+"""CUDA, through cuda-bindings. It uses each device's primary context, as PyTorch, CuPy and JAX do."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from cuda.bindings import driver
+
+from cubec.compiler import abi
+from cubec.compiler.errors import DeviceError
+from cubec.compiler.pipeline import Generated
+from cubec.compiler.targets import default_target
+from cubec.runtime import cache
+from cubec.runtime.devices import Adapter, nvrtc
+from cubec.runtime.devices.base import Bytes
+from cubec.runtime.devices.streamed import Launcher, StreamedDevice
+from cubec.runtime.memory import Allocation, Block, OutOfMemoryError
+
+_Result = driver.CUresult
+# CUlaunchConfig (grid, block, shared bytes, stream, no attributes), then the size of the parameters that follow.
+_HEADER = "<7I4xQ16xQ"
+_SIZE_OFFSET, _BLOCK_OFFSET = struct.calcsize(_HEADER) - 8, struct.calcsize(_HEADER)
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+
+
+def _checked(result: tuple[Any, ...], action: str) -> Any:
+    if result[0] == _Result.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"out of device memory while {action}")
+    if result[0]:
+        raise DeviceError(f"CUDA failed while {action}: {_Result(result[0]).name}")
+    return result[1] if len(result) > 1 else None
+
+
+def adapters() -> list[Adapter]:
+    try:
+        _checked(driver.cuInit(0), "starting")
+    except RuntimeError:
+        raise DeviceError("the NVIDIA driver is not installed") from None
+    count = _checked(driver.cuDeviceGetCount(), "listing devices")
+    handles = [_checked(driver.cuDeviceGet(index), "listing devices") for index in range(count)]
+    names = [_checked(driver.cuDeviceGetName(128, handle), "listing devices") for handle in handles]
+    nvrtc.version()
+    return [Adapter(name.split(b"\0")[0].decode(), True, handle) for name, handle in zip(names, handles, strict=True)]
+
+
+def open_device(index: int, adapter: Adapter) -> CudaDevice:
+    return CudaDevice(index, adapter)
+
+
+class _Scratch(threading.local):
+    """Each thread packs its launches into memory of its own."""
+
+    def __init__(self) -> None:
+        memory = ctypes.create_string_buffer(_BLOCK_OFFSET + 4096)
+        start = ctypes.addressof(memory)
+        extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, start + _BLOCK_OFFSET, _BUFFER_SIZE, start + _SIZE_OFFSET, 0)
+        self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)
+
+
+_scratch = _Scratch()
+
+
+@functools.cache
+def _launch_function() -> Any:
+    """cuLaunchKernelEx itself. The binding converts each argument on every call, which would double a launch's cost."""
+    address = _checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0), "starting")
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    function.argtypes = None  # type: ignore[assignment]
+    return function
+
+
+class CudaDevice(StreamedDevice):
+    def __init__(self, index: int, adapter: Adapter) -> None:
+        self.handle = adapter.handle
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        target = default_target("cuda", f"sm_{major}{minor}{'a' * (major == 9)}")
+        target = replace(target, shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        memory = _checked(driver.cuDeviceTotalMem(self.handle), "opening the device")
+        super().__init__("cuda", index, adapter.description, target, memory, memory)
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_checked(driver.cuDeviceGetAttribute(attribute, self.handle), "opening the device"))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return _checked(driver.cuDevicePrimaryCtxRetain(self.handle), "opening the device")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Leaves the thread's own device as it was. Relaxed capture lets kernels load while a graph is recorded."""
+        self.check_process()
+        _checked(driver.cuCtxPushCurrent(self.context), "selecting the device")
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            yield
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+            driver.cuCtxPopCurrent()
+
+    def call(self, action: str, function: Any, *arguments: Any) -> Any:
+        with self.current():
+            return _checked(function(*arguments), action)
+
+    def create(self, size: int) -> int:
+        return int(self.call(f"allocating {size:,} bytes", driver.cuMemAlloc, size))
+
+    def destroy(self, block: Block) -> None:
+        self.call("freeing memory", driver.cuMemFree, block.handle)
+
+    def clear(self, block: Block, stream: int | None) -> None:
+        self.order(block, stream)
+        self.call("clearing a buffer", driver.cuMemsetD8Async, block.handle, 0, block.size, stream)
+
+    def copy_in(self, block: Block, contents: Bytes, stream: int | None) -> None:
+        self.order(block, stream)
+        self.call(
+            "copying to the device", driver.cuMemcpyHtoDAsync, block.handle, contents.ctypes.data, contents.size, stream
+        )
+        # Pinned memory would be read later.
+        self.call("copying to the device", driver.cuStreamSynchronize, stream)
+
+    def copy_out(self, allocation: Allocation | None, address: int, contents: Bytes, stream: int | None) -> None:
+        if allocation:
+            self.order(allocation.block, stream)
+        self.call(
+            "copying from the device", driver.cuMemcpyDtoHAsync, contents.ctypes.data, address, contents.size, stream
+        )
+        self.call("waiting for the device", driver.cuStreamSynchronize, stream)
+
+    def finish(self) -> None:
+        self.call("waiting for the device", driver.cuCtxSynchronize)
+
+    def is_capturing(self, stream: int | None) -> bool:
+        return bool(stream) and bool(self.call("asking about a stream", driver.cuStreamIsCapturing, stream))
+
+    def record(self, stream: int) -> Any:
+        event = self.call("ordering streams", driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.call("ordering streams", driver.cuEventRecord, event, stream)
+        return event
+
+    def wait(self, stream: int, event: Any) -> None:
+        self.call("ordering streams", driver.cuStreamWaitEvent, stream, event, 0)
+
+    def has_passed(self, event: Any) -> bool:
+        with self.current():
+            return bool(driver.cuEventQuery(event)[0] != _Result.CUDA_ERROR_NOT_READY)
+
+    def discard(self, event: Any) -> None:
+        self.call("ordering streams", driver.cuEventDestroy, event)
+
+    def binary(self, generated: Generated) -> bytes:
+        key = "cubin", generated.source, self.target.arch, nvrtc.version()
+        return cache.remember(key, lambda: nvrtc.compile_source(generated.source, self.target.arch))
+
+    def load(self, generated: Generated) -> Any:
+        description, action = generated.description, "loading a kernel"
+        module = self.call(action, driver.cuModuleLoadData, self.binary(generated))
+        function = self.call(action, driver.cuModuleGetFunction, module, description.entry.encode())
+        if description.dynamic_shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call(action, driver.cuFuncSetAttribute, function, limit, description.dynamic_shared_bytes)
+        packer = struct.Struct(_HEADER + description.block_format[1:])
+        return ctypes.c_void_p(int(function)), packer
+
+    def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher:
+        function, packer = loaded
+        pack, launch_kernel, size = packer.pack_into, _launch_function(), packer.size - _BLOCK_OFFSET
+        (x, y, z), units, shared = grid, description.units_per_cube, description.dynamic_shared_bytes
+
+        def launch(stream: int, *block: Any) -> None:
+            memory, config, extra = _scratch.parts
+            pack(memory, 0, x, y, z, units, 1, 1, shared, stream, size, *block)
+            # It fails without running if the thread has another context or none, and that is rare.
+            if launch_kernel(config, function, None, extra if size else None):
+                with self.current():
+                    _checked((launch_kernel(config, function, None, extra if size else None),), "launching a kernel")
+
+        return launch

@@ -1,0 +1,139 @@
+"""OpenCL 1.2, through pyopencl."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from cubec.compiler import abi
+from cubec.compiler.errors import DeviceError
+from cubec.compiler.pipeline import Generated
+from cubec.compiler.targets import default_target
+from cubec.runtime import cache
+from cubec.runtime.devices import Adapter
+from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
+from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
+
+# Waiting now and then keeps the driver's queue, and so the host's memory, from growing without end.
+_LAUNCHES_IN_FLIGHT = 512
+# NVIDIA's driver keeps this much local memory for itself, and still reports it.
+_RESERVED_SHARED_BYTES = 16
+
+
+@contextmanager
+def _driver(action: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.MemoryError as error:
+        raise OutOfMemoryError(f"out of device memory while {action}: {error}") from None
+    except cl.Error as error:
+        raise DeviceError(f"OpenCL failed while {action}: {error}") from None
+
+
+def adapters() -> list[Adapter]:
+    found = []
+    with _driver("listing devices"):
+        for platform in cl.get_platforms():
+            try:
+                usable = [each for each in platform.get_devices() if each.available and each.compiler_available]
+            except cl.Error:
+                continue
+            found += [Adapter(each.name.strip(), not each.type & cl.device_type.CPU, each) for each in usable]
+    return sorted(found, key=lambda adapter: not adapter.is_gpu)
+
+
+def open_device(index: int, adapter: Adapter) -> OpenClDevice:
+    with _driver("opening the device"):
+        return OpenClDevice(index, adapter)
+
+
+class OpenClDevice(CompilingDevice):
+    def __init__(self, index: int, adapter: Adapter) -> None:
+        self.handle = handle = adapter.handle
+        has_longs = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
+        target = replace(
+            default_target("opencl"),
+            features=frozenset(["f64"] * ("cl_khr_fp64" in handle.extensions) + ["i64"] * has_longs),
+            max_cube_dim=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 1024),
+            shared_bytes=handle.local_mem_size - _RESERVED_SHARED_BYTES,
+        )
+        super().__init__(
+            "opencl", index, adapter.description, target, handle.global_mem_size, handle.max_mem_alloc_size
+        )
+        self.context = cl.Context([handle])
+        self.queue = cl.CommandQueue(self.context)
+        rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.options = ["-cl-std=CL1.2", "-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds_correctly)
+        # A kernel object holds its arguments until it is queued.
+        self.lock = threading.Lock()
+        self.launches, self.milestone = 0, None
+
+    def create(self, size: int) -> Any:
+        with _driver(f"allocating {size:,} bytes"):
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            # Drivers find the memory only at first use, and running out must show here.
+            cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1).wait()
+            return buffer
+
+    def destroy(self, block: Block) -> None:
+        block.handle.release()
+
+    def clear(self, block: Block, stream: int | None) -> None:
+        with _driver("clearing a buffer"):
+            cl.enqueue_fill_buffer(self.queue, block.handle, np.uint32(0), 0, block.size // 4 * 4)
+
+    def copy_in(self, block: Block, contents: Bytes, stream: int | None) -> None:
+        with _driver("copying to the device"):
+            cl.enqueue_copy(self.queue, block.handle, contents)
+
+    def copy_out(self, allocation: Allocation | None, address: int, contents: Bytes, stream: int | None) -> None:
+        assert allocation
+        with _driver("copying from the device"):
+            cl.enqueue_copy(self.queue, contents, allocation.block.handle, src_offset=address)
+
+    def finish(self) -> None:
+        with _driver("waiting for the device"):
+            self.queue.finish()
+
+    def _built(self, *code: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            return cl.Program(self.context, *code).build(self.options, cache_dir=False)
+
+    def load(self, generated: Generated) -> Any:
+        handle, fresh = self.handle, []
+
+        def build() -> bytes:
+            fresh.append(self._built(generated.source))
+            return bytes(fresh[0].binaries[0])
+
+        with _driver("building a generated kernel"):
+            toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *self.options
+            binary = cache.remember(("opencl", generated.source, *toolchain), build)
+            return cl.Kernel(fresh[0] if fresh else self._built([handle], [binary]), generated.description.entry)
+
+    def dispatch(
+        self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
+    ) -> None:
+        values, units, (x, y, z) = iter(fields), description.units_per_cube, launch.geometry.grid
+        with self.lock, _driver("launching a kernel"):
+            for position, parameter in enumerate(description.parameters):
+                if isinstance(parameter, abi.Field):
+                    loaded.set_arg(position, struct.pack(abi.PACK_CODES[abi.passed_as(parameter.type)], next(values)))
+                elif allocation := bindings[parameter.number].allocation:
+                    loaded.set_arg(position, allocation.block.handle)
+            event = cl.enqueue_nd_range_kernel(self.queue, loaded, (x * units, y, z), (units, 1, 1))
+            self.queue.flush()
+            self.launches += 1
+            if self.launches % _LAUNCHES_IN_FLIGHT == 0:
+                earlier, self.milestone = self.milestone, event
+                if earlier:
+                    earlier.wait()

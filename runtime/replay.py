@@ -1,0 +1,277 @@
+"""The fast path of a launch on CUDA or HIP.
+
+The launcher's decisions depend only on each array's dtype, shape, strides and alignment, on which arrays overlap, and
+on the scalars that the host looks at. So they are recorded under those, and a later call that agrees in all of them
+needs only its addresses and its other scalars packed. The code for that is generated, since loops over arguments
+would cost more than the launch itself. Whatever it is unsure of goes to the launcher.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from cubec.compiler import abi, arithmetic, types
+from cubec.compiler.ir import nodes as ir
+from cubec.runtime import arguments, regions
+from cubec.runtime.aliasing import byte_range
+from cubec.runtime.devices.base import Device, passed
+from cubec.runtime.devices.streamed import StreamedDevice
+from cubec.runtime.launcher import Planned
+from cubec.runtime.layout import WIDEST_ALIGNMENT
+from cubec.runtime.options import Options
+from cubec.runtime.signature import exact_key
+from cubec.runtime.tensor import Tensor
+from cubec.runtime.values import Record
+
+# Launches the call and returns True, or does nothing and returns False.
+Attempt = Callable[[tuple[Any, ...], Mapping[str, Any]], bool]
+
+_MOST_FORMS = 16
+_MOST_RECORDS = 1024
+_MOST_ALIAS_PATTERNS = 8
+
+
+def _decline(*_: Any) -> bool:
+    return False
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled(source: str) -> Callable[..., Any]:
+    """The source is made only of this module's own text and of numbers."""
+    namespace: dict[str, Any] = {"errors": (struct.error, OverflowError, RuntimeError), "static_key": _static_key}
+    exec(source, namespace)
+    make: Callable[..., Any] = namespace["make"]
+    return make
+
+
+def _function(header: str, lines: list[str], constants: list[Any]) -> Callable[..., bool]:
+    """A closure over `c0`, `c1` and so on, so that one compiled body serves every shape."""
+    names = ", ".join(f"c{at}" for at in range(len(constants)))
+    body = "\n".join(f"        {line}" for line in lines)
+    function: Callable[..., bool] = _compiled(f"def make({names}):\n    def run({header}):\n{body}\n    return run")(
+        *constants
+    )
+    return function
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, Record | tuple | list):
+        return any(map(_holds_array, value._items if isinstance(value, Record) else value))
+    return hasattr(value, "__dlpack__") and not isinstance(value, type)
+
+
+def _static_key(value: Any) -> Hashable:
+    return object() if _holds_array(value) else exact_key(tuple(value) if isinstance(value, list) else value)
+
+
+def _bits_encoder(scalar: types.Scalar) -> Callable[[float], int]:
+    @functools.lru_cache(maxsize=64)
+    def encode(value: float) -> int:
+        return arithmetic.to_bits(scalar, arguments.number("", scalar, value))
+
+    def checked(value: float) -> int:
+        if abs(value) > scalar.largest_finite:
+            raise OverflowError
+        # The cache would take -0.0 for 0.0.
+        return encode(value) if value else arithmetic.to_bits(scalar, float(value))
+
+    return checked
+
+
+_ENCODERS = {scalar: _bits_encoder(scalar) for scalar in (types.F16, types.BF16, types.E4M3, types.E5M2)}
+
+
+class _Constants(list[Any]):
+    def name(self, value: Any) -> str:
+        self.append(value)
+        return f"c{len(self) - 1}"
+
+
+class Replays:
+    """The recorded launches of one kernel with one set of options."""
+
+    def __init__(self, parameter_names: list[str], options: Options) -> None:
+        self.parameter_names, self.options = parameter_names, options
+        self.attempt: Attempt = _decline
+        self._forms: dict[Hashable, tuple[dict[Hashable, Any], Callable[..., Hashable]]] = {}
+
+    def record(self, positional: tuple[Any, ...], named: Mapping[str, Any], device: Device, planned: Planned) -> None:
+        if (
+            not isinstance(device, StreamedDevice)
+            or not planned.geometry.units
+            or planned.variant.generated.description.sites
+        ):
+            return
+        if not (self.options.cubes is None or isinstance(self.options.cubes, tuple)):
+            return
+        values, names = [*positional, *named.values()], [*self.parameter_names[: len(positional)], *named]
+        buffers = {buffer.name: at for at, buffer in enumerate(planned.layout.buffers)}
+        free = _free_scalars(planned)
+        kinds = tuple(_kind(value, name in buffers, free.get(name)) for name, value in zip(names, values, strict=True))
+        if None in kinds or sum(kind in ("torch", "tensor") for kind in kinds) != len(buffers) or not buffers:
+            return
+        form = len(positional), tuple(named), kinds, tuple(map(type, values))
+        if form not in self._forms:
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms, self.attempt = {}, _decline
+            self._forms[form] = self._add_form(*form)
+        records, key_of = self._forms[form]
+        if len(records) >= _MOST_RECORDS:
+            records.clear()
+        key = key_of(*values)
+        earlier = records.get(key, _decline)
+        depth = getattr(earlier, "depth", 0) + 1
+        slots = {name: at for at, name in enumerate(names)}
+        if depth <= _MOST_ALIAS_PATTERNS and (run := self._replayer(slots, kinds, free, device, planned, earlier)):
+            run.depth = depth  # type: ignore[attr-defined]
+            records[key] = run
+
+    def _add_form(
+        self, count: int, keywords: tuple[str, ...], kinds: tuple[str | None, ...], classes: tuple[type, ...]
+    ) -> tuple[dict[Hashable, Any], Callable[..., Hashable]]:
+        """Adds the code that recognises calls of one spelling, and finds their record."""
+        records: dict[Hashable, Any] = {}
+        constants, mask = _Constants(), WIDEST_ALIGNMENT - 1
+        following, find = constants.name(self.attempt), constants.name(records.get)
+        variables = [f"a{at}" for at in range(len(kinds))]
+        addresses, key = [], []
+        for a, kind, class_ in zip(variables, kinds, classes, strict=True):
+            if kind == "torch":
+                addresses.append(f"p{a} = {a}.data_ptr()")
+                key.append(f"{a}.dtype, {a}.shape, {a}.stride(), {a}.get_device(), {a}.is_neg(), p{a} & {mask}")
+            elif kind == "tensor":
+                addresses.append(f"p{a} = {a}.region.address")
+                key.append(f"{a}.geometry, p{a} & {mask}")
+            elif kind == "static":
+                key.append(a if class_ in (int, bool, str, type(None)) else f"static_key({a})")
+        lines = [
+            f"if len(positional) != {count} or len(named) != {len(keywords)}: return {following}(positional, named)"
+        ]
+        lines += [f"{', '.join(variables[:count])}, = positional"] * bool(count)
+        lines += [
+            f"{a} = named.get({constants.name(word)}, errors)"
+            for a, word in zip(variables[count:], keywords, strict=True)
+        ]
+        differs = " or ".join(
+            f"type({a}) is not {constants.name(each)}" for a, each in zip(variables, classes, strict=True)
+        )
+        lines += [
+            f"if {differs}: return {following}(positional, named)",
+            "try:",
+            *(f"    {line}" for line in addresses),
+        ]
+        lines += [f"    record = {find}(({', '.join(key)},))"]
+        lines += [f"    if record is not None and record({_passed_on(kinds)}): return True", "except errors: pass"]
+        self.attempt = _function("positional, named", [*lines, f"return {following}(positional, named)"], constants)
+        return records, _function(", ".join(variables), [*addresses, f"return ({', '.join(key)},)"], [])
+
+    def _replayer(
+        self,
+        slots: dict[str, int],
+        kinds: tuple[str | None, ...],
+        free: dict[str, abi.Field],
+        device: StreamedDevice,
+        planned: Planned,
+        earlier: Callable[..., bool],
+    ) -> Callable[..., bool] | None:
+        constants, header = _Constants(), _passed_on(kinds)
+        buffers, description = planned.layout.buffers, planned.variant.generated.description
+        variables = [f"a{slots[buffer.name]}" for buffer in buffers]
+        conditions = _aliasing_conditions(planned, variables, constants)
+        if conditions is None:
+            return None
+        lines = [f"if not ({' and '.join(conditions)}): return {constants.name(earlier)}({header})"] * bool(conditions)
+        if self.options.stream is not None:
+            lines.append(f"stream = {constants.name(self.options.stream)}")
+        elif "torch" in kinds:
+            current = sys.modules["torch"]._C._cuda_getCurrentRawStream
+            lines.append(f"stream = {constants.name(current)}({constants.name(device.index)})")
+        else:
+            lines.append(f"stream = {constants.name(device.current_stream)}()")
+        for at, kind in enumerate(kinds):
+            if kind == "tensor":
+                lines.append(f"if a{at}.block.stream != stream: {constants.name(device.order)}(a{at}.block, stream)")
+        pointers = {form.binding: f"p{a}" for form, a in zip(planned.layout.forms, variables, strict=True)}
+        scalars = {field.source: f"a{slots[name]}" for name, field in free.items() if kinds[slots[name]] == "scalar"}
+        inputs, block = planned.layout.inputs + planned.geometry.inputs, []
+        for parameter in description.parameters:
+            if isinstance(parameter, abi.Binding):
+                block.append(pointers[parameter.number])
+            elif parameter.source not in scalars:
+                block.append(constants.name(passed(parameter.type, inputs[parameter.source])))
+            else:
+                encoder, scalar = _ENCODERS.get(parameter.type), scalars[parameter.source]
+                block.append(f"{constants.name(encoder)}({scalar})" if encoder else scalar)
+        launch = device.launcher(planned.variant.loaded[device], description, planned.geometry.grid)
+        lines.append(f"{constants.name(launch)}(stream, {', '.join(block)})")
+        written = [
+            a
+            for a, buffer in zip(variables, buffers, strict=True)
+            if buffer.type.mutable and kinds[int(a[1:])] == "torch"
+        ]
+        if written:
+            lines.append(f"{constants.name(sys.modules['torch']._C._increment_version)}(({', '.join(written)},))")
+        return _function(header, [*lines, "return True"], constants)
+
+
+def _passed_on(kinds: tuple[str | None, ...]) -> str:
+    forms = {"torch": "a{0}, pa{0}", "tensor": "a{0}, pa{0}", "scalar": "a{0}"}
+    return ", ".join(forms[kind].format(at) for at, kind in enumerate(kinds) if kind in forms)
+
+
+def _kind(value: Any, is_buffer: bool, field: abi.Field | None) -> str | None:
+    if type(value) is Tensor and is_buffer:
+        return "tensor"
+    if regions.is_torch(value):
+        torch = sys.modules["torch"]
+        return "torch" if is_buffer and value.is_cuda and type(value) in (torch.Tensor, torch.nn.Parameter) else None
+    if _holds_array(value):
+        return None
+    # Packing checks the range of these. An integer that is wider than a double could be rounded twice.
+    is_packable = field and (
+        type(value) is float if field.type.is_float else type(value) is int and field.type.bits >= 32
+    )
+    return "scalar" if is_packable else "static"
+
+
+def _free_scalars(planned: Planned) -> dict[str, abi.Field]:
+    """The scalar parameters whose values the host never looks at, by name."""
+    variant = planned.variant
+    seen = {
+        each.source
+        for statement in ir.walk(variant.plan.program)
+        for each in statement.inputs
+        if isinstance(each, ir.Input)
+    }
+    fields = {field.source: field for field in variant.generated.description.fields}
+    is_wide = variant.specialisation.index_bits == 64
+    sources = {
+        name: planned.layout.sources[start]
+        for name, type_, start in zip(planned.match.names, planned.match.parameters, planned.starts, strict=True)
+        if isinstance(type_, types.Scalar) and not (type_.name == "usize" and is_wide)
+    }
+    return {name: fields[source] for name, source in sources.items() if source not in seen}
+
+
+def _aliasing_conditions(planned: Planned, variables: list[str], constants: _Constants) -> list[str] | None:
+    """What must hold of the addresses for the arrays to meet as they do now. None if that is not simple."""
+    buffers, twins, conditions = planned.layout.buffers, planned.layout.twins, []
+    if any(form.reversed for form in planned.layout.forms):
+        return None
+    ranges = [byte_range(buffer.region) for buffer in buffers]
+    for second in range(len(buffers)):
+        for first in range(second):
+            one, other = f"p{variables[first]}", f"p{variables[second]}"
+            (low, high), (other_low, other_high) = ranges[first], ranges[second]
+            if twins[first] == twins[second]:
+                conditions.append(f"{one} == {other}")
+            elif buffers[first].type.mutable or buffers[second].type.mutable:
+                before, after = other_low - other_high, high - low
+                if before < other_low - low < after:
+                    return None
+                conditions.append(f"not {constants.name(before)} < {other} - {one} < {constants.name(after)}")
+    return conditions

@@ -1,0 +1,118 @@
+"""The structs and enums of a module, as Python sees them: `k.Pair(a=1, b=2)`, `k.Side.Lhs`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cubec.compiler import types
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.syntax import tree
+
+
+def missing_attribute(owner: str, name: str, known: list[str]) -> AttributeError:
+    return AttributeError(f"{owner} has no `{name}`; {did_you_mean(name, known) or 'it has ' + ', '.join(known)}")
+
+
+@dataclass(frozen=True, repr=False)
+class Record:
+    """A struct, or one variant of an enum, with its fields. They are checked against their types at launch."""
+
+    _definition: Definition
+    _variant: int | None
+    _names: tuple[str, ...]
+    _items: tuple[Any, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self._names:
+            raise AttributeError(name)
+        return self._items[self._names.index(name)]
+
+    def __repr__(self) -> str:
+        item = self._definition.item
+        is_enum = isinstance(item, tree.Enum) and self._variant is not None
+        title = f"{item.name}.{item.variants[self._variant].name}" if is_enum else item.name  # type: ignore[attr-defined]
+        fields = [
+            repr(value) if name.isdigit() else f"{name}={value!r}"
+            for name, value in zip(self._names, self._items, strict=True)
+        ]
+        return f"{title}({', '.join(fields)})" if fields or not is_enum else title
+
+
+@dataclass(frozen=True, repr=False)
+class Constructor:
+    definition: Definition
+    variant: int | None
+    title: str
+    names: tuple[str, ...]
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Record:
+        if len(positional) > len(self.names):
+            raise LaunchError(f"`{self.title}` has {len(self.names)} fields, and was given {len(positional)}")
+        given = dict(zip(self.names, positional, strict=False))
+        for name in named:
+            if name in given:
+                raise LaunchError(f"the field `{name}` of `{self.title}` is given twice")
+            if name not in self.names:
+                raise LaunchError(
+                    f"`{self.title}` has no field `{name}`; {did_you_mean(name, self.names) or 'remove it'}"
+                )
+        given |= named
+        for name in self.names:
+            if name not in given:
+                raise LaunchError(f"`{self.title}` lacks its field `{name}`")
+        return Record(self.definition, self.variant, self.names, tuple(given[name] for name in self.names))
+
+    def __repr__(self) -> str:
+        return f"<cubec type {self.title}>"
+
+
+@dataclass(frozen=True, repr=False)
+class NamedType:
+    """An enum, whose attributes are its variants, or an alias."""
+
+    _definition: Definition
+
+    def _variants(self) -> tuple[tree.Variant, ...]:
+        return self._definition.item.variants if isinstance(self._definition.item, tree.Enum) else ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        for position, variant in enumerate(self._variants()):
+            if variant.name == name:
+                names = tuple(field.name for field in variant.fields.names)
+                constructor = Constructor(self._definition, position, f"{self._definition.name}::{name}", names)
+                return constructor if names else constructor()
+        raise missing_attribute(f"`{self._definition.name}`", name, dir(self))
+
+    def __dir__(self) -> list[str]:
+        return [variant.name for variant in self._variants()]
+
+    def __repr__(self) -> str:
+        return f"<cubec type {self._definition.name}>"
+
+
+def type_object(definition: Definition) -> Constructor | NamedType:
+    if isinstance(definition.item, tree.Struct):
+        return Constructor(definition, None, definition.name, tuple(name.name for name in definition.item.fields.names))
+    return NamedType(definition)
+
+
+def python_value(type_: types.Type, value: Any) -> Any:
+    """A comptime value as a caller would write it."""
+    if isinstance(type_, types.Scalar | types.Special):
+        return value
+    if isinstance(type_, types.Array | types.Line):
+        return tuple(python_value(type_.element, item) for item in value)
+    if not isinstance(type_, types.Struct | types.Enum):
+        return tuple(map(python_value, type_.parts, value))
+    assert isinstance(type_.declaration, Definition)
+    if isinstance(type_, types.Struct):
+        return Record(type_.declaration, None, type_.names, tuple(map(python_value, type_.items, value)))
+    variant = type_.variants[value.variant]
+    items = tuple(map(python_value, variant.items, value.items))
+    return (
+        next(iter(items), None) if type_.is_option else Record(type_.declaration, value.variant, variant.names, items)
+    )

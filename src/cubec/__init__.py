@@ -1,0 +1,27 @@
+"""A GPU kernel language that compiles to CUDA, HIP, WGSL and OpenCL."""
+
+from cubec.compiler.errors import CompileError, DeviceError, Error, KernelError, LaunchError, UnsupportedError
+from cubec.runtime.devices import device, devices
+from cubec.runtime.devices.base import Device
+from cubec.runtime.kernel import Kernel
+from cubec.runtime.module import Module, compile, load
+from cubec.runtime.tensor import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Kernel",
+    "KernelError",
+    "LaunchError",
+    "Module",
+    "Tensor",
+    "UnsupportedError",
+    "compile",
+    "device",
+    "devices",
+    "load",
+]
