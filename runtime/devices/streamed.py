@@ -24,6 +24,8 @@ class StreamedDevice(CompilingDevice):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._lock = threading.Lock()
+        # The default stream and PyTorch's, which are never destroyed.
+        self._lasting = {0}
         # Arrays that came through DLPack, each with an event after the launch that uses it.
         self._borrowed: deque[tuple[Any, list[Any]]] = deque()
 
@@ -48,6 +50,7 @@ class StreamedDevice(CompilingDevice):
         torch, stream = sys.modules.get("torch"), 0
         if torch and torch.cuda.is_initialized():
             stream = torch._C._cuda_getCurrentRawStream(self.index)
+            self._lasting.add(stream)
         return stream or self._cupy_stream()
 
     def _cupy_stream(self) -> int:
@@ -62,8 +65,11 @@ class StreamedDevice(CompilingDevice):
             self.discard(event)
 
     def order(self, block: Block, stream: int | None) -> None:
-        if block.stream not in (None, stream):
+        if block.stream in self._lasting:
             self.follow(stream or 0, block.stream or 0)
+        elif block.stream not in (None, stream) and not self.is_capturing(stream):
+            # That stream may be gone by now, so it cannot be asked.
+            self.finish()
         block.stream = stream or 0
 
     def dispatch(

@@ -1,0 +1,223 @@
+"""What only an NVIDIA GPU can show: other libraries' arrays, streams, threads, graphs and very large buffers."""
+
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cubec
+
+if "cuda" not in os.environ.get("CUBEC_TEST_DEVICES", "cuda").split(","):
+    pytest.skip("cuda is not among the test devices", allow_module_level=True)
+torch = pytest.importorskip("torch")
+if not torch.cuda.is_available():
+    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
+
+SOURCE = """
+    #[launch(units = y.lines())]
+    #[require(x.elements() == y.elements())]
+    kernel fn saxpy<F: Numeric>(a: F, x: &Array<Line<F>>, y: &mut Array<Line<F>>) {
+        y[ABSOLUTE_POS] += a * x[ABSOLUTE_POS];
+    }
+    #[launch(over = out.shape())]
+    kernel fn copy<T: Scalar>(x: &Tensor<T>, out: &mut Tensor<T>) { out[POS] = x[POS]; }
+    #[launch(units = x.len())]
+    kernel fn number(x: &mut Array<u8>) { x[ABSOLUTE_POS] = (ABSOLUTE_POS % 251) as u8; }
+    #[launch(units = 1)]
+    kernel fn slowly(rounds: u32, out: &mut Array<f32>) {
+        let mut state: u32 = 1;
+        for i in 0..rounds { state = (state * state + i) | 1; }
+        for i in 0..out.len() { out[i] = (state & 1) as f32; }
+    }
+    #[launch(cubes = 1, cube_dim = 256)]
+    kernel fn reverse(x: &mut Array<f32>) {
+        shared staged: [f32; 40000];
+        for i in (UNIT_POS..40000).step_by(CUBE_DIM) { staged[i] = x[i]; }
+        sync_cube();
+        for i in (UNIT_POS..40000).step_by(CUBE_DIM) { x[i] = staged[39999 - i]; }
+    }
+"""
+# About 50 ms, so that a launch on the wrong stream would overtake it.
+LONG = 10_000_000
+
+
+@pytest.fixture(scope="module")
+def k():
+    return cubec.compile(SOURCE)
+
+
+def ones(count=1024, dtype=torch.float32):
+    return torch.ones(count, device="cuda", dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int8, torch.int64]
+)
+def test_torch_tensors_are_used_in_place_on_first_and_later_launches(k, dtype):
+    x, y = ones(1000, dtype), ones(1000, dtype)
+    for a in 1, 2, 3:
+        k.saxpy(float(a) if dtype.is_floating_point else a, x, y)
+    assert (y == 7).all()
+
+
+def test_a_repeated_launch_is_checked_as_the_first_was(k):
+    whole = ones(4096)
+    for _ in range(3):
+        k.saxpy(1.0, whole[:1024], whole[1024:2048])
+        k.saxpy(0.0, whole[:1024], whole[:1024])
+        k.saxpy(1.0, whole[1:1025], whole[2049:3073])
+        for x, y, word in [
+            (whole[:1024], whole[512:1536], "overlap"),
+            (whole[:2048:2], whole[2048:3072], "gaps"),
+            (whole[:1024].double(), whole[1024:2048], "f64"),
+            (whole[:1020], whole[1024:2048], "requires"),
+            (torch._neg_view(whole[:1024]), whole[1024:2048], "negated"),
+        ]:
+            with pytest.raises(cubec.LaunchError, match=word):
+                k.saxpy(1.0, x, y)
+        with pytest.raises(cubec.LaunchError, match="does not fit"):
+            k.saxpy(1e39, whole[:1024], whole[1024:2048])
+    assert whole.tolist() == [1] * 1024 + [4] * 1024 + [1] + [4] * 1023 + [10] + [1] * 1023
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16])
+def test_strided_tensors_of_storage_types(k, dtype):
+    x = torch.rand(6, 10, 4, device="cuda").mul(3).floor().to(dtype).permute(2, 0, 1)[:, ::2]
+    out = torch.empty(x.shape, device="cuda", dtype=dtype)
+    k.copy(x, out)
+    assert torch.equal(out.float(), x.float())
+
+
+def test_launches_follow_the_current_stream(k):
+    y = torch.zeros(1024, device="cuda")
+    for _ in range(3):
+        x = torch.zeros(1024, device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            x.fill_(1)
+            k.saxpy(1.0, x, y)
+        torch.cuda.synchronize()
+    assert (y == 3).all()
+
+
+def test_our_own_tensors_are_ordered_between_streams(k):
+    gpu, streams = cubec.device("cuda"), [torch.cuda.Stream() for _ in range(2)]
+    y = gpu.zeros(1024, "f32")
+    for _ in range(3):
+        x = gpu.zeros(1024, "f32")
+        k.slowly.using(stream=streams[0])(LONG, x)
+        k.saxpy.using(stream=streams[1])(1.0, x, y)
+    assert (y.numpy() == 3).all()
+
+
+def test_any_thread_can_launch(k):
+    def work(a):
+        x, y = pairs[a]
+        for _ in range(500):
+            k.saxpy(float(a), x, y)
+
+    pairs = [(ones(), ones()) for _ in range(8)]
+    k.saxpy(0.0, *pairs[0])
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    torch.cuda.synchronize()
+    assert [set(y.tolist()) for _, y in pairs] == [{1 + 500 * a} for a in range(8)]
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_graph_captures_launches_even_the_first(warm):
+    k, x, y = cubec.compile(SOURCE), ones(), ones()
+    own = cubec.device("cuda").tensor(np.ones(1024, "f4"))
+    if warm:
+        k.saxpy(0.0, x, y)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        k.saxpy(2.0, x, y)
+        k.saxpy(3.0, own, y)
+        with pytest.raises(cubec.LaunchError, match="graph"):
+            k.saxpy(1.0, np.ones(1024, "f4"), y)
+    assert (y == 1).all()
+    graph.replay()
+    graph.replay()
+    assert (y == 11).all()
+    assert (own.numpy() == 1).all()
+
+
+def test_autograd_notices_a_saved_tensor_that_a_kernel_changed(k):
+    for _ in range(3):
+        weights, saved = ones().requires_grad_(), ones()
+        loss = (weights * saved).sum()
+        k.saxpy(1.0, ones(), saved)
+        with pytest.raises(RuntimeError, match="modified"):
+            loss.backward()
+
+
+def test_inference_tensors_and_parameters(k):
+    with torch.inference_mode():
+        x, y = torch.nn.Parameter(ones()), ones()
+        for _ in range(3):
+            k.saxpy(1.0, x, y)
+        assert (y == 4).all()
+
+
+def test_cupy_arrays_with_negative_strides_and_streams(k):
+    cupy = pytest.importorskip("cupy")
+    x, out = cupy.arange(24, dtype="f4").reshape(4, 6), cupy.zeros((4, 3), "f4")
+    k.copy(x[::-1, ::-2], out[::-1])
+    assert out.tolist() == x[:, ::-2].tolist()
+    with pytest.raises(cubec.LaunchError, match="`x`"):
+        k.saxpy(1.0, x[0, ::-1], x[1])
+    with cupy.cuda.Stream(non_blocking=True):
+        slow = cupy.zeros(64, "f4")
+        k.slowly(LONG, slow)
+        assert float(slow.sum()) == 64
+
+
+def test_jax_arrays_are_read_in_place_and_never_written(k, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax.numpy")
+    x, y = jax.arange(1024, dtype="float32"), ones()
+    k.saxpy(1.0, x, y)
+    assert y.tolist() == list(range(1, 1025))
+    with pytest.raises(cubec.LaunchError, match="read-only"):
+        k.saxpy(1.0, y, x)
+
+
+def test_our_tensors_go_to_torch_through_dlpack(k):
+    ours = cubec.device("cuda").tensor(torch.arange(24).reshape(4, 6).bfloat16())
+    theirs = torch.from_dlpack(ours[1:, ::2].T)
+    theirs += 100
+    assert ours.numpy()[1].tolist() == [106, 7, 108, 9, 110, 11]
+    del ours
+    gc.collect()
+    cubec.device("cuda").zeros((4, 6), "bf16")
+    assert theirs.dtype == torch.bfloat16 and theirs[0].tolist() == [106, 112, 118]
+
+
+def test_a_buffer_past_two_to_the_32_elements(k):
+    x = torch.zeros(2**32 + 4096, dtype=torch.uint8, device="cuda")
+    k.number(x)
+    k.saxpy(1, x, x)
+    for start in 0, 2**31 - 100, 2**32 - 100, len(x) - 200:
+        assert x[start : start + 200].tolist() == [at % 251 * 2 % 256 for at in range(start, start + 200)]
+    out = torch.zeros(3, dtype=torch.uint8, device="cuda")
+    k.copy(x[1 :: 2**31], out)
+    assert out.tolist() == [at % 251 * 2 % 256 for at in range(1, len(x), 2**31)]
+
+
+def test_shared_memory_past_48_kilobytes(k):
+    x = torch.arange(40000.0, device="cuda")
+    k.reverse(x)
+    assert torch.equal(x, torch.arange(40000.0, device="cuda").flip(0))
+
+
+def test_running_out_of_memory_raises_and_the_next_launch_works(k):
+    gpu = cubec.device("cuda")
+    with pytest.raises(cubec.DeviceError, match="out of device memory"):
+        gpu.empty(torch.cuda.mem_get_info()[1] - 2**20, "u8")
+    y = ones()
+    k.saxpy(1.0, ones(), y)
+    assert (y == 2).all()

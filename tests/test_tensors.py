@@ -1,0 +1,81 @@
+"""Devices, their tensors, and the pool behind them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import cubec
+
+CUTS = [np.s_[1], np.s_[1:, ::2], np.s_[..., -1], np.s_[:, None, 2:99], np.s_[5:], np.s_[2, 3, 4], np.s_[()]]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", ml_dtypes.bfloat16])
+def test_slices_and_transposes_match_numpy(device, dtype):
+    host = np.arange(105).reshape(3, 5, 7).astype(dtype)
+    tensor = cubec.device(device).tensor(host)
+    for cut in CUTS:
+        for ours, theirs in (tensor[cut], host[cut]), (tensor[cut].T, host[cut].T):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            assert_array_equal(ours.numpy(), theirs)
+    assert tensor.T.strides == (1, 7, 35)
+    assert_array_equal(tensor.reshape(-1, 7).numpy(), host.reshape(-1, 7))
+
+
+@pytest.mark.parametrize("cut", [np.s_[::-1], np.s_[3], np.s_[0, 0], [0, 1], 1.5, True])
+def test_indices_that_a_tensor_refuses(cut):
+    with pytest.raises(IndexError):
+        cubec.device("interp").zeros(3)[cut]
+
+
+def test_memory_is_reused_and_zeros_are_zero_even_so(device):
+    gpu = cubec.device(device)
+    gpu.release_memory()
+    first = gpu.tensor(np.full(1001, 7, "u1"))
+    block = first.block
+    del first
+    second = gpu.zeros(1001, "u8")
+    assert second.block is block and not second.numpy().any()
+
+
+def test_a_slice_keeps_its_memory_alive(device):
+    gpu = cubec.device(device)
+    part = gpu.tensor(np.arange(8, dtype="f4"))[2:4]
+    gpu.zeros(8)
+    assert part.numpy().tolist() == [2, 3]
+
+
+def test_dtypes_by_any_name(device):
+    gpu = cubec.device(device)
+    names = ["bf16", "i8", "f4", np.float16, "uint32", bool]
+    assert [gpu.empty((), name).dtype for name in names] == [ml_dtypes.bfloat16, "i1", "f4", "f2", "u4", "?"]
+    for shape, dtype in (-1, "f32"), (2.5, "f32"), (2, "complex64"), (2, None):
+        with pytest.raises(cubec.LaunchError):
+            gpu.empty(shape, dtype)
+
+
+def test_running_out_of_memory_raises_and_the_device_still_works(device):
+    gpu = cubec.device(device)
+    with pytest.raises(cubec.DeviceError, match="out of device memory"):
+        gpu.zeros(2**50, "u8")
+    assert gpu.tensor(np.ones(2, "f4")).numpy().sum() == 2
+
+
+@pytest.mark.parametrize(
+    "name, words", [("cdua", "did you mean `cuda`"), ("wgsl", "`wgpu`"), ("opencl:99", "opencl"), (3, "3")]
+)
+def test_a_device_that_is_absent_says_what_to_do(name, words):
+    with pytest.raises(cubec.DeviceError, match=words):
+        cubec.device(name)
+
+
+def test_which_device_runs_a_launch(monkeypatch):
+    source = "#[launch(cubes = 1, cube_dim = 1)] kernel fn main(out: &mut Array<u32>) { out[0] = PLANE_DIM as u32; }"
+    two, four, eight = (cubec.device("interp", plane_dim=width) for width in (2, 4, 8))
+    monkeypatch.setenv("CUBEC_DEVICE", "interp")
+    host, resident, seen = np.zeros(1, "u4"), two.zeros(1, "u32"), []
+    for kernel in cubec.compile(source).main, (own := cubec.compile(source, device=eight).main), own.using(device=four):
+        kernel(host)
+        seen.append(host[0])
+    own.using(device=four)(resident)
+    assert [*seen, resident.numpy()[0]] == [32, 8, 4, 2]
