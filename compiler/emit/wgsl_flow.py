@@ -1,0 +1,42 @@
+"""What the WGSL printer must know about a kernel's control flow."""
+
+from collections.abc import Iterator
+
+from cubec.compiler.ir import nodes as ir
+
+
+def storage_barriers(body: ir.Block) -> set[ir.Statement]:
+    """The collectives that can run between two accesses to one writable buffer, and so must order buffer memory."""
+    first: dict[ir.Memory, int] = {}
+    last: dict[ir.Memory, int] = {}
+    collectives: dict[ir.Statement, int] = {}
+    for time, statements in enumerate(_moments(body)):
+        for statement in statements:
+            if isinstance(statement, ir.Collective):
+                collectives[statement] = time
+            elif isinstance(statement, ir.Access) and statement.memory.space == "buffer" and statement.memory.writable:
+                first.setdefault(statement.memory, time)
+                last[statement.memory] = time
+    return {each for each, time in collectives.items() if any(first[one] <= time <= last[one] for one in first)}
+
+
+def _moments(block: ir.Block) -> Iterator[Iterator[ir.Statement]]:
+    """The statements in order. Those of one loop come together, since each can run both before and after another."""
+    for statement in block:
+        if isinstance(statement, ir.If):
+            yield from _moments(statement.then + statement.otherwise)
+        else:
+            yield ir.walk([statement])
+
+
+def has_endless_loop(body: ir.Block) -> bool:
+    return any(isinstance(each, ir.Loop) and not _breaks(each.body) for each in ir.walk(body))
+
+
+def _breaks(block: ir.Block) -> bool:
+    return any(
+        _breaks(each.then + each.otherwise)
+        if isinstance(each, ir.If)
+        else isinstance(each, ir.Jump) and each.keyword != "continue"
+        for each in block
+    )

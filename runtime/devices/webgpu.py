@@ -1,0 +1,215 @@
+"""WebGPU, through wgpu: on Vulkan, Metal or Direct3D 12."""
+
+from __future__ import annotations
+
+import re
+import struct
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends import wgpu_native
+from wgpu.backends.wgpu_native import extras
+
+from cubec.compiler import abi
+from cubec.compiler.errors import DeviceError
+from cubec.compiler.pipeline import Generated
+from cubec.compiler.targets import Target, default_target
+from cubec.runtime.devices import Adapter
+from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
+from cubec.runtime.devices.webgpu_queue import Pipeline, Queue
+from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
+
+_WANTED_FEATURES = {"subgroup", "subgroups", "subgroup-barrier", "shader-int64"}
+_KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+# WebGPU does not tell how much memory there is. The pool keeps an eighth of this.
+_ASSUMED_MEMORY = 8 << 30
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_FMA_PROBE = """
+    @group(0) @binding(0) var<storage, read_write> x: array<f32>;
+    @compute @workgroup_size(1) fn probe() { x[0] = fma(x[0], x[1], x[2]); }
+"""
+
+
+@contextmanager
+def _driver(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in reason.lower():
+            raise OutOfMemoryError(f"out of device memory while {action}: {reason}") from None
+        raise DeviceError(f"wgpu failed while {action}: {reason}") from None
+
+
+def why_unfit(info: Mapping[str, Any]) -> str | None:
+    """Why an adapter could give wrong results."""
+    if info["backend_type"].startswith("OpenGL"):
+        return f"{info['device']} is reached through OpenGL"
+    mesa = re.search(r"Mesa (\d+)", info["description"])
+    if "llvmpipe" in info["device"] and mesa and int(mesa[1]) < 23:
+        return f"the lavapipe of Mesa {mesa[1]} stops loops after 65,535 rounds"
+    return None
+
+
+def adapters() -> list[Adapter]:
+    # Starting OpenGL is slow and writes to stderr. This fails if the program has used wgpu already.
+    with suppress(RuntimeError):
+        extras.set_instance_extras(backends=["Primary"])
+    with _driver("listing adapters"):
+        listed = wgpu.gpu.enumerate_adapters_sync()
+    fit = [each for each in listed if not why_unfit(each.info)]
+    if listed and not fit:
+        raise DeviceError("; ".join(str(why_unfit(each.info)) for each in listed))
+    order = {kind: at for at, kind in enumerate(_KINDS)}
+    fit.sort(key=lambda each: order.get(each.info["adapter_type"], order["Unknown"]))
+    return [
+        Adapter(f"{each.info['device']} on {each.info['backend_type']}", each.info["adapter_type"] != "CPU", each)
+        for each in fit
+    ]
+
+
+def open_device(index: int, adapter: Adapter) -> WebGpuDevice:
+    with _driver("opening the device"):
+        return WebGpuDevice(index, adapter)
+
+
+def _plane_dims(adapter: Any) -> tuple[int, int]:
+    """The narrowest and the widest subgroup. The Python package does not pass on what the library reports."""
+    info = wgpu_native.ffi.new("WGPUAdapterInfo *")
+    wgpu_native.lib.wgpuAdapterGetInfo(adapter._internal, info)
+    narrowest, widest = info.subgroupMinSize, info.subgroupMaxSize
+    wgpu_native.lib.wgpuAdapterInfoFreeMembers(info[0])
+    return (narrowest, widest) if 1 <= narrowest <= widest <= 128 else (4, 128)
+
+
+def _target(adapter: Any) -> Target:
+    limits, has_planes = adapter.limits, bool({"subgroup", "subgroups"} & set(adapter.features))
+    narrowest, widest = _plane_dims(adapter) if has_planes else (1, 1)
+    cubes = limits["max-compute-workgroups-per-dimension"]
+    return replace(
+        default_target("wgsl"),
+        features=frozenset(["planes"] * has_planes + ["i64"] * ("shader-int64" in adapter.features)),
+        min_plane_dim=narrowest,
+        max_plane_dim=widest,
+        max_cube_dim=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 1024),
+        max_cubes=(cubes, cubes, cubes),
+        shared_bytes=limits["max-compute-workgroup-storage-size"],
+        max_buffers=min(limits["max-storage-buffers-per-shader-stage"], limits["max-bindings-per-bind-group"] - 1, 256),
+    )
+
+
+class WebGpuDevice(CompilingDevice):
+    def __init__(self, index: int, adapter: Adapter) -> None:
+        limits = adapter.handle.limits
+        # A buffer is always bound whole.
+        largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"]) // 256 * 256
+        super().__init__("wgpu", index, adapter.description, _target(adapter.handle), _ASSUMED_MEMORY, largest)
+        features = sorted(_WANTED_FEATURES & set(adapter.handle.features))
+        self.handle = adapter.handle.request_device_sync(required_features=features)
+        self.queue = Queue(self.handle)
+        self.lock = threading.RLock()
+        self.has_garbage = False
+        self.failure: str | None = None
+
+    @contextmanager
+    def _queued(self, action: str) -> Iterator[Queue]:
+        with self.lock:
+            if self.failure:
+                raise DeviceError(f"{self.name} lost work to an earlier failure, and cannot go on: {self.failure}")
+            try:
+                with _driver(action):
+                    yield self.queue
+            except DeviceError as error:
+                # The launches of the failed batch may not have run, so no buffer can be trusted.
+                self.failure = str(error)
+                raise
+
+    def create(self, size: int) -> Any:
+        if self.has_garbage:
+            self.finish()
+        with self.lock, _driver(f"allocating {size:,} bytes"):
+            return self.handle.create_buffer(size=size, usage=_STORAGE)
+
+    def destroy(self, block: Block) -> None:
+        # wgpu frees a buffer once nothing refers to it and the commands that use it are known to have run.
+        block.handle, self.has_garbage = None, True
+
+    def release_memory(self) -> None:
+        super().release_memory()
+        self.sync()
+
+    def clear(self, block: Block, stream: int | None) -> None:
+        with self._queued("clearing a buffer") as queue:
+            queue.clear(block.handle)
+
+    def copy_in(self, block: Block, contents: Bytes, stream: int | None) -> None:
+        with self._queued("copying to the device") as queue:
+            queue.write(block.handle, contents)
+
+    def copy_out(self, allocation: Allocation | None, address: int, contents: Bytes, stream: int | None) -> None:
+        assert allocation
+        with self.lock, _driver("allocating room for a copy"):
+            self.queue.reserve_staging(contents.size)
+        with self._queued("copying from the device") as queue:
+            queue.read(allocation.block.handle, address, contents)
+
+    def finish(self) -> None:
+        with self._queued("waiting for the device") as queue:
+            self.has_garbage = False
+            queue.wait()
+
+    def shader(self, source: str) -> Any:
+        """Compiles WGSL as browsers take it. wgpu has subgroups without being asked, and a barrier for them."""
+        source = re.sub(r"(?m)^(enable subgroups|diagnostic\(off, subgroup_uniformity\));$", "", source)
+        if "subgroup-barrier" in self.handle.features:
+            source = re.sub(r"(?m)^fn sync_plane\(\).*", "fn sync_plane() { subgroupBarrier(); }", source)
+        with self.lock, _driver("compiling a generated kernel"):
+            return self.handle.create_shader_module(code=source)
+
+    def pipeline(
+        self, source: str, entry: str, writable: list[bool], parameter_bytes: int, **constants: bool
+    ) -> Pipeline:
+        kinds: list[dict[str, Any]] = [{"type": "storage" if each else "read-only-storage"} for each in writable]
+        kinds += [{"type": "uniform", "has_dynamic_offset": True}] * bool(parameter_bytes)
+        entries = [
+            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
+            for number, kind in enumerate(kinds)
+        ]
+        stage = {"module": self.shader(source), "entry_point": entry, "constants": constants}
+        with self.lock, _driver("building a generated kernel"):
+            layout = self.handle.create_bind_group_layout(entries=entries)
+            whole = self.handle.create_pipeline_layout(bind_group_layouts=[layout])
+            handle = self.handle.create_compute_pipeline(layout=whole, compute=stage)
+        return Pipeline(handle, layout, -(-parameter_bytes // 16) * 16)
+
+    @cached_property
+    def fma_is_fused(self) -> bool:
+        """Whether the driver's `fma` keeps the part of a product that rounding it would lose."""
+        small = 2.0**-13
+        values = self.tensor(np.array([1 + small, 1 - small, -1], np.float32))
+        probe = self.pipeline(_FMA_PROBE, "probe", [True], 0)
+        with self._queued("trying the driver's fma") as queue:
+            queue.dispatch(probe, [values.block.handle], b"", (1, 1, 1))
+        return bool(values.numpy()[0] == -small * small)
+
+    def load(self, generated: Generated) -> Pipeline:
+        source, description = generated.source, generated.description
+        constants = {"fma_is_fused": self.fma_is_fused} if "\noverride fma_is_fused" in source else {}
+        writable = [binding.writable for binding in description.bindings]
+        return self.pipeline(
+            source, description.entry, writable, struct.calcsize(description.block_format), **constants
+        )
+
+    def dispatch(
+        self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
+    ) -> None:
+        buffers = [region.allocation.block.handle for region in bindings if region.allocation]
+        parameters = struct.pack(description.block_format, *fields)
+        with self._queued("launching a kernel") as queue:
+            queue.dispatch(loaded, buffers, parameters, launch.geometry.grid)

@@ -1,0 +1,145 @@
+"""Batches a WebGPU device's commands, since a submission costs ten times what a dispatch does.
+
+Nothing here is thread-safe: the device holds a lock around every call.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+
+from cubec.runtime.devices.base import Bytes
+
+_COMMANDS_PER_BATCH = 256
+_PARAMETER_BYTES = 1 << 18
+# Waiting now and then keeps the driver's queue, and so the host's memory, from growing without end.
+_BATCHES_IN_FLIGHT = 8
+# Copies pass through a staging buffer, in pieces of at most this size.
+_STAGING_BYTES = 32 << 20
+
+
+class Pipeline(NamedTuple):
+    handle: Any
+    layout: Any
+    # Zero if the kernel has no parameter block.
+    parameter_bytes: int
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+class Queue:
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.alignment = device.limits["min-uniform-buffer-offset-alignment"]
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.COPY_SRC
+        # The parameter blocks of a whole batch. Each dispatch binds its own by an offset.
+        self.parameter_buffer = device.create_buffer(size=_PARAMETER_BYTES, usage=usage)
+        self.staging: Any = None
+        self.reserve_staging(1 << 16)
+        self.batches_in_flight = self.bytes_in_flight = 0
+        self._start_batch()
+
+    def _start_batch(self) -> None:
+        self.encoder: Any = None
+        self.compute_pass: Any = None
+        self.pipeline: Pipeline | None = None
+        self.commands = 0
+        self.parameters = bytearray()
+        self.groups: dict[tuple[Any, ...], Any] = {}
+        self.touched: set[Any] = set()
+
+    def _outside_pass(self) -> Any:
+        if self.compute_pass:
+            self.compute_pass.end()
+            self.compute_pass = self.pipeline = None
+        self.encoder = self.encoder or self.device.create_command_encoder()
+        return self.encoder
+
+    def _count_command(self) -> None:
+        self.commands += 1
+        if self.commands >= _COMMANDS_PER_BATCH:
+            self.submit()
+
+    def submit(self) -> None:
+        commands = self._outside_pass().finish()
+        if self.parameters:
+            self.device.queue.write_buffer(self.parameter_buffer, 0, self.parameters)
+        self.device.queue.submit([commands])
+        self._start_batch()
+        self.batches_in_flight += 1
+        if self.batches_in_flight > _BATCHES_IN_FLIGHT:
+            self.wait()
+
+    def wait(self) -> None:
+        """Runs everything so far. Unlike the queue's own signal, a mapping fails if the device has been lost."""
+        self.read(self.parameter_buffer, 0, np.empty(0, np.uint8))
+
+    def dispatch(self, pipeline: Pipeline, buffers: list[Any], parameters: bytes, grid: tuple[int, int, int]) -> None:
+        if len(self.parameters) + pipeline.parameter_bytes > _PARAMETER_BYTES:
+            self.submit()
+        key = pipeline.layout, *buffers
+        if key not in self.groups:
+            resources = [{"buffer": buffer, "offset": 0, "size": buffer.size} for buffer in buffers]
+            if parameters:
+                resources.append({"buffer": self.parameter_buffer, "offset": 0, "size": pipeline.parameter_bytes})
+            entries = [{"binding": number, "resource": each} for number, each in enumerate(resources)]
+            self.groups[key] = self.device.create_bind_group(layout=pipeline.layout, entries=entries)
+            self.touched.update(buffers)
+        self.compute_pass = self.compute_pass or self._outside_pass().begin_compute_pass()
+        if self.pipeline is not pipeline:
+            self.compute_pass.set_pipeline(pipeline.handle)
+            self.pipeline = pipeline
+        self.compute_pass.set_bind_group(0, self.groups[key], [len(self.parameters)] if parameters else [])
+        self.parameters += parameters.ljust(_rounded_up(len(parameters), self.alignment), b"\0")
+        self.compute_pass.dispatch_workgroups(*grid)
+        self._count_command()
+
+    def clear(self, buffer: Any) -> None:
+        self._outside_pass().clear_buffer(buffer)
+        self.touched.add(buffer)
+        self._count_command()
+
+    def write(self, buffer: Any, contents: Bytes) -> None:
+        """To the buffer's start. Up to three more bytes are zeroed, as WebGPU copies whole words."""
+        # A write takes effect before the batch that is being recorded.
+        if buffer in self.touched:
+            self.submit()
+        for start in range(0, contents.size, _STAGING_BYTES):
+            piece = contents[start : start + _STAGING_BYTES]
+            if piece.size % 4:
+                piece = np.concatenate([piece, np.zeros(-piece.size % 4, np.uint8)])
+            self.device.queue.write_buffer(buffer, start, piece)
+            self.bytes_in_flight += piece.size
+            if self.bytes_in_flight >= 2 * _STAGING_BYTES:
+                self.wait()
+        self._count_command()
+
+    def reserve_staging(self, size: int) -> None:
+        """Call this before reading so many bytes."""
+        size = min(1 << (size + 8).bit_length(), _STAGING_BYTES)
+        if self.staging is None or self.staging.size < size:
+            usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+            self.staging = self.device.create_buffer(size=size, usage=usage)
+
+    def read(self, buffer: Any, address: int, contents: Bytes) -> None:
+        done = 0
+        while True:
+            skipped = (address + done) % 4
+            count = min(contents.size - done, self.staging.size - skipped)
+            size = max(_rounded_up(skipped + count, 4), 4)
+            self._outside_pass().copy_buffer_to_buffer(buffer, address + done - skipped, self.staging, 0, size)
+            self.batches_in_flight = self.bytes_in_flight = 0
+            self.submit()
+            self.staging.map_sync("READ_NOSYNC", 0, size)
+            try:
+                mapped = self.staging.read_mapped(0, size, copy=False)
+                contents[done : done + count] = np.frombuffer(mapped, np.uint8, count, skipped)
+            finally:
+                self.staging.unmap()
+            done += count
+            if done == contents.size:
+                return
