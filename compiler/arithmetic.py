@@ -186,7 +186,7 @@ def scalar(name: str, result: Scalar, source: Scalar, values: Sequence[Any]) -> 
     if name in _TESTS:
         return _TESTS[name](*values)
     if name == "cast":
-        return cast(result, values[0])
+        return values[0] if result is source else cast(result, values[0])
     if name == "select":
         return values[1] if values[0] else values[2]
     if name == "bitcast":

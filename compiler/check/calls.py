@@ -39,6 +39,10 @@ def call(body: Body, written: tree.Call, hint: Type | None) -> typed.Expression:
             entity = None
     if isinstance(entity, impls.Bound):
         return call_function(body, entity, written.arguments, hint, span)
+    if isinstance(entity, paths.TraitMethod):
+        return methods.call_through_trait(body, entity, written.arguments, hint, span)
+    if isinstance(entity, paths.Builtin) and entity.owner and entity.segment.name in methods.MATH:
+        return methods.call_through_type(body, entity.owner, entity.segment, written.arguments, span)
     if isinstance(entity, paths.Builtin) and entity.segment.name not in paths.BUILTIN_VALUES:
         return builtins.call(body, entity, written.arguments, hint, span)
     if isinstance(entity, paths.VariantOf | types.Struct):
@@ -88,6 +92,10 @@ def infer_arguments(
         values[position] = expressions.coerce(argument, pattern, bindings)
         learn(position, values[position])
     if names:
+        for name in hinted:
+            # The result's context types a variable that is still open, as in `let y: Option<u8> = Some(x);`.
+            if name in bindings:
+                unify(bindings[name], hinted[name])
         bindings.update({name: settled(value) for name, value in bindings.items()})
         impls.check_bounds(body.checker, definition, bindings, span)
         bindings.update({name: settled(value) for name, value in hinted.items() if name not in bindings})
@@ -140,6 +148,10 @@ def call_function(
     )
     for parameter in omitted:
         bindings[parameter.name] = default_value(checker, scope(), parameter)
+    if omitted:
+        # A size that is a default could not be compared before.
+        wanted = [declared.stored_type(checker, scope(), parameter.type) for parameter in item.parameters]
+        values = list(map(expressions.coerce, values, wanted))
     values = [value for value, parameter in zip(values, item.parameters, strict=False) if not parameter.comptime]
     given = tuple(statements.storable(current(value.type, settle=True), value.span) for value in values)
     function = specialise(checker, definition, bindings, given, span)
@@ -174,6 +186,7 @@ def specialise(
         raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", span)
     checker.calls += 1
     try:
+        scope.promises = impls.promises(checker, scope, definition, given)
         checker.memo[key] = function = _declare(checker, scope, item, given)
         in_two_passes(checker, scope, lambda body: _check_body(body, item, function))
     except LocatedError as error:

@@ -42,12 +42,21 @@ def evaluate(checker: Checker, expression: typed.Expression) -> Known:
     type_ = current(expression.type)
     if type_.holds_reference:
         raise NotConstantError("a constant cannot hold a reference", expression.span)
+    # A constant is keyed by its text, which takes time to write.
+    _Evaluator(checker).spend(type_.value_count // 4, expression.span)
     if isinstance(expression, typed.Constant):
         return Known(type_, expression.value)
     try:
         return Known(type_, _Evaluator(checker).value(expression))
     except _Left as left:
         raise NotConstantError("a constant cannot jump out of its expression", left.span) from None
+
+
+def attempt(checker: Checker, expression: typed.Expression) -> Known | None:
+    try:
+        return evaluate(checker, expression)
+    except NotConstantError:
+        return None
 
 
 class _Left(Exception):

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cubec.compiler import limits, typed, types
-from cubec.compiler.check.inference import Pending, current
-from cubec.compiler.check.modules import Module, Program
+from cubec.compiler.check.inference import Bindings, Pending, current
+from cubec.compiler.check.modules import Definition, Module, Program
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
@@ -62,14 +62,23 @@ class Checker:
             raise CompileError(message, span, "use a plain `for` for the outer loops")
 
 
+class Promise(NamedTuple):
+    """A bound of the function in hand, such as `T: Shape`, with the generics filled in."""
+
+    subject: Type
+    trait: Definition
+    arguments: Bindings
+
+
 @dataclass(eq=False)
 class Scope:
     module: Module
     names: dict[str, Meaning] = field(default_factory=dict)
     parent: Scope | None = None
+    promises: tuple[Promise, ...] = ()
 
     def child(self) -> Scope:
-        return Scope(self.module, {}, self)
+        return Scope(self.module, {}, self, self.promises)
 
     def find(self, name: str, skip_variables: bool = False) -> Meaning | None:
         scope: Scope | None = self
@@ -81,7 +90,12 @@ class Scope:
         return None
 
     def visible(self) -> list[str]:
-        return [*self.names, *(self.parent.visible() if self.parent else ())]
+        scope: Scope | None = self
+        names: list[str] = []
+        while scope:
+            names += scope.names
+            scope = scope.parent
+        return names
 
 
 @dataclass(eq=False)

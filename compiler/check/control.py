@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import calls, comptime, expressions, matching, operators, places, statements
+from cubec.compiler.check import calls, comptime, expressions, iteration, matching, operators, places, statements
 from cubec.compiler.check.context import Body, Exit, LoopExits
 from cubec.compiler.check.inference import Pending, current
 from cubec.compiler.errors import CompileError, Span, did_you_mean
 from cubec.compiler.syntax import tree
-from cubec.compiler.types import BOOL, NEVER, UNIT, Known, Type
+from cubec.compiler.types import BOOL, NEVER, UNIT, Type
 
 # A longer `else if` chain is laid out flat, since targets limit nesting.
 _NESTED_CHAIN = 4
@@ -139,7 +139,7 @@ def for_loop(body: Body, written: tree.For, hint: Type | None) -> typed.Expressi
     end, span = _new_exit(body, "break"), written.span
     counting = _counting(body, written.values)
     if written.unrolled:
-        rounds = _unrolled(body, written, counting, end)
+        rounds = _unrolled(body, written, counting, end) if counting else _unrolled_items(body, written, end)
     else:
         rounds, counting, item = _prepared(body, written.values, counting)
         counter = typed.Variable(_counter_name(written.pattern), current(counting.start.type), False, span)
@@ -160,16 +160,12 @@ def _counting(body: Body, written: tree.Expression) -> _Counting | None:
     while isinstance(written, tree.Call) and isinstance(written.callee, tree.Member):
         name = written.callee.segment.name
         if name not in ("rev", "step_by") or name in adapters:
-            if isinstance(written.callee.base, tree.Range) or adapters:
-                raise CompileError("a range takes `.step_by(s)` and `.rev()`, once each", written.callee.segment.span)
             return None
         calls.require_count(name, written.arguments, int(name == "step_by"), written.span)
         adapters.insert(0, name)
         bounds += written.arguments
         written = written.callee.base
     if not isinstance(written, tree.Range):
-        if adapters:
-            raise CompileError(f"`.{adapters[0]}` needs a range before it", written.span)
         return None
     if not (written.start and written.end):
         raise CompileError("a range in `for` needs both ends", written.span)
@@ -201,19 +197,9 @@ def _prepared(
     """What to evaluate first, a range that counts up, and how its counter gives the loop's item."""
     span = written.span
     if counting is None:
-        container = places.dereferenced(expressions.check(body, written))
-        if not isinstance(container.type, types.Array | types.Buffer):
-            raise CompileError(f"cannot loop over `{container.type}`", span, "use a range, such as `0..n`")
-        let, held = places.hold(
-            places.borrow(container, False, span) if not container.type.is_value else container, "items"
-        )
-        items = places.dereferenced(held)
-        length: typed.Expression = typed.Extent(body.usize, span, items, "length")
-        if isinstance(container.type, types.Array):
-            length = typed.Constant(body.usize, span, container.type.length)
+        items = iteration.items_of(body, written)
         zero, one = (typed.Constant(body.usize, span, number) for number in (0, 1))
-        counting = _Counting(zero, length, one, False, [])
-        return [let], counting, lambda at: expressions.as_value(places.element(body, items, [at], span))
+        return items.lets, _Counting(zero, items.length, one, False, []), items.at
     if "rev" not in counting.adapters:
         return [], counting, lambda counter: counter
     lets, (start, end, step) = zip(*map(places.hold, counting[:3], ("start", "end", "step")), strict=True)
@@ -232,28 +218,48 @@ def _prepared(
     return [*lets, let], forward, lambda counter: apply("sub", last, apply("sub", counter, start))
 
 
-def _unrolled(body: Body, written: tree.For, counting: _Counting | None, end: Exit) -> list[typed.Expression]:
-    checker = body.checker
+def _constant_bound(body: Body, bound: typed.Expression) -> int:
     try:
-        if counting is None:
-            whole = comptime.evaluate(checker, expressions.value(body, written.values))
-            if not isinstance(whole.type, types.Array):
-                raise CompileError(f"cannot loop over `{whole.type}`", written.values.span)
-            type_, values = whole.type.element, whole.value
-        else:
-            start, stop, step = (comptime.evaluate(checker, bound).value for bound in counting[:3])
-            if step < 1:
-                raise CompileError("a step must be at least 1", counting.step.span)
-            type_, values = counting.start.type, range(start, stop + counting.inclusive)
-            for adapter in counting.adapters:
-                values = values[:: -1 if adapter == "rev" else step]
+        return int(comptime.evaluate(body.checker, bound).value)
     except comptime.NotConstantError as error:
         error.help = "an unrolled loop needs constant bounds: count from 0, and add the start inside"
         raise
-    checker.count(len(values[: 2**31]), written.span)
-    rounds = []
-    for value in values:
-        with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False), branches=False):
-            matching.bind_constant(body, written.pattern, Known(type_, value))
-            rounds.append(_round(body, written.body, []))
-    return rounds
+
+
+def _unrolled(body: Body, written: tree.For, counting: _Counting, end: Exit) -> list[typed.Expression]:
+    start, stop, step = (_constant_bound(body, bound) for bound in counting[:3])
+    if step < 1:
+        raise CompileError("a step must be at least 1", counting.step.span)
+    values = range(start, stop + counting.inclusive)
+    for adapter in counting.adapters:
+        values = values[:: -1 if adapter == "rev" else step]
+    body.checker.count(len(values[: 2**31]), written.span)
+    constants = (typed.Constant(counting.start.type, written.span, value) for value in values)
+    return [_unrolled_round(body, written, constant, end) for constant in constants]
+
+
+def _unrolled_items(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:
+    items = iteration.items_of(body, written.values)
+    count = _constant_bound(body, items.length)
+    body.checker.count(count, written.span)
+    positions = (typed.Constant(body.usize, written.span, position) for position in range(count))
+    return items.lets + [_unrolled_round(body, written, items.at(position), end) for position in positions]
+
+
+def _unrolled_round(body: Body, written: tree.For, item: typed.Expression, end: Exit) -> typed.Expression:
+    with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False), branches=False):
+        return _round(body, written.body, _bind_known_parts(body, written.pattern, item))
+
+
+def _bind_known_parts(body: Body, pattern: tree.Pattern, item: typed.Expression) -> list[typed.Expression]:
+    """Binds as constants what is known, such as the position from `enumerate`, and the rest as variables."""
+    if known := comptime.attempt(body.checker, item):
+        matching.bind_constant(body, pattern, known)
+        return []
+    if isinstance(item, typed.Aggregate) and isinstance(pattern, tree.SequencePattern) and not pattern.path:
+        is_plain = not any(isinstance(part, tree.Rest) for part in pattern.items)
+        if is_plain and len(pattern.items) == len(item.items):
+            return [
+                let for pair in zip(pattern.items, item.items, strict=True) for let in _bind_known_parts(body, *pair)
+            ]
+    return matching.bind_irrefutable(body, pattern, item)

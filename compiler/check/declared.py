@@ -58,7 +58,16 @@ def _resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
 def array_of(element: Type, length: int, span: Span) -> Type:
     if element.holds_reference or any(isinstance(part, types.Buffer | types.Tensor) for part in element.walk()):
         raise CompileError(f"an array cannot hold `{element}`", span, "a tuple or a struct can hold references")
-    return within_limits(types.Array(element, length), span)
+    array = within_limits(types.Array(element, length), span)
+    if _cells(array) > limits.ARRAY_VALUES:
+        raise CompileError(f"this type holds more than {limits.ARRAY_VALUES:,} values", span)
+    return array
+
+
+def _cells(type_: Type) -> int:
+    """Like `value_count`, but even `()` and an empty array take room at compile time."""
+    repeats = type_.length if isinstance(type_, types.Array) else 1
+    return max(repeats, 1) * max(sum([_cells(part) for part in type_.parts]), 1)
 
 
 def size(checker: Checker, scope: Scope, written: tree.Node) -> int:
@@ -167,9 +176,12 @@ def _instantiate(checker: Checker, definition: Definition, scope: Scope, span: S
         return types.Struct(definition, arguments, *fields(item.fields))
     if isinstance(item, tree.Enum):
         variants, discriminant = [], -1
+        owners: dict[int, str] = {}
         for variant in item.variants:
             written = variant.discriminant
             discriminant = comptime.constant(checker, scope, written, types.I64).value if written else discriminant + 1
+            if owners.setdefault(discriminant, variant.name) != variant.name:
+                raise CompileError(f"`{owners[discriminant]}` has the number {discriminant} too", variant.span)
             variants.append(types.Variant(variant.name, *fields(variant.fields), discriminant))
         return types.Enum(definition, arguments, tuple(variants))
     assert isinstance(item, tree.TypeAlias) and item.type

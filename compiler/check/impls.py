@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cubec.compiler import ops, types
 from cubec.compiler.check import declared, paths
-from cubec.compiler.check.context import Checker, Scope
+from cubec.compiler.check.context import Checker, Meaning, Promise, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.check.modules import Definition, is_abstract
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
@@ -24,8 +24,9 @@ BUILTIN_TRAITS: dict[str, Callable[[Type], bool]] = {
     "Int": _scalars_in("integer"),
     "Numeric": _scalars_in("number"),
     "Scalar": _scalars_in("any"),
-    "Copy": lambda type_: type_.is_value,
-    "Clone": lambda type_: type_.is_value,
+    **dict.fromkeys(("Copy", "Clone", "Sized"), lambda type_: type_.is_value),
+    **dict.fromkeys(("PartialEq", "Eq"), lambda type_: type_.is_value and not type_.holds_reference),
+    "PartialOrd": _scalars_in("number"),
 }
 
 
@@ -76,14 +77,18 @@ def _implementations(checker: Checker, subject: Type, trait: Definition, span: S
             yield Bound(impl, found)
 
 
+def _bound_arguments(checker: Checker, scope: Scope, trait: Definition, bound: tree.Path) -> Bindings:
+    positional = [each for each in bound.segments[-1].arguments if not isinstance(each, tree.AssociatedBinding)]
+    return declared.explicit_arguments(checker, scope, trait, positional, {}, bound.span)
+
+
 def satisfies(checker: Checker, scope: Scope, subject: Type, bound: tree.Path, found: Bindings) -> bool:
     """Whether the type meets the bound. Holes in the bound's arguments are recorded in `found`."""
     trait = paths.resolve_trait(checker, scope, bound)
     if isinstance(trait, str):
         return BUILTIN_TRAITS[trait](subject)
     written = bound.segments[-1].arguments
-    positional = [argument for argument in written if not isinstance(argument, tree.AssociatedBinding)]
-    wanted = declared.explicit_arguments(checker, scope, trait, positional, {}, bound.span)
+    wanted = _bound_arguments(checker, scope, trait, bound)
     for impl, bindings in _implementations(checker, subject, trait, bound.span):
         given, trial = _trait_bindings(checker, impl, bindings, trait), dict(found)
         pairs = [(wanted[name], given[name]) for name in wanted if name in given]
@@ -132,12 +137,73 @@ def _candidates(checker: Checker, subject: Type, name: str | None, span: Span) -
                     yield impl, Bound(member, found)
 
 
-def find_member(checker: Checker, subject: Type, name: tree.Segment) -> Bound | None:
-    candidates = list(_candidates(checker, subject, name.name, name.span))
-    # As in Rust, a type's own member hides a trait's.
-    candidates = [each for each in candidates if _trait_of(checker, each[0]) is None] or candidates
+def promises(checker: Checker, scope: Scope, function: Definition, given: Sequence[Type]) -> tuple[Promise, ...]:
+    """What a function's bounds, its `impl Trait` parameters and its own trait say, supertraits included."""
+    item, owner = function.item, function.owner
+    assert isinstance(item, tree.Function)
+    found: list[Promise] = []
+
+    def add(subject: Meaning, trait: Definition, arguments: Bindings) -> None:
+        assert isinstance(trait.item, tree.Trait)
+        if isinstance(subject, Type) and (promise := Promise(subject, trait, arguments)) not in found:
+            checker.count(1 + len(found), item.span)
+            found.append(promise)
+            for supertrait in trait.item.supertraits:
+                add_bound(declared.item_scope(checker, trait, {"Self": subject} | arguments), subject, supertrait)
+
+    def add_bound(within: Scope, subject: Meaning, bound: tree.Path) -> None:
+        if isinstance(trait := paths.resolve_trait(checker, within, bound), Definition):
+            add(subject, trait, _bound_arguments(checker, within, trait, bound))
+
+    for generic in (*(owner.item.generics if owner else ()), *item.generics):
+        for bound in generic.bounds:
+            add_bound(scope, scope.names[generic.name], bound)
+    if owner and isinstance(owner.item, tree.Trait):
+        own = {generic.name: scope.names[generic.name] for generic in owner.item.generics}
+        add(scope.names["Self"], owner, {name: each for name, each in own.items() if isinstance(each, Type | Known)})
+    for parameter, type_ in zip([each for each in item.parameters if not each.comptime], given, strict=True):
+        written = parameter.type.target if isinstance(parameter.type, tree.ReferenceType) else parameter.type
+        if isinstance(written, tree.OpaqueType):
+            add_bound(scope, type_.target if isinstance(type_, types.Reference) else type_, written.bound)
+    return tuple(found)
+
+
+def _keeps(checker: Checker, impl: Definition, promise: Promise, span: Span) -> bool:
+    if _trait_of(checker, impl) is not promise.trait:
+        return False
+    given = _trait_bindings(checker, impl, _applied(checker, impl, promise.subject, span) or {}, promise.trait)
+    return all(unify(wanted, given[name]) for name, wanted in promise.arguments.items() if name in given)
+
+
+def promised(scope: Scope, subject: Type, name: str) -> list[Promise]:
+    return [each for each in scope.promises if name in each.trait.members and each.subject == subject]
+
+
+def find_member(
+    checker: Checker, scope: Scope, subject: Type, name: tree.Segment, trait: Definition | None = None
+) -> Bound | None:
+    """As in Rust, a bound's trait comes first, then the type's own members, then any other trait's."""
+    everything = list(_candidates(checker, subject, name.name, name.span))
+    own = [each for each in everything if _trait_of(checker, each[0]) is None]
+    others = [each for each in everything if each not in own]
+    if trait:
+        own, others = [], [each for each in others if _trait_of(checker, each[0]) is trait]
+    bounds = promised(scope, subject, name.name)
+    candidates = (
+        [each for each in others if any(_keeps(checker, each[0], bound, name.span) for bound in bounds)]
+        or [each for each in own if each[1].definition.item.public or each[0].module.source is scope.module.source]
+        or others
+    )
+    if own and not candidates:
+        raise CompileError(f"`{name.name}` is private to {own[0][0].module.source.name}", name.span, "declare it `pub`")
     if len(candidates) > 1:
-        error = CompileError(f"more than one impl gives `{subject}` a `{name.name}`", name.span)
+        traits = [_trait_of(checker, impl) for impl, _ in candidates]
+        hint = (
+            f"name the trait, as in `{traits[0].name}::{name.name}(...)`"
+            if traits[0] and len(set(traits)) > 1
+            else None
+        )
+        error = CompileError(f"more than one impl gives `{subject}` a `{name.name}`", name.span, hint)
         error.notes += [("one is here", impl.item.span) for impl, _ in candidates]
         raise error
     if candidates and is_abstract(candidates[0][1].definition.item):
@@ -192,6 +258,10 @@ def _compare_signatures(checker: Checker, member: Definition, wanted: Definition
     if len(ours.parameters) != len(theirs.parameters):
         message = f"in `{wanted.owner.name}`, `{ours.name}` takes {counted(len(theirs.parameters), 'parameter')}"
         raise CompileError(message, ours.span)
+    for one, other in zip(ours.parameters, theirs.parameters, strict=True):
+        if one.comptime != other.comptime:
+            message = f"in `{wanted.owner.name}`, this parameter is {'' if other.comptime else 'not '}`comptime`"
+            raise CompileError(message, one.pattern.span)
     bindings = {"Self": subject} | _trait_bindings(checker, member.owner, {}, wanted.owner)
     scopes = declared.item_scope(checker, member, {}), declared.item_scope(checker, wanted, bindings)
     pairs = [(one.type, other.type) for one, other in zip(ours.parameters, theirs.parameters, strict=True)]

@@ -170,6 +170,8 @@ def _geometry(
         message = f"a cube of {prod(cube_dim)} units is past this {target.name} target's limit of {target.max_cube_dim}"
         raise UnsupportedConstructError(message, span)
     checker.cube_dim = cube_dim
+    # A type such as `[f32; CUBE_DIM]` has had an open size until now.
+    checker.memo = {key: known for key, known in checker.memo.items() if not isinstance(known, Type)}
     if launch is None or wanted.caller_mode:
         return mode, (), cube_dim
     most = {"units": 1, "cubes": 3, "over": 16}[mode]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cubec.compiler import typed, types
+from cubec.compiler import ops, typed, types
 from cubec.compiler.check import (
     aggregates,
     comptime,
@@ -18,7 +19,8 @@ from cubec.compiler.check import (
     statements,
 )
 from cubec.compiler.check.context import Body
-from cubec.compiler.check.inference import current, unify
+from cubec.compiler.check.inference import Pending, current, unify
+from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, NEVER, UNIT, Known, Type
@@ -42,7 +44,8 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     shapes: list[coverage.Shape] = []
     type_: Type | None = None
     last = None
-    for arm in written.arms:
+    arms = [part for arm in written.arms for part in _separated(body, arm, held)]
+    for arm in arms:
         case = _Case()
         shape = _analyse(body, arm.pattern, held, case)
         shapes += [] if arm.guard else [shape]
@@ -52,7 +55,7 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
             value = control.branch(body, arm.body, type_, hint)
         type_ = statements.agreed(type_, value)
         # Coverage makes the last test needless.
-        if arm is written.arms[-1] and not guard:
+        if arm is arms[-1] and not guard:
             last = typed.Block(value.type, arm.body.span, tuple(lets), value)
             break
         taken: typed.Expression = typed.Leave(NEVER, value.span, label, value)
@@ -66,11 +69,26 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     return typed.Block(result, span, tuple(steps), last, label)
 
 
+def _separated(body: Body, arm: tree.Arm, subject: typed.Expression) -> list[tree.Arm]:
+    """Alternatives that bind names, as in `A(x) | B(x)`, become an arm each."""
+    if not isinstance(arm.pattern, tree.Alternatives):
+        return [arm]
+    names = []
+    for option in arm.pattern.options:
+        _analyse(body, option, subject, case := _Case())
+        names.append({name.path.name for name, _ in case.bindings})
+        if names[-1] != names[0]:
+            raise CompileError("each alternative must bind the same names", option.span)
+    return [arm._replace(pattern=option) for option in arm.pattern.options] if names[0] else [arm]
+
+
 def _comptime_match(body: Body, written: tree.Match, subject: Known, hint: Type | None) -> typed.Expression:
-    cases = [_Case() for _ in written.arms]
-    for arm, case in zip(written.arms, cases, strict=True):
-        _analyse(body, arm.pattern, expressions.known(subject, written.subject.span), case)
-    for arm, case in zip(written.arms, cases, strict=True):
+    constant = expressions.known(subject, written.subject.span)
+    arms = [part for arm in written.arms for part in _separated(body, arm, constant)]
+    cases = [_Case() for _ in arms]
+    for arm, case in zip(arms, cases, strict=True):
+        _analyse(body, arm.pattern, constant, case)
+    for arm, case in zip(arms, cases, strict=True):
         if not all(comptime.evaluate(body.checker, test).value for test in case.tests):
             continue
         with body.nested():
@@ -85,6 +103,19 @@ def bind_irrefutable(body: Body, pattern: tree.Pattern, value: typed.Expression)
         return _declare(body, _Case([], [(pattern, value)]))
     let, held = places.hold(value, "items")
     return [let, *_declare(body, _irrefutable(body, pattern, held))]
+
+
+def bind_or_leave(
+    body: Body, pattern: tree.Pattern, value: typed.Expression, written: tree.Block
+) -> list[typed.Expression]:
+    """`let pattern = value else { ... };`"""
+    (let, held), case, span = places.hold(value, "subject"), _Case(), pattern.span
+    _analyse(body, pattern, held, case)
+    otherwise = control.branch(body, written, None, None)
+    if otherwise.type is not NEVER:
+        raise CompileError("this `else` must end in `return`, `break` or `continue`", written.span)
+    fails = typed.Apply(BOOL, span, "not", (operators.joined(case.tests, "and", span),))
+    return [let, typed.If(UNIT, span, fails, otherwise), *_declare(body, case)]
 
 
 def bind_constant(body: Body, pattern: tree.Pattern, value: Known) -> None:
@@ -124,14 +155,15 @@ def _analyse(body: Body, pattern: tree.Pattern, subject: typed.Expression, case:
     if isinstance(pattern, tree.Wildcard):
         return None
     if isinstance(pattern, tree.NamePattern) and _binds(body, pattern, subject, case):
-        if any(other.path.name == pattern.path.name for other, _ in case.bindings):
-            raise CompileError(f"`{pattern.path.name}` is bound twice in this pattern", pattern.span)
-        # As in Rust, a name inside a borrowed value borrows its part.
-        root = places.root_of(subject)
-        if isinstance(root, typed.Deref) and not isinstance(subject.type, types.Reference):
-            subject = places.borrow(subject, places.is_mutable(subject), pattern.span)
-        case.bindings.append((pattern, subject))
+        _bind(pattern, subject, case)
         return None
+    if isinstance(pattern, tree.NamingPattern):
+        _bind(pattern.name, subject, case)
+        return _analyse(body, pattern.inner, subject, case)
+    if isinstance(pattern, tree.ReferencePattern):
+        if not isinstance(subject.type, types.Reference):
+            raise CompileError(f"`{subject.type}` is not a reference", pattern.span, "leave out the `&`")
+        return _analyse(body, pattern.inner, places.copied(expressions.as_value(places.dereferenced(subject))), case)
     subject = places.dereferenced(subject)
     match pattern:
         case tree.Alternatives():
@@ -140,37 +172,57 @@ def _analyse(body: Body, pattern: tree.Pattern, subject: typed.Expression, case:
                 _analyse(body, option, subject, each) for option, each in zip(pattern.options, cases, strict=True)
             ]
             if any(each.bindings for each in cases):
-                raise CompileError("alternatives cannot bind names", pattern.span, "give each its own arm")
+                raise CompileError("only the outermost alternatives of an arm can bind names", pattern.span)
             tests = [operators.joined(each.tests, "and", pattern.span) for each in cases]
             case.tests.append(operators.joined(tests, "or", pattern.span))
             return coverage.AnyOf(shapes)
         case tree.RangePattern():
-            low, high = (_bound(body, bound, subject.type) for bound in (pattern.low, pattern.high))
+            low = _bound(body, pattern.low, subject.type) if pattern.low else _extreme(subject, -1, pattern.span)
+            high = _bound(body, pattern.high, subject.type) if pattern.high else _extreme(subject, 1, pattern.span)
             return _range(body, subject, low, high, pattern.inclusive, pattern.span, case)
         case tree.NamePattern() | tree.StructPattern() | tree.SequencePattern() if pattern.path:
             return _named(body, pattern, pattern.path, subject, case)
         case tree.SequencePattern() if isinstance(subject.type, types.Tuple | types.Array):
             parts = places.fields(subject)
             if isinstance(subject.type, types.Array):
+                body.checker.count(subject.type.length, pattern.span)
                 indices = [typed.Constant(body.usize, pattern.span, at) for at in range(subject.type.length)]
-                body.checker.count(len(indices), pattern.span)
                 parts = [places.element(body, subject, [index], pattern.span) for index in indices]
             return _parts(body, 0, _positional(pattern, len(parts), str(subject.type)), parts, case)
     raise CompileError(f"this pattern cannot match `{subject.type}`", pattern.span)
+
+
+def _bind(pattern: tree.NamePattern, subject: typed.Expression, case: _Case) -> None:
+    if any(other.path.name == pattern.path.name for other, _ in case.bindings):
+        raise CompileError(f"`{pattern.path.name}` is bound twice in this pattern", pattern.span)
+    # As in Rust, a name inside a borrowed value borrows its part.
+    if isinstance(places.root_of(subject), typed.Deref) and not isinstance(subject.type, types.Reference):
+        subject = places.borrow(subject, places.is_mutable(subject), pattern.span)
+    case.bindings.append((pattern, subject))
 
 
 def _binds(body: Body, pattern: tree.NamePattern, subject: typed.Expression, case: _Case) -> bool:
     name = pattern.path.name
     if name is None or name == "None":
         return False
+    found = body.checker.program.find(body.scope.module, name)
+    if case.refutable and isinstance(found, Definition) and isinstance(found.item, tree.Const | tree.VariantItem):
+        return pattern.mutable
     enum = places.dereferenced(subject).type
     if isinstance(enum, types.Enum) and any(variant.name == name for variant in enum.variants):
         raise CompileError(f"`{name}` would match anything", pattern.span, f"write `{enum.declaration.name}::{name}`")
     if not name[0].isupper() or pattern.mutable:
         return True
-    is_known = body.scope.find(name, skip_variables=True) or body.checker.program.find(body.scope.module, name)
     # In `match`, a misspelt constant would silently match everything, so a capital never binds there.
-    return not (is_known or case.refutable)
+    return not (found or body.scope.find(name, skip_variables=True) or case.refutable)
+
+
+def _extreme(subject: typed.Expression, sign: int, span: Span) -> Known:
+    """The end that a range such as `5..` leaves out."""
+    scalar = current(subject.type)
+    if not isinstance(scalar, types.Scalar) or scalar is BOOL:
+        raise CompileError(f"a range cannot match `{scalar}`", span)
+    return Known(scalar, sign * math.inf if scalar.is_float else scalar.highest if sign > 0 else scalar.lowest)
 
 
 def _bound(body: Body, written: tree.Expression, type_: Type) -> Known:
@@ -184,7 +236,9 @@ def _range(
     scalar = current(subject.type)
     if low == high and inclusive:
         case.tests.append(operators.equal(body, subject, first, span))
-    elif isinstance(scalar, types.Scalar) and scalar is not BOOL:
+    elif isinstance(scalar, types.Scalar) and ops.accepts("number", scalar):
+        if not isinstance(scalar, Pending) and (low.value > high.value or (low == high and not inclusive)):
+            raise CompileError("this range is empty", span)
         case.tests.append(typed.Apply(BOOL, span, "ge", (subject, first)))
         case.tests.append(typed.Apply(BOOL, span, "le" if inclusive else "lt", (subject, last)))
     else:

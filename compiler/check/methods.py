@@ -6,9 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cubec.compiler import ops, typed, types
-from cubec.compiler.check import builtins, calls, comptime, declared, expressions, impls, operators, places
+from cubec.compiler.check import (
+    builtins,
+    calls,
+    comptime,
+    declared,
+    expressions,
+    impls,
+    iteration,
+    operators,
+    paths,
+    places,
+)
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
+from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import CompileError, Span, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Line, Type
@@ -37,9 +49,29 @@ def call(
 ) -> typed.Expression:
     receiver, segment = places.dereferenced(expressions.check(body, callee.base)), callee.segment
     own = _builtin_methods(receiver.type)
-    if segment.name in own and not segment.arguments:
+    is_promised = impls.promised(body.scope, current(receiver.type), segment.name)
+    if segment.name in own and not segment.arguments and not is_promised:
         return own[segment.name](_Call(body, receiver, segment.name, arguments, span))
     return call_member(body, receiver, segment, arguments, hint, span)
+
+
+def call_through_trait(
+    body: Body, callee: paths.TraitMethod, arguments: Sequence[tree.Expression], hint: Type | None, span: Span
+) -> typed.Expression:
+    if not arguments:
+        raise CompileError(f"`{callee.segment.name}` needs its `self` as the first argument", span)
+    receiver = places.dereferenced(expressions.check(body, arguments[0]))
+    return call_member(body, receiver, callee.segment, arguments[1:], hint, span, callee.trait)
+
+
+def call_through_type(
+    body: Body, owner: Type, segment: tree.Segment, arguments: Sequence[tree.Expression], span: Span
+) -> typed.Expression:
+    """`f32::max(a, b)` is `a.max(b)`."""
+    if not arguments or segment.arguments:
+        raise CompileError(f"write `{owner}::{segment.name}(x, ...)`", span)
+    receiver = expressions.coerce(expressions.operand(body, arguments[0], owner), owner)
+    return _builtin_methods(receiver.type)[segment.name](_Call(body, receiver, segment.name, arguments[1:], span))
 
 
 def call_member(
@@ -49,12 +81,19 @@ def call_member(
     arguments: Sequence[calls.Argument],
     hint: Type | None,
     span: Span,
+    trait: Definition | None = None,
 ) -> typed.Expression:
     checker = body.checker
     subject = current(receiver.type, settle=True)
-    member = impls.find_member(checker, subject, segment)
+    member = impls.find_member(checker, body.scope, subject, segment, trait)
     if member is None and isinstance(subject, types.Array):
-        member = impls.find_member(checker, types.Buffer(subject.element), segment)
+        member = impls.find_member(checker, body.scope, types.Buffer(subject.element), segment, trait)
+    if member is None and trait:
+        raise CompileError(f"`{subject}` does not implement `{trait.name}`", receiver.span)
+    if member is None and segment.name == "clone" and not arguments:
+        return places.copied(expressions.as_value(receiver))
+    if member is None and segment.name in iteration.ADAPTERS:
+        raise CompileError(f"`.{segment.name}()` can only stand in the head of a `for`", segment.span)
     if member is None:
         names = [*_builtin_methods(subject), *impls.member_names(checker, subject, span)]
         raise CompileError(
@@ -208,7 +247,14 @@ def _atomic(it: _Call) -> typed.Expression:
 
 
 def _math(it: _Call) -> typed.Expression:
-    return builtins.function(it.body, ops.FUNCTIONS[it.name], [it.receiver], it.arguments, None, it.span)
+    return builtins.function(it.body, MATH[it.name], [it.receiver], it.arguments, None, it.span)
+
+
+def _is_empty(it: _Call) -> typed.Expression:
+    length = _length(it._replace(name="lines" if isinstance(it.element, Line) else "len"))
+    if isinstance(it.receiver.type, types.Tensor):
+        length = typed.Extent(it.body.usize, it.span, it.receiver, "length")
+    return typed.Apply(types.BOOL, it.span, "eq", (length, it.size(0)))
 
 
 def _reduction(it: _Call) -> typed.Expression:
@@ -218,10 +264,18 @@ def _reduction(it: _Call) -> typed.Expression:
     return operators.apply(ops.LINE_REDUCTIONS[f"line_{it.name}"], [it.receiver], it.name, it.span)
 
 
+_RUST_NAMES = {
+    "ln": "log", "ln_1p": "log1p", "exp_m1": "expm1", "powf": "pow", "mul_add": "fma", "is_infinite": "is_inf",
+    "round_ties_even": "round", "wrapping_add": "add", "wrapping_sub": "sub", "wrapping_mul": "mul",
+}  # fmt: skip
+# The rows that are methods of scalars and lines.
+MATH = {name: row for name, row in ops.FUNCTIONS.items() if row.effect == "pure"}
+MATH |= {name: ops.OPERATIONS[ours] for name, ours in _RUST_NAMES.items()}
+
 _Methods = dict[str, Callable[[_Call], typed.Expression]]
 _CONTAINER: _Methods = dict.fromkeys(("len", "lines", "elements"), _length)
-_CONTAINER |= dict.fromkeys(("read_unchecked", "write_unchecked"), _unchecked)
+_CONTAINER |= dict.fromkeys(("read_unchecked", "write_unchecked"), _unchecked) | {"is_empty": _is_empty}
 _TENSOR = _CONTAINER | {"rank": _rank, "shape": _axis_extent, "stride": _axis_extent, "buffer": _storage}
 _ATOMIC: _Methods = dict.fromkeys(ops.ATOMICS, _atomic)
-_SCALAR: _Methods = {name: _math for name, row in ops.FUNCTIONS.items() if row.effect == "pure"}
+_SCALAR: _Methods = dict.fromkeys(MATH, _math)
 _LINE = _SCALAR | {name.removeprefix("line_"): _reduction for name in ops.LINE_REDUCTIONS} | {"lanes": _item_count}

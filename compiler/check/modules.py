@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cubec.compiler.errors import CompileError, Error, Source, Span, did_you_mean
@@ -15,6 +15,8 @@ Parser = Callable[[Source], tuple[tree.Item, ...]]
 LIBRARY = Path(__file__).parents[2] / "library" / "std"
 # Names that need no `use`, and the `std` module of each. A module is loaded only when one is named.
 PRELUDE = {"Option": "option"}
+# Attributes that ask for what already holds here.
+_RUST_HABITS = {"allow", "derive", "inline", "must_use", "repr"}
 
 
 @dataclass(eq=False, repr=False)
@@ -38,9 +40,20 @@ class Module:
     name: str
     source: Source
     folder: Path
+    # Of the file that was loaded first, which `crate::` starts from.
+    root_folder: Path
+    # The items of a block form a module too, inside this one.
+    parent: Module | None = None
     definitions: dict[str, Definition] = field(default_factory=dict)
     imports: dict[str, tuple[tree.Import, bool]] = field(default_factory=dict)
     globs: list[tuple[tree.Import, bool]] = field(default_factory=list)
+
+    def inner(self) -> Module:
+        return Module(self.name, self.source, self.folder, self.root_folder, self)
+
+
+# The names that a search has reached, so that imports in a cycle end.
+Visited = set[tuple[Module, str]]
 
 
 def read_source(path: Path) -> Source:
@@ -57,6 +70,8 @@ class Program:
         self.impls: list[Definition] = []
         self._modules: dict[Path | None, Module] = {}
         self._unchecked: list[Module] = []
+        self._root_folder = folder
+        self._inner: dict[tree.Node, Module] = {}
         self.root = self._add("crate", source, folder, path)
         self._check_imports()
         texts = [(module.name, module.source.name, module.source.text) for module in self.user_modules]
@@ -82,18 +97,34 @@ class Program:
 
     def find(self, module: Module, name: str, prelude: bool = True) -> Definition | Module | None:
         """What a bare name means inside a module."""
-        entry = self._find(module, name, False, frozenset())
+        entry = self._find(module, name, False, set())
+        while entry is None and module.parent:
+            module = module.parent
+            entry = self._find(module, name, False, set())
         if entry is None and prelude and name in PRELUDE:
             return self.library(PRELUDE[name]).definitions[name]
         return entry
 
     def exported(self, module: Module, name: tree.Segment) -> Definition | Module:
-        return self._exported(module, name, frozenset())
+        return self._exported(module, name, set())
+
+    def inside(self, module: Module, block: tree.Block) -> Module:
+        """What is visible in a block: its own items, then the module's."""
+        if block not in self._inner:
+            items = [statement for statement in block.statements if isinstance(statement, tree.Item)]
+            inner = module.inner() if items else module
+            if items:
+                inner.name += f"@{block.span.start}"
+                self._fill(inner, items)
+                self._unchecked.append(inner)
+                self._check_imports()
+            self._inner[block] = inner
+        return self._inner[block]
 
     def names(self, module: Module) -> list[str]:
-        names = [*module.definitions, *module.imports]
+        names = [*module.definitions, *module.imports, *(self.names(module.parent) if module.parent else ())]
         for glob, _ in module.globs:
-            source = self._module_at(module, glob.path[:-1], glob.path[-1].span)
+            source = self._glob_source(module, glob)
             names += [name for name, entry in source.definitions.items() if entry.item.public]
             names += [name for name, (_, public) in source.imports.items() if public]
         return names
@@ -108,9 +139,15 @@ class Program:
         return self.library(segment.name)
 
     def _add(self, name: str, source: Source, folder: Path, path: Path | None) -> Module:
-        module = Module(name, source, folder)
+        module = Module(name, source, folder, self._root_folder)
+        self._fill(module, self.parse(source))
+        self._modules[path and path.resolve()] = module
+        self._unchecked.append(module)
+        return module
+
+    def _fill(self, module: Module, items: Iterable[tree.Item]) -> None:
         impls = []
-        for item in self.parse(source):
+        for item in items:
             if isinstance(item, tree.Use):
                 for entry in item.imports:
                     if entry.name == "*":
@@ -125,9 +162,6 @@ class Program:
                     _refuse_twice(item.name, item.span, [item.name])
                 module.definitions[item.name] = _define(item, module, None)
         self.impls += impls
-        self._modules[path and path.resolve()] = module
-        self._unchecked.append(module)
-        return module
 
     def _load(self, name: str, path: Path, wanted_at: Span | None) -> Module:
         if module := self._modules.get(path.resolve()):
@@ -144,30 +178,28 @@ class Program:
         while self._unchecked:
             module = self._unchecked.pop()
             for name in module.imports:
-                self._find(module, name, False, frozenset())
+                self._find(module, name, False, set())
             self.names(module)
 
-    def _find(
-        self, module: Module, name: str, public_only: bool, visited: frozenset[tuple[Module, str]]
-    ) -> Definition | Module | None:
+    def _find(self, module: Module, name: str, public_only: bool, visited: Visited) -> Definition | Module | None:
         if definition := module.definitions.get(name):
             return definition if definition.item.public or not public_only else None
         if (module, name) in visited:
             return None
-        visited |= {(module, name)}
+        visited.add((module, name))
         if name in module.imports:
             entry, public = module.imports[name]
             return self._imported(module, entry.path, visited) if public or not public_only else None
         for glob, public in module.globs:
-            source = self._module_at(module, glob.path[:-1], glob.path[-1].span)
+            source = self._glob_source(module, glob)
             if (public or not public_only) and (found := self._find(source, name, True, visited)):
                 return found
         return None
 
-    def _imported(
-        self, module: Module, path: tuple[tree.Segment, ...], visited: frozenset[tuple[Module, str]]
-    ) -> Definition | Module:
+    def _imported(self, module: Module, path: tuple[tree.Segment, ...], visited: Visited) -> Definition | Module:
         *parents, last = path
+        if variants := self._variants_at(module, tuple(parents), visited):
+            return self._exported(variants, last, visited)
         if last.name == "self" and parents:
             return self._module_at(module, tuple(parents), last.span)
         if not parents or not _is_file(_file(module, parents)):
@@ -178,15 +210,35 @@ class Program:
             return self._module_at(module, path, last.span)
         return self._exported(parent, last, visited)
 
-    def _exported(
-        self, module: Module, name: tree.Segment, visited: frozenset[tuple[Module, str]]
-    ) -> Definition | Module:
+    def _exported(self, module: Module, name: tree.Segment, visited: Visited) -> Definition | Module:
         if found := self._find(module, name.name, True, visited):
             return found
         if name.name in module.definitions:
             raise CompileError(f"`{name.name}` is private to {module.source.name}", name.span, "declare it `pub`")
         hint = did_you_mean(name.name, set(self.names(module)) - {name.name})
         raise CompileError(f"{module.source.name} exports no `{name.name}`", name.span, hint)
+
+    def _glob_source(self, module: Module, glob: tree.Import) -> Module:
+        path = glob.path[:-1]
+        return self._variants_at(module, path, set()) or self._module_at(module, path, glob.path[-1].span)
+
+    def _variants_at(self, module: Module, path: tuple[tree.Segment, ...], visited: Visited) -> Module | None:
+        """If the path names an enum, a module that holds its variants."""
+        if not path or _is_file(_file(module, path)):
+            return None
+        name, found = path[-1].name, None
+        owner: Module | None = module
+        if len(path) > 1:
+            owner = self._module_at(module, path[:-1], path[-1].span) if _is_file(_file(module, path[:-1])) else None
+        while owner and name not in owner.definitions and name not in owner.imports and owner.parent:
+            owner = owner.parent
+        if owner and (name in owner.definitions or name in owner.imports):
+            found = self._find(owner, name, len(path) > 1, set(visited))
+        elif owner and owner is not module and len(path) == 1:
+            found = self.find(owner, name)
+        if not (isinstance(found, Definition) and isinstance(found.item, tree.Enum)):
+            return None
+        return replace(found.module.inner(), parent=None, definitions=found.members)
 
     def _module_at(self, importer: Module, path: tuple[tree.Segment, ...], span: Span) -> Module:
         if not path:
@@ -202,7 +254,8 @@ class Program:
 
 def _file(importer: Module, path: Iterable[tree.Segment]) -> Path:
     names = [".." if segment.name == "super" else segment.name for segment in path]
-    stem = LIBRARY.joinpath(*names[1:]) if names[0] == "std" else importer.folder.joinpath(*names)
+    start = {"std": LIBRARY, "crate": importer.root_folder, "self": importer.folder}.get(names[0])
+    stem = start.joinpath(*names[1:]) if start else importer.folder.joinpath(*names)
     return Path(f"{stem}.cube")
 
 
@@ -241,8 +294,11 @@ def _define(item: tree.Item, module: Module, owner: Definition | None) -> Defini
             if not item.variants:
                 raise CompileError("an enum needs at least one variant", item.span)
             _refuse_repeats(variant[:2] for variant in item.variants)
-            for variant in item.variants:
+            for position, variant in enumerate(item.variants):
                 _refuse_repeats(name[:2] for name in variant.fields.names)
+                imported = tree.VariantItem(variant.span, variant.name, (), position)
+                imported.public = True
+                definition.members[variant.name] = Definition(imported, module, definition)
         case tree.Trait() | tree.Impl():
             _refuse_repeats((member.name, member.span) for member in item.members)
             for member in item.members:
@@ -264,12 +320,11 @@ def is_abstract(item: tree.Item) -> bool:
 
 
 def _check_attributes(item: tree.Item) -> None:
-    # `derive` and `inline` are habits from Rust that ask for what already holds here.
-    allowed = {"fast_math", "inline"} if isinstance(item, tree.Function) else {"derive"}
+    allowed = _RUST_HABITS | ({"fast_math"} if isinstance(item, tree.Function) else set())
     kernel_only = {"launch", "require"}
     for attribute in item.attributes:
         if attribute.name in kernel_only and not (isinstance(item, tree.Function) and item.is_kernel):
             raise CompileError(f"`#[{attribute.name}]` belongs on a `kernel fn`", attribute.span)
         if attribute.name not in allowed | kernel_only:
-            hint = did_you_mean(attribute.name, (allowed | kernel_only) - {"derive", "inline"})
+            hint = did_you_mean(attribute.name, (allowed | kernel_only) - _RUST_HABITS)
             raise CompileError(f"`#[{attribute.name}]` is not an attribute of this item", attribute.span, hint)

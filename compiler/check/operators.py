@@ -170,6 +170,7 @@ def equal(body: Body, left: typed.Expression, right: typed.Expression, span: Spa
             cases.append(joined(tests, "and", span))
         return typed.Block(BOOL, span, lets, joined(cases, "or", span))
     if isinstance(type_, types.Array):
+        body.checker.count(type_.length, span)
         indices = [typed.Constant(body.usize, span, position) for position in range(type_.length)]
         parts = [[places.element(body, side, [index], span) for index in indices] for side in sides]
     else:
@@ -197,7 +198,7 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
         raise CompileError(f"cannot cast `{value.type}` to `{wanted}`", span)
     if wanted is BOOL and given is not BOOL:
         raise CompileError(f"cannot cast `{value.type}` to `bool`", span, "compare it with `!= 0`")
-    return convert(value, wanted, span)
+    return places.copied(convert(value, wanted, span))
 
 
 def _literal_hint(written: tree.Expression, wanted: types.Scalar) -> Type | None:

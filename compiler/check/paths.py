@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from cubec.compiler import ops, typed, types
-from cubec.compiler.check import comptime, declared, impls
+from cubec.compiler.check import comptime, declared, impls, methods
 from cubec.compiler.check.context import Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import is_unbound
 from cubec.compiler.check.modules import PRELUDE, Definition, Module
@@ -31,7 +31,7 @@ _FOREIGN = {
 
 class Builtin(NamedTuple):
     segment: tree.Segment
-    # The line type, for `Line::splat` and `Line::new`.
+    # The type before it, in `Line::splat` or `f32::max`.
     owner: Type | None = None
 
 
@@ -44,9 +44,16 @@ class Trait(NamedTuple):
     definition: Definition | str
 
 
+class TraitMethod(NamedTuple):
+    """`Shape::area`, whose first argument picks the impl."""
+
+    trait: Definition
+    segment: tree.Segment
+
+
 def resolve(
     checker: Checker, scope: Scope, path: tree.Path, as_type: bool = False
-) -> typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module:
+) -> typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | TraitMethod | Module:
     first, *rest = path.segments
     entity: typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module
     if first.name == "std" and rest:
@@ -59,6 +66,13 @@ def resolve(
     else:
         entity = _builtin(checker, scope, first, as_type or bool(rest))
     for segment in rest:
+        if isinstance(entity, Trait) and segment is rest[-1] and isinstance(entity.definition, Definition):
+            members = entity.definition.members
+            if segment.name not in members:
+                message = f"the trait `{entity.definition.name}` has no `{segment.name}`"
+                raise CompileError(message, segment.span, did_you_mean(segment.name, members))
+            if getattr(members[segment.name].item, "has_receiver", False):
+                return TraitMethod(entity.definition, segment)
         if isinstance(entity, Module):
             entity = _item(checker, scope, checker.program.exported(entity, segment), segment)
         elif isinstance(entity, Type):
@@ -98,12 +112,17 @@ def _refuse_arguments(segment: tree.Segment) -> None:
 
 def _item(
     checker: Checker, scope: Scope, found: Definition | Module | impls.Bound, segment: tree.Segment
-) -> Known | Type | impls.Bound | Trait | Module:
+) -> Known | Type | impls.Bound | VariantOf | Trait | Module:
     if isinstance(found, Module):
         return found
     definition, outer = (found, {}) if isinstance(found, Definition) else found
     if isinstance(definition.item, tree.Trait):
         return Trait(definition)
+    if isinstance(definition.item, tree.VariantItem):
+        assert definition.owner
+        enum = _item(checker, scope, definition.owner, segment)
+        assert isinstance(enum, types.Enum)
+        return VariantOf(enum, definition.item.position)
     bindings = declared.explicit_arguments(checker, scope, definition, segment.arguments, outer, segment.span)
     if isinstance(definition.item, tree.Function):
         return impls.Bound(definition, bindings)
@@ -161,13 +180,15 @@ def _associated(
         own |= _scalar_constants(checker, owner)
     elif isinstance(owner, types.Line):
         own |= {constructor: Builtin(segment, owner) for constructor in ("splat", "new")}
-    if name in own:
+    if name in own and not impls.promised(scope, owner, name):
         _refuse_arguments(segment)
         return own[name]
-    if member := impls.find_member(checker, owner, segment):
+    if member := impls.find_member(checker, scope, owner, segment):
         if isinstance(member.definition.item, tree.Const) and is_unbound(owner):
             raise OpenValueError(f"`{owner}::{name}` needs the type's generic arguments", segment.span)
         return _item(checker, scope, member, segment)
+    if types.scalar_or_none(owner) and name in methods.MATH:
+        return Builtin(segment, owner)
     if is_unbound(owner) and name[0].isupper() and not isinstance(owner, types.Enum):
         return Hole()
     hint = did_you_mean(name, [*own, *impls.member_names(checker, owner, segment.span)])

@@ -75,6 +75,12 @@ def hold(expression: typed.Expression, name: str) -> tuple[typed.Let, typed.Expr
     return typed.Let(types.UNIT, expression.span, variable, expression), local(variable)
 
 
+def copied(value: typed.Expression) -> typed.Expression:
+    """A value that is no place, so that borrowing it cannot reach the original."""
+    is_place = isinstance(root_of(value), typed.Local | typed.Deref)
+    return typed.Block(value.type, value.span, (), value) if is_place else value
+
+
 def local(variable: typed.Variable) -> typed.Expression:
     return typed.Local(variable.type, variable.span, variable)
 

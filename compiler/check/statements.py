@@ -15,6 +15,7 @@ def block(body: Body, written: tree.Block, hint: Type | None) -> typed.Expressio
     done: list[typed.Expression] = []
     leaves = False
     with body.nested():
+        body.scope.module = body.checker.program.inside(body.scope.module, written)
         for statement in written.statements:
             checked = _statement(body, statement)
             done += [] if leaves else checked
@@ -27,12 +28,8 @@ def block(body: Body, written: tree.Block, hint: Type | None) -> typed.Expressio
     if leaves:
         return typed.Block(NEVER, written.span, tuple(done))
     if result and not done:
-        return result if not isinstance(places.root_of(result), typed.Local | typed.Deref) else _copy(result)
+        return places.copied(result)
     return typed.Block(result.type if result else UNIT, written.span, tuple(done), result)
-
-
-def _copy(place: typed.Expression) -> typed.Expression:
-    return typed.Block(place.type, place.span, (), place)
 
 
 def _result_span(expression: typed.Expression) -> Span:
@@ -88,6 +85,8 @@ def _statement(body: Body, written: tree.Node) -> list[typed.Expression]:
                 raise CompileError("inside a function, write `type Name = Type;` with no generics", written.span)
             scope.names[written.name] = declared.resolve(checker, scope, written.type)
             return []
+        case tree.Item():
+            return []
     expression = expressions.value(body, written)
     return [] if isinstance(expression, typed.Constant) else [expression]
 
@@ -97,6 +96,8 @@ def _let(body: Body, written: tree.Let) -> list[typed.Expression]:
     if written.value is not None:
         value = expressions.of_type(body, written.value, wanted)
         storable(value.type, value.span)
+        if written.otherwise:
+            return matching.bind_or_leave(body, written.pattern, value, written.otherwise)
         return matching.bind_irrefutable(body, written.pattern, value)
     pattern = written.pattern
     if not (wanted and isinstance(pattern, tree.NamePattern) and pattern.path.name):

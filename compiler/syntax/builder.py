@@ -62,7 +62,7 @@ class _Items(_Builder):
     def start(self, children: Children) -> tuple[Any, ...]:
         return tuple(children)
 
-    attributes = parameters = generics = bounds = where = start
+    attributes = visibility = parameters = generics = bounds = where = start
 
     def item(self, children: Children) -> tree.Item:
         item: tree.Item = children[2]
@@ -79,6 +79,9 @@ class _Items(_Builder):
         kernel, name, generics, parameters, result, where, *body = children
         generics = _with_predicates(generics, where)
         return tree.Function(*self.named(name), generics, parameters, result, next(iter(body), None), bool(kernel))
+
+    def plain_function(self, children: Children) -> tree.Function:
+        return self.function([None, *children])
 
     def parameter(self, children: Children) -> tree.Parameter:
         if len(children) == 1:
@@ -140,6 +143,9 @@ class _Items(_Builder):
     def use(self, children: Children) -> tree.Use:
         span = children[0][0].path[0].span if children[0] else Span(self.source, 0, 0)
         return tree.Use(span, "use", (), tuple(children[0]))
+
+    def module(self, children: Children) -> tree.Use:
+        return self.use([self.use_name([children[0], None])])
 
     def use_name(self, children: Children) -> list[tree.Import]:
         return [tree.Import((self.segment(children[0]),), self.segment(children[1] or children[0]).name)]
@@ -246,7 +252,10 @@ class _Statements(_Builder):
         return ()
 
     def let(self, children: Children) -> tree.Let:
-        return tree.Let(self.span(children[0]).to(children[1].span), children[1], children[2], children[-1])
+        keyword, pattern, type_, *_, value, otherwise = children
+        if otherwise and not value:
+            raise CompileError("`let` needs a value before `else`", otherwise.span)
+        return tree.Let(self.span(keyword).to(pattern.span), pattern, type_, value, otherwise)
 
     def shared(self, children: Children) -> tree.Shared:
         return tree.Shared(*self.named(children[1]), children[2])
@@ -398,12 +407,22 @@ class _Patterns(_Builder):
     def mutable_pattern(self, children: Children) -> tree.Pattern:
         return tree.NamePattern(self.span(children[1]), self.name_path(children[1]), True)
 
-    def literal_pattern(self, children: Children) -> tree.Pattern:
-        low, dots, high = children
-        return tree.RangePattern(low.span.to((high or low).span), low, high or low, dots != "..")
+    def naming_pattern(self, children: Children) -> tree.Pattern:
+        name = tree.NamePattern(self.span(children[0]), self.name_path(children[0]), False)
+        return tree.NamingPattern(name.span.to(children[1].span), name, children[1])
 
-    def rest_pattern(self, children: Children) -> tree.Pattern:
-        return tree.Rest(self.span(children[0]))
+    def reference_pattern(self, children: Children) -> tree.Pattern:
+        return tree.ReferencePattern(self.span(children[0]).to(children[2].span), children[2])
+
+    def literal_pattern(self, children: Children) -> tree.Pattern:
+        return tree.RangePattern(children[0].span, children[0], children[0], True)
+
+    def range_pattern(self, children: Children) -> tree.Pattern:
+        low, dots, high = children
+        span = (low.span if low else self.span(dots)).to(high.span if high else self.span(dots))
+        if dots == "..=" and not high:
+            raise CompileError("`..=` needs an end", span)
+        return tree.RangePattern(span, low, high, dots == "..=" or not high) if low or high else tree.Rest(span)
 
     def tuple_pattern(self, children: Children) -> Any:
         path, *rest = children

@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 # What to ask for, in order of preference, when several tokens would do.
 _WANTED = {
-    "FN": "an item such as `fn`, `struct` or `use`",
+    "TRAIT": "an item such as `fn`, `struct` or `use`",
     "NUMBER": "an expression",
     "SEMICOLON": "`;`",
     "RPAR": "`)`",
@@ -29,6 +29,13 @@ _WANTED = {
     "LPAR": "`(`",
     "EQUAL": "`=`",
     "MORETHAN": "`>`",
+}
+
+_HABITS = {
+    "!": "there are no macros: leave out the `!`",
+    "|": "there are no closures: pass a struct that implements a trait",
+    "||": "there are no closures: pass a struct that implements a trait",
+    "+": "to add one, write `+= 1`",
 }
 
 
@@ -68,7 +75,7 @@ def _explain(source: Source, error: lark.UnexpectedInput) -> CompileError:
     if "SEMICOLON" in accepted and previous is not None and previous.end_line < token.line:
         span = Span(source, previous.start_pos, previous.end_pos)
         return CompileError(f"expected `;` after `{previous}`", span)
-    hint = "there are no macros: leave out the `!`" if token == "!" else None
+    hint = "there are no lifetimes: leave it out" if token.type == "LABEL" else _HABITS.get(token)
     return CompileError(f"expected {wanted}, found `{token}`", Span(source, start, start + len(token)), hint)
 
 

@@ -222,6 +222,7 @@ class Let(Node):
     pattern: Pattern
     type: Node | None
     value: Expression | None
+    otherwise: Block | None
 
 
 @dataclass(eq=False, repr=False)
@@ -261,9 +262,22 @@ class NamePattern(Pattern):
 class RangePattern(Pattern):
     """One literal is the inclusive range from it to itself."""
 
-    low: Expression
-    high: Expression
+    low: Expression | None
+    high: Expression | None
     inclusive: bool
+
+
+@dataclass(eq=False, repr=False)
+class NamingPattern(Pattern):
+    """`name @ inner`."""
+
+    name: NamePattern
+    inner: Pattern
+
+
+@dataclass(eq=False, repr=False)
+class ReferencePattern(Pattern):
+    inner: Pattern
 
 
 @dataclass(eq=False, repr=False)
@@ -368,6 +382,13 @@ class Struct(Item):
 @dataclass(eq=False, repr=False)
 class Enum(Item):
     variants: tuple[Variant, ...]
+
+
+@dataclass(eq=False, repr=False)
+class VariantItem(Item):
+    """An enum's variant, as `use` imports it."""
+
+    position: int
 
 
 @dataclass(eq=False, repr=False)
