@@ -1,0 +1,273 @@
+"""Finds the mistakes in a whole file, with no launch.
+
+A body is only checked with concrete types and constants, so each item is tried with samples. A sample may itself be
+what is wrong: the tensor has another rank, or a `static_assert` refuses the number. So an error counts only when no
+other sample gets past it, and the one reported comes from the sample that got furthest.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from cubec.compiler import limits, pipeline, targets, types
+from cubec.compiler.check import calls, comptime, declared, impls, kernels, validation
+from cubec.compiler.check.builtins import StaticAssertionError
+from cubec.compiler.check.context import Checker, OpenValueError
+from cubec.compiler.check.modules import Definition, Program, is_abstract
+from cubec.compiler.check.places import RankError
+from cubec.compiler.errors import LocatedError, UnsupportedConstructError
+from cubec.compiler.samples import NoSampleError, Picks, Question, Samples
+from cubec.compiler.syntax import tree
+
+# An attempt that runs into one of the compiler's limits takes seconds, and must not be repeated for every sample.
+_SEARCH_SECONDS = 4.0
+_MOST_COMBINATIONS = 256
+_COMMON_RANKS = 5
+_CUBE_DIMS = ((256, 1, 1), (32, 1, 1), (64, 1, 1), (128, 1, 1), (16, 16, 1), (8, 8, 1), (4, 4, 4), (1, 1, 1))
+# These turn a sample down. They are mistakes only if they turn down every sample that there is.
+_REFUSALS = StaticAssertionError, UnsupportedConstructError, NoSampleError
+
+Picked = Mapping[str, int]
+
+
+@dataclass
+class Outcome:
+    picked: Picked
+    questions: dict[str, Question]
+    error: LocatedError | None
+
+    @property
+    def sample(self) -> str:
+        return ", ".join(f"{name} = {each.shown}" for name, each in self.questions.items() if each.shown)
+
+
+@dataclass
+class Search:
+    """Looks for picks with which `attempt` raises nothing."""
+
+    definition: Definition
+    attempt: Callable[[Picks], object]
+    _outcomes: dict[frozenset[tuple[str, int]], Outcome] = field(default_factory=dict)
+
+    def outcome(self, picked: Picked) -> Outcome:
+        key = frozenset(each for each in picked.items() if each[1])
+        if key not in self._outcomes:
+            picks, error = Picks(picked), None
+            try:
+                with pipeline.located(self.definition.item.span):
+                    self.attempt(picks)
+            except LocatedError as raised:
+                error = raised.with_traceback(None)
+            self._outcomes[key] = Outcome(picked, picks.questions, error)
+        return self._outcomes[key]
+
+    def best(self, fixed: Picked) -> Outcome:
+        """One without an error, or else the one that got furthest. It moves on from each place where one failed."""
+        deadline = time.process_time() + _SEARCH_SECONDS
+        tried = [self.outcome(fixed)]
+        if tried[0].error is None:
+            return tried[0]
+        frontier, seen = tried[:], {_failure(tried[0].error)}
+        while frontier:
+            frontier.remove(current := max(frontier, key=self._progress))
+            for picked in neighbours(current, fixed):
+                if time.process_time() > deadline:
+                    break
+                tried.append(outcome := self.outcome(picked))
+                if outcome.error is None:
+                    return outcome
+                if _failure(outcome.error) not in seen:
+                    seen.add(_failure(outcome.error))
+                    frontier.append(outcome)
+        return max(tried, key=self._progress)
+
+    def always_refused(self, refused: Outcome) -> bool:
+        """Whether the questions have few enough answers to try them all, and none gets further."""
+        questions = refused.questions
+        if any(each.kind in ("number", "unbounded") for each in questions.values()):
+            return False
+        counts = [_COMMON_RANKS if each.kind == "rank" else each.answers for each in questions.values()]
+        if math.prod(counts) > _MOST_COMBINATIONS:
+            return False
+        every = (dict(zip(questions, picked, strict=True)) for picked in itertools.product(*map(range, counts)))
+        return all(each.error and self._progress(each) <= self._progress(refused) for each in map(self.outcome, every))
+
+    def blames_a_type(self, failed: Outcome) -> bool:
+        """Whether the error may only say that an unbounded generic needs a type that is not among the samples."""
+        assert failed.error
+        for name, question in failed.questions.items():
+            if question.kind == "unbounded":
+                errors = [self.outcome({**failed.picked, name: at}).error for at in range(question.answers)]
+                messages = [error.message for error in errors if error and error.span == failed.error.span]
+                if len(messages) == len(set(messages)) > 1:
+                    return True
+        return False
+
+    def _progress(self, outcome: Outcome) -> list[tuple[float, int]]:
+        """Where the error is, in the order of checking: first in the item, then in each call on the way to it."""
+        error, item = outcome.error, self.definition.item
+        assert error
+        if isinstance(error, NoSampleError):
+            return []
+        spans = [*(span for note, span in reversed(error.notes) if note.startswith("needed by")), error.span]
+        places: list[tuple[float, int]] = [(span.end, -span.start) for span in spans]
+        if isinstance(item, tree.Function) and item.body:
+            first = min([item.span.start, *(attribute.span.start for attribute in item.attributes)])
+            is_inside = spans[0].source is item.span.source and first <= spans[0].start < item.body.span.end
+            if not (is_inside or isinstance(error, RankError)) or (item.result and spans[0] == item.result.span):
+                # A callee without generics fails for any sample, and the result is compared last.
+                places[0] = math.inf, 0
+        return places
+
+
+def _failure(error: LocatedError) -> object:
+    return type(error), error.span, tuple(span for _, span in error.notes)
+
+
+def neighbours(outcome: Outcome, fixed: Picked) -> Iterator[Picked]:
+    """The picks that differ in one answer, or in the rank of every tensor at once."""
+    error = outcome.error
+    free = {name: each for name, each in outcome.questions.items() if name not in fixed}
+    ranks = [name for name, each in free.items() if each.kind == "rank"]
+    for at in range(_COMMON_RANKS if ranks else 0):
+        yield {**outcome.picked, **dict.fromkeys(ranks, at)}
+    for name, question in free.items():
+        count = question.answers
+        if isinstance(error, RankError):
+            count *= question.kind in ("rank", "number")
+        elif question.kind == "rank":
+            count = _COMMON_RANKS
+        elif question.kind == "case" and not isinstance(error, _REFUSALS):
+            # Another case would only step around the code that has the mistake.
+            count = 0
+        yield from ({**outcome.picked, name: at} for at in range(count))
+
+
+@dataclass
+class Findings:
+    # Each mistake once, with the sample that showed it.
+    errors: list[tuple[LocatedError, str]] = field(default_factory=list)
+    # Items that no sample got through, with what stopped the one that got furthest.
+    unchecked: list[tuple[str, LocatedError]] = field(default_factory=list)
+
+    def add(self, error: LocatedError, sample: str = "") -> None:
+        if all(error.span != known.span for known, _ in self.errors):
+            self.errors.append((error, sample))
+
+
+def check_program(program: Program) -> Findings:
+    """Checks every item of a file, and of the user's files that it imports."""
+    findings = Findings()
+    user_impls = [impl for impl in program.impls if impl.module in program.user_modules]
+    for impl in user_impls:
+        _validate(program, findings, impls.validate, impl)
+    for name, kernel in program.kernels.items():
+        if _validate(program, findings, kernels.validate, kernel):
+            _check_item(findings, Search(kernel, partial(_try_kernel, program, name)))
+    items = [each for module in program.user_modules for each in module.definitions.values()]
+    for item in [*items, *(member for owner in [*items, *user_impls] for member in owner.members.values())]:
+        is_kernel = isinstance(item.item, tree.Function) and item.item.is_kernel
+        if not (is_kernel or is_abstract(item.item) or isinstance(item.item, tree.Trait)):
+            _check_item(findings, Search(item, partial(_try_item, program, item)))
+    if not findings.errors:
+        _validate(program, findings, lambda checker, _: validation.validate(checker.program), None)
+    findings.errors.sort(key=lambda each: (each[0].file, each[0].span.start))
+    return findings
+
+
+def _validate(
+    program: Program, findings: Findings, validate: Callable[..., None], definition: Definition | None
+) -> bool:
+    try:
+        with limits.deep_recursion(), suppress(OpenValueError):
+            validate(Checker(program, targets.default_target("cuda")), definition)
+    except LocatedError as error:
+        findings.add(error)
+        return False
+    return True
+
+
+def _check_item(findings: Findings, search: Search) -> None:
+    """Tries each case and each impl once, with the other picks as they first fit."""
+    outcomes, covered = [search.best({})], set[tuple[str, int]]()
+    for outcome in outcomes:
+        questions = {name: each for name, each in outcome.questions.items() if each.kind in ("case", "impl")}
+        picked = {name: outcome.picked.get(name, 0) % each.answers for name, each in questions.items()}
+        covered |= set(picked.items())
+        for name, question in questions.items():
+            for at in range(question.answers):
+                if (name, at) not in covered:
+                    covered.add((name, at))
+                    # Picks of other cases are kept only where they lead to this question.
+                    leading = {} if name in outcomes[0].questions else picked
+                    outcomes.append(search.best({**leading, name: at}))
+    is_usable = any(outcome.error is None for outcome in outcomes)
+    is_kernel = isinstance(item := search.definition.item, tree.Function) and item.is_kernel
+    stopped = []
+    for outcome in outcomes:
+        if outcome.error is None:
+            continue
+        if isinstance(outcome.error, _REFUSALS) or (not is_kernel and search.blames_a_type(outcome)):
+            stopped.append(outcome)
+        else:
+            findings.add(outcome.error, outcome.sample)
+    if not is_usable and len(stopped) == len(outcomes) and (error := stopped[0].error):
+        if not isinstance(error, NoSampleError) and search.always_refused(stopped[0]):
+            findings.add(error)
+        else:
+            findings.unchecked.append((search.definition.name, error))
+
+
+def _mentions(program: Program, pattern: str) -> bool:
+    return any(re.search(rf"\b(?:{pattern})\b", module.source.text) for module in program.user_modules)
+
+
+def _surroundings(program: Program, picks: Picks) -> tuple[targets.Target, int]:
+    """The target and LINE_SIZE. They are questions only where the source can tell their answers apart."""
+    name = picks.pick("TARGET", "case", targets.NAMES) if _mentions(program, "TARGET") else "cuda"
+    lanes = picks.pick("LINE_SIZE", "listed", (4, 1, 2, 8, 16)) if _mentions(program, "Line|LINE_SIZE") else 1
+    return targets.default_target(name), lanes
+
+
+def _cube_dim(program: Program, definition: Definition, picks: Picks) -> tuple[int, int, int]:
+    item = definition.item
+    text = item.body.span.text if isinstance(item, tree.Function) and item.body else ""
+    return picks.pick("CUBE_DIM", "number", _CUBE_DIMS) if "CUBE_DIM" in text else _CUBE_DIMS[0]
+
+
+def _try_kernel(program: Program, name: str, picks: Picks) -> None:
+    kernel, (target, line_size) = program.kernels[name], _surroundings(program, picks)
+    wanted = replace(Samples(Checker(program, target), kernel, picks).specialisation(name), line_size=line_size)
+    if kernels.launch_of(kernel) is None:
+        wanted = replace(wanted, caller_mode="cubes", cube_dim=_cube_dim(program, kernel, picks))
+    pipeline.accept(program, target, wanted)
+
+
+def _try_item(program: Program, definition: Definition, picks: Picks) -> None:
+    checker = Checker(program, *_surroundings(program, picks), cube_dim=_cube_dim(program, definition, picks))
+    if _mentions(program, "POS"):
+        rank = picks.rank("POS")
+        checker.position_type = checker.usize if rank == 1 else types.Tuple((checker.usize,) * rank)
+    samples, item = Samples(checker, definition, picks), definition.item
+    samples.bind_owner()
+    if isinstance(item, tree.Function):
+        given = tuple(samples.parameter_types().values())
+        try:
+            calls.specialise(checker, definition, samples.bindings, given, item.span)
+        except LocatedError as error:
+            # There was no call.
+            error.notes = [(note, span) for note, span in error.notes if span is not item.span]
+            raise
+        return
+    samples.bind_generics(definition, samples.bindings)
+    if isinstance(item, tree.Const):
+        comptime.named_constant(checker, definition, samples.bindings, item.span)
+    else:
+        declared.instantiate(checker, definition, samples.bindings, item.span)

@@ -1,0 +1,314 @@
+"""Stands in for a caller: makes the generics and the parameter types of an item when no launch supplies them.
+
+`Arguments` walks a signature and asks a question for each thing that it leaves open. `Samples` answers from a list of
+picks, and notes what else it could have answered, so that `sample_search` can try the rest.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from cubec.compiler import arithmetic, limits, types
+from cubec.compiler.check import calls, declared, impls, kernels, paths
+from cubec.compiler.check.context import Checker, OpenValueError, Scope
+from cubec.compiler.check.inference import Bindings, is_unbound
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.specialisation import BufferForm, Specialisation, leaves
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Choice, Known, Type
+
+Option = TypeVar("Option")
+Kind = Literal["case", "impl", "rank", "listed", "number", "unbounded"]
+
+RANKS = (1, 2, 3, 4, 0, *range(5, limits.TENSOR_RANK + 1))
+# The first that a bound admits is the usual sample: f32 for `Float`, and i32 for `Int`.
+_SCALARS = tuple(dict.fromkeys((types.F32, types.I32, types.U32, *types.SCALARS.values())))
+_INTEGERS = (4, 1, 2, 8, 16, 32, 64, 128, 256, 3, 0)
+_MOST_LITERALS = 12
+_DEEPEST_TYPE = 4
+
+
+class NoSampleError(CompileError):
+    """These picks make no arguments that the signature takes. It says nothing against the item."""
+
+
+class Arguments(ABC):
+    def __init__(self, checker: Checker, definition: Definition) -> None:
+        self.checker, self.definition = checker, definition
+        self.bindings: Bindings = {}
+        self.variants: list[int] = []
+        # Comptime parameters that keep their defaults, which the compiler works out again when it knows the launch.
+        self._defaulted: set[str] = set()
+
+    @abstractmethod
+    def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> Type: ...
+
+    @abstractmethod
+    def constant(self, name: str, type_: Type, span: Span) -> Known: ...
+
+    @abstractmethod
+    def keeps_default(self, name: str, type_: Type) -> bool: ...
+
+    @abstractmethod
+    def rank(self, name: str) -> int: ...
+
+    @abstractmethod
+    def variant(self, name: str, enum: types.Enum) -> int:
+        """Of an enum that holds a reference, whose variant is compiled in."""
+
+    @abstractmethod
+    def opaque(self, name: str, type_: types.Opaque, span: Span) -> Type: ...
+
+    def is_dense(self, name: str) -> bool:
+        return True
+
+    def bind_generics(self, definition: Definition, bindings: Bindings, prefix: str = "") -> None:
+        for generic in definition.item.generics:
+            if generic.name in bindings:
+                continue
+            scope, name = declared.item_scope(self.checker, definition, bindings), prefix + generic.name
+            if generic.const_type:
+                type_ = declared.resolve(self.checker, scope, generic.const_type)
+                bindings[generic.name] = self.constant(name, type_, generic.span)
+            else:
+                bindings[generic.name] = self.type_argument(name, generic.bounds, scope, generic.span)
+        try:
+            impls.check_bounds(self.checker, definition, bindings, span := definition.item.span)
+        except CompileError as error:
+            raise (NoSampleError(error.message, span) if error.span is span else error) from None
+
+    def parameter_types(self) -> dict[str, Type]:
+        """Binds the function's generics and comptime parameters, and gives the types of the other parameters."""
+        self.bind_generics(self.definition, self.bindings)
+        parameters = kernels.function_of(self.definition).parameters
+        for parameter in parameters:
+            if parameter.comptime:
+                self._bind_comptime(parameter)
+        names = [each.name if each.name != "_" else f"_{at}" for at, each in enumerate(parameters)]
+        return {
+            name: self._completed(name, self._declared(parameter), parameter.type.span)
+            for name, parameter in zip(names, parameters, strict=True)
+            if not parameter.comptime
+        }
+
+    def specialisation(self, kernel: str) -> Specialisation:
+        """For separate buffers, each contiguous along its last axis. The caller sets the line size and geometry."""
+        parameters, variants = self.parameter_types(), iter(self.variants)
+        buffers = [
+            (name, leaf.target)
+            for parameter in parameters.items()
+            for name, leaf in leaves(*parameter, variants)
+            if isinstance(leaf, types.Reference)
+        ]
+        has_offset = not self.checker.target.has_pointers
+        forms = tuple(
+            BufferForm(number, has_offset, not _may_be_strided(container) or self.is_dense(name))
+            for number, (name, container) in enumerate(buffers)
+        )
+        bindings = tuple(each for each in self.bindings.items() if each[0] not in self._defaulted)
+        return Specialisation(kernel, bindings, tuple(parameters.values()), tuple(self.variants), forms)
+
+    def _declared(self, parameter: tree.Parameter) -> Type:
+        scope = declared.item_scope(self.checker, self.definition, self.bindings)
+        return declared.stored_type(self.checker, scope, parameter.type)
+
+    def _bind_comptime(self, parameter: tree.Parameter) -> None:
+        name, span = parameter.name, parameter.type.span
+        type_ = self._completed(name, self._declared(parameter), span)
+        if parameter.default is None or not self.keeps_default(name, type_):
+            self.bindings[name] = self.constant(name, type_, span)
+            return
+        self._defaulted.add(name)
+        with suppress(OpenValueError):
+            scope = declared.item_scope(self.checker, self.definition, self.bindings)
+            self.bindings[name] = calls.default_value(self.checker, scope, parameter)
+
+    def _completed(self, name: str, type_: Type, span: Span) -> Type:
+        """With what a declared type leaves to the value. Parts are named as `leaves` names them."""
+
+        def each(names: Sequence[object], items: tuple[Type, ...]) -> tuple[Type, ...]:
+            return tuple([self._completed(f"{name}_{at}", item, span) for at, item in zip(names, items, strict=True)])
+
+        match type_:
+            case types.Opaque():
+                return self._completed(name, self.opaque(name, type_, span), span)
+            case types.Reference():
+                return replace(type_, target=self._completed(name, type_.target, span))
+            case types.Buffer() | types.Array() if isinstance(type_.element, types.Opaque):
+                return replace(type_, element=self._completed(name, type_.element, span))
+            case _ if is_unbound(type_):
+                raise NoSampleError(f"`{type_}` is not a complete type", span, "spell out its generic arguments")
+            case types.Tensor():
+                return replace(type_, rank=self.rank(name))
+            case types.Struct():
+                return replace(type_, items=each(type_.names, type_.items))
+            case types.Tuple():
+                return replace(type_, items=each(range(len(type_.items)), type_.items))
+            case types.Enum() if type_.holds_reference:
+                self.variants.append(chosen := self.variant(name, type_))
+                variants = list(type_.variants)
+                # A plain function may be called with any variant, so there all of them are completed.
+                for at in [chosen] if kernels.function_of(self.definition).is_kernel else range(len(variants)):
+                    items = tuple([self._completed(name, item, span) for item in variants[at].items])
+                    variants[at] = variants[at]._replace(items=items)
+                return replace(type_, variants=tuple(variants))
+        return type_
+
+
+def _may_be_strided(container: Type) -> bool:
+    return isinstance(container, types.Tensor) and not isinstance(container.element, types.Line)
+
+
+class Question(NamedTuple):
+    """Something that a sample had to pick.
+
+    The item should hold for every `case` (a flag, a variant, a target) and every `impl`. For the other kinds one
+    answer is enough. A `number` and an `unbounded` type have more answers than are listed.
+    """
+
+    kind: Kind
+    answers: int
+    # The answer in hand, for people.
+    shown: str
+
+
+class Picks:
+    """Answers each question by its position in `picked`, or else with the first option."""
+
+    def __init__(self, picked: Mapping[str, int]) -> None:
+        self.picked = picked
+        self.questions: dict[str, Question] = {}
+
+    def pick(self, name: str, kind: Kind, options: Sequence[Option], show: Callable[[Option], str] = str) -> Option:
+        option = options[self.picked.get(name, 0) % len(options)]
+        self.questions[name] = Question(kind, len(options), show(option))
+        return option
+
+    def rank(self, name: str) -> int:
+        return self.pick(f"{name}.rank", "rank", RANKS)
+
+
+class Samples(Arguments):
+    def __init__(self, checker: Checker, definition: Definition, picks: Picks) -> None:
+        super().__init__(checker, definition)
+        self.picks = picks
+
+    def bind_owner(self) -> None:
+        """Binds `Self` and the generics of the impl or the trait that holds the item."""
+        owner, span = self.definition.owner, self.definition.item.span
+        if owner is None:
+            return
+        if isinstance(owner.item, tree.Impl):
+            return self.bind_generics(owner, self.bindings)
+        candidates = [impl for impl, trait in self._impls() if trait is owner]
+        inheriting = [impl for impl in candidates if self.definition.name not in impl.members] or candidates
+        self.bindings["Self"], scope, written = self._implementor("Self", inheriting, owner.name, span)
+        last = written.segments[-1]
+        self.bindings |= declared.explicit_arguments(self.checker, scope, owner, last.arguments, {}, last.span)
+        self.bind_generics(owner, self.bindings)
+
+    def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> Type:
+        traits = [paths.resolve_trait(self.checker, scope, bound) for bound in bounds]
+        if own := next((trait for trait in traits if isinstance(trait, Definition)), None):
+            return self._implementor(name, [impl for impl, trait in self._impls() if trait is own], own.name, span)[0]
+        return self._builtin(name, [str(trait) for trait in traits], span)
+
+    def opaque(self, name: str, type_: types.Opaque, span: Span) -> Type:
+        bound = type_.bound.partition("<")[0].rpartition("::")[2].strip()
+        candidates = [impl for impl, trait in self._impls() if trait.name == bound]
+        if bound in impls.BUILTIN_TRAITS and not candidates:
+            return self._builtin(name, [bound], span)
+        sample = self._implementor(name, candidates, bound, span)[0]
+        if not type_.admits(sample):
+            raise NoSampleError(f"`{sample}` is not `{type_}`", span)
+        return sample
+
+    def rank(self, name: str) -> int:
+        return self.picks.rank(name)
+
+    def variant(self, name: str, enum: types.Enum) -> int:
+        return self.picks.pick(name, "case", range(len(enum.variants)), lambda at: enum.variants[at].name)
+
+    def keeps_default(self, name: str, type_: Type) -> bool:
+        selects_code = any(part is types.BOOL or isinstance(part, types.Enum) for part in type_.walk())
+        return not selects_code or self.picks.pick(f"{name} by default", "case", (True, False), lambda _: "")
+
+    def constant(self, name: str, type_: Type, span: Span) -> Known:
+        return Known(type_, self._value(name, type_))
+
+    def _value(self, name: str, type_: Type) -> Any:
+        pick = partial(self.picks.pick, name, show=partial(types.show_value, type_))
+        match type_:
+            case types.BOOL:
+                return pick("case", (False, True))
+            case types.Scalar() if type_.is_float:
+                return pick("number", [arithmetic.round_to(type_, each) for each in (1.0, 0.5, 2.0, 0.0, -1.0)])
+            case types.Scalar():
+                numbers = (*_INTEGERS, *map(int, self._literals(r"(?<![\w.])[0-9]{1,18}(?![\d])")), -1)
+                return pick("number", [n for n in dict.fromkeys(numbers) if type_.lowest <= n <= type_.highest])
+            case types.TEXT:
+                return pick("number", [*self._literals(r'"([^"\\\n]*)"'), "sample"])
+            case types.Line() | types.Array():
+                count = type_.lanes if isinstance(type_, types.Line) else type_.length
+                return (self._value(f"{name}[..]", type_.element),) * count
+            case types.Enum():
+                variant = type_.variants[at := self.variant(name, type_)]
+                parts = zip(variant.names, variant.items, strict=True)
+                return Choice(at, tuple([self._value(f"{name}.{variant.name}.{part}", item) for part, item in parts]))
+        names = type_.names if isinstance(type_, types.Struct) else range(len(type_.parts))
+        return tuple([self._value(f"{name}.{part}", item) for part, item in zip(names, type_.parts, strict=True)])
+
+    def _literals(self, pattern: str) -> list[str]:
+        """Those in the function's body, since a value that it demands is likely to be among them."""
+        item = self.definition.item
+        text = item.body.span.text if isinstance(item, tree.Function) and item.body else ""
+        return list(dict.fromkeys(re.findall(pattern, text)))[:_MOST_LITERALS]
+
+    def _builtin(self, name: str, traits: list[str], span: Span) -> Type:
+        options: list[Type] = [*_SCALARS, self.checker.usize]
+        is_unbounded = set(traits) <= {"Copy", "Clone"}
+        if is_unbounded:
+            options += [types.Line(types.F32, 4), types.Tuple((self.checker.usize,) * 2), *self._plain_types()]
+        options = [each for each in options if all(impls.BUILTIN_TRAITS[trait](each) for trait in traits)]
+        if not options:
+            raise NoSampleError(f"no type is `{' + '.join(traits)}`", span)
+        return self.picks.pick(name, "unbounded" if is_unbounded else "listed", options)
+
+    def _plain_types(self) -> Iterator[Type]:
+        for definition in self.definition.module.definitions.values():
+            if isinstance(definition.item, tree.Struct | tree.Enum) and not definition.item.generics:
+                with suppress(CompileError):
+                    yield declared.instantiate(self.checker, definition, {}, definition.item.span)
+
+    def _impls(self) -> Iterator[tuple[Definition, Definition]]:
+        """Each impl of a trait, with the trait. Those without generics come first, so that a sample can end."""
+        for impl in sorted(self.checker.program.impls, key=lambda each: bool(each.item.generics)):
+            if isinstance(impl.item, tree.Impl) and impl.item.trait:
+                trait = paths.resolve_trait(self.checker, Scope(impl.module), impl.item.trait)
+                if isinstance(trait, Definition):
+                    yield impl, trait
+
+    def _implementor(
+        self, name: str, candidates: list[Definition], trait: str, span: Span
+    ) -> tuple[Type, Scope, tree.Path]:
+        """The type of one of these impls, the scope inside that impl, and its trait as written."""
+        if not candidates or name.count("::") >= _DEEPEST_TYPE:
+            raise NoSampleError(f"it needs a type that implements `{trait}`, and there is none to try", span)
+        impl = self.picks.pick(name, "impl", candidates, lambda each: _impl_of(each).subject.span.text)
+        bindings: Bindings = {}
+        self.bind_generics(impl, bindings, f"{name}::")
+        scope, item = declared.item_scope(self.checker, impl, bindings), _impl_of(impl)
+        assert item.trait
+        return declared.resolve(self.checker, scope, item.subject), scope, item.trait
+
+
+def _impl_of(definition: Definition) -> tree.Impl:
+    assert isinstance(definition.item, tree.Impl)
+    return definition.item

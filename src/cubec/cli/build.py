@@ -1,0 +1,96 @@
+"""`cubec build`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from cubec.cli import files, joining, settings
+from cubec.cli.failure import UsageError
+from cubec.compiler import dump_ast, dump_ir, pipeline, targets, types
+from cubec.compiler.errors import Error, UnsupportedError
+from cubec.compiler.ir import nodes as ir
+
+SUMMARY = "compile kernels to CUDA, HIP, WGSL or OpenCL source"
+DESCRIPTION = """\
+Compiles the file's kernels to source for one target. It needs no device.
+
+--set says what a launch would have said:
+  F=f32  O=Relu  N=4        a generic
+  radius=2  side=Side::Lhs  a comptime parameter, in the language's syntax
+  bias=Some  bias=None      an Option of a buffer
+  x.rank=3                  a tensor's rank, where its use leaves a choice
+  x.strided=true            a tensor whose innermost stride may not be 1
+  cube_dim=16,16            the size of a cube; a kernel without #[launch] needs this,
+  launch=units              or this
+  usize=u64                 64-bit positions
+
+  cubec build saxpy.cube --target wgsl --set F=f32
+  cubec build saxpy.cube --target cuda --arch sm_90a --set F=bf16 -o out"""
+
+SUFFIXES = {"cuda": "cu", "hip": "hip", "wgsl": "wgsl", "opencl": "cl"}
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a .cube file")
+    add("--target", required=True, choices=targets.NAMES, help="the language to write")
+    add("--kernel", action="append", metavar="NAME", help="only this kernel; may be repeated")
+    add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="see above; may be repeated")
+    add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest worth having)")
+    add("--arch", help="for cuda (default sm_80) or hip (default gfx942)")
+    add("--dump", metavar="ast|ir[=STAGE]", help="give the typed AST, or the IR after the last stage, one, or `all`")
+    add("-o", "--output", type=Path, metavar="DIR", help="write DIR/KERNEL.cu, .hip, .wgsl or .cl in place of printing")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        target = targets.default_target(options.target, options.arch)
+    except UnsupportedError as error:
+        raise UsageError(str(error)) from None
+    form, _, stage = (options.dump or "").partition("=")
+    if options.dump is not None and options.dump != "ast" and form != "ir":
+        raise UsageError(f"--dump takes `ast`, `ir` or `ir=STAGE`, not `{options.dump}`")
+    stated = settings.Settings(options.set, options.line_size)
+    program = files.load(options.file)
+    names = list(dict.fromkeys(options.kernel or program.kernels))
+    if not names:
+        raise Error(f"{options.file} has no `kernel fn` to build")
+    for name in names:
+        files.require_kernel(program, name)
+    accepted = {name: settings.accept(program, name, target, stated) for name in names}
+    stated.refuse_unused()
+
+    if form:
+        texts = {
+            name: _ir(each, stage) if form == "ir" else dump_ast.dump(each.kernel) for name, each in accepted.items()
+        }
+        whole = "\n".join(texts.values())
+    else:
+        generated = {name: pipeline.generate(each) for name, each in accepted.items()}
+        texts = {name: each.source for name, each in generated.items()}
+        entries = {each.description.entry: each.source for each in generated.values()}
+        if options.output is None and len(entries) < len(generated):
+            raise UsageError("two of these kernels have the same name in the output; use --kernel or -o")
+        whole = joining.join(entries) if options.output is None else ""
+    if options.output is None:
+        sys.stdout.write(whole)
+        return 0
+    suffix = form or SUFFIXES[target.name]
+    files.write_all(options.output, {f"{name}.{suffix}": files.text_writer(text) for name, text in texts.items()})
+    return 0
+
+
+def _ir(accepted: pipeline.Accepted, wanted: str) -> str:
+    stages: dict[str, str] = {}
+
+    def observe(stage: str, body: ir.Block) -> None:
+        stages[stage] = f"// {accepted.specialisation.kernel}, after {stage}\n{dump_ir.dump(body)}"
+
+    pipeline.generate(accepted, observe)
+    if wanted == "all":
+        return "\n".join(stages.values())
+    if wanted and wanted not in stages:
+        raise UsageError(f"there is no stage `{wanted}`; the stages are {', '.join(stages)}")
+    return stages[wanted or list(stages)[-1]]

@@ -1,0 +1,56 @@
+"""`cubec check`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from cubec.cli.failure import FAILED
+from cubec.compiler.check.modules import Program, read_source
+from cubec.compiler.errors import Error, LocatedError
+
+SUMMARY = "find the mistakes in .cube files"
+DESCRIPTION = """\
+Checks every kernel, function, constant and type in the files and in the files that they
+import. Generic code is tried with sample types and values. It needs no device.
+
+It prints nothing if all is well. Otherwise it prints diagnostics on stderr and exits 1.
+
+  cubec check examples/*.cube"""
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a .cube file")
+
+
+def run(options: argparse.Namespace) -> int:
+    # Files may import the same one, whose mistakes are told once.
+    told: set[object] = set()
+    status = 0
+    for file in options.files:
+        for error, text, is_mistake in _diagnostics(Path(file)):
+            place = (Path(error.file).resolve(), *error.span[1:]) if isinstance(error, LocatedError) else text
+            if (place, is_mistake) not in told:
+                print("\n" * bool(told) + text, file=sys.stderr)
+                told.add((place, is_mistake))
+            status = FAILED if is_mistake else status
+    return status
+
+
+def _diagnostics(file: Path) -> Iterator[tuple[Error, str, bool]]:
+    # Imported here, since Lark is slow to load and some commands never parse.
+    from cubec.compiler.sample_search import check_program
+    from cubec.compiler.syntax.parser import parse
+
+    try:
+        findings = check_program(Program(read_source(file), file.parent, parse, file))
+    except Error as error:
+        yield error, str(error) if isinstance(error, LocatedError) else f"error: {error}", True
+        return
+    for mistake, sample in findings.errors:
+        yield mistake, str(mistake) + f"\nnote: found with {sample}" * bool(sample), True
+    for name, obstacle in findings.unchecked:
+        reason = str(obstacle).removeprefix("error: ")
+        yield obstacle, f"warning: no sample gets through `{name}`, so it is not fully checked: {reason}", False

@@ -1,0 +1,109 @@
+"""`cubec run`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cubec.cli import files, phrases, settings
+from cubec.cli.failure import UsageError
+from cubec.cli.values import Reader
+from cubec.compiler import types
+from cubec.compiler.errors import LaunchError
+from cubec.compiler.targets import Target
+from cubec.runtime import arguments, devices
+from cubec.runtime.module import Module
+from cubec.runtime.signature import Signature
+
+SUMMARY = "run a kernel on .npy files"
+DESCRIPTION = """\
+Launches one kernel, and writes DIR/NAME.npy for each &mut argument. If anything fails, no
+file is changed.
+
+Arguments go by name. An array is a .npy file, and the rest is in the language's syntax:
+  x=x.npy  a=2.0  flag=true  bias=None  side=Side::Lhs  size='(4, 8)'
+  pair='Pair { a: 1, b: 2 }'  F=f16  O=Relu
+
+  cubec run saxpy.cube saxpy a=2.0 x=x.npy y=y.npy -o out"""
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a .cube file")
+    add("kernel", metavar="KERNEL", help="the name of a kernel in it")
+    add("arguments", nargs="*", default=[], metavar="NAME=VALUE", help="a parameter or a generic")
+    add("--device", help=f"{', '.join(devices.NAMES)}; `cuda:1` is the second (default: CUBEC_DEVICE, or the fastest)")
+    add("-o", "--output", type=Path, metavar="DIR", help="where the results go")
+    add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest that fits)")
+    add("--debug", action="store_true", help="fail on an index out of range or a failed assert")
+    geometry = parser.add_argument_group("geometry, for a kernel without #[launch]")
+    counts = geometry.add_mutually_exclusive_group()
+    counts.add_argument("--units", type=int, metavar="N", help="this many independent units")
+    counts.add_argument("--cubes", metavar="X[,Y[,Z]]", help="this many cubes")
+    geometry.add_argument("--cube-dim", metavar="X[,Y[,Z]]", help="of this many units each")
+
+
+def run(options: argparse.Namespace) -> int:
+    texts = phrases.by_name(options.arguments)
+    if options.device is not None and options.device.partition(":")[0] not in devices.NAMES:
+        raise UsageError(f"`{options.device}` is not a device; use one of {', '.join(devices.NAMES)}")
+    program = files.load(options.file)
+    files.require_kernel(program, options.kernel)
+    signature = Signature(program, program.kernels[options.kernel])
+    using = _using(options, any(each.name == "launch" for each in signature.function.attributes))
+    try:
+        signature.by_name((), texts)
+    except LaunchError as error:
+        known = f"it takes {', '.join([*signature.names, *signature.generics])}"
+        raise UsageError(str(error).replace("options go in `.using(...)`", known)) from None
+
+    device = devices.device(options.device)
+    reader = Reader(program, device.target)
+    type_names = {name for name, generic in signature.generics.items() if generic.const_type is None}
+    try:
+        given = {
+            name: (reader.type_ if name in type_names else reader.value)(name, text) for name, text in texts.items()
+        }
+        results = _written(signature, given, device.target)
+    except LaunchError as error:
+        raise UsageError(str(error).replace("a NumPy array or a device tensor", "a .npy file")) from None
+    if results and options.output is None:
+        raise UsageError(f"`{options.kernel}` writes {', '.join(results)}; say where with -o DIR")
+    if results:
+        files.require_folder(options.output)
+
+    getattr(Module(program, device), options.kernel).using(**using)(**given)
+    device.sync()
+    if results:
+        files.write_all(options.output, {name: partial(np.save, arr=array) for name, array in results.items()})
+    return 0
+
+
+def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
+    if not has_launch and options.units is None and not (options.cubes and options.cube_dim):
+        raise UsageError(f"`{options.kernel}` has no `#[launch]`; give --units, or --cubes with --cube-dim")
+    if options.units is not None and options.units < 0:
+        raise UsageError("--units cannot be negative")
+    return {
+        "line_size": options.line_size,
+        "debug": options.debug,
+        "units": options.units,
+        "cubes": None if options.cubes is None else settings.counts("--cubes", options.cubes, lowest=0),
+        "cube_dim": None if options.cube_dim is None else settings.counts("--cube-dim", options.cube_dim),
+    }
+
+
+def _written(signature: Signature, given: dict[str, Any], target: Target) -> dict[str, Any]:
+    """The arrays that the kernel may write, by file name. One inside a struct is `parameter.field.npy`."""
+    adapted, key = signature.adapt(given, None)
+    match = signature.match(adapted, key, target)
+    leaves: arguments.Leaves = []
+    for name, type_ in zip(match.names, match.parameters, strict=True):
+        arguments.flatten(name, type_, adapted[name], leaves)
+    buffers = [leaf for leaf in leaves if isinstance(leaf, arguments.Buffer) and leaf.type.mutable]
+    return {re.sub(r"\[(\d+)\]", r".\1", buffer.name) + ".npy": buffer.region.host for buffer in buffers}

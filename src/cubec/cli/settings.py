@@ -1,0 +1,170 @@
+"""`--set`: what a launch would have said about a kernel, said on the command line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cubec.cli import phrases
+from cubec.cli.failure import UsageError
+from cubec.compiler import limits, pipeline, types
+from cubec.compiler.check import comptime, declared, impls, kernels, paths
+from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, Scope
+from cubec.compiler.check.inference import is_unbound
+from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.errors import CompileError, Span, did_you_mean
+from cubec.compiler.sample_search import Search, neighbours
+from cubec.compiler.samples import Arguments, NoSampleError, Picks
+from cubec.compiler.specialisation import Specialisation, leaves
+from cubec.compiler.syntax import tree
+from cubec.compiler.targets import Target
+from cubec.compiler.types import Known, Type
+
+
+class Settings:
+    def __init__(self, words: Sequence[str], line_size: int | None) -> None:
+        self.given, self.line_size = phrases.by_name(words), line_size
+        # Every name that some kernel could have taken.
+        self._asked: set[str] = set()
+
+    def get(self, name: str) -> str | None:
+        self._asked.add(name)
+        return self.given.get(name)
+
+    def choice(self, name: str, options: Sequence[str]) -> str | None:
+        text = self.get(name)
+        if text is not None and text not in options:
+            raise UsageError(f"`{name}` must be {' or '.join(f'`{each}`' for each in options)}, not `{text}`")
+        return text
+
+    def refuse_unused(self) -> None:
+        for name in self.given:
+            if name not in self._asked:
+                advice = did_you_mean(name, self._asked) or f"there is {', '.join(sorted(self._asked))}"
+                raise UsageError(f"there is no `{name}` to set; {advice}")
+
+
+def accept(program: Program, name: str, target: Target, settings: Settings) -> pipeline.Accepted:
+    """The kernel as the settings describe it. A tensor's rank need not be set where only one fits its use."""
+    kernel, accepted = program.kernels[name], list[pipeline.Accepted]()
+
+    def attempt(picks: Picks) -> None:
+        try:
+            wanted = _Stated(Checker(program, target), kernel, settings, picks).specialisation(name)
+        except NoSampleError as error:
+            raise (error if error.help else UsageError(error.message)) from None
+        accepted.append(pipeline.accept(program, target, wanted))
+
+    search = Search(kernel, attempt)
+    found = search.best({})
+    if found.error:
+        raise found.error
+    for other in map(search.outcome, neighbours(found, {})):
+        if other.error is None and other is not found:
+            open_ = [each for each in found.questions if found.picked.get(each, 0) != other.picked.get(each, 0)]
+            advice = " ".join(f"--set {each}={found.questions[each].shown}" for each in open_)
+            raise UsageError(f"`{name}` takes tensors of more than one rank; choose, as in {advice}")
+    return accepted[0]
+
+
+class _Stated(Arguments):
+    def __init__(self, checker: Checker, kernel: Definition, settings: Settings, picks: Picks) -> None:
+        super().__init__(checker, kernel)
+        self.settings, self.picks = settings, picks
+
+    def specialisation(self, kernel: str) -> Specialisation:
+        wanted = super().specialisation(kernel)
+        index_bits = 64 if self.settings.choice("usize", ("u32", "u64")) == "u64" else 32
+        line_size = self.settings.line_size or _widest_line(wanted, self.checker.target)
+        return self._with_geometry(replace(wanted, line_size=line_size, index_bits=index_bits))
+
+    def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> Type:
+        traits = [paths.resolve_trait(self.checker, scope, bound) for bound in bounds]
+        own = [impls.implementors(self.checker, trait) for trait in traits if isinstance(trait, Definition)]
+        example = next((str(each[0]) for each in own if each), "TYPE") if own else "i32" if "Int" in traits else "f32"
+        return self._type(name, example)
+
+    def opaque(self, name: str, type_: types.Opaque, span: Span) -> Type:
+        if not type_.admits(given := self._type(name, "TYPE")):
+            raise UsageError(f"`{name}` must be `{type_}`, and `{given}` is not")
+        return given
+
+    def constant(self, name: str, type_: Type, span: Span) -> Known:
+        example = "4" if isinstance(type_, types.Scalar) and type_.is_integer else "VALUE"
+        if type_ is types.BOOL or isinstance(type_, types.Enum):
+            example = types.show_value(type_, types.zero_of(type_))
+        text = self._needed(name, example)
+        with phrases.reading(name, text):
+            return comptime.constant(self.checker, self._scope(), phrases.expression(text), type_)
+
+    def keeps_default(self, name: str, type_: Type) -> bool:
+        return self.settings.get(name) is None
+
+    def rank(self, name: str) -> int:
+        text = self.settings.get(f"{name}.rank")
+        if text is None:
+            return self.picks.rank(name)
+        if text not in map(str, range(limits.TENSOR_RANK + 1)):
+            raise UsageError(f"`{name}.rank` must be a number from 0 to {limits.TENSOR_RANK}, not `{text}`")
+        return int(text)
+
+    def is_dense(self, name: str) -> bool:
+        return self.settings.choice(f"{name}.strided", ("true", "false")) != "true"
+
+    def variant(self, name: str, enum: types.Enum) -> int:
+        names = [variant.name for variant in enum.variants]
+        self._needed(name, f" or --set {name}=".join(names))
+        qualified = [f"{enum.declaration.name}::{each}" for each in names]
+        text = self.settings.given[name]
+        return qualified.index(text) if text in qualified else names.index(str(self.settings.choice(name, names)))
+
+    def _needed(self, name: str, example: str) -> str:
+        text = self.settings.get(name)
+        if text is None:
+            slip = [each for each in self.settings.given if did_you_mean(each, [name])]
+            advice = f"write `{name}`, not `{slip[0]}`" if slip else f"add, for example, --set {name}={example}"
+            raise UsageError(f"`{self.definition.name}` needs `{name}`; {advice}")
+        return text
+
+    def _scope(self) -> Scope:
+        return Scope(self.checker.program.root, dict(self.bindings))
+
+    def _type(self, name: str, example: str) -> Type:
+        text = self._needed(name, example)
+        with phrases.reading(name, text):
+            written = phrases.type_(text)
+            if is_unbound(type_ := declared.stored_type(self.checker, self._scope(), written)):
+                raise CompileError(f"`{type_}` is not a complete type", written.span, "give its generic arguments")
+        return type_
+
+    def _with_geometry(self, wanted: Specialisation) -> Specialisation:
+        launch = kernels.launch_of(self.definition)
+        # `#[launch(cube_dim = cube_dim)]` may name a comptime parameter, which has taken the setting.
+        text = None if launch and "cube_dim" in self.bindings else self.settings.get("cube_dim")
+        if text is not None:
+            wanted = replace(wanted, cube_dim=counts("cube_dim", text))
+        if launch:
+            return wanted
+        mode = self.settings.choice("launch", ("units", "cubes")) or "cubes"
+        if mode == "cubes" and text is None:
+            advice = "add --set cube_dim=256 for cubes of that size, or --set launch=units for independent units"
+            raise UsageError(f"`{self.definition.name}` has no `#[launch]`; {advice}")
+        return replace(wanted, caller_mode=mode)
+
+
+def counts(name: str, text: str, lowest: int = 1) -> tuple[int, int, int]:
+    """Of `64`, `8,8` or `(8, 8, 4)`."""
+    parts = [part.strip() for part in text.removeprefix("(").removesuffix(")").split(",")]
+    if len(parts) > 3 or not all(part.isdecimal() and len(part) < 20 and int(part) >= lowest for part in parts):
+        raise UsageError(f"`{name}` must be up to three whole numbers from {lowest} up, as in 8,8, not `{text}`")
+    x, y, z, *_ = [*map(int, parts), 1, 1]
+    return x, y, z
+
+
+def _widest_line(wanted: Specialisation, target: Target) -> int:
+    """What a launch picks when addresses and lengths allow anything."""
+    variants = iter(wanted.variants)
+    passed = [leaf for type_ in wanted.parameters for _, leaf in leaves("", type_, variants)]
+    elements = [leaf.target.parts[0] for leaf in passed if isinstance(leaf, types.Reference)]
+    sizes = [types.scalar_of(each).size for each in elements if types.lanes_of(each) == OPEN_LINE_SIZE]
+    return min(types.LINE_SIZES[-1], target.line_bytes // max(sizes)) if sizes else 1

@@ -1,0 +1,98 @@
+"""The arguments of `cubec run`, from text to what a Python caller would pass."""
+
+from __future__ import annotations
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from cubec.cli import npy, phrases
+from cubec.compiler import types
+from cubec.compiler.check import comptime, declared, paths
+from cubec.compiler.check.context import Checker, Scope
+from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.errors import CompileError
+from cubec.compiler.syntax import tree
+from cubec.compiler.targets import Target
+from cubec.runtime import dtypes
+from cubec.runtime.values import Constructor, python_value
+
+_WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
+# A string, which stays as it is, or a file name that is still to be quoted.
+_FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b')
+
+
+class Reader:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.checker, self.scope = Checker(program, target), Scope(program.root)
+
+    def type_(self, name: str, text: str) -> types.Type:
+        with phrases.reading(name, text):
+            return declared.complete_type(self.checker, self.scope, phrases.type_(text))
+
+    def value(self, name: str, text: str) -> Any:
+        if text.endswith(".npy"):
+            return npy.read(Path(text))
+        with phrases.reading(name, text):
+            if Path(text).suffix[1:].isalpha() and re.fullmatch(r'[^"(){}\[\]]+', text):
+                raise CompileError("only a .npy file can be an argument", phrases.expression("0").span)
+            quoted = _FILE_OR_STRING.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
+            return self._value(phrases.expression(quoted))
+
+    def _value(self, written: tree.Expression) -> Any:
+        """Numbers without a suffix stay exact, so that they take the parameter's type as Python's do."""
+        match written:
+            case tree.Number(suffix=None):
+                return _number(written)
+            case tree.Unary(operator="-", operand=tree.Path(name="inf")):
+                return -math.inf
+            case tree.Literal(value=str(text)) if text.endswith(".npy"):
+                return npy.read(Path(text))
+            case tree.Path(name=str(name)) if name in _WORDS:
+                return _WORDS[name]
+            case tree.TupleLiteral() | tree.ArrayLiteral():
+                return tuple(map(self._value, written.items))
+            case tree.Repeat():
+                count = comptime.constant(self.checker, self.scope, written.count, self.checker.usize).value
+                declared.within_limits(types.Array(types.BOOL, count), written.span)
+                return (self._value(written.item),) * count
+            case tree.Call(callee=tree.Path(name="Some"), arguments=(inner,)):
+                return self._value(inner)
+            case tree.Call(callee=tree.Path() as path) if make := self._constructor(path):
+                return make(*map(self._value, written.arguments))
+            case tree.StructLiteral(rest=None) if make := self._constructor(written.path):
+                fields = {field.name: self._value(value) for field, value in written.fields}
+                if len(fields) < len(written.fields):
+                    raise CompileError("a field is given twice", written.span)
+                return make(**fields)
+            case tree.Path() if make := self._constructor(written):
+                return make()
+        if tree.is_untyped(written):
+            advice = "give a number a suffix, as in `1.0f64 / 3.0`"
+            raise CompileError("this arithmetic does not say what type it is done in", written.span, advice)
+        known = comptime.constant(self.checker, self.scope, written, None)
+        if isinstance(known.type, types.Scalar) and known.type.name in types.SCALARS:
+            return dtypes.to_numpy(known.type).type(known.value)
+        return python_value(known.type, known.value)
+
+    def _constructor(self, path: tree.Path) -> Constructor | None:
+        found = paths.resolve(self.checker, self.scope, path)
+        if isinstance(found, types.Struct) and isinstance(found.declaration, Definition):
+            return Constructor(found.declaration, None, found.declaration.name, found.names)
+        if isinstance(found, paths.VariantOf) and isinstance(found.enum.declaration, Definition):
+            names = found.enum.variants[found.variant].names
+            return (
+                None
+                if found.enum.is_option
+                else Constructor(found.enum.declaration, found.variant, path.span.text, names)
+            )
+        return None
+
+
+def _number(written: tree.Number) -> int | float:
+    try:
+        magnitude = written.magnitude if isinstance(written.magnitude, int) else float(written.magnitude)
+    except OverflowError:
+        raise CompileError("this number is too large for any type", written.span) from None
+    return -magnitude if written.negative else magnitude
