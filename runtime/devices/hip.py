@@ -1,0 +1,227 @@
+"""HIP, through hip-python. It shares each device's memory and streams with PyTorch and CuPy for ROCm."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from hip import hip
+
+from cubec.compiler import abi
+from cubec.compiler.errors import DeviceError
+from cubec.compiler.pipeline import Generated
+from cubec.compiler.targets import Target, default_target
+from cubec.runtime import cache
+from cubec.runtime.devices import Adapter, hiprtc
+from cubec.runtime.devices.base import Bytes
+from cubec.runtime.devices.streamed import Launcher, StreamedDevice
+from cubec.runtime.memory import Allocation, Block, OutOfMemoryError
+
+_Result = hip.hipError_t
+_SIZE_BYTES, _MOST_PARAMETER_BYTES = 8, 4096
+
+
+def _checked(result: tuple[Any, ...], action: str) -> Any:
+    if result[0]:
+        # HIP keeps the error for the thread, where PyTorch would find it and blame its own next launch.
+        hip.hipGetLastError()
+        if result[0] == _Result.hipErrorOutOfMemory:
+            raise OutOfMemoryError(f"out of device memory while {action}")
+        raise DeviceError(f"HIP failed while {action}: {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+def _text(field: bytes | str) -> str:
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
+def _properties(index: int) -> Any:
+    """Up to hip-python 7.2 the caller supplies the structure. Later releases return it."""
+    properties = hip.hipDeviceProp_t()
+    try:
+        _checked(hip.hipGetDeviceProperties(properties, index), "listing devices")
+    except TypeError:
+        properties = _checked(hip.hipGetDeviceProperties(index), "listing devices")
+    return properties
+
+
+@functools.cache
+def _runtime_version() -> int:
+    return int(_checked(hip.hipRuntimeGetVersion(), "starting"))
+
+
+@functools.cache
+def _exchange_capture_mode() -> Callable[[Any], int]:
+    """The C function. Its binding takes no mode, and hands HIP an uninitialised one."""
+    name, version, address = b"hipThreadExchangeStreamCaptureMode", _runtime_version(), ctypes.c_void_p()
+    # Here a version is 100 * major + minor.
+    version = version // 10**7 * 100 + version // 10**5 % 100
+    try:
+        _checked(hip.hipGetProcAddress(name, ctypes.addressof(address), version, 0), "starting")
+    except TypeError:
+        address.value = int(_checked(hip.hipGetProcAddress(name, version, 0), "starting") or 0)
+    if not address.value:
+        raise DeviceError(f"this HIP runtime has no {name.decode()}")
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))(address.value)
+
+
+def adapters() -> list[Adapter]:
+    try:
+        result = hip.hipGetDeviceCount()
+    except RuntimeError:
+        raise DeviceError("ROCm's libamdhip64.so is not on the library path") from None
+    if result[0] == _Result.hipErrorNoDevice:
+        return []
+    found = [_properties(index) for index in range(_checked(result, "listing devices"))]
+    if found:
+        hiprtc.version()
+    return [Adapter(_text(each.name) or _text(each.gcnArchName), True, each) for each in found]
+
+
+def open_device(index: int, adapter: Adapter) -> HipDevice:
+    return HipDevice(index, adapter)
+
+
+def _target(properties: Any) -> Target:
+    # Kernels see the architecture without its feature suffixes.
+    target = default_target("hip", _text(properties.gcnArchName).partition(":")[0])
+    x, y, z = map(min, target.max_cubes, properties.maxGridSize)
+    return replace(
+        target,
+        min_plane_dim=properties.warpSize,
+        max_plane_dim=properties.warpSize,
+        max_cube_dim=min(target.max_cube_dim, properties.maxThreadsPerBlock),
+        max_cubes=(x, y, z),
+        shared_bytes=properties.sharedMemPerBlock,
+    )
+
+
+class _Scratch(threading.local):
+    """Each thread packs its launches into memory of its own: the size of the parameters, and then the parameters."""
+
+    def __init__(self) -> None:
+        memory = ctypes.create_string_buffer(_SIZE_BYTES + _MOST_PARAMETER_BYTES)
+        start = ctypes.addressof(memory)
+        self.extra = (ctypes.c_void_p * 5)(
+            hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
+            start + _SIZE_BYTES,
+            hip.HIP_LAUNCH_PARAM_BUFFER_SIZE,
+            start,
+            hip.HIP_LAUNCH_PARAM_END,
+        )
+        self.parts = memory, ctypes.addressof(self.extra)
+
+
+_scratch = _Scratch()
+
+
+class HipDevice(StreamedDevice):
+    def __init__(self, index: int, adapter: Adapter) -> None:
+        properties = adapter.handle
+        # With its suffixes, such as `:xnack-`, which a code object must agree with.
+        self.full_arch, memory = _text(properties.gcnArchName), properties.totalGlobalMem
+        super().__init__("hip", index, adapter.description, _target(properties), memory, memory)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Leaves the thread's own device as it was. Relaxed capture lets kernels load while a graph is recorded."""
+        self.check_process()
+        exchange, own = _exchange_capture_mode(), _checked(hip.hipGetDevice(), "selecting the device")
+        if own != self.index:
+            _checked(hip.hipSetDevice(self.index), "selecting the device")
+        mode = ctypes.c_int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        exchange(mode)
+        try:
+            yield
+        finally:
+            exchange(mode)
+            if own != self.index:
+                hip.hipSetDevice(own)
+
+    def call(self, action: str, function: Any, *arguments: Any) -> Any:
+        with self.current():
+            return _checked(function(*arguments), action)
+
+    def create(self, size: int) -> int:
+        return int(self.call(f"allocating {size:,} bytes", hip.hipMalloc, size))
+
+    def destroy(self, block: Block) -> None:
+        self.call("freeing memory", hip.hipFree, block.handle)
+
+    def clear(self, block: Block, stream: int | None) -> None:
+        self.order(block, stream)
+        self.call("clearing a buffer", hip.hipMemsetAsync, block.handle, 0, block.size, stream)
+
+    def copy_in(self, block: Block, contents: Bytes, stream: int | None) -> None:
+        self.order(block, stream)
+        action = "copying to the device"
+        self.call(action, hip.hipMemcpyHtoDAsync, block.handle, contents.ctypes.data, contents.size, stream)
+        # Pinned memory would be read later.
+        self.call(action, hip.hipStreamSynchronize, stream)
+
+    def copy_out(self, allocation: Allocation | None, address: int, contents: Bytes, stream: int | None) -> None:
+        if allocation:
+            self.order(allocation.block, stream)
+        action = "copying from the device"
+        self.call(action, hip.hipMemcpyDtoHAsync, contents.ctypes.data, address, contents.size, stream)
+        self.call("waiting for the device", hip.hipStreamSynchronize, stream)
+
+    def finish(self) -> None:
+        self.call("waiting for the device", hip.hipDeviceSynchronize)
+
+    def is_capturing(self, stream: int | None) -> bool:
+        return bool(stream) and bool(self.call("asking about a stream", hip.hipStreamIsCapturing, stream))
+
+    def record(self, stream: int) -> Any:
+        event = self.call("ordering streams", hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)
+        self.call("ordering streams", hip.hipEventRecord, event, stream)
+        return event
+
+    def wait(self, stream: int, event: Any) -> None:
+        self.call("ordering streams", hip.hipStreamWaitEvent, stream, event, 0)
+
+    def has_passed(self, event: Any) -> bool:
+        with self.current():
+            if is_pending := hip.hipEventQuery(event)[0] == _Result.hipErrorNotReady:
+                # Some releases keep even this as the thread's last error.
+                hip.hipGetLastError()
+        return not is_pending
+
+    def discard(self, event: Any) -> None:
+        self.call("ordering streams", hip.hipEventDestroy, event)
+
+    def binary(self, generated: Generated) -> bytes:
+        toolchain = hiprtc.version(), str(_runtime_version()), *hiprtc.OPTIONS
+        key = "hsaco", generated.source, self.full_arch, *toolchain
+        return cache.remember(key, lambda: hiprtc.compile_source(generated.source, self.full_arch))
+
+    def load(self, generated: Generated) -> Any:
+        description, action, binary = generated.description, "loading a kernel", self.binary(generated)
+        module = self.call(action, hip.hipModuleLoadData, binary)
+        function = self.call(action, hip.hipModuleGetFunction, module, description.entry.encode())
+        # HIP does not promise to copy the binary, so it is kept.
+        return function, struct.Struct("<Q" + description.block_format[1:]), binary
+
+    def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher:
+        function, packer, _ = loaded
+        pack, size, selected = packer.pack_into, packer.size - _SIZE_BYTES, (_Result.hipSuccess, self.index)
+        configuration = function, *grid, description.units_per_cube, 1, 1, description.dynamic_shared_bytes
+
+        def launch(stream: int, *block: Any) -> None:
+            self.check_process()
+            memory, extra = _scratch.parts
+            pack(memory, 0, size, *block)
+            arguments = *configuration, stream, None, extra if size else None
+            # Stream 0 is that of the thread's device, whichever device the kernel was loaded on.
+            if hip.hipGetDevice() == selected:
+                _checked(hip.hipModuleLaunchKernel(*arguments), "launching a kernel")
+            else:
+                self.call("launching a kernel", hip.hipModuleLaunchKernel, *arguments)
+
+        return launch
