@@ -1,0 +1,173 @@
+"""Several random programs in one kernel, with its arguments. A driver's time goes mostly on each kernel's set-up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies
+
+from cubec.compiler import types
+from cubec.compiler.types import BOOL, Scalar, Type, lanes_of, scalar_of
+
+from . import values
+from .context import Scope, Variable
+from .statements import Statements
+from .tree import Code, Node, code, indented, joined, replaceable
+
+CUBES = 2
+# The ways to compute a program: on run-time inputs, on the same inputs as literals, and in a `const`.
+FORMS = ("live", "folded", "const")
+_PARAMETERS = 3
+_OWN_ELEMENTS = 3
+_FUEL = 45
+
+_PRELUDE = """
+struct Trace { exact: u32, ieee: u32, approximate: f32 }
+fn blank() -> Trace { Trace { exact: 1, ieee: 1, approximate: 0.0 } }
+fn keep(traces: &mut Array<u32>, at: usize, trace: Trace) {
+    traces[at * 3] = trace.exact;
+    traces[at * 3 + 1] = trace.ieee;
+    traces[at * 3 + 2] = bitcast::<u32>(trace.approximate);
+}
+"""
+
+
+@dataclass
+class Batch:
+    """The kernel is `main`. `traces` has the shape (programs, forms, units, 3); the forms of literals fill unit 0."""
+
+    tree: Node
+    arguments: dict[str, Any]
+    count: int
+
+    @property
+    def source(self) -> str:
+        return indented(str(self.tree))
+
+
+def generate(random: Random, count: int, wide: bool = True) -> Batch:
+    """`wide` allows 64-bit types."""
+    return _Assembler(random, count, wide).batch()
+
+
+@strategies.composite
+def batches(draw: strategies.DrawFn, wide: bool = True) -> Batch:
+    """One program, with every choice made by Hypothesis."""
+    return generate(draw(strategies.randoms(use_true_random=False)), 1, wide)
+
+
+def _decoded(scalar: Scalar, at: str) -> str:
+    """A scalar from two words of `inputs`."""
+    if scalar.bits == 64:
+        return f"bitcast::<{scalar}>(Line::<u32, 2>::new(inputs[{at}], inputs[{at} + 1]))"
+    if scalar.is_float:
+        return f"bitcast::<{scalar}>(inputs[{at}] as u{scalar.bits})"
+    return f"inputs[{at}] != 0" if scalar is BOOL else f"inputs[{at}] as {scalar}"
+
+
+class _Assembler(Statements):
+    def __init__(self, random: Random, count: int, wide: bool) -> None:
+        super().__init__(random, wide)
+        self.count = count
+        # At least the length of the shared arrays, so that every element of those is written.
+        self.cube_dim = self.pick([9, 16, 35])
+        self.units = CUBES * self.cube_dim
+        self.data = Random(self.below(2**32))
+        self.inputs = np.zeros((count, self.units, _PARAMETERS), "u8")
+        self.elements = {name: self._element_type() for name in ("first", "second", "table", "grid")}
+
+    def _element_type(self) -> Type:
+        scalar = self.scalar_type(lambda each: each is not values.USIZE)
+        return types.Line(scalar, self.pick([2, 4, 8])) if self.one_in(3) else scalar
+
+    def _array(self, name: str, *shape: int) -> np.ndarray:
+        element = self.elements[name]
+        scalar, shape = scalar_of(element), (*shape[:-1], shape[-1] * lanes_of(element))
+        return values.from_bits(scalar, [values.draw(self.data, scalar) for _ in range(np.prod(shape))]).reshape(shape)
+
+    def _memory(self, number: int) -> list[tuple[str, Type, bool, str]]:
+        """What a program may use: each name, its type, whether it is written, and how the kernel passes it."""
+        start = f"({number * self.units} + ABSOLUTE_POS) * {_OWN_ELEMENTS}"
+        own = f"[{start}..{start} + {_OWN_ELEMENTS}]"
+        return [
+            ("table", types.Buffer(self.elements["table"]), False, "table"),
+            ("grid", types.Tensor(self.elements["grid"]), False, "grid"),
+            ("first", types.Buffer(self.elements["first"]), True, f"&mut first{own}"),
+            ("second", types.Buffer(self.elements["second"]), True, f"&mut second{own}"),
+        ]
+
+    def batch(self) -> Batch:
+        calls = [self._program(number) for number in range(self.count)]
+        memory = [f"{name}: {types.Reference(type_, mutable)}" for name, type_, mutable, _ in self._memory(0)]
+        kernel = code(
+            f"#[launch(cubes = {CUBES}, cube_dim = {self.cube_dim})]\nkernel fn main(inputs: &Array<u32>, "
+            f"traces: &mut Array<u32>, totals: &mut Array<Atomic<u32>>, agreed: u32, {', '.join(memory)}) {{\n$}}\n",
+            joined("", calls),
+        )
+        owned = self.count * self.units * _OWN_ELEMENTS
+        lanes = lanes_of(self.elements["grid"])
+        arguments = {
+            "inputs": self.inputs.view("u4").ravel(),
+            "traces": np.zeros(self.count * len(FORMS) * self.units * 3, "u4"),
+            "totals": np.full(self.count * 2, 0x0F0F_F0F0, "u4"),
+            "agreed": self.data.randrange(8),
+            "first": self._array("first", owned),
+            "second": self._array("second", owned),
+            "table": self._array("table", 3),
+            "grid": self._array("grid", 3, 4)[:, : 3 * lanes],
+        }
+        return Batch(code("$$$", _PRELUDE, joined("", self.items), kernel), arguments, self.count)
+
+    def _program(self, number: int) -> Code:
+        """Defines the program's items, and gives the statements of the kernel that run it."""
+        uses_memory, first_item = self.one_in(3), len(self.items)
+        # With few types in each program, its values meet.
+        self.scalars = [self.pick(self.all_scalars) for _ in range(3)]
+        self.scalars.append(self.pick([each for each in self.all_scalars if each.is_integer]))
+        self.helpers, self.used_types, self.scope = [], [], Scope()
+        scalars = [self.scalar_type(), self.scalar_type(), self.integer_type()]
+        parameters = ["trace: &mut Trace"] + [f"{self.declare(each, True, 'x')}: {each}" for each in scalars]
+        self.inputs[number] = [[values.draw(self.data, each) for each in scalars] for _ in range(self.units)]
+        start = f"({number * self.units} + ABSOLUTE_POS) * {2 * _PARAMETERS}"
+        live = ["&mut trace", *(_decoded(each, f"at + {2 * at}") for at, each in enumerate(scalars))]
+        if uses_memory:
+            for name, type_, mutable, passed in self._memory(number):
+                self.scope.variables.insert(0, Variable(f"(*{name})", type_, mutable))
+                parameters.append(f"{name}: {types.Reference(type_, mutable)}")
+                live.append(passed)
+                self.scalars.append(scalar_of(type_.element))
+            parameters += ["totals: &mut Array<Atomic<u32>>", "agreed: u32"]
+            live += [f"&mut totals[{2 * number}..{2 * number + 2}]", "agreed"]
+            operation = self.pick(["add", "sub", "min", "max", "and", "or", "xor"])
+            self.scope.updates = (f"totals[$].fetch_{operation}($);\n",)
+            self.scope.uniform_values = ("agreed", "(CUBE_POS as u32 + 2)")
+            self.scope.uniform = self.one_in(2)
+        if not self.scope.uniform:
+            self.scope.result = types.U32
+        first = len(self.scope.variables) - _PARAMETERS
+        self.fuel = _FUEL // 2
+        for _ in range(self.below(3)):
+            self.helper()
+        self.fuel = _FUEL
+        name, body = f"program{number}", self.body(12, first)
+        self.define(code("fn $($) -> u32 {\n$0\n}\n", name, ", ".join(parameters), body))
+
+        def run(arguments: list[str]) -> str:
+            return f"{{\nlet mut trace = blank();\ntrace.exact ^= {name}({', '.join(arguments)});\ntrace\n}}"
+
+        def place(form: str) -> int:
+            return (number * len(FORMS) + FORMS.index(form)) * self.units
+
+        forms = [f"let at = {start};\nkeep(traces, {place('live')} + ABSOLUTE_POS, {run(live)});\n"]
+        if not uses_memory:
+            literal = run(["&mut trace", *map(values.literal, scalars, self.inputs[number, 0].tolist())])
+            forms.append(f"const KNOWN{number}: Trace = {literal};\n")
+            forms[-1] += f"if ABSOLUTE_POS == 0 {{ keep(traces, {place('const')}, KNOWN{number}); }}\n"
+            # It costs as much as the program itself.
+            if self.one_in(3):
+                forms.append(f"if ABSOLUTE_POS == 0 {{\nkeep(traces, {place('folded')}, {literal});\n}}\n")
+        self.items[first_item:] = [replaceable(joined("", self.items[first_item:]), "")]
+        return replaceable(joined("", [replaceable(form, "") for form in forms]), "")
