@@ -1,0 +1,37 @@
+# Everything is installed under .venv/ and .tools/, and nothing outside this folder.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# Where an NVIDIA driver is present, CUDA is the fastest device.
+EXTRAS := dev$(shell command -v nvidia-smi >/dev/null && echo ,cuda)
+WITH_DRIVERS := if [ -f .tools/env.sh ]; then . .tools/env.sh; fi;
+
+.PHONY: help demo test drivers lint
+
+help:
+	@echo 'make demo      compile an example for all four targets, run it on the best device, check it'
+	@echo 'make test      run the tests; PYTEST_ADDOPTS passes options, such as "-k saxpy"'
+	@echo 'make drivers   install CPU drivers and compilers into .tools/, for the tests (Linux)'
+	@echo 'make lint      ruff, mypy and import-linter'
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(WITH_DRIVERS) $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+drivers: .venv/installed
+	bash scripts/install-drivers.sh
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo 'error: cubec needs Python 3.11 or later; name one, as in: make demo PYTHON=python3.12' >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@

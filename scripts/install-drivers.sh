@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Installs what the tests need to run and compile every target without a GPU:
+#
+#   .tools/pocl     PoCL, which runs OpenCL on the CPU
+#   .tools/vulkan   lavapipe and a Vulkan loader, which run WGSL on the CPU
+#   .tools/rocm     hiprtc, which compiles HIP
+#   .tools/dawn     Dawn, which checks WGSL as Chrome does
+#   .venv           NVRTC, which compiles CUDA, and the Python bindings of NVRTC and hiprtc
+#
+# `make test` then finds them through .tools/env.sh, which a shell may source too. Running this again installs only
+# what is missing.
+set -euo pipefail
+
+cd "$(dirname "$0")/.."
+tools=$PWD/.tools
+# hip-python binds one release of ROCm, so these two change together.
+rocm=6.3.3
+hip_python=6.3.3.540.31
+
+problems=()
+[ "$(uname -sm)" = "Linux x86_64" ] || problems+=("these drivers are built for Linux on x86_64, and this is $(uname -sm)")
+command -v micromamba >/dev/null ||
+    problems+=("micromamba is missing; install it as https://mamba.readthedocs.io says, and put it on PATH")
+command -v npm >/dev/null ||
+    problems+=("npm is missing; install Node.js 20 or later with npm, from your system's packages or https://nodejs.org")
+[ -x .venv/bin/python ] || problems+=("there is no .venv; run \`make drivers\`, which makes it")
+if [ ${#problems[@]} -gt 0 ]; then
+    printf 'error: %s\n' "${problems[@]}" >&2
+    exit 1
+fi
+
+# Each has a prefix of its own, since they need different releases of LLVM.
+from_conda_forge() {
+    local prefix=$tools/$1
+    shift
+    if [ "$(cat "$prefix/installed" 2>/dev/null)" != "$prefix $*" ]; then
+        echo "installing $*"
+        rm -rf "$prefix"
+        micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
+        # A prefix holds its own path, so one that has moved is installed again.
+        echo "$prefix $*" >"$prefix/installed"
+    fi
+}
+
+mkdir -p "$tools/lib" "$tools/dawn"
+from_conda_forge pocl pocl-cpu
+from_conda_forge vulkan mesa-lavapipe libvulkan-loader
+from_conda_forge rocm "hip-runtime-amd=$rocm"
+
+echo "installing Dawn"
+npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6
+
+echo "installing NVRTC and hip-python"
+.venv/bin/python -m pip install --quiet --editable '.[cuda]' "hip-python==$hip_python"
+
+# Only these two go on the library path. A whole prefix there would replace the system's C++ library.
+ln -sf ../rocm/lib/libhiprtc.so ../vulkan/lib/libvulkan.so.1 "$tools/lib"
+
+{
+    echo "# Puts the CPU drivers in place of the system's OpenCL and Vulkan drivers and its ROCm."
+    printf 'export %s=%q\n' \
+        OCL_ICD_VENDORS "$tools/pocl/etc/OpenCL/vendors" \
+        VK_ICD_FILENAMES "$tools/vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json" \
+        ROCM_PATH "$tools/rocm" \
+        CUBEC_DAWN_DIR "$tools/dawn"
+    printf 'export LD_LIBRARY_PATH=%q"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n' "$tools/lib"
+} >"$tools/env.sh"
+echo "Done. \`make test\` uses these drivers; for a shell, run: . .tools/env.sh"
