@@ -75,12 +75,12 @@ def adapters() -> list[Adapter]:
     try:
         result = hip.hipGetDeviceCount()
     except RuntimeError:
-        raise DeviceError("ROCm's libamdhip64.so is not on the library path") from None
+        raise DeviceError("ROCm's libamdhip64.so is not on the library path, or cannot be loaded") from None
     if result[0] == _Result.hipErrorNoDevice:
         return []
     found = [_properties(index) for index in range(_checked(result, "listing devices"))]
     if found:
-        hiprtc.version()
+        hiprtc.toolchain()
     return [Adapter(_text(each.name) or _text(each.gcnArchName), True, each) for each in found]
 
 
@@ -197,8 +197,7 @@ class HipDevice(StreamedDevice):
         self.call("ordering streams", hip.hipEventDestroy, event)
 
     def binary(self, generated: Generated) -> bytes:
-        toolchain = hiprtc.version(), str(_runtime_version()), *hiprtc.OPTIONS
-        key = "hsaco", generated.source, self.full_arch, *toolchain
+        key = "hsaco", generated.source, self.full_arch, str(_runtime_version()), *hiprtc.toolchain()
         return cache.remember(key, lambda: hiprtc.compile_source(generated.source, self.full_arch))
 
     def load(self, generated: Generated) -> Any:
