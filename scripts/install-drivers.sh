@@ -46,6 +46,8 @@ mkdir -p "$tools/lib" "$tools/dawn"
 from_conda_forge pocl pocl-cpu
 from_conda_forge vulkan mesa-lavapipe libvulkan-loader
 from_conda_forge rocm "hip-runtime-amd=$rocm"
+# The tests load PoCL and lavapipe into one process, in either order.
+.venv/bin/python scripts/unshare_symbols.py "$tools"/vulkan/lib/libLLVM.so.*
 
 echo "installing Dawn"
 npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6

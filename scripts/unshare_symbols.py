@@ -1,0 +1,33 @@
+"""Makes a 64-bit ELF library keep its C++ statics to itself, as if it had been built with -fno-gnu-unique.
+
+The loader gives a "GNU unique" symbol one definition in the whole process, whatever its version. Two releases of LLVM
+then use each other's tables, and the one that is loaded second aborts. A weak symbol does respect versions.
+"""
+
+import struct
+import sys
+from pathlib import Path
+
+DYNAMIC_SYMBOLS, WEAK, GNU_UNIQUE = 11, 2, 10
+
+
+def unshare(library: Path) -> None:
+    image = bytearray(library.read_bytes())
+    (sections,), (section_size, count) = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<HH", image, 0x3A)
+    for header in range(sections, sections + count * section_size, section_size):
+        kind, start, size, symbol_size = struct.unpack_from("<4xI16xQQ16xQ", image, header)
+        if kind == DYNAMIC_SYMBOLS:
+            # The high half of a symbol's fifth byte is its binding.
+            for info in range(start + 4, start + size, symbol_size):
+                if image[info] >> 4 == GNU_UNIQUE:
+                    image[info] = WEAK << 4 | image[info] & 0xF
+    # A new file, since this one may be a hard link into the package manager's cache.
+    draft = library.with_name(library.name + ".new")
+    draft.write_bytes(image)
+    draft.chmod(library.stat().st_mode)
+    draft.replace(library)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        unshare(Path(name).resolve())
