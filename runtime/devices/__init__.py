@@ -69,10 +69,13 @@ def opened(api: str, index: int) -> Device:
         return _opened[api, index]
 
 
-def device(name: str | Device | None = None, *, plane_dim: int | None = None) -> Device:
-    """A device by name: cuda, hip, wgpu, opencl or interp, with `:1` for the second. By default, the fastest."""
-    if plane_dim is not None and name != "interp":
-        raise DeviceError("only the `interp` device takes `plane_dim`")
+def device(name: str | Device | None = None, *, plane_dim: int | None = None, arch: str | None = None) -> Device:
+    """A device by name: cuda, hip, wgpu, opencl or interp, with `:1` for the second. By default, the fastest.
+
+    The interpreter takes a plane width, or a GPU architecture such as `sm_90a` to stand in for.
+    """
+    if (plane_dim is not None or arch is not None) and name not in ("interp", "interp:0"):
+        raise DeviceError(f"only the `interp` device takes `{'arch' if plane_dim is None else 'plane_dim'}`")
     if isinstance(name, Device):
         return name
     if name is None:
@@ -84,7 +87,7 @@ def device(name: str | Device | None = None, *, plane_dim: int | None = None) ->
     if parts[1] == "interp":
         from cubec.runtime.interpreter.device import interpreter
 
-        return interpreter(plane_dim)
+        return interpreter(plane_dim, arch)
     return opened(parts[1], int(parts[2] or 0))
 
 

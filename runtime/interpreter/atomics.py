@@ -1,0 +1,62 @@
+"""Atomic accesses. The units that meet at one cell take their turns in order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.runtime.interpreter.arithmetic import bits_of, per_lane
+from cubec.runtime.interpreter.places import Place
+from cubec.runtime.interpreter.races import Kind
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, Value, spread
+
+_KINDS: dict[str, Kind] = {"load": "atomic load", "store": "atomic store"}
+_FLOAT_SCANS: dict[str, np.ufunc] = {"fetch_add": np.add, "fetch_sub": np.subtract}
+_INTEGER_SCANS: dict[str, np.ufunc] = {
+    **_FLOAT_SCANS,
+    "fetch_min": np.minimum,
+    "fetch_max": np.maximum,
+    "fetch_and": np.bitwise_and,
+    "fetch_or": np.bitwise_or,
+    "fetch_xor": np.bitwise_xor,
+}
+
+
+def access(strand: Strand, expression: typed.AtomicAccess, place: Place, operands: list[Array]) -> Value:
+    name, data, chosen = expression.operation, place.store.memory.data, strand.chosen(place.guard)
+    cells, old = spread(place.address, strand.size)[chosen], np.zeros(strand.size, data.dtype)
+    if len(cells):
+        strand.touch(_KINDS.get(name, "atomic update"), place.store, cells, strand.units[chosen], expression.span)
+        old[chosen] = before = data[cells]
+        if name != "load":
+            operands = [spread(operand, strand.size)[chosen] for operand in operands]
+            old[chosen] = _update(name, types.scalar_of(expression.place.type), data, cells, operands)
+            strand.batch.changes += before.tobytes() != data[cells].tobytes()
+    return () if name == "store" else old
+
+
+def _updated(name: str, scalar: types.Scalar, old: Array, *operands: Array) -> Array:
+    if name == "compare_exchange":
+        return np.where(bits_of(old) == bits_of(operands[0]), operands[1], old)
+    return operands[0] if name in ("store", "swap") else per_lane(name.removeprefix("fetch_"), scalar, old, operands[0])
+
+
+def _update(name: str, scalar: types.Scalar, data: Array, cells: Array, operands: list[Array]) -> Array:
+    """Goes cell by cell or turn by turn, whichever takes fewer steps."""
+    by_cell = np.argsort(cells, kind="stable")
+    starts = np.flatnonzero(np.append(True, np.diff(cells[by_cell]) != 0))
+    counts, old = np.diff(starts, append=len(cells)), np.empty(len(cells), data.dtype)
+    scan = (_INTEGER_SCANS if scalar.is_integer else _FLOAT_SCANS if scalar.bits >= 32 else {}).get(name)
+    if len(starts) < counts.max() and (scan or name in ("store", "swap")):
+        for queue in np.split(by_cell, starts[1:]):
+            history = np.append(data[cells[queue[0]]], operands[0][queue])
+            history = scan.accumulate(history, dtype=data.dtype) if scan else history
+            old[queue], data[cells[queue[0]]] = history[:-1], history[-1]
+        return old
+    for turn in range(counts.max()):
+        starts, counts = starts[counts > turn], counts[counts > turn]
+        units = by_cell[starts + turn]
+        old[units] = data[cells[units]]
+        data[cells[units]] = _updated(name, scalar, old[units], *(operand[units] for operand in operands))
+    return old

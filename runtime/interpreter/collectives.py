@@ -1,0 +1,96 @@
+"""The forms of the barriers and the plane operations."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.runtime.interpreter.arithmetic import per_lane
+from cubec.runtime.interpreter.batch import Steps
+from cubec.runtime.interpreter.primitives import primitive
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, spread
+
+_REDUCTIONS = {
+    "plane_sum": "add",
+    "plane_prod": "mul",
+    "plane_min": "min",
+    "plane_max": "max",
+    "plane_all": "and",
+    "plane_any": "or",
+}
+
+
+@primitive("sync_cube", "cube_uniform")
+def _meet_cube(strand: Strand, expression: typed.Apply, *operands: Array) -> Steps:
+    """A strand that holds whole cubes is the only one to come, so it never waits."""
+    size, key = strand.batch.grid.cube_size, ("sync_cube", int(strand.slots[0]))
+    offer = ()
+    if operands:
+        firsts = spread(operands[0], strand.size)[..., ::size]
+        offer = firsts if firsts.shape[-1] == 1 else np.repeat(firsts, size, -1)  # type: ignore[assignment]
+    what = "here for the rest of the cube"
+    return (yield from strand.meet(key, size, strand.order.unite_cubes, what, expression.span, offer))
+
+
+@primitive("sync_plane", whole_planes=True)
+def _sync_plane(strand: Strand, expression: typed.Apply) -> None:
+    strand.order.unite_planes(strand.active)
+
+
+def shuffled(strand: Strand, x: Array, lanes: Array) -> Array:
+    """The `x` of these units of the plane, or a unit's own where there is no such unit."""
+    sources = np.where((lanes >= 0) & (lanes < strand.plane_sizes), lanes, strand.lanes)
+    return spread(x, strand.size)[..., strand.plane_starts + sources]
+
+
+def _distances(strand: Strand) -> list[int]:
+    grid = strand.batch.grid
+    return [1 << power for power in range((min(grid.plane_dim, grid.cube_size) - 1).bit_length())]
+
+
+@primitive(*_REDUCTIONS, whole_planes=True)
+def _reduce(strand: Strand, expression: typed.Apply, x: Array) -> Array:
+    """Neighbours combine first, then pairs of them, and so on."""
+    name, scalar = _REDUCTIONS[expression.operation], types.scalar_of(expression.type)
+    for distance in _distances(strand):
+        mates = strand.lanes + distance
+        x = np.where(mates < strand.plane_sizes, per_lane(name, scalar, x, shuffled(strand, x, mates)), x)
+    return spread(x, strand.size)[..., strand.plane_starts]
+
+
+@primitive("plane_inclusive_sum", "plane_exclusive_sum", whole_planes=True)
+def _scan(strand: Strand, expression: typed.Apply, x: Array) -> Array:
+    scalar = types.scalar_of(expression.type)
+    for distance in _distances(strand):
+        earlier = shuffled(strand, x, strand.lanes - distance)
+        x = np.where(strand.lanes >= distance, per_lane("add", scalar, earlier, x), x)
+    if expression.operation == "plane_inclusive_sum":
+        return x
+    return np.where(strand.lanes == 0, np.zeros(1, x.dtype), shuffled(strand, x, strand.lanes - 1))
+
+
+@primitive("plane_ballot", whole_planes=True)
+def _ballot(strand: Strand, expression: typed.Apply, vote: Array) -> Array:
+    words = np.zeros((4, strand.size), np.uint32)
+    bits = vote.astype(np.uint32) << (strand.lanes % 32).astype(np.uint32)
+    np.add.at(words, (strand.lanes // 32, strand.plane_starts), bits)
+    return words[:, strand.plane_starts]
+
+
+@primitive("plane_elect", whole_planes=True)
+def _elect(strand: Strand, expression: typed.Apply) -> Array:
+    return np.asarray(strand.lanes == 0)
+
+
+@primitive("plane_broadcast", "plane_shuffle", whole_planes=True)
+def _shuffle(strand: Strand, expression: typed.Apply, x: Array, lane: Array) -> Array:
+    return shuffled(strand, x, lane.astype(np.int64))
+
+
+_MATES = {"plane_shuffle_xor": np.bitwise_xor, "plane_shuffle_up": np.subtract, "plane_shuffle_down": np.add}
+
+
+@primitive(*_MATES, whole_planes=True)
+def _shuffle_by(strand: Strand, expression: typed.Apply, x: Array, distance: Array) -> Array:
+    return shuffled(strand, x, _MATES[expression.operation](strand.lanes, distance.astype(np.int64)))

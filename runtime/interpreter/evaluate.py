@@ -1,0 +1,341 @@
+"""Walks the typed AST for one strand. Every rule is a generator, so that the strand can stop wherever it must wait."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.compiler.errors import KernelError, Span
+from cubec.runtime import report
+from cubec.runtime.interpreter import arithmetic, atomics, collectives, indexing, places, values  # noqa: F401
+from cubec.runtime.interpreter.batch import Site, Steps
+from cubec.runtime.interpreter.places import Place
+from cubec.runtime.interpreter.primitives import FORMS, name_of
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, Value
+
+# A loop is checked for spinning once in this many rounds.
+_WATCHED_ROUND = 16
+
+
+class _Gone(Exception):
+    """Every active unit has left for the end of some block."""
+
+
+@dataclass
+class _Gathering:
+    """The units that have come to the end of a block, a branch or a loop, by any path, and their values."""
+
+    mask: Array | None = None
+    value: Value = ()
+
+    def add(self, mask: Array, value: Value) -> None:
+        self.value = value if self.mask is None else values.choose(mask, value, self.value)
+        self.mask = mask if self.mask is None else mask | self.mask
+
+    def go_on(self, strand: Strand, entered: Array) -> Value:
+        if self.mask is None:
+            raise _Gone
+        is_whole = self.mask is entered or np.count_nonzero(self.mask) == np.count_nonzero(entered)
+        strand.mask = entered if is_whole else self.mask
+        return self.value
+
+
+class Evaluator:
+    def __init__(self, strand: Strand, constants: dict[typed.Expression, Value]) -> None:
+        self.strand, self.constants = strand, constants
+        # Nothing recurses at run time, so each variable and label has one meaning at a time.
+        self.fixed: dict[typed.Variable, Value] = {}
+        self.variables: dict[typed.Variable, Place] = {}
+        self.exits: dict[typed.Label, _Gathering] = {}
+
+    def run(self, function: typed.Function, arguments: Sequence[Value]) -> Steps:
+        for parameter, argument in zip(function.parameters, arguments, strict=True):
+            self._bind(parameter, argument)
+        return (yield from self.value(function.body))
+
+    def value(self, expression: typed.Expression) -> Steps:
+        return _RULES.get(type(expression), Evaluator._read)(self, expression)
+
+    def _each(self, expressions: Sequence[typed.Expression | None]) -> Steps:
+        results = []
+        for each in expressions:
+            # Most operands are variables or constants, and a generator for each would double the cost.
+            known = self.fixed.get(each.variable) if type(each) is typed.Local else self.constants.get(each)  # type: ignore[arg-type]
+            results.append(known if known is not None or each is None else (yield from self.value(each)))
+        return results
+
+    def _bind(self, variable: typed.Variable, value: Value) -> None:
+        if variable.mutable:
+            self.variables[variable] = places.holding(self.strand, value)
+        else:
+            self.fixed[variable] = value
+
+    def place(self, expression: typed.Expression) -> Steps:
+        match expression:
+            case typed.Local() if expression.variable in self.variables:
+                return self.variables[expression.variable]
+            case typed.Deref():
+                return (yield from self.value(expression.reference))
+            case typed.Index():
+                base = yield from self.place(expression.base)
+                return indexing.element(self.strand, expression, base, (yield from self._each(expression.indices)))
+            case typed.Field():
+                return (yield from self.place(expression.base)).part(expression.position)
+            case typed.Payload():
+                return (yield from self.place(expression.base)).part(1 + expression.variant).part(expression.position)
+            case typed.Slice():
+                base = yield from self.place(expression.base)
+                return indexing.window(expression, base, *(yield from self._each([expression.start, expression.end])))
+            case typed.Storage():
+                return (yield from self.place(expression.base))._replace(shape=(), strides=())
+        return places.holding(self.strand, (yield from self.value(expression)))
+
+    def _read(self, expression: typed.Expression) -> Steps:
+        assert isinstance(expression, _PLACES), expression
+        if isinstance(expression, typed.Local) and expression.variable in self.fixed:
+            return self.fixed[expression.variable]
+        return places.read(self.strand, (yield from self.place(expression)), expression.span)
+
+    def _constant(self, expression: typed.Constant) -> Steps:
+        yield from ()
+        if expression not in self.constants:
+            self.constants[expression] = values.constant(expression.type, expression.value)
+        return self.constants[expression]
+
+    def _builtin(self, expression: typed.Builtin) -> Steps:
+        yield from ()
+        type_ = expression.type
+        if expression.name != "POS":
+            return self.strand.position(expression.name).astype(values.dtype_of(types.scalar_of(type_)))
+        shape, parts = self.strand.batch.grid.geometry.shape, type_.items if isinstance(type_, types.Tuple) else [type_]
+        axes = np.unravel_index(self.strand.position("ABSOLUTE_POS") * self.strand.mask, shape)
+        position = [axis.astype(values.dtype_of(types.scalar_of(part))) for axis, part in zip(axes, parts, strict=True)]
+        return tuple(position) if isinstance(type_, types.Tuple) else position[0]
+
+    def _apply(self, expression: typed.Apply) -> Steps:
+        operands = yield from self._each(expression.operands)
+        if expression.operation in FORMS:
+            return (yield from self._perform(expression, operands))
+        return arithmetic.apply(expression.operation, expression.type, expression.operands[0].type, operands)
+
+    def _perform(self, expression: typed.Expression, operands: list[Value]) -> Steps:
+        form = FORMS[name_of(expression)]
+        if form.whole_planes:
+            self.strand.require_whole_planes(name_of(expression), expression.span)
+        self.strand.batch.changes += form.apart
+        result = form.function(self.strand, expression, *operands)
+        if isinstance(result, GeneratorType):
+            result = yield from result
+        return () if result is None else result
+
+    def _aggregate(self, expression: typed.Aggregate) -> Steps:
+        items = yield from self._each(expression.items)
+        if isinstance(expression.type, types.Line | types.Array):
+            return values.stack(items) if items else values.zero(expression.type)
+        return tuple(items)
+
+    def _repeat(self, expression: typed.Repeat) -> Steps:
+        assert isinstance(expression.type, types.Array)
+        return values.repeat((yield from self.value(expression.item)), expression.type.length)
+
+    def _make_variant(self, expression: typed.MakeVariant) -> Steps:
+        assert isinstance(expression.type, types.Enum)
+        return values.variant(expression.type, expression.variant, tuple((yield from self._each(expression.items))))
+
+    def _is_variant(self, expression: typed.IsVariant) -> Steps:
+        enum = yield from self.place(expression.base)
+        return places.read(self.strand, enum.part(0), expression.span) == expression.variant
+
+    def _extent(self, expression: typed.Extent) -> Steps:
+        base = yield from self.place(expression.base)
+        return indexing.extent(expression, base, *(yield from self._each([expression.axis])))
+
+    def _borrow(self, expression: typed.Borrow) -> Steps:
+        return self.place(expression.place)
+
+    def _atomic(self, expression: typed.AtomicAccess) -> Steps:
+        place = yield from self.place(expression.place)
+        return atomics.access(self.strand, expression, place, (yield from self._each(expression.operands)))
+
+    def _let(self, expression: typed.Let) -> Steps:
+        self._bind(expression.variable, (yield from self.value(expression.value)))
+        return ()
+
+    def _shared(self, expression: typed.Shared) -> Steps:
+        yield from ()
+        slots = self.strand.slots
+        windows = self.strand.batch.shared(expression, self.strand.calls)
+        self.variables[expression.variable] = Place(windows, 1, slots[:1] if slots[0] == slots[-1] else slots)
+        return ()
+
+    def _assign(self, expression: typed.Assign) -> Steps:
+        place = yield from self.place(expression.place)
+        value = yield from self.value(expression.value)
+        if expression.operation:
+            old = places.read(self.strand, place, expression.place.span)
+            value = arithmetic.per_lane(expression.operation, types.scalar_of(expression.place.type), old, value)
+        places.write(self.strand, place, value, expression.place.span)
+        return ()
+
+    def _call(self, call: typed.Call) -> Steps:
+        arguments, outer = (yield from self._each(call.arguments)), self.strand.calls
+        self.strand.calls = (*outer, call.span)
+        try:
+            return (yield from self.run(call.function, arguments))
+        except KernelError as error:
+            # The innermost call adds them all, unless the error came with its own.
+            if not any(span is call.span for _, span in error.notes):
+                error.notes += Site(error.span, (*outer, call.span)).notes
+            raise
+        finally:
+            self.strand.calls = outer
+
+    def _print(self, expression: typed.Print) -> Steps:
+        columns = [self.strand.of_active(value).T for value in (yield from self._each(expression.values))]
+        for unit in range(len(self.strand.active)):
+            shown = [
+                report.show(each.type, column[unit]) for each, column in zip(expression.values, columns, strict=True)
+            ]
+            sys.stdout.write(report.line(expression.texts, shown))
+        sys.stdout.flush()
+        return ()
+
+    def _assert(self, expression: typed.Assert) -> Steps:
+        if self.strand.batch.grid.debug:
+            holds = yield from self.value(expression.condition)
+            if (fails := self.strand.mask & ~holds).any():
+                unit = int(self.strand.position("ABSOLUTE_POS")[fails.argmax()])
+                raise report.failed_assertion(expression.message, unit, expression.span)
+        return ()
+
+    def _sequence(self, block: typed.Block) -> Steps:
+        for statement in block.statements:
+            yield from self.value(statement)
+        return (yield from self.value(block.result)) if block.result else ()
+
+    def _block(self, block: typed.Block) -> Steps:
+        return self._sequence(block) if block.label is None else self._labelled(block, block.label)
+
+    def _labelled(self, block: typed.Block, label: typed.Label) -> Steps:
+        entered = self.strand.mask
+        self.exits[label] = end = _Gathering()
+        yield from self._gather(self._sequence(block), end)
+        return end.go_on(self.strand, entered)
+
+    def _gather(self, steps: Steps, end: _Gathering) -> Steps:
+        try:
+            value = yield from steps
+        except _Gone:
+            return
+        end.add(self.strand.mask, value)
+
+    def _leave(self, expression: typed.Leave) -> Steps:
+        value = (yield from self.value(expression.value)) if expression.value else ()
+        self.exits[expression.label].add(self.strand.mask, value)
+        self.strand.set_aside(self.strand.mask, expression.span)
+        raise _Gone
+
+    def _split(self, condition: Array) -> tuple[Array | None, Array | None]:
+        """The active units for which it holds, and those for which it does not. None stands for no unit."""
+        mask = self.strand.mask
+        if len(condition) == 1:
+            return (mask, None) if condition[0] else (None, mask)
+        holds, fails = mask & condition, mask & ~condition
+        return (None, mask) if not holds.any() else (holds, fails) if fails.any() else (mask, None)
+
+    def _if(self, expression: typed.If) -> Steps:
+        holds, fails = self._split((yield from self.value(expression.condition)))
+        if holds is None or fails is None:
+            taken = expression.otherwise if holds is None else expression.then
+            return (yield from self.value(taken)) if taken else ()
+        entered, end = self.strand.mask, _Gathering()
+        for branch, mask, others in (expression.then, holds, fails), (expression.otherwise, fails, holds):
+            if branch:
+                self.strand.mask = mask
+                self.strand.set_aside(others, expression.condition.span)
+                yield from self._gather(self.value(branch), end)
+            else:
+                end.add(mask, ())
+        return end.go_on(self.strand, entered)
+
+    def _loop(self, loop: typed.Loop) -> Steps:
+        while True:
+            for _ in range(_WATCHED_ROUND - 1):
+                yield from self.value(loop.body)
+            yield from self._watched_round(loop.body, loop.span)
+
+    def _watched_round(self, body: typed.Expression, span: Span) -> Steps:
+        """After a round that changed nothing, every later one is the same until another strand changes something."""
+        strand, batch = self.strand, self.strand.batch
+        mask, changes, outer_epoch, outer_change = (
+            strand.mask,
+            batch.changes,
+            strand.watched_epoch,
+            strand.oldest_change,
+        )
+        strand.epoch = strand.watched_epoch = strand.oldest_change = epoch = strand.epoch + 1
+        try:
+            yield from self.value(body)
+            is_spinning = strand.mask is mask and strand.oldest_change == epoch and batch.changes == changes
+        finally:
+            strand.watched_epoch, strand.oldest_change = outer_epoch, min(outer_change, strand.oldest_change)
+        if is_spinning:
+            yield from strand.wait(lambda: batch.changes != changes, "in this loop, which changes nothing", span)
+        elif batch.apart:
+            yield from strand.give_way(span)
+
+    def _for(self, loop: typed.For) -> Steps:
+        counter, stop, step = yield from self._each([loop.start, loop.end, loop.step])
+        strand, entered, end = self.strand, self.strand.mask, _Gathering()
+        goes_on = (step > 0) & (counter <= stop if loop.inclusive else counter < stop)
+        # Without a sign the distance cannot overflow, and this is how many rounds follow the first.
+        distance = arithmetic.bits_of(stop - counter) - int(not loop.inclusive)
+        later_rounds, done = distance // np.maximum(arithmetic.bits_of(step), 1), 0
+        while True:
+            staying, finished = self._split(goes_on)
+            if finished is not None:
+                end.add(finished, ())
+                strand.set_aside(end.mask if end.mask is not None else finished, loop.span)
+            if staying is None:
+                break
+            strand.mask = staying
+            self._bind(loop.variable, counter)
+            try:
+                yield from self.value(loop.body)
+            except _Gone:
+                break
+            goes_on, counter, done = later_rounds > done, counter + step, done + 1
+        return end.go_on(strand, entered)
+
+
+_PLACES = (typed.Local, typed.Deref, typed.Index, typed.Field, typed.Payload, typed.Slice, typed.Storage)
+_RULES: dict[type, Callable[[Evaluator, Any], Steps]] = {
+    typed.Constant: Evaluator._constant,
+    typed.Builtin: Evaluator._builtin,
+    typed.Apply: Evaluator._apply,
+    typed.Aggregate: Evaluator._aggregate,
+    typed.Repeat: Evaluator._repeat,
+    typed.MakeVariant: Evaluator._make_variant,
+    typed.IsVariant: Evaluator._is_variant,
+    typed.Extent: Evaluator._extent,
+    typed.Borrow: Evaluator._borrow,
+    typed.AtomicAccess: Evaluator._atomic,
+    typed.Let: Evaluator._let,
+    typed.Shared: Evaluator._shared,
+    typed.Assign: Evaluator._assign,
+    typed.Call: Evaluator._call,
+    typed.Print: Evaluator._print,
+    typed.Assert: Evaluator._assert,
+    typed.Block: Evaluator._block,
+    typed.Leave: Evaluator._leave,
+    typed.If: Evaluator._if,
+    typed.Loop: Evaluator._loop,
+    typed.For: Evaluator._for,
+}

@@ -1,0 +1,72 @@
+"""Indexing, slicing and extents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.runtime import report
+from cubec.runtime.interpreter.places import START, Place
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, dtype_of, spread
+
+
+def _as_run(base: Place, type_: types.Type) -> Place:
+    if base.length is not None:
+        return base
+    return base.as_run(type_.length if isinstance(type_, types.Array) else types.lanes_of(type_))
+
+
+def _unsigned(index: Array) -> Array:
+    """A negative index is then past every length."""
+    return index.astype(np.int64, copy=False).view(np.uint64)
+
+
+def element(strand: Strand, expression: typed.Index, base: Place, indices: Sequence[Array]) -> Place:
+    base, is_tensor = _as_run(base, expression.base.type), isinstance(expression.base.type, types.Tensor)
+    assert base.length is not None
+    lengths = [np.array([extent]) for extent in base.shape] if is_tensor else [base.length]
+    distance, inside = START, None
+    for axis, (index, length) in enumerate(zip(indices, lengths, strict=True)):
+        wide = index.astype(np.int64, copy=False)
+        distance = distance + wide * base.strides[axis] if is_tensor else wide
+        fits = _unsigned(wide) < _unsigned(length)
+        if fits.all():
+            continue
+        inside = fits if inside is None else inside & fits
+        if strand.batch.grid.debug or not expression.checked:
+            is_stray = strand.mask & ~fits if base.guard is None else strand.mask & ~fits & base.guard
+            if is_stray.any():
+                details = index, length, strand.position("ABSOLUTE_POS")
+                at, limit, unit = (int(spread(each, strand.size)[is_stray.argmax()]) for each in details)
+                of_axis = f" of axis {axis}" * is_tensor
+                error = report.out_of_range(expression.base.span.text, of_axis, at, limit, unit, expression.span)
+                error.help = None if expression.checked else "an unchecked access must be in range"
+                raise error
+    return base.element(distance, inside)
+
+
+def window(expression: typed.Slice, base: Place, start: Array | None, end: Array | None) -> Place:
+    base = _as_run(base, expression.base.type)
+    assert base.length is not None
+    last = _unsigned(base.length)
+    if end is not None:
+        last = np.minimum(last, _unsigned(np.maximum(end, 0)))
+    first = START if start is None else np.minimum(_unsigned(start), last).view(np.int64)
+    return base.element(first)._replace(length=last.view(np.int64) - first)
+
+
+def extent(expression: typed.Extent, base: Place, axis: Array | None) -> Array:
+    dtype, container = dtype_of(types.scalar_of(expression.type)), expression.base.type
+    if not isinstance(container, types.Tensor):
+        return np.asarray(_as_run(base, container).length).astype(dtype)
+    if axis is None:
+        return np.array([prod(base.shape)]).astype(dtype)
+    options, lanes = base.shape, types.lanes_of(container.element)
+    if expression.measure == "stride":
+        options = (*(stride * lanes for stride in base.strides[:-1]), *base.strides[-1:])
+    chosen: Array = np.array([*options, 0]).astype(dtype)[np.minimum(axis, len(options))]
+    return chosen

@@ -1,0 +1,124 @@
+"""Runs a launch: turns its arguments into values, and its grid into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+
+from cubec.compiler import limits, typed, types
+from cubec.runtime.arguments import Buffer
+from cubec.runtime.devices.base import Launch
+from cubec.runtime.interpreter import places, values
+from cubec.runtime.interpreter.batch import Batch, Grid, Steps
+from cubec.runtime.interpreter.evaluate import Evaluator
+from cubec.runtime.interpreter.memory import Memory, Window
+from cubec.runtime.interpreter.places import Place
+from cubec.runtime.interpreter.races import Record
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.survey import Survey
+from cubec.runtime.interpreter.values import Array, Value
+
+# A batch is large enough to hide Python's overhead, and small enough for the processor's cache.
+_BATCH_UNITS = 1 << 14
+_BATCH_SCALARS = 1 << 22
+
+
+@dataclass
+class Program:
+    kernel: typed.Kernel
+    survey: Survey
+    # How many cubes, with consecutive `CUBE_POS`, can reach each other's shared memory.
+    cluster_size: int = 1
+    constants: dict[typed.Expression, Value] = field(default_factory=dict)
+
+
+def _memories(launch: Launch) -> dict[object, Memory]:
+    """By allocation, so that arguments that share memory share its record."""
+    users: dict[object, list[Buffer]] = {}
+    for leaf in launch.leaves:
+        if isinstance(leaf, Buffer):
+            users.setdefault(leaf.region.allocation, []).append(leaf)
+    memories = {}
+    for allocation, buffers in users.items():
+        region = buffers[0].region
+        assert region.allocation
+        data = region.allocation.block.handle.view(values.dtype_of(region.dtype))
+        is_written = any(buffer.type.mutable for buffer in buffers)
+        can_race = is_written and not all(isinstance(buffer.element, types.Atomic) for buffer in buffers)
+        memories[allocation] = Memory(data, Record(len(data), is_shared=False) if can_race else None)
+    return memories
+
+
+class _Arguments:
+    """Takes the parameters' values from a launch's inputs, in the order that `abi` describes."""
+
+    def __init__(self, launch: Launch, memories: dict[object, Memory], strand: Strand) -> None:
+        self.memories, self.strand = memories, strand
+        self.inputs, self.variants = iter(launch.inputs), iter(launch.variant.specialisation.variants)
+        self.buffers = (leaf for leaf in launch.leaves if isinstance(leaf, Buffer))
+
+    def take(self, type_: types.Type) -> Value:
+        match type_:
+            case types.Scalar():
+                return values.uniform(type_, next(self.inputs))
+            case types.Reference(types.Buffer() | types.Tensor()):
+                return self._buffer(type_.target)
+            case types.Reference():
+                return places.holding(self.strand, self.take(type_.target))
+            case types.Line() | types.Array():
+                count = type_.length if isinstance(type_, types.Array) else type_.lanes
+                return values.stack([self.take(type_.element) for _ in range(count)]) if count else values.zero(type_)
+            case types.Enum() if type_.holds_reference:
+                variant = next(self.variants)
+                return values.variant(type_, variant, tuple(map(self.take, type_.variants[variant].items)))
+            case types.Enum():
+                return self.take(types.U32), *(tuple(map(self.take, each.items)) for each in type_.variants)
+        return tuple(map(self.take, type_.parts))
+
+    def _buffer(self, container: types.Type) -> Place:
+        # The offset is taken from the region, since on a target with pointers it is part of the address.
+        buffer, _, length = next(self.buffers), next(self.inputs), next(self.inputs)
+        rank = container.rank or 0 if isinstance(container, types.Tensor) else 0
+        shape, strides = (tuple([next(self.inputs) for _ in range(rank)]) for _ in range(2))
+        region, element = buffer.region, container.parts[0]
+        axes = (length, int(element.lanes)) if isinstance(element, types.Line) else (length,)
+        window = Window(buffer.name, self.memories[region.allocation], region.address // region.dtype.size, axes)
+        return Place(window, 1, length=np.array([length], np.int64), shape=shape, strides=strides)
+
+
+def _batches(program: Program, grid: Grid) -> Iterator[Array]:
+    count, size = prod(grid.geometry.cubes), program.cluster_size
+    if not program.survey.apart:
+        scalars = grid.cube_size * program.survey.largest_variable + program.survey.shared_bytes
+        size *= max(min(_BATCH_UNITS // grid.cube_size, _BATCH_SCALARS // scalars) // size, 1)
+    return (np.arange(first, min(first + size, count)) for first in range(0, count, size))
+
+
+def _strands(batch: Batch) -> Iterator[Strand]:
+    """Without those that would only round the count of units up to whole cubes."""
+    grid, size = batch.grid, len(batch.slot_of)
+    starts = np.flatnonzero(batch.lane_of == 0).tolist() if batch.apart else [0]
+    for first, end in zip(starts, [*starts[1:], size], strict=True):
+        strand = Strand(batch, first, end - first)
+        if (int(batch.cubes[-1]) + 1) * grid.cube_size > grid.geometry.units:
+            strand.mask = strand.position("ABSOLUTE_POS") < grid.geometry.units
+        if strand.mask.any():
+            yield strand
+
+
+def run(program: Program, launch: Launch) -> None:
+    variant, function, memories = launch.variant, program.kernel.function, _memories(launch)
+    grid = Grid(program.kernel, launch.geometry, variant.target.max_plane_dim, variant.specialisation.debug)
+
+    def steps(strand: Strand) -> Steps:
+        arguments = _Arguments(launch, memories, strand)
+        given = [arguments.take(parameter.type) for parameter in function.parameters]
+        return Evaluator(strand, program.constants).run(function, given)
+
+    with np.errstate(all="ignore"), limits.deep_recursion():
+        for cubes in _batches(program, grid):
+            batch = Batch(grid, cubes, program.survey.apart)
+            batch.run([steps(strand) for strand in _strands(batch)])

@@ -1,0 +1,147 @@
+"""Places: what a reference points at, for many units at once, and how they are read and written."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cubec.compiler.errors import Span
+from cubec.runtime.interpreter.memory import Register, Window
+from cubec.runtime.interpreter.values import Array, Value, each_leaf, spread
+
+if TYPE_CHECKING:
+    from cubec.runtime.interpreter.strand import Strand
+
+START = np.zeros(1, np.int64)
+# Below this many units, finding that they touch consecutive cells saves less than it costs.
+_WORTH_A_SLICE = 256
+
+
+class Place(NamedTuple):
+    """A part of `store`, which is a tree like a value's, with a `Window` or a `Register` in place of each array.
+
+    The first `depth` axes of each have been indexed, and `offset` counts through them together. Units for which `guard`
+    is false are out of range. A buffer, a slice or a tensor has a `length`; its `offset` and `depth` are those of its
+    first element.
+    """
+
+    store: Any
+    depth: int = 0
+    offset: Array = START
+    guard: Array | None = None
+    length: Array | None = None
+    # Of a tensor, in elements.
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+
+    def part(self, position: int) -> Place:
+        return Place(self.store[position], self.depth, self.offset, self.guard)
+
+    def as_run(self, count: int) -> Place:
+        """An array or a line of this many items, as a slice of them all."""
+        return Place(self.store, self.depth + 1, self.offset * count, self.guard, np.array([count], np.int64))
+
+    def element(self, distance: Array, inside: Array | None = None) -> Place:
+        """Of a run: the element this far from the first."""
+        guard = self.guard if inside is None else inside if self.guard is None else inside & self.guard
+        return Place(self.store, self.depth, self.offset + distance, guard)
+
+    @property
+    def address(self) -> Array:
+        """For each unit, the cell of `store.memory` where this starts. `store` must be one `Window`."""
+        window: Window = self.store
+        return window.origin + self.offset * prod(window.shape[self.depth :])
+
+
+def holding(strand: Strand, value: Value) -> Place:
+    """A new variable."""
+    mask, epoch = strand.mask, strand.epoch
+    return Place(each_leaf(lambda leaf: Register(leaf, mask, epoch) if type(leaf) is np.ndarray else leaf, value))
+
+
+def read(strand: Strand, place: Place, span: Span) -> Value:
+    def leaf(store: Any) -> Value:
+        if type(store) is Register:
+            return _read_register(store, place)
+        return _read_window(strand, store, place, span) if type(store) is Window else store
+
+    return each_leaf(leaf, place.store)
+
+
+def write(strand: Strand, place: Place, value: Value, span: Span) -> None:
+    def leaf(store: Register | Window, item: Array) -> None:
+        if isinstance(store, Window):
+            return _write_window(strand, store, place, item, span)
+        before = store.data.tobytes() if store.epoch < strand.watched_epoch else None
+        _write_register(strand, store, place, item)
+        if before is not None and before != store.data.tobytes():
+            strand.oldest_change = min(strand.oldest_change, store.epoch)
+
+    each_leaf(leaf, place.store, value)
+
+
+def _read_register(register: Register, place: Place) -> Array:
+    if not place.depth:
+        register.is_own = False
+        return register.data
+    rows, offset = register.rows(place.depth), place.offset
+    value: Array
+    if not len(rows):
+        return np.zeros(rows.shape[1:], rows.dtype)
+    if len(offset) == 1:
+        value = rows[min(max(int(offset[0]), 0), len(rows) - 1)].copy()
+    else:
+        columns = np.arange(rows.shape[-1])
+        value = np.moveaxis(rows[np.clip(offset, 0, len(rows) - 1), ..., columns], 0, -1)
+    return value if place.guard is None else np.where(place.guard, value, np.zeros(1, value.dtype))
+
+
+def _write_register(strand: Strand, register: Register, place: Place, value: Array) -> None:
+    is_for_all = strand.mask is register.mask and place.guard is None
+    if not place.depth:
+        register.data = value if is_for_all else np.where(strand.mask, value, register.data)
+        register.is_own = False
+    elif len(place.offset) == 1 and place.guard is None:
+        row = register.own_rows(place.depth, value.shape[-1] if is_for_all else strand.size)[int(place.offset[0])]
+        np.copyto(row, value, where=True if is_for_all else strand.mask)
+    else:
+        chosen = strand.chosen(place.guard)
+        offset, value = spread(place.offset, strand.size)[chosen], spread(value, strand.size)[..., chosen]
+        columns = np.arange(strand.size)[chosen]
+        register.own_rows(place.depth, strand.size)[offset, ..., columns] = np.moveaxis(value, -1, 0)
+
+
+def _cells(strand: Strand, window: Window, place: Place, chosen: Array | slice, count: int) -> Array | slice:
+    offset = spread(place.offset, strand.size)[chosen]
+    if len(offset) >= _WORTH_A_SLICE and offset[-1] - offset[0] == len(offset) - 1 and (np.diff(offset) == 1).all():
+        first = window.origin + int(offset[0]) * count
+        return slice(first, first + len(offset) * count)
+    if count == 1:
+        return offset + window.origin
+    return ((offset * count + window.origin)[:, None] + np.arange(count)).reshape(-1)
+
+
+def _read_window(strand: Strand, window: Window, place: Place, span: Span) -> Array:
+    shape, chosen, data = window.shape[place.depth :], strand.chosen(place.guard), window.memory.data
+    units, count = strand.units[chosen], prod(shape)
+    if not (len(units) and count):
+        return np.zeros((*shape, 1), data.dtype)
+    if len(place.offset) == 1 and window.memory.record is None and place.guard is None:
+        first = window.origin + int(place.offset[0]) * count
+        return data[first : first + count].reshape(*shape, 1).copy()
+    found = strand.load(window, _cells(strand, window, place, chosen, count), units, span)
+    value = found.reshape(len(units), count).T.reshape(*shape, len(units))
+    if len(units) == strand.size:
+        return value
+    whole = np.zeros((*shape, strand.size), data.dtype)
+    whole[..., chosen] = value
+    return whole
+
+
+def _write_window(strand: Strand, window: Window, place: Place, value: Array, span: Span) -> None:
+    chosen, count = strand.chosen(place.guard), prod(window.shape[place.depth :])
+    if count and len(units := strand.units[chosen]):
+        by_unit = spread(value, strand.size)[..., chosen].reshape(count, len(units)).T.reshape(-1)
+        strand.store(window, _cells(strand, window, place, chosen, count), by_unit, units, span)
