@@ -108,7 +108,7 @@ EXACT = {
 APPROXIMATE = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh hypot".split()},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
-    "rsqrt": lambda a: 1 / np.sqrt(a), "pow": np.power, "erf": math.erf,
+    "rsqrt": lambda a: 1 / np.sqrt(a), "pow": np.float_power, "erf": math.erf,
 }  # fmt: skip
 HELD_IN_WGSL = ("min", "max", "clamp", "is_nan", "is_inf")
 

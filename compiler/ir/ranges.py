@@ -37,8 +37,11 @@ def result(name: str, type_: Scalar, operands: Sequence[Bounds]) -> Bounds | Non
             return min(operands[1][0], other_low), max(operands[1][1], other_high)
         case "div" if natural:
             return low // max(other_high, 1), high // max(other_low, 1)
-        case "rem" if natural:
-            return 0, min(high, max(other_high - 1, 0))
+        case "rem":
+            largest = max(-other_low, other_high, 1) - 1
+            return max(min(low, 0), -largest), min(max(high, 0), largest)
+        case "mod_floor" if other_low >= 0:
+            return 0, max(other_high - 1, 0)
         case "and" if low >= 0 or other_low >= 0:
             return 0, min(top for bottom, top in operands if bottom >= 0)
         case "or" | "xor" if natural:

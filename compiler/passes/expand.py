@@ -20,6 +20,21 @@ def expanded(build: Builder, name: str, type_: types.Type, operands: tuple[ir.Va
     return build.operation(name, type_, operands)
 
 
+def fused_to_odd(build: Builder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """`fma` of 16-bit floats held as `f32`, with its last bit set if it is inexact, so that it can be rounded again."""
+    nearest = build.apply("fma", a, b, c)
+    # Taking the sum from its larger term is exact, and so leaves just what was rounded away.
+    is_product_larger = build.apply("gt", build.apply("abs", build.apply("mul", a, b)), build.apply("abs", c))
+    from_product = build.apply("add", build.apply("fma", a, b, build.apply("neg", nearest)), c)
+    from_addend = build.apply("fma", a, b, build.apply("sub", c, nearest))
+    lost = build.apply("select", is_product_larger, from_product, from_addend)
+    is_inexact = build.apply("gt", build.apply("abs", lost), 0)
+    bits = build.bitcast(nearest, types.U32)
+    is_too_large = build.apply("shr", build.apply("xor", bits, build.bitcast(lost, types.U32)), 31)
+    odd = build.apply("or", build.apply("sub", bits, is_too_large), 1)
+    return build.bitcast(build.apply("select", is_inexact, odd, bits), types.F32)
+
+
 def _safe_divisor(build: Builder, dividend: ir.Value, divisor: ir.Value) -> ir.Value:
     """Dividing by 1 gives just what the language asks of `x / 0` and `MIN / -1`."""
     scalar = scalar_of(divisor.type)

@@ -53,6 +53,8 @@ class _Simplifier(Rewriter):
         self.writes = Counter(each.variable for each in ir.walk(body) if isinstance(each, ir.Write))
         self.written: dict[ir.Statement, set[ir.Variable]] = {}
         self.sizes: dict[ir.Statement, int] = {}
+        # The block that declares each variable that nothing has read or written yet.
+        self.untouched: dict[ir.Variable, ir.Block] = {}
         self._survey(body)
 
     def _survey(self, block: ir.Block) -> tuple[set[ir.Variable], int]:
@@ -86,18 +88,25 @@ class _Simplifier(Rewriter):
         value = self.value(old.value)
         if not self.writes[old.variable] and not (value.name or isinstance(value, ir.Constant)):
             value.name = old.variable.name
+        self.untouched[old.variable] = self.build.block
         self._holds(old.variable, value)
 
     def write(self, old: ir.Write) -> None:
-        value, last = self.value(old.value), self.build.block[-1] if self.build.block else None
-        if isinstance(last, ir.Declare) and last.variable is self.variables[old.variable]:
-            last.value = value
+        value = self.value(old.value)
+        if self.untouched.get(old.variable) is self.build.block:
+            # Its first value was never seen, so it is declared here instead, and the first declaration is pruned.
+            self.variables[old.variable] = self.build.declare(old.variable.name, value)
         elif self.build.known.get(old.variable) is not value:
+            self.untouched.pop(old.variable, None)
             super().write(old)
         self._holds(old.variable, value)
 
     def read(self, old: ir.Read) -> ir.Value | None:
         if not self.build.known.get(old.variable):
+            self.untouched.pop(old.variable, None)
+            # The result of an `if` or a `match` takes the name that it is bound to.
+            variable = self.variables[old.variable]
+            variable.name = variable.name or old.name
             self.build.remember(old.variable, super().read(old))
         value: ir.Value = self.build.known[old.variable]
         return value

@@ -30,6 +30,26 @@ def structure(body: ir.Block) -> ir.Block:
     return _Structurer().block(body, frozenset(), None, "return", 0)
 
 
+def _breaks(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.If):
+        return any([_breaks(each) for block in statement.blocks for each in block])
+    return isinstance(statement, ir.Jump) and statement.keyword == "break"
+
+
+def _without_loop(body: ir.Block, budget: int) -> ir.Block | None:
+    """The body of a loop that runs once, as plain branches, if only a few `if c { break }` leave it early."""
+    at = next((at for at, each in enumerate(body) if _breaks(each)), None)
+    if at is None:
+        return body
+    match body[at]:
+        case ir.Jump():
+            return body[:at]
+        case ir.If(then=[ir.Jump()], otherwise=[]) as test if budget:
+            rest = _without_loop(body[at + 1 :], budget - 1)
+            return None if rest is None else body[:at] + [replace(test, then=[], otherwise=rest)] * bool(rest)
+    return None
+
+
 class _Structurer:
     def __init__(self) -> None:
         self.returns: set[ir.Label] = set()
@@ -102,7 +122,9 @@ class _Structurer:
             once = _Loop(ending | {label}, None)
             body = self.block(body, once.breaks, once, "break", depth + 1)
             body += [] if body and isinstance(body[-1], ir.Jump) else [ir.Jump("break")]
-            return self.with_flag(label, [ir.Loop(body, scope.span), *self.passed_on(once, loop, scope.span)])
+            plain = _without_loop(body, _MOST_ELSES if depth < 8 else 0)
+            body = [ir.Loop(body, scope.span)] if plain is None else plain
+            return self.with_flag(label, [*body, *self.passed_on(once, loop, scope.span)])
         return self.with_flag(label, self.block(body, ending | {label}, loop, follows, depth))
 
     def with_flag(self, label: ir.Label, block: ir.Block) -> ir.Block:
