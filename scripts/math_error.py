@@ -130,7 +130,7 @@ def errors(results: Array, exact: Array) -> Array:
     exponent = np.where(wanted == 0, info.minexp, np.clip(np.frexp(wanted)[1] - 1, info.minexp, info.maxexp - 1))
     distance = np.ldexp(np.abs(actual - wanted), info.nmant - exponent)
     is_special = np.isinf(exact) | (exact == 0)
-    is_wrong = (np.signbit(results) != np.signbit(exact)) | (is_special & (results != exact)) | np.isnan(results)
+    is_wrong = (is_special & ((results != exact) | (np.signbit(results) != np.signbit(exact)))) | np.isnan(results)
     return np.where(np.isnan(exact), np.where(np.isnan(results), 0, np.inf), np.where(is_wrong, np.inf, distance))
 
 
@@ -184,7 +184,9 @@ def main() -> int:
     if options.json:
         # As text, since JSON has no NaN or infinity.
         table = {
-            title: {name: {key: repr(value) for key, value in worst._asdict().items()} for name, worst in column.items()}
+            title: {
+                name: {key: repr(value) for key, value in worst._asdict().items()} for name, worst in column.items()
+            }
             for title, column in columns.items()
         }
         options.json.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")

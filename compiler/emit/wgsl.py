@@ -172,6 +172,8 @@ class _WgslPrinter(Printer):
         return self.helper(f"step_towards_{loop.counter.type}", counter, step, end)
 
     def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
+        if isinstance(statement, ir.Load):
+            return (statement.guard,)
         # Arithmetic on constant vectors is a compile error if it overflows. Behind a `let`, it happens at run time.
         is_arithmetic = isinstance(statement, ir.Operation) and statement.operation not in ("line", "splat")
         return statement.inputs if is_arithmetic and all(map(_fixed_lanes, statement.inputs)) else ()
@@ -188,8 +190,12 @@ class _WgslPrinter(Printer):
             return Text(f"{value.value & U32.highest}u")
         return self.conversion(scalar_of(value.type), U32, code)
 
-    def element(self, access: ir.Access, index: Text) -> str:
-        return f"{self.memory_names[access.memory]}[{self.as_u32(access.index, index)}]"
+    def element(self, access: ir.Access, index: Text, guard: Text | None = None) -> str:
+        memory, index = access.memory, self.as_u32(access.index, index)
+        if isinstance(access.index, ir.Constant) and memory.space != "buffer":
+            # Only an unchecked access can be out of range here, but WGSL would refuse it even if it never ran.
+            index = Text(f"{access.index.value % memory.length}u")
+        return f"{self.memory_names[memory]}[{_call('select', Text('0u'), index, guard) if guard else index}]"
 
     def zero(self, type_: Type) -> Text:
         return Text(f"{_type(type_)}()") if isinstance(type_, Line) else self.finite(scalar_of(type_), 0)
@@ -199,10 +205,11 @@ class _WgslPrinter(Printer):
             return self.position(value.which)
         if isinstance(value, ir.Operation):
             return self.operation(value, operands)
-        place = self.element(value, operands[1])
+        # WGSL has no conditional expression, so a load that is refused reads the first cell, which always exists.
+        guard = None if value.guard is ir.TRUE else operands[0]
+        place = self.element(value, operands[1], guard)
         loaded = Text(f"atomicLoad(&{place})" if _is_atomic(value.memory) else place)
-        # WebGPU makes a stray read harmless, so a checked load needs no branch.
-        return loaded if value.guard is ir.TRUE else _call("select", self.zero(value.type), loaded, operands[0])
+        return _call("select", self.zero(value.type), loaded, guard) if guard else loaded
 
     def operation(self, operation: ir.Operation, operands: list[Text]) -> Text:
         name, source, result = operation.operation, scalar_of(operation.operands[0].type), scalar_of(operation.type)

@@ -15,6 +15,7 @@ import numpy as np
 import wgpu
 from wgpu.backends import wgpu_native
 from wgpu.backends.wgpu_native import extras
+from wgpu.backends.wgpu_native._api import libf
 
 from cubec.compiler import abi
 from cubec.compiler.errors import DeviceError
@@ -25,10 +26,13 @@ from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
 from cubec.runtime.devices.webgpu_queue import Pipeline, Queue
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 
+# Not "shader-f64": it has no math functions beyond the square root, and no browser has it.
 _WANTED_FEATURES = {"subgroup", "subgroups", "subgroup-barrier", "shader-int64"}
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # WebGPU does not tell how much memory there is. The pool keeps an eighth of this.
 _ASSUMED_MEMORY = 8 << 30
+# Mesa 22 cuts loops short without a word. This is the oldest release that is known not to.
+_OLDEST_LAVAPIPE = 26
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _FMA_PROBE = """
     @group(0) @binding(0) var<storage, read_write> x: array<f32>;
@@ -52,8 +56,8 @@ def why_unfit(info: Mapping[str, Any]) -> str | None:
     if info["backend_type"].startswith("OpenGL"):
         return f"{info['device']} is reached through OpenGL"
     mesa = re.search(r"Mesa (\d+)", info["description"])
-    if "llvmpipe" in info["device"] and mesa and int(mesa[1]) < 23:
-        return f"the lavapipe of Mesa {mesa[1]} stops loops after 65,535 rounds"
+    if "llvmpipe" in info["device"] and mesa and int(mesa[1]) < _OLDEST_LAVAPIPE:
+        return f"the lavapipe of Mesa {mesa[1]} may stop loops after 65,535 rounds; use {_OLDEST_LAVAPIPE} or later"
     return None
 
 
@@ -88,6 +92,17 @@ def _plane_dims(adapter: Any) -> tuple[int, int]:
     return (narrowest, widest) if 1 <= narrowest <= widest <= 128 else (4, 128)
 
 
+def _trusted_shader(device: Any, source: str) -> Any:
+    """A shader without wgpu's clamp on each index and its counter in each loop. Generated code has its own checks."""
+    ffi, lib = wgpu_native.ffi, wgpu_native.lib
+    code = ffi.from_buffer(source.encode())
+    wgsl = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": {"data": code, "length": len(code)}}
+    chain = ffi.new("WGPUShaderSourceWGSL *", wgsl)
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(chain.chain)})
+    handle = libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, lib.WGPUShaderRuntimeChecks_None)
+    return wgpu_native.GPUShaderModule("", handle, device)
+
+
 def _target(adapter: Any) -> Target:
     limits, has_planes = adapter.limits, bool({"subgroup", "subgroups"} & set(adapter.features))
     narrowest, widest = _plane_dims(adapter) if has_planes else (1, 1)
@@ -114,6 +129,8 @@ class WebGpuDevice(CompilingDevice):
         self.handle = adapter.handle.request_device_sync(required_features=features)
         self.queue = Queue(self.handle)
         self.lock = threading.RLock()
+        # Or the garbage collector would finalise a tensor's buffer along with it, though the pool takes it back.
+        self.buffers: set[Any] = set()
         self.has_garbage = False
         self.failure: str | None = None
 
@@ -134,10 +151,13 @@ class WebGpuDevice(CompilingDevice):
         if self.has_garbage:
             self.finish()
         with self.lock, _driver(f"allocating {size:,} bytes"):
-            return self.handle.create_buffer(size=size, usage=_STORAGE)
+            buffer = self.handle.create_buffer(size=size, usage=_STORAGE)
+        self.buffers.add(buffer)
+        return buffer
 
     def destroy(self, block: Block) -> None:
         # wgpu frees a buffer once nothing refers to it and the commands that use it are known to have run.
+        self.buffers.discard(block.handle)
         block.handle, self.has_garbage = None, True
 
     def release_memory(self) -> None:
@@ -170,7 +190,7 @@ class WebGpuDevice(CompilingDevice):
         if "subgroup-barrier" in self.handle.features:
             source = re.sub(r"(?m)^fn sync_plane\(\).*", "fn sync_plane() { subgroupBarrier(); }", source)
         with self.lock, _driver("compiling a generated kernel"):
-            return self.handle.create_shader_module(code=source)
+            return _trusted_shader(self.handle, source)
 
     def pipeline(
         self, source: str, entry: str, writable: list[bool], parameter_bytes: int, **constants: bool

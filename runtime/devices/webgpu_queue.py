@@ -5,6 +5,7 @@ Nothing here is thread-safe: the device holds a lock around every call.
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,12 @@ import wgpu
 from cubec.runtime.devices.base import Bytes
 
 _COMMANDS_PER_BATCH = 256
+# So many cubes keep a GPU busy for longer than a submission takes, so they start at once.
+_CUBES_PER_BATCH = 1 << 16
 _PARAMETER_BYTES = 1 << 18
 # Waiting now and then keeps the driver's queue, and so the host's memory, from growing without end.
-_BATCHES_IN_FLIGHT = 8
+_COMMANDS_IN_FLIGHT = 2048
+_COMMANDS_PER_SUBMISSION = 16
 # Copies pass through a staging buffer, in pieces of at most this size.
 _STAGING_BYTES = 32 << 20
 
@@ -40,14 +44,14 @@ class Queue:
         self.parameter_buffer = device.create_buffer(size=_PARAMETER_BYTES, usage=usage)
         self.staging: Any = None
         self.reserve_staging(1 << 16)
-        self.batches_in_flight = self.bytes_in_flight = 0
+        self.commands_in_flight = self.bytes_in_flight = 0
         self._start_batch()
 
     def _start_batch(self) -> None:
         self.encoder: Any = None
         self.compute_pass: Any = None
         self.pipeline: Pipeline | None = None
-        self.commands = 0
+        self.commands = self.cubes = 0
         self.parameters = bytearray()
         self.groups: dict[tuple[Any, ...], Any] = {}
         self.touched: set[Any] = set()
@@ -61,7 +65,7 @@ class Queue:
 
     def _count_command(self) -> None:
         self.commands += 1
-        if self.commands >= _COMMANDS_PER_BATCH:
+        if self.commands >= _COMMANDS_PER_BATCH or self.cubes >= _CUBES_PER_BATCH:
             self.submit()
 
     def submit(self) -> None:
@@ -69,9 +73,9 @@ class Queue:
         if self.parameters:
             self.device.queue.write_buffer(self.parameter_buffer, 0, self.parameters)
         self.device.queue.submit([commands])
+        self.commands_in_flight += self.commands + _COMMANDS_PER_SUBMISSION
         self._start_batch()
-        self.batches_in_flight += 1
-        if self.batches_in_flight > _BATCHES_IN_FLIGHT:
+        if self.commands_in_flight > _COMMANDS_IN_FLIGHT:
             self.wait()
 
     def wait(self) -> None:
@@ -96,6 +100,7 @@ class Queue:
         self.compute_pass.set_bind_group(0, self.groups[key], [len(self.parameters)] if parameters else [])
         self.parameters += parameters.ljust(_rounded_up(len(parameters), self.alignment), b"\0")
         self.compute_pass.dispatch_workgroups(*grid)
+        self.cubes += prod(grid)
         self._count_command()
 
     def clear(self, buffer: Any) -> None:
@@ -132,7 +137,7 @@ class Queue:
             count = min(contents.size - done, self.staging.size - skipped)
             size = max(_rounded_up(skipped + count, 4), 4)
             self._outside_pass().copy_buffer_to_buffer(buffer, address + done - skipped, self.staging, 0, size)
-            self.batches_in_flight = self.bytes_in_flight = 0
+            self.commands_in_flight = self.bytes_in_flight = 0
             self.submit()
             self.staging.map_sync("READ_NOSYNC", 0, size)
             try:
