@@ -32,7 +32,7 @@ def is_checked(statements):
     """Whether the read of `s`, a shared array of 64, has a bounds check."""
     body = body_of(f"shared s: [f32; 64]; s[UNIT_POS] = 1.0; sync_cube(); let mut y = 0.0; {statements} out[0] = y;")
     (line,) = re.findall(r".*y \+?= .*\bs\[.*|.*out\[.*\bs\[.*", body)
-    return line.rstrip(";").endswith(": 0.0f")
+    return "] : 0.0f" in line
 
 
 @pytest.mark.parametrize(
