@@ -78,9 +78,9 @@ class Grid:
             case "CUBE_POS":
                 return cube
             case "UNIT_POS_":
-                return unit // prod(dims[:axis]) % dims[axis]
+                return np.asarray(unit // prod(dims[:axis]) % dims[axis])
             case "CUBE_POS_":
-                return cube // prod(counts[:axis]) % counts[axis]
+                return np.asarray(cube // prod(counts[:axis]) % counts[axis])
             case "CUBE_COUNT" | "CUBE_COUNT_":
                 return np.array([prod(counts) if axis < 0 else counts[axis]])
             case "ABSOLUTE_POS_":

@@ -9,7 +9,7 @@ from cubec.runtime.interpreter.arithmetic import per_lane
 from cubec.runtime.interpreter.batch import Steps
 from cubec.runtime.interpreter.primitives import primitive
 from cubec.runtime.interpreter.strand import Strand
-from cubec.runtime.interpreter.values import Array, spread
+from cubec.runtime.interpreter.values import Array, Value, spread
 
 _REDUCTIONS = {
     "plane_sum": "add",
@@ -25,10 +25,10 @@ _REDUCTIONS = {
 def _meet_cube(strand: Strand, expression: typed.Apply, *operands: Array) -> Steps:
     """A strand that holds whole cubes is the only one to come, so it never waits."""
     size, key = strand.batch.grid.cube_size, ("sync_cube", int(strand.slots[0]))
-    offer = ()
+    offer: Value = ()
     if operands:
         firsts = spread(operands[0], strand.size)[..., ::size]
-        offer = firsts if firsts.shape[-1] == 1 else np.repeat(firsts, size, -1)  # type: ignore[assignment]
+        offer = firsts if firsts.shape[-1] == 1 else np.repeat(firsts, size, -1)
     what = "here for the rest of the cube"
     return (yield from strand.meet(key, size, strand.order.unite_cubes, what, expression.span, offer))
 

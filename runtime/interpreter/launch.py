@@ -85,7 +85,8 @@ class _Arguments:
         shape, strides = (tuple([next(self.inputs) for _ in range(rank)]) for _ in range(2))
         region, element = buffer.region, container.parts[0]
         axes = (length, int(element.lanes)) if isinstance(element, types.Line) else (length,)
-        window = Window(buffer.name, self.memories[region.allocation], region.address // region.dtype.size, axes)
+        origin, tensor = region.address // region.dtype.size, region if rank else None
+        window = Window(buffer.name, self.memories[region.allocation], origin, axes, tensor=tensor)
         return Place(window, 1, length=np.array([length], np.int64), shape=shape, strides=strides)
 
 

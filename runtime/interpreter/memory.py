@@ -10,6 +10,7 @@ import numpy as np
 
 from cubec.runtime.interpreter.races import AtomicRecord, Record
 from cubec.runtime.interpreter.values import Array
+from cubec.runtime.memory import Region
 
 
 @dataclass(eq=False)
@@ -29,13 +30,25 @@ class Window(NamedTuple):
     origin: int
     shape: tuple[int, ...]
     is_shared: bool = False
+    # The argument, if it is a tensor.
+    tensor: Region | None = None
 
     def describe(self, cell: int) -> str:
         """Which element of the user's a cell is, for reports."""
-        if not self.is_shared:
-            return f"element {cell - self.origin} of `{self.name}`"
-        indices = np.unravel_index(cell, self.shape)[1:]
-        return f"shared `{self.name}{''.join(f'[{index}]' for index in indices)}`"
+        if self.is_shared:
+            indices = np.unravel_index(cell, self.shape)[1:]
+            return f"shared `{self.name}{''.join(f'[{index}]' for index in indices)}`"
+        distance = cell - self.origin
+        position = _position_in(self.tensor, distance) if self.tensor else None
+        return f"element {position or distance} of `{self.name}`"
+
+
+def _position_in(tensor: Region, distance: int) -> tuple[int, ...] | None:
+    position = [0] * len(tensor.shape)
+    for axis in sorted(range(len(position)), key=lambda axis: -tensor.strides[axis]):
+        position[axis] = min(distance // max(tensor.strides[axis], 1), tensor.shape[axis] - 1)
+        distance -= position[axis] * tensor.strides[axis]
+    return None if distance or len(position) < 2 else tuple(position)
 
 
 class Register:

@@ -45,7 +45,7 @@ class Ordering:
         self.units = len(cube_of)
         # The time of the batch's first access, and of its next.
         self.start = self.now = start
-        # When every cube last met: what a unit did before this, its whole cube comes after.
+        # What a unit did to shared memory before this time, every unit that can reach that memory comes after.
         self.settled = 0
         self.agent_names: list[str] = []
         self._agents: dict[Hashable, int] = {}
@@ -89,7 +89,9 @@ class Ordering:
     def unite_cubes(self, units: Array) -> None:
         """`unite` for each of some whole cubes."""
         self._unite_groups(units, self._cube_time)
-        self.settled = int(self._cube_time.min())
+        # The cubes of a cluster reach each other's shared memory.
+        if not (self.is_one_cluster and self.cube_of[-1]):
+            self.settled = int(self._cube_time.min())
 
     def unite_planes(self, units: Array) -> None:
         """`unite` for each of some whole planes."""
@@ -119,7 +121,7 @@ class Ordering:
         if self._clocks is not None:
             self._clocks = _padded(self._clocks, int(agents.max()) + 1)
             known = np.maximum(known, self._clocks[observers, agents])
-        return positions[is_foreign[positions] | (times >= known)]
+        return np.asarray(positions[is_foreign[positions] | (times >= known)])
 
     def are_strangers(self, stamps: Array, others: Array) -> Array:
         """For each pair of accesses, whether no unit of this batch or a later one can come after both."""

@@ -52,7 +52,7 @@ class Place(NamedTuple):
     def address(self) -> Array:
         """For each unit, the cell of `store.memory` where this starts. `store` must be one `Window`."""
         window: Window = self.store
-        return window.origin + self.offset * prod(window.shape[self.depth :])
+        return np.asarray(window.origin + self.offset * prod(window.shape[self.depth :]))
 
 
 def holding(strand: Strand, value: Value) -> Place:
@@ -118,9 +118,8 @@ def _cells(strand: Strand, window: Window, place: Place, chosen: Array | slice, 
     if len(offset) >= _WORTH_A_SLICE and offset[-1] - offset[0] == len(offset) - 1 and (np.diff(offset) == 1).all():
         first = window.origin + int(offset[0]) * count
         return slice(first, first + len(offset) * count)
-    if count == 1:
-        return offset + window.origin
-    return ((offset * count + window.origin)[:, None] + np.arange(count)).reshape(-1)
+    firsts: Array = offset * count + window.origin
+    return firsts if count == 1 else (firsts[:, None] + np.arange(count)).reshape(-1)
 
 
 def _read_window(strand: Strand, window: Window, place: Place, span: Span) -> Array:
