@@ -31,6 +31,8 @@ _SEARCH_SECONDS = 4.0
 _MOST_COMBINATIONS = 256
 _COMMON_RANKS = 5
 _CUBE_DIMS = ((256, 1, 1), (32, 1, 1), (64, 1, 1), (128, 1, 1), (16, 16, 1), (8, 8, 1), (4, 4, 4), (1, 1, 1))
+# A generic kernel that works with its first sample is also tried with these, where its bounds admit them.
+_OTHER_SCALARS = ("f16", "i32", "u8")
 # These turn a sample down. They are mistakes only if they turn down every sample that there is.
 _REFUSALS = StaticAssertionError, UnsupportedConstructError, NoSampleError
 
@@ -93,7 +95,7 @@ class Search:
         questions = refused.questions
         if any(each.kind in ("number", "unbounded") for each in questions.values()):
             return False
-        counts = [_COMMON_RANKS if each.kind == "rank" else each.answers for each in questions.values()]
+        counts = [_COMMON_RANKS if each.kind == "rank" else len(each.answers) for each in questions.values()]
         if math.prod(counts) > _MOST_COMBINATIONS:
             return False
         every = (dict(zip(questions, picked, strict=True)) for picked in itertools.product(*map(range, counts)))
@@ -104,7 +106,7 @@ class Search:
         assert failed.error
         for name, question in failed.questions.items():
             if question.kind == "unbounded":
-                errors = [self.outcome({**failed.picked, name: at}).error for at in range(question.answers)]
+                errors = [self.outcome({**failed.picked, name: at}).error for at in range(len(question.answers))]
                 messages = [error.message for error in errors if error and error.span == failed.error.span]
                 if len(messages) == len(set(messages)) > 1:
                     return True
@@ -139,7 +141,7 @@ def neighbours(outcome: Outcome, fixed: Picked) -> Iterator[Picked]:
     for at in range(_COMMON_RANKS if ranks else 0):
         yield {**outcome.picked, **dict.fromkeys(ranks, at)}
     for name, question in free.items():
-        count = question.answers
+        count = len(question.answers)
         if isinstance(error, RankError):
             count *= question.kind in ("rank", "number")
         elif question.kind == "rank":
@@ -154,6 +156,8 @@ def neighbours(outcome: Outcome, fixed: Picked) -> Iterator[Picked]:
 class Findings:
     # Each mistake once, with the sample that showed it.
     errors: list[tuple[LocatedError, str]] = field(default_factory=list)
+    # Of kernels that work with one type, and not with another that their bounds admit.
+    narrow: list[tuple[LocatedError, str]] = field(default_factory=list)
     # Items that no sample got through, with what stopped the one that got furthest.
     unchecked: list[tuple[str, LocatedError]] = field(default_factory=list)
 
@@ -172,7 +176,8 @@ def check_program(program: Program) -> Findings:
         if _validate(program, findings, kernels.validate, kernel):
             _check_item(findings, Search(kernel, partial(_try_kernel, program, name)))
     items = [each for module in program.user_modules for each in module.definitions.values()]
-    for item in [*items, *(member for owner in [*items, *user_impls] for member in owner.members.values())]:
+    owners = [*(each for each in items if isinstance(each.item, tree.Trait)), *user_impls]
+    for item in [*items, *(member for owner in owners for member in owner.members.values())]:
         is_kernel = isinstance(item.item, tree.Function) and item.item.is_kernel
         if not (is_kernel or is_abstract(item.item) or isinstance(item.item, tree.Trait)):
             _check_item(findings, Search(item, partial(_try_item, program, item)))
@@ -199,10 +204,10 @@ def _check_item(findings: Findings, search: Search) -> None:
     outcomes, covered = [search.best({})], set[tuple[str, int]]()
     for outcome in outcomes:
         questions = {name: each for name, each in outcome.questions.items() if each.kind in ("case", "impl")}
-        picked = {name: outcome.picked.get(name, 0) % each.answers for name, each in questions.items()}
+        picked = {name: outcome.picked.get(name, 0) % len(each.answers) for name, each in questions.items()}
         covered |= set(picked.items())
         for name, question in questions.items():
-            for at in range(question.answers):
+            for at in range(len(question.answers)):
                 if (name, at) not in covered:
                     covered.add((name, at))
                     # Picks of other cases are kept only where they lead to this question.
@@ -210,6 +215,8 @@ def _check_item(findings: Findings, search: Search) -> None:
                     outcomes.append(search.best({**leading, name: at}))
     is_usable = any(outcome.error is None for outcome in outcomes)
     is_kernel = isinstance(item := search.definition.item, tree.Function) and item.is_kernel
+    if is_kernel and outcomes[0].error is None:
+        findings.narrow += itertools.islice(_other_scalars(search, outcomes[0]), 1)
     stopped = []
     for outcome in outcomes:
         if outcome.error is None:
@@ -225,15 +232,36 @@ def _check_item(findings: Findings, search: Search) -> None:
             findings.unchecked.append((search.definition.name, error))
 
 
+def _other_scalars(search: Search, usable: Outcome) -> Iterator[tuple[LocatedError, str]]:
+    for generic in search.definition.item.generics:
+        question = usable.questions.get(generic.name)
+        for at, answer in enumerate(question.answers if question and question.kind == "listed" else ()):
+            if answer in _OTHER_SCALARS:
+                outcome = search.best({generic.name: at})
+                if outcome.error and not isinstance(outcome.error, _REFUSALS):
+                    yield outcome.error, f"{generic.name} = {answer}"
+
+
+def sample_kernel(program: Program, name: str, target: targets.Target) -> pipeline.Accepted:
+    """The kernel for this target, with the first sample that fits it."""
+    accepted: list[pipeline.Accepted] = []
+    search = Search(program.kernels[name], lambda picks: accepted.append(_try_kernel(program, name, picks, target)))
+    if error := search.best({}).error:
+        raise error
+    return accepted[0]
+
+
 def _mentions(program: Program, pattern: str) -> bool:
     return any(re.search(rf"\b(?:{pattern})\b", module.source.text) for module in program.user_modules)
 
 
-def _surroundings(program: Program, picks: Picks) -> tuple[targets.Target, int]:
+def _surroundings(program: Program, picks: Picks, target: targets.Target | None = None) -> tuple[targets.Target, int]:
     """The target and LINE_SIZE. They are questions only where the source can tell their answers apart."""
-    name = picks.pick("TARGET", "case", targets.NAMES) if _mentions(program, "TARGET") else "cuda"
+    if target is None:
+        name = picks.pick("TARGET", "case", targets.NAMES) if _mentions(program, "TARGET") else "cuda"
+        target = targets.default_target(name)
     lanes = picks.pick("LINE_SIZE", "listed", (4, 1, 2, 8, 16)) if _mentions(program, "Line|LINE_SIZE") else 1
-    return targets.default_target(name), lanes
+    return target, lanes
 
 
 def _cube_dim(program: Program, definition: Definition, picks: Picks) -> tuple[int, int, int]:
@@ -242,12 +270,12 @@ def _cube_dim(program: Program, definition: Definition, picks: Picks) -> tuple[i
     return picks.pick("CUBE_DIM", "number", _CUBE_DIMS) if "CUBE_DIM" in text else _CUBE_DIMS[0]
 
 
-def _try_kernel(program: Program, name: str, picks: Picks) -> None:
-    kernel, (target, line_size) = program.kernels[name], _surroundings(program, picks)
+def _try_kernel(program: Program, name: str, picks: Picks, target: targets.Target | None = None) -> pipeline.Accepted:
+    kernel, (target, line_size) = program.kernels[name], _surroundings(program, picks, target)
     wanted = replace(Samples(Checker(program, target), kernel, picks).specialisation(name), line_size=line_size)
     if kernels.launch_of(kernel) is None:
         wanted = replace(wanted, caller_mode="cubes", cube_dim=_cube_dim(program, kernel, picks))
-    pipeline.accept(program, target, wanted)
+    return pipeline.accept(program, target, wanted)
 
 
 def _try_item(program: Program, definition: Definition, picks: Picks) -> None:

@@ -174,8 +174,8 @@ class Question(NamedTuple):
     """
 
     kind: Kind
-    answers: int
-    # The answer in hand, for people.
+    # These and the answer in hand are for people.
+    answers: tuple[str, ...]
     shown: str
 
 
@@ -188,7 +188,7 @@ class Picks:
 
     def pick(self, name: str, kind: Kind, options: Sequence[Option], show: Callable[[Option], str] = str) -> Option:
         option = options[self.picked.get(name, 0) % len(options)]
-        self.questions[name] = Question(kind, len(options), show(option))
+        self.questions[name] = Question(kind, tuple(map(show, options)), show(option))
         return option
 
     def rank(self, name: str) -> int:

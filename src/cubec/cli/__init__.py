@@ -78,7 +78,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         parser.error(f"there is no command `{words[0]}`; {advice}")
     options, rest = parser.parse_known_args(words)
     # argparse stops filling a list of positionals at the first option.
-    listed = vars(options).get("files", vars(options).get("arguments"))
+    listed = vars(options).get(vars(options).get("more_words", ""))
     if unknown := [word for word in rest if listed is None or word.startswith("-")]:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     if listed is not None:

@@ -37,7 +37,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="a .cube file")
     add("--target", required=True, choices=targets.NAMES, help="the language to write")
     add("--kernel", action="append", metavar="NAME", help="only this kernel; may be repeated")
-    add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="see above; may be repeated")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="see above; more may follow")
+    parser.set_defaults(more_words="set")
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest worth having)")
     add("--arch", help="for cuda (default sm_80) or hip (default gfx942)")
     add("--dump", metavar="ast|ir[=STAGE]", help="give the typed AST, or the IR after the last stage, one, or `all`")
@@ -52,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
     form, _, stage = (options.dump or "").partition("=")
     if options.dump is not None and options.dump != "ast" and form != "ir":
         raise UsageError(f"--dump takes `ast`, `ir` or `ir=STAGE`, not `{options.dump}`")
+    files.refuse_file_name(options.output, [*SUFFIXES.values(), "ast", "ir"])
     stated = settings.Settings(options.set, options.line_size)
     program = files.load(options.file)
     names = list(dict.fromkeys(options.kernel or program.kernels))

@@ -16,13 +16,16 @@ DESCRIPTION = """\
 Checks every kernel, function, constant and type in the files and in the files that they
 import. Generic code is tried with sample types and values. It needs no device.
 
-It prints nothing if all is well. Otherwise it prints diagnostics on stderr and exits 1.
+It prints nothing if all is well. Diagnostics go to stderr, and an error makes it exit 1.
+A warning says that a kernel works with only some of the types that its bounds admit, or
+that no sample fits an item.
 
   cubec check examples/*.cube"""
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="a .cube file")
+    parser.set_defaults(more_words="files")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -51,6 +54,9 @@ def _diagnostics(file: Path) -> Iterator[tuple[Error, str, bool]]:
         return
     for mistake, sample in findings.errors:
         yield mistake, str(mistake) + f"\nnote: found with {sample}" * bool(sample), True
+    for mistake, sample in findings.narrow:
+        note = f"note: found with {sample}, which the bound admits; `static_assert` can refuse a type on purpose"
+        yield mistake, f"warning: {str(mistake).removeprefix('error: ')}\n{note}", False
     for name, obstacle in findings.unchecked:
         reason = str(obstacle).removeprefix("error: ")
         yield obstacle, f"warning: no sample gets through `{name}`, so it is not fully checked: {reason}", False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +22,11 @@ def require_kernel(program: Program, name: str) -> None:
     if name not in program.kernels:
         advice = did_you_mean(name, program.kernels) or f"it has {', '.join(program.kernels) or 'none'}"
         raise UsageError(f"{program.root.source.name} has no kernel `{name}`; {advice}")
+
+
+def refuse_file_name(folder: Path | None, suffixes: Collection[str]) -> None:
+    if folder and folder.suffix[1:] in suffixes and not folder.is_dir():
+        raise UsageError(f"-o takes a folder, and {folder} looks like a file; the results are named for you")
 
 
 def require_folder(folder: Path) -> None:

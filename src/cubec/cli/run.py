@@ -25,9 +25,10 @@ DESCRIPTION = """\
 Launches one kernel, and writes DIR/NAME.npy for each &mut argument. If anything fails, no
 file is changed.
 
-Arguments go by name. An array is a .npy file, and the rest is in the language's syntax:
-  x=x.npy  a=2.0  flag=true  bias=None  side=Side::Lhs  size='(4, 8)'
-  pair='Pair { a: 1, b: 2 }'  F=f16  O=Relu
+Arguments go by name. An array is a .npy file or zeros, and the rest is in the language's
+syntax:
+  x=x.npy  out='zeros(f32, 64, 1000)'  a=2.0  flag=true  bias=None  side=Side::Lhs
+  size='(4, 8)'  pair='Pair { a: 1, b: 2 }'  F=f16  O=Relu
 
   cubec run saxpy.cube saxpy a=2.0 x=x.npy y=y.npy -o out"""
 
@@ -37,6 +38,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="a .cube file")
     add("kernel", metavar="KERNEL", help="the name of a kernel in it")
     add("arguments", nargs="*", default=[], metavar="NAME=VALUE", help="a parameter or a generic")
+    parser.set_defaults(more_words="arguments")
     add("--device", help=f"{', '.join(devices.NAMES)}; `cuda:1` is the second (default: CUBEC_DEVICE, or the fastest)")
     add("-o", "--output", type=Path, metavar="DIR", help="where the results go")
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest that fits)")
@@ -50,8 +52,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     texts = phrases.by_name(options.arguments)
-    if options.device is not None and options.device.partition(":")[0] not in devices.NAMES:
+    if options.device is not None and re.sub(r":\d+$", "", options.device) not in devices.NAMES:
         raise UsageError(f"`{options.device}` is not a device; use one of {', '.join(devices.NAMES)}")
+    files.refuse_file_name(options.output, ["npy"])
     program = files.load(options.file)
     files.require_kernel(program, options.kernel)
     signature = Signature(program, program.kernels[options.kernel])
@@ -76,6 +79,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"`{options.kernel}` writes {', '.join(results)}; say where with -o DIR")
     if results:
         files.require_folder(options.output)
+        _protect_inputs(reader, {options.output / name: array for name, array in results.items()})
 
     getattr(Module(program, device), options.kernel).using(**using)(**given)
     device.sync()
@@ -87,6 +91,8 @@ def run(options: argparse.Namespace) -> int:
 def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
     if not has_launch and options.units is None and not (options.cubes and options.cube_dim):
         raise UsageError(f"`{options.kernel}` has no `#[launch]`; give --units, or --cubes with --cube-dim")
+    if options.cubes is not None and options.cube_dim is None:
+        raise UsageError("--cubes needs --cube-dim")
     if options.units is not None and options.units < 0:
         raise UsageError("--units cannot be negative")
     return {
@@ -96,6 +102,14 @@ def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
         "cubes": None if options.cubes is None else settings.counts("--cubes", options.cubes, lowest=0),
         "cube_dim": None if options.cube_dim is None else settings.counts("--cube-dim", options.cube_dim),
     }
+
+
+def _protect_inputs(reader: Reader, results: dict[Path, Any]) -> None:
+    """A result may replace the file that it started from, and no other input."""
+    for path, result in results.items():
+        readers = [array for source, array in reader.inputs if path.exists() and path.samefile(source)]
+        if readers and not any(array is result for array in readers):
+            raise UsageError(f"the result {path} would replace another argument's input; choose another folder with -o")
 
 
 def _written(signature: Signature, given: dict[str, Any], target: Target) -> dict[str, Any]:

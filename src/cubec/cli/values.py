@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from cubec.cli import npy, phrases
 from cubec.compiler import types
@@ -20,25 +23,45 @@ from cubec.runtime.values import Constructor, python_value
 
 _WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
 # A string, which stays as it is, or a file name that is still to be quoted.
-_FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b')
+_FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b', re.IGNORECASE)
+# People type `+2` and `.5`, which the language does not have.
+_PLUS, _BARE_POINT = re.compile(r"^\+(?=[\d.])"), re.compile(r"^(-?)\.(?=\d)")
 
 
 class Reader:
     def __init__(self, program: Program, target: Target) -> None:
         self.checker, self.scope = Checker(program, target), Scope(program.root)
+        # Each array that was read, with its file.
+        self.inputs: list[tuple[Path, np.ndarray[Any, Any]]] = []
 
     def type_(self, name: str, text: str) -> types.Type:
         with phrases.reading(name, text):
             return declared.complete_type(self.checker, self.scope, phrases.type_(text))
 
     def value(self, name: str, text: str) -> Any:
-        if text.endswith(".npy"):
-            return npy.read(Path(text))
+        if text.lower().endswith(".npy"):
+            return self._read(text)
         with phrases.reading(name, text):
             if Path(text).suffix[1:].isalpha() and re.fullmatch(r'[^"(){}\[\]]+', text):
                 raise CompileError("only a .npy file can be an argument", phrases.expression("0").span)
             quoted = _FILE_OR_STRING.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
-            return self._value(phrases.expression(quoted))
+            return self._value(phrases.expression(_BARE_POINT.sub(r"\g<1>0.", _PLUS.sub("", quoted))))
+
+    def _read(self, name: str) -> np.ndarray[Any, Any]:
+        # Not every shell expands a tilde that follows `=`.
+        path = Path(os.path.expanduser(name))
+        self.inputs.append((path, array := npy.read(path)))
+        return array
+
+    def _zeros(self, written: tree.Call) -> np.ndarray[Any, Any]:
+        scalar = types.SCALARS.get(written.arguments[0].span.text) if written.arguments else None
+        shape = [self._value(each) for each in written.arguments[1:]]
+        if scalar is None or not shape or not all(isinstance(each, int | np.integer) and each >= 0 for each in shape):
+            raise CompileError("`zeros` takes a type and a shape, as in `zeros(f32, 64, 1000)`", written.span)
+        try:
+            return np.zeros(shape, dtypes.to_numpy(scalar))
+        except (ValueError, TypeError):
+            raise CompileError("no array can have this shape", written.span) from None
 
     def _value(self, written: tree.Expression) -> Any:
         """Numbers without a suffix stay exact, so that they take the parameter's type as Python's do."""
@@ -47,8 +70,8 @@ class Reader:
                 return _number(written)
             case tree.Unary(operator="-", operand=tree.Path(name="inf")):
                 return -math.inf
-            case tree.Literal(value=str(text)) if text.endswith(".npy"):
-                return npy.read(Path(text))
+            case tree.Literal(value=str(text)) if text.lower().endswith(".npy"):
+                return self._read(text)
             case tree.Path(name=str(name)) if name in _WORDS:
                 return _WORDS[name]
             case tree.TupleLiteral() | tree.ArrayLiteral():
@@ -59,6 +82,8 @@ class Reader:
                 return (self._value(written.item),) * count
             case tree.Call(callee=tree.Path(name="Some"), arguments=(inner,)):
                 return self._value(inner)
+            case tree.Call(callee=tree.Path(name="zeros")):
+                return self._zeros(written)
             case tree.Call(callee=tree.Path() as path) if make := self._constructor(path):
                 return make(*map(self._value, written.arguments))
             case tree.StructLiteral(rest=None) if make := self._constructor(written.path):

@@ -1,0 +1,101 @@
+"""`cubec check` finds mistakes in generic code with no launch, and does not blame a file for a poor sample."""
+
+from pathlib import Path
+
+import pytest
+
+from cubec.cli import main
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.cube"))
+LAUNCH = "#[launch(units = 1)] kernel fn k"
+OPS = "trait Op { fn f(x: f32) -> f32; } struct A; struct B; impl Op for A { fn f(x: f32) -> f32 { x } }"
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(source, *others):
+        Path("k.cube").write_text(source, encoding="utf-8")
+        status = main(["check", "k.cube", *others])
+        out, err = capsys.readouterr()
+        assert out == ""
+        return status, err
+
+    return run
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda path: path.name)
+def test_the_examples_are_clean(file, capsys):
+    assert (main(["check", str(file)]), *capsys.readouterr()) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "",
+        "enum Side { Lhs, At(u32) } struct Both<T> { a: T, b: Side } type Pair = Both<f32>; const N: usize = 2;",
+        LAUNCH + "<I: Int>(x: &mut Array<I>) { x[0] = x[0] << 1 & x[1]; }",
+        LAUNCH + "(x: &Tensor<f32>, y: &mut Tensor<f32>) { y[0, 1, 2] = x[0, 1]; }",
+        LAUNCH + "(x: &mut Tensor<f32>) { x[0, 0, 0, 0, 0, 0] = 1.0; }",
+        LAUNCH + '<const N: usize>(x: &mut Array<u32>) { static_assert(N == 24, "24"); x[0] = N as u32; }',
+        LAUNCH + "<const N: usize>(x: &mut Array<f32>) { let a: [f32; N] = [1.0, 2.0, 3.0]; x[0] = a[2]; }",
+        LAUNCH + "(x: &mut Array<f32>) { comptime if false { x[0] = true; } }",
+        "kernel fn k(x: &mut Array<u32>) { shared s: [u32; CUBE_DIM]; s[UNIT_POS] = 1; sync_cube(); x[0] = s[1]; }",
+        OPS + "fn twice<O: Op>(x: f32) -> f32 { O::f(O::f(x)) }",
+        "trait Area { const SIDES: u32; fn one(&self) -> f32; fn two(&self) -> f32 { 2.0 * self.one() } } struct S;"
+        "impl Area for S { const SIDES: u32 = 4; fn one(&self) -> f32 { 1.0 } }",
+    ],
+)
+def test_right_code_passes_in_silence(check, source):
+    assert check(source) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        LAUNCH + "<F: Float>(x: &mut Array<F>, n: i32) { x[0] = «x[0] + n»; }",
+        LAUNCH + "<I: Int>(x: &mut Array<Line<I>>) { x[0] = «totl»; }",
+        LAUNCH + "(x: &mut Tensor<f32>) { x[0, 1, 2] = 1.0; x[0, 1, 2] = «true»; }",
+        LAUNCH + "(x: &mut Array<f32>, comptime fast: bool = false) { comptime if fast { x[0] = «true»; } }",
+        LAUNCH + "(x: &mut Array<f32>, b: Option<&Array<i32>>) { if let Some(b) = b { x[0] = «b[0]»; } }",
+        LAUNCH + '(x: &mut Array<f32>) { comptime if TARGET.name == "wgsl" { x[0] = «true»; } }',
+        LAUNCH + '<const N: usize>(x: &mut Array<u32>) { static_assert(N == 24, "24"); x[0] = «N»; }',
+        "kernel fn k(x: &mut Array<u32>) { if UNIT_POS == 0 { «sync_cube()»; } }",
+        "fn unused<F: Float>(x: F) -> F { x * «scale» }",
+        OPS + "impl Op for B { fn f(x: f32) -> f32 { «true» } }",
+        "struct Unused { a: «f33» }",
+        "enum Unused { A(«f33») }",
+        "const UNUSED: u8 = «256»;",
+    ],
+)
+def test_a_mistake_is_found_at_its_place(check, source):
+    status, told = check(source.replace("«", "").replace("»", ""))
+    assert status == 1
+    assert told.count("error:") == 1
+    assert f"--> k.cube:1:{source.index('«') + 1}\n" in told
+
+
+@pytest.mark.parametrize(
+    "source, sample",
+    [
+        (LAUNCH + "<F: Float>(x: &mut Array<F>, scale: f32) { x[0] *= scale; }", "F = f16"),
+        (LAUNCH + "<N: Numeric>(x: &mut Array<N>) { x[0] = 1.5; }", "N = i32"),
+    ],
+)
+def test_a_kernel_that_is_narrower_than_its_bound_gets_a_warning(check, source, sample):
+    status, told = check(source)
+    assert status == 0 and told.startswith("warning: ") and f"found with {sample}," in told
+
+
+def test_an_item_that_no_sample_fits_gets_a_warning(check):
+    status, told = check("trait Op { fn f(x: f32) -> f32; } fn apply<O: Op>(x: f32) -> f32 { O::f(x) }")
+    assert status == 0 and told.startswith("warning: no sample gets through `apply`")
+
+
+def test_each_mistake_is_told_once_and_every_file_is_checked(check):
+    Path("shared_part.cube").write_text("pub fn half(x: f32) -> f32 { x / two }")
+    Path("other.cube").write_text("use shared_part::half; fn f() -> u32 { 1.5 } fn g() -> f32 { half(true) }")
+    status, told = check("use shared_part::half; fn f() -> f32 { half(1.0) }", "absent.cube", "other.cube")
+    assert status == 1
+    assert [told.count(each) for each in ("cannot find `two`", "cannot read absent.cube", "error:")] == [1, 1, 4]
