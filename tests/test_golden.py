@@ -50,7 +50,7 @@ def expected_files(kernel, target):
 def compiler(name):
     try:
         module = importlib.import_module(f"cubec.runtime.devices.{name}")
-        module.version()
+        (module.version if name == "nvrtc" else module.toolchain)()
     except (ImportError, cubec.DeviceError) as error:
         pytest.skip(f"missing driver: {name} ({error})")
     return module
