@@ -1,0 +1,172 @@
+"""Streams, graphs, two devices and failures on HIP. test_hip.py runs these against the shim.
+
+The shim runs work as late as HIP allows, so a missing wait gives a wrong result.
+"""
+
+import gc
+import importlib.util
+import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cubec
+
+if "hip_shim" not in str(importlib.util.find_spec("hip")):
+    pytest.skip("test_hip.py runs these", allow_module_level=True)
+
+from hip import hip, machine
+
+SOURCE = """
+    #[launch(units = y.len())]
+    kernel fn saxpy(a: f32, x: &Array<f32>, y: &mut Array<f32>) { y[ABSOLUTE_POS] += a * x[ABSOLUTE_POS]; }
+    #[launch(cubes = 1, cube_dim = 128)]
+    kernel fn width(out: &mut Array<u32>) { out[UNIT_POS] = plane_sum(1); }
+    #[launch(units = 1)]
+    kernel fn wild(at: usize, out: &mut Array<u32>) { let a = [1, 2, 3, 4]; out[0] = a.read_unchecked(at); }
+    #[launch(units = 1)]
+    kernel fn nothing() {}
+"""
+
+
+@pytest.fixture
+def k(build):
+    yield build(SOURCE)
+    assert hip.hipGetDevice() == (0, 0)
+    assert hip.hipGetLastError() == (0,)
+    assert machine.thread.capture_mode == hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal
+
+
+def ones(name="hip"):
+    return cubec.device(name).tensor(np.ones(8, "f4"))
+
+
+def new_stream():
+    return hip.hipStreamCreateWithFlags(hip.hipStreamNonBlocking)[1]
+
+
+class Foreign:
+    """Another library's array on the same device."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_each_device_gets_code_for_its_own_architecture(k):
+    for name, width in [("hip", 64), ("hip:1", 32)] * 2:
+        out = cubec.device(name).zeros(128, "u32")
+        k.width(out)
+        assert out.numpy().tolist() == [width] * 128
+    with pytest.raises(cubec.LaunchError, match=r"`x` is on hip, but `y` is on hip:1"):
+        k.saxpy(1.0, ones(), ones("hip:1"))
+    with pytest.raises(cubec.DeviceError, match="has 2"):
+        cubec.device("hip:2")
+
+
+def test_a_kernel_without_parameters(k):
+    stream = new_stream()
+    k.nothing.using(stream=stream)()
+    assert machine.streams[stream].given == 1
+    cubec.device("hip").sync()
+
+
+def test_tensors_are_ordered_between_streams(k):
+    first, second, y = new_stream(), new_stream(), ones()
+    for _ in range(3):
+        x = cubec.device("hip").zeros(8, "f32")
+        k.saxpy.using(stream=first)(2.0, ones(), x)
+        k.saxpy.using(stream=second)(1.0, x, y)
+    assert y.numpy().tolist() == [7] * 8
+
+
+def test_a_launch_does_not_wait(k):
+    x, y, queue = ones(), ones(), machine.devices[0].null_stream.queue
+    for _ in range(3):
+        k.saxpy(1.0, x, y)
+    assert len(queue) == 3
+    cubec.device("hip").sync()
+    assert not queue
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_graph_captures_launches_even_the_first(k, warm):
+    stream, x, y = new_stream(), ones(), ones()
+    saxpy = k.saxpy.using(stream=stream)
+    if warm:
+        saxpy(0.0, x, y)
+    cubec.device("hip").sync()
+    hip.hipStreamBeginCapture(stream, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
+    try:
+        saxpy(2.0, x, y)
+        saxpy(3.0, x, y)
+        with pytest.raises(cubec.LaunchError, match="graph"):
+            saxpy(1.0, np.ones(8, "f4"), y)
+    finally:
+        graph = hip.hipGraphInstantiateWithFlags(hip.hipStreamEndCapture(stream)[1], 0)[1]
+    assert y.numpy().tolist() == [1] * 8
+    hip.hipGraphLaunch(graph, stream)
+    hip.hipGraphLaunch(graph, stream)
+    cubec.device("hip").sync()
+    assert y.numpy().tolist() == [11] * 8
+
+
+def test_a_borrowed_array_is_used_in_place_and_lives_until_its_launch_ends(k):
+    x, y = Foreign(ones()), ones()
+    assert x.__dlpack_device__() == (10, 0)
+    k.saxpy(2.0, x, Foreign(y))
+    x = weakref.ref(x)
+    gc.collect()
+    assert x() is not None
+    cubec.device("hip").sync()
+    gc.collect()
+    assert x() is None
+    assert y.numpy().tolist() == [3] * 8
+
+
+def test_any_thread_can_launch_on_either_device(k):
+    pairs, start = [(ones(name), ones(name)) for name in ["hip", "hip:1"] * 2], threading.Barrier(4)
+
+    def work(a):
+        start.wait()
+        for _ in range(200):
+            k.saxpy(float(a), *pairs[a])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert [y.numpy()[0] for _, y in pairs] == [1, 201, 401, 601]
+
+
+def test_a_full_device_gives_up_its_pool_and_then_raises(k, monkeypatch):
+    gpu = cubec.device("hip")
+    gpu.empty(40 << 20, "u8")
+    monkeypatch.setattr(machine.devices[0], "capacity", 64 << 20)
+    held = gpu.empty(32 << 20, "u8")
+    with pytest.raises(cubec.DeviceError, match="out of device memory"):
+        gpu.empty(48 << 20, "u8")
+    k.saxpy(1.0, ones(), y := ones())
+    assert y.numpy().tolist() == [2] * 8 and held.size == 32 << 20
+
+
+def test_a_kernel_that_faults_raises_and_changes_no_host_array(k):
+    out = np.full(1, 9, "u4")
+    with pytest.raises(cubec.DeviceError, match="hipErrorLaunchFailure"):
+        k.wild(1000, out)
+    assert out[0] == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_warm_launch_after_a_fork_is_refused(k):
+    x, y = ones(), ones()
+    for _ in range(2):
+        k.saxpy(1.0, x, y)
+    if not (child := os.fork()):
+        try:
+            k.saxpy(1.0, x, y)
+        except cubec.DeviceError as error:
+            os._exit(7 if "forked" in str(error) else 1)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
