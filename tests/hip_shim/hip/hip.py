@@ -40,7 +40,7 @@ class hipStreamCaptureStatus(enum.IntEnum):
 class hipDeviceProp_t:
     name = gcnArchName = b""
     warpSize = totalGlobalMem = sharedMemPerBlock = maxThreadsPerBlock = 0
-    maxGridSize = (0, 0, 0)
+    maxGridSize = [0, 0, 0]  # noqa: RUF012
 
 
 class _Refusal(Exception):
