@@ -148,10 +148,10 @@ class _WgslPrinter(Printer):
 
     def literal(self, constant: ir.Constant) -> Text:
         scalar, value = scalar_of(constant.type), constant.value
-        if scalar.is_float and not _SMALLEST_NORMAL <= abs(value) < math.inf:
-            # A constant expression cannot be infinite or NaN, and may lose a subnormal or the sign of a zero.
-            if bits := arithmetic.to_bits(scalar, value):
-                return self.helper("bits_to_f32", Text(f"0x{bits:x}u"))
+        # A constant expression cannot be infinite or NaN, and may lose a subnormal or the sign of a zero.
+        is_special = scalar.is_float and not _SMALLEST_NORMAL <= abs(value) < math.inf
+        if is_special and (bits := arithmetic.to_bits(scalar, value)):
+            return self.helper("bits_to_f32", Text(f"0x{bits:x}u"))
         return self.finite(scalar, value)
 
     def input(self, value: ir.Input) -> Text:
