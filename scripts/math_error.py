@@ -22,6 +22,8 @@ from cubec.compiler import ops
 
 Array = np.ndarray[Any, Any]
 
+# Operands in one launch, so that the results fit any device's largest buffer.
+LAUNCH = 1 << 19
 # By type: its dtype, and its reference's.
 DTYPES = {"f32": (np.float32, np.float64), "f64": (np.float64, np.longdouble)}
 
@@ -157,7 +159,9 @@ def kinds_on(device: str) -> list[str]:
 def measure(device: str, kind: str, samples: int, seed: int = 0) -> dict[str, Worst]:
     x, expected = cases(kind, samples, seed)
     out, worst = np.zeros((len(REFERENCES), x.shape[1]), x.dtype), {}
-    cubec.compile(source(), device=device).every(x, out)
+    kernel = cubec.compile(source(), device=device).every
+    for start in range(0, x.shape[1], LAUNCH):
+        kernel(x[:, start : start + LAUNCH], out[:, start : start + LAUNCH])
     for name, results, exact in zip(REFERENCES, out, expected, strict=True):
         ulps = errors(results, exact)
         at = int(np.argmax(ulps))

@@ -145,7 +145,8 @@ AWKWARD = {
         FIND,
     ),
     "a barrier guarded by memory": (
-        "while cube_uniform(s[0]) < 4 { rotate(&mut s, me); } if cube_uniform(x[me]) == 1 { return; } sync_cube(); s[me]",
+        """while cube_uniform(s[0]) < 4 { rotate(&mut s, me); }
+        if cube_uniform(x[me]) == 1 { return; } sync_cube(); s[me]""",
         lambda me: (me + 4) % 16,
         ROTATE,
     ),
