@@ -42,11 +42,11 @@ fn max_f32(a: f32, b: f32) -> f32 {
     return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
 }
 
-// Rounds an x below 2^22 by adding 1.5 * 2^23, which costs a GPU far less than a conversion does.
-fn nearest_i32(x: f32) -> i32 { return bitcast<i32>(x + 12582912.0) - 0x4b400000; }
-
 // Gives a finite x back, in a way that stops a driver from merging the arithmetic before it with that after it.
 fn settled_f32(x: f32) -> f32 { return min(x, 3e38); }
+
+// Rounds an x below 2^22 by adding 1.5 * 2^23, which costs a GPU far less than a conversion does.
+fn nearest_i32(x: f32) -> i32 { return bitcast<i32>(settled_f32(x) + 12582912.0) - 0x4b400000; }
 
 // exp(r) - 1, for |r| up to ln(2) / 2.
 fn small_expm1_f32(r: f32) -> f32 {
