@@ -12,6 +12,7 @@ last: three counts of cubes, the count of units, and the shape of a launch `over
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -31,6 +32,8 @@ REPORT_FAULT = 1
 # From here, each print is its site plus one and then its lanes, as one word each or two for 64 bits.
 REPORT_PRINTS = 8
 
+DESCRIPTOR_BYTES = 128
+
 
 class Binding(NamedTuple):
     """A buffer parameter. Arguments that share memory share one."""
@@ -46,6 +49,16 @@ class Field(NamedTuple):
     name: str
     type: Scalar
     source: int
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor, which the launch makes for one of its array arguments."""
+
+    name: str
+    # Counts the launch's array arguments.
+    buffer: int
+    box: tuple[int, ...]
+    swizzle: int
 
 
 class Requirement(NamedTuple):
@@ -76,6 +89,7 @@ class Plan:
     program: ir.Block
     requirements: tuple[Requirement, ...]
     count_text: str
+    cluster: int = 1
 
     @property
     def units_per_cube(self) -> int:
@@ -93,6 +107,8 @@ class Description:
     # Shared memory that the launch must ask for.
     dynamic_shared_bytes: int
     sites: tuple[Site, ...] = ()
+    # In the signature they stand before the other parameters.
+    descriptors: tuple[Descriptor, ...] = ()
 
     @cached_property
     def bindings(self) -> list[Binding]:
@@ -106,7 +122,7 @@ class Description:
     @cached_property
     def block_format(self) -> str:
         """The parameter block for `struct`, with each member at its natural alignment."""
-        codes, size = "<", 0
+        codes, size = "<" + f"{DESCRIPTOR_BYTES}s" * len(self.descriptors), 0
         for parameter in self.parameters if self.has_pointers else self.fields:
             passed = types.U64 if isinstance(parameter, Binding) else passed_as(parameter.type)
             padding = -size % passed.size
@@ -115,6 +131,21 @@ class Description:
 
 
 PACK_CODES = {types.I32: "i", types.U32: "I", types.I64: "q", types.U64: "Q", types.F32: "f", types.F64: "d"}
+
+
+def alignment(memory: ir.Memory) -> int:
+    """Of shared memory. TMA and wgmma need up to 1,024 bytes, the period of the widest swizzle."""
+    size = memory.length * types.size_of(memory.element)
+    return min(max(1 << size.bit_length() >> 1, 16), 1024) if memory.addressed else 16
+
+
+def shared_offsets(memories: Iterable[ir.Memory], least_cell: int) -> tuple[dict[ir.Memory, int], int]:
+    """Where each shared memory lies in one block, and that block's size."""
+    offsets, size = {}, 0
+    for memory in sorted((each for each in memories if each.space == "shared"), key=alignment, reverse=True):
+        offsets[memory] = size = size + -size % alignment(memory)
+        size += memory.length * max(types.size_of(memory.element), least_cell)
+    return offsets, size + -size % 16
 
 
 def passed_as(type_: Scalar) -> Scalar:

@@ -16,6 +16,7 @@ _MOST_NOTES = 12
 class Source:
     name: str
     text: str
+    in_library: bool = False
 
 
 class Span(NamedTuple):
@@ -34,6 +35,10 @@ class Span(NamedTuple):
     @property
     def column(self) -> int:
         return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    @property
+    def in_library(self) -> bool:
+        return self.source.in_library
 
     def to(self, last: Span) -> Span:
         return Span(self.source, self.start, last.end)
@@ -107,6 +112,15 @@ class KernelError(LocatedError):
 
 class UnsupportedConstructError(LocatedError, UnsupportedError):
     """A line of a kernel that needs something that the target lacks."""
+
+
+def blame_caller(error: LocatedError, call: Span) -> None:
+    """Moves an error that arose inside the library to the user's line that called it."""
+    if not call.in_library and error.span.in_library:
+        error.notes.insert(0, ("found here in the library", error.span))
+        error.span = call
+    elif not call.in_library:
+        error.notes.append(("needed by this call", call))
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str | None:

@@ -1,5 +1,6 @@
 """Limits that turn a runaway program into a located error within seconds."""
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -24,16 +25,22 @@ _PYTHON_FRAMES = 40_000
 _lock = threading.Lock()
 _users = 0
 _usual_frames = 0
+_was_collecting = False
 
 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
-    """Lets the tree walkers reach the depths above. Python's own limit returns when the last of them ends."""
-    global _users, _usual_frames
+    """Lets the tree walkers reach the depths above. Python's own limit returns when the last of them ends.
+
+    The cycle collector rests meanwhile. It would rescan the growing trees, which doubles a long kernel's time.
+    """
+    global _users, _usual_frames, _was_collecting
     with _lock:
         if _users == 0:
             _usual_frames = sys.getrecursionlimit()
             sys.setrecursionlimit(max(_usual_frames, _PYTHON_FRAMES))
+            _was_collecting = gc.isenabled()
+            gc.disable()
         _users += 1
     try:
         yield
@@ -42,3 +49,5 @@ def deep_recursion() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 sys.setrecursionlimit(_usual_frames)
+                if _was_collecting:
+                    gc.enable()

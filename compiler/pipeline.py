@@ -81,7 +81,7 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
         for each in kernel.requirements
     )
     count_text = ", ".join(dict.fromkeys(count.span.text for count in kernel.counts))
-    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text)
+    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster)
 
 
 def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
@@ -105,8 +105,9 @@ def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
                 verify(body)
             if observe:
                 observe(name, body)
+        kernel, signature = accepted.kernel, _signature(accepted, body)
         module = Module(
-            accepted.kernel.function.name, _summary(accepted), body, _signature(accepted, body), units, target
+            kernel.function.name, _summary(accepted), body, signature, units, target, kernel.cluster, kernel.resident
         )
         source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites)
@@ -118,7 +119,7 @@ def _emit(module: Module) -> tuple[str, abi.Description]:
     # Imported here, since Jinja is slow to load and a warm cache never needs it.
     from cubec.compiler.emit import c_family, wgsl
 
-    return (wgsl if module.target.name == "wgsl" else c_family).emit(module)
+    return wgsl.emit(module) if module.target.name == "wgsl" else c_family.emit(module)
 
 
 def _summary(accepted: Accepted) -> str:
@@ -148,9 +149,7 @@ def _check_limits(module: Module, description: abi.Description, span: Span) -> N
     shared = 16 * any(
         isinstance(each, ir.Collective) and each.operation == "cube_uniform" for each in ir.walk(module.body)
     )
-    for memory in ir.memories(module.body):
-        cell = max(types.size_of(memory.element), 4 * (target.name == "wgsl"))
-        shared += -(-memory.length * cell // 16) * 16 if memory.space == "shared" else 0
+    shared += abi.shared_offsets(ir.memories(module.body), 4 if target.name == "wgsl" else 1)[1]
     block = struct.calcsize(description.block_format) + 8 * len(description.bindings) * (target.name == "opencl")
     for what, needed, limit in (
         ("buffers", len(description.bindings), target.max_buffers),

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from cubec.compiler.errors import UnsupportedError, did_you_mean
 
 NAMES = ("cuda", "hip", "wgsl", "opencl")
-FEATURES = ("f64", "i64", "planes")
+FEATURES = ("f64", "i64", "planes", "mma", "fp8_mma", "async_copy", "tma", "clusters", "wgmma", "mfma", "wmma")
+# The first CUDA architecture that has each.
+_CUDA_FEATURES = {"planes": 75, "mma": 80, "async_copy": 80, "fp8_mma": 89, "tma": 90, "clusters": 90}
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,18 @@ def default_target(name: str, arch: str | None = None) -> Target:
         if not version or int(version[1]) < 75:
             raise UnsupportedError(f"`{arch}` is not a CUDA architecture from sm_75 on, such as sm_80 or sm_90a")
         shared = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227}.get(int(version[1]), 99) * 1024
-        return Target(name, arch, wide | {"planes"}, 32, 32, 1024, (2**31 - 1, 65535, 65535), shared, 256)
+        features = {feature for feature, first in _CUDA_FEATURES.items() if int(version[1]) >= first}
+        features |= {"wgmma"} if arch == "sm_90a" else set()
+        return Target(name, arch, wide | features, 32, 32, 1024, (2**31 - 1, 65535, 65535), shared, 256)
     if name == "hip":
         arch = arch or "gfx942"
         if not re.fullmatch(r"gfx[0-9]{1,2}[0-9a-f]{2}", arch):
             raise UnsupportedError(f"`{arch}` is not an AMD architecture, such as gfx942 or gfx1100")
         plane = 32 if len(arch) == len("gfx1100") else 64
+        matrices = {"mfma"} if re.fullmatch("gfx9(0a|4.|50)", arch) else {"wmma"} if arch[:5] == "gfx11" else set()
+        features = {"planes", *matrices}
         # HIP counts a grid in units, in 32 bits.
-        return Target(name, arch, wide | {"planes"}, plane, plane, 1024, (2**22 - 1, 65535, 65535), 65536, 256)
+        return Target(name, arch, wide | features, plane, plane, 1024, (2**22 - 1, 65535, 65535), 65536, 256)
     if name in NAMES and arch:
         raise UnsupportedError(f"the {name} target has no architectures to choose from")
     if name == "wgsl":

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cubec.compiler.errors import Span
-from cubec.compiler.types import Type
+from cubec.compiler.types import Known, Type
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -269,6 +269,38 @@ class Call(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Primitive(Expression):
+    """A call of a `#[primitive]` function of the library, by its name, with its generics and comptime parameters.
+
+    The function's body is native code, so the interpreter has a form of its own for each name.
+    """
+
+    name: str
+    operands: tuple[Expression, ...]
+    constants: dict[str, Type | Known]
+    function: Function
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Native(Expression):
+    """`ptx(...)` or `native(...)`. `pieces` are text, and positions in `operands`."""
+
+    language: Literal["ptx", "native"]
+    pieces: tuple[str | int, ...]
+    operands: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Address(Expression):
+    """For native code: where a place starts, or where the descriptor of a tensor with this box and swizzle does."""
+
+    space: Literal["shared", "buffer", "descriptor"]
+    place: Expression
+    box: tuple[int, ...] = ()
+    swizzle: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Requirement:
     condition: Expression
     text: str
@@ -290,6 +322,10 @@ class Kernel:
     counts: tuple[Expression, ...]
     cube_dim: tuple[int, int, int]
     requirements: tuple[Requirement, ...]
+    # Consecutive cubes that run together and can reach each other's barriers.
+    cluster: int = 1
+    # Cubes that should fit on one processor at once, which caps the registers of a unit. Zero leaves it open.
+    resident: int = 0
 
 
 def walk(root: Expression) -> Iterator[Expression]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cubec.compiler import arithmetic, limits, specialisation, types
+from cubec.compiler.check.views import is_a
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import BOOL, Choice, Scalar, Type
-from cubec.runtime import dtypes
+from cubec.runtime import descriptors, dtypes, views
 from cubec.runtime.memory import Region
 from cubec.runtime.regions import region_of
-from cubec.runtime.values import Record
+from cubec.runtime.values import Record, Size
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -47,23 +49,36 @@ def adapt(value: Any, name: str, stream: int | None, depth: int = 0) -> tuple[An
         raise LaunchError(f"`{name}` nests too deeply")
     if isinstance(value, Record | tuple | list):
         names, items = (value._names, value._items) if isinstance(value, Record) else (range(len(value)), value)
-        parts = [adapt(item, f"{name}.{part}", stream, depth + 1) for part, item in zip(names, items, strict=True)]
+        labels = [_part_name(name, part, value) for part in names]
+        parts = [adapt(item, label, stream, depth + 1) for label, item in zip(labels, items, strict=True)]
         adapted, keys = tuple([item for item, _ in parts]), tuple([key for _, key in parts])
-        if isinstance(value, Record):
-            return Record(value._definition, value._variant, value._names, adapted), (
-                value._definition,
-                value._variant,
-                keys,
-            )
-        return adapted, keys
+        if not isinstance(value, Record):
+            return adapted, keys
+        constants = value._constants
+        if isinstance(value, views.TensorMap):
+            for fact, stores in ("loadable", False), ("storable", True):
+                constants += ((fact, not descriptors.why_undescribed(adapted[0], value.box, stores)),)
+        return replace(value, _items=adapted, _constants=constants), (
+            value._definition,
+            value._variant,
+            keys,
+            constants,
+        )
     if region := region_of(value, name, stream):
         return region, (region.dtype, len(region.shape))
     return value, type(value)
 
 
+def _part_name(name: str, part: object, whole: Any) -> str:
+    """To the caller, the layers of a view are one argument."""
+    return name if isinstance(whole, views.View) and part in ("source", "tensor") else f"{name}.{part}"
+
+
 def described(value: Any) -> str:
     if isinstance(value, Region):
         return f"an array of {value.dtype}"
+    if isinstance(value, views.View):
+        return "a tensor map" if isinstance(value, views.TensorMap) else "a view"
     if isinstance(value, Record):
         return f"a `{value._definition.name}`"
     if isinstance(value, tuple):
@@ -80,15 +95,8 @@ def natural_type(value: Any) -> Scalar | None:
     """The type of a number that nothing else gives one."""
     if isinstance(value, np.generic):
         return dtypes.from_library(value.dtype)
-    return (
-        BOOL
-        if isinstance(value, bool)
-        else types.I32
-        if isinstance(value, int)
-        else types.F32
-        if isinstance(value, float)
-        else None
-    )
+    kinds = (bool, BOOL), (Size, types.USIZE[32]), (int, types.I32), (float, types.F32)
+    return next((scalar for kind, scalar in kinds if isinstance(value, kind)), None)
 
 
 def number(name: str, scalar: Scalar, value: Any) -> Any:
@@ -114,13 +122,15 @@ def parts(name: str, type_: Type, value: Any) -> tuple[int, list[tuple[str, Type
     """The variant of an aggregate, and the name, the type and the value of each of its items."""
     if isinstance(type_, types.Enum) and type_.is_option:
         return (0, []) if value is None else (1, [(name, type_.parts[0], value)])
+    if is_a(type_, "View") or is_a(type_, "TypedView"):
+        return 0, [(name, type_.parts[0], value)]
     if isinstance(type_, types.Struct | types.Enum):
         variant = _variant(name, type_, value)
         names, items = (type_.names, type_.items) if isinstance(type_, types.Struct) else type_.variants[variant][1:3]
         given = value._items if isinstance(value, Record) else ()
         if names != (value._names if isinstance(value, Record) else ()):
             raise refusal(name, type_, value, f"its fields are {', '.join(names) or 'none'}")
-        return variant, [(f"{name}.{field}", item, each) for field, item, each in zip(names, items, given, strict=True)]
+        return variant, list(zip([_part_name(name, field, value) for field in names], items, given, strict=True))
     if isinstance(value, Region) and value.host is not None and value.shape:
         value = tuple(adapt(row, name, None)[0] for row in value.host)
     if isinstance(type_, types.Array | types.Line) and isinstance(value, tuple):
@@ -142,7 +152,7 @@ def _variant(name: str, type_: types.Struct | types.Enum, value: Any) -> int:
     if value._variant is None and not names:
         return 0
     # By name, since the value may come from another load of the file.
-    theirs = "" if value._variant is None else value._definition.item.variants[value._variant].name  # type: ignore[attr-defined]
+    theirs = value._variant_name
     if theirs not in names:
         raise refusal(name, type_, value, did_you_mean(theirs, names))
     return names.index(theirs)

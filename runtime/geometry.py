@@ -56,6 +56,8 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
     grid = x, y, z
     if total and any(count > most for count, most in zip(grid, target.max_cubes, strict=True)):
         grid = _folded(x * y * z, target.max_cubes)
+    if plan.cluster > 1 and total and (x % plan.cluster or grid != (x, y, z)):
+        raise LaunchError(f"`{kernel}` runs in clusters of {plan.cluster}, which {(x, y, z)} cubes cannot be cut into")
     units = launched if plan.mode == "cubes" else total
     return Geometry((x, y, z), units, counts, grid, launched > NARROW_EXTENT)
 

@@ -23,6 +23,7 @@ from cubec.runtime.options import Options
 from cubec.runtime.signature import Match, Signature
 from cubec.runtime.values import Record
 from cubec.runtime.variant import Variant
+from cubec.runtime.view_survey import Findings, Surveyor
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Launcher:
         self.signature = Signature(program, kernel)
         self.launch_attribute = kernels.launch_of(kernel)
         self._variants: dict[Hashable, Variant] = {}
+        self._surveyors: dict[Target, Surveyor] = {}
 
     def emit(self, target: Target, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> str:
         given, key = self.signature.adapt(self.signature.by_name(positional, named), options.stream)
@@ -100,7 +102,11 @@ class Launcher:
         for name, type_ in zip(match.names, match.parameters, strict=True):
             starts.append(len(leaves))
             arguments.flatten(name, type_, given[name], leaves)
-        layout, stated = lay_out(leaves, options.line_size, target), self._stated_counts(options)
+        findings = Findings()
+        if match.views:
+            surveyor = self._surveyors.get(target) or self._surveyors.setdefault(target, Surveyor(self.program, target))
+            findings = surveyor.survey(match, given)
+        layout, stated = lay_out(leaves, findings.limits, options.line_size, target), self._stated_counts(options)
         mode = "units" if options.units is not None else "cubes" if stated else None
 
         def variant(is_wide: bool, folded: bool) -> Variant:
@@ -111,7 +117,7 @@ class Launcher:
                 self._variants.setdefault(key, Variant(self.program, target, wanted))
             return self._variants[key]
 
-        is_wide = layout.is_wide or match.is_wide
+        is_wide = layout.is_wide or match.is_wide or findings.is_wide
         chosen = variant(is_wide, False)
         try:
             plan = chosen.plan

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
@@ -13,6 +13,16 @@ from cubec.runtime import aliasing
 from cubec.runtime.arguments import Buffer, Leaves
 
 WIDEST_ALIGNMENT = 16
+
+
+class LineLimit(NamedTuple):
+    """How wide the lines of a view can be."""
+
+    name: str
+    item: types.Type
+    widest: int
+    # What keeps them from being wider. None where the kernel checks each line, so that a stated width still works.
+    cause: str | None
 
 
 @dataclass
@@ -29,8 +39,8 @@ class Layout:
     sources: list[int]
 
 
-def _has_open_lines(buffer: Buffer) -> bool:
-    return isinstance(types.lanes_of(buffer.element), types.OpenSize)
+def _is_open(item: types.Type) -> bool:
+    return isinstance(types.lanes_of(item), types.OpenSize)
 
 
 def _why_not(buffer: Buffer, lanes: int, target: Target) -> str | None:
@@ -53,11 +63,15 @@ def _why_not(buffer: Buffer, lanes: int, target: Target) -> str | None:
     return None
 
 
-def _line_size(buffers: list[Buffer], stated: int | None, target: Target) -> int:
-    open_ = [buffer for buffer in buffers if _has_open_lines(buffer)]
-    if stated or not open_:
+def _line_size(buffers: list[Buffer], limits: list[LineLimit], stated: int | None, target: Target) -> int:
+    open_ = [buffer for buffer in buffers if _is_open(buffer.element)]
+    limits = [limit for limit in limits if _is_open(limit.item)]
+    if stated or not (open_ or limits):
         return stated or 1
-    lanes = min(types.LINE_SIZES[-1], target.line_bytes // max(buffer.region.dtype.size for buffer in open_))
+    size = max(
+        types.scalar_of(item).size for item in [*(each.element for each in open_), *(each.item for each in limits)]
+    )
+    lanes = min(types.LINE_SIZES[-1], target.line_bytes // size, *(limit.widest for limit in limits))
     while lanes > 1 and any(_why_not(buffer, lanes, target) for buffer in open_):
         lanes //= 2
     return lanes
@@ -74,10 +88,14 @@ def _bindings(buffers: list[Buffer], twins: list[int], target: Target) -> list[i
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def lay_out(leaves: Leaves, stated_line_size: int | None, target: Target) -> Layout:
+def lay_out(leaves: Leaves, limits: list[LineLimit], stated_line_size: int | None, target: Target) -> Layout:
     buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
     twins = aliasing.twins(buffers)
-    line_size, bindings = _line_size(buffers, stated_line_size, target), _bindings(buffers, twins, target)
+    line_size, bindings = _line_size(buffers, limits, stated_line_size, target), _bindings(buffers, twins, target)
+    for limit in limits:
+        lanes = line_size if _is_open(limit.item) else types.lanes_of(limit.item)
+        if limit.cause and lanes > limit.widest:
+            raise LaunchError(f"`{limit.name}` cannot be read in lines of {lanes}: {limit.cause} allows {limit.widest}")
     forms: list[BufferForm] = []
     inputs: list[Any] = []
     sources, is_wide = [], False
@@ -87,7 +105,7 @@ def lay_out(leaves: Leaves, stated_line_size: int | None, target: Target) -> Lay
             inputs.append(leaf[1])
             is_wide |= leaf[0].name == "usize" and leaf[1] > types.U32.highest
             continue
-        region, lanes = leaf.region, line_size if _has_open_lines(leaf) else types.lanes_of(leaf.element)
+        region, lanes = leaf.region, line_size if _is_open(leaf.element) else types.lanes_of(leaf.element)
         if not leaf.is_tensor and not region.is_contiguous:
             advice = "pass a contiguous copy, or take a `Tensor` in the kernel"
             raise LaunchError(

@@ -29,14 +29,13 @@ def _parse(source: Source) -> tuple[tree.Item, ...]:
 
         return parse(source)
 
-    return cache.remember(("syntax", source.name, source.text), build)
+    return cache.remember(("syntax", source.name, source.text, str(source.in_library)), build)
 
 
 def load_program(source: Source, folder: Path, path: Path | None = None) -> Program:
-    with COMPILER_LOCK:
+    with COMPILER_LOCK, limits.deep_recursion():
         program = Program(source, folder, _parse, path)
-        with limits.deep_recursion():
-            validation.validate(program)
+        validation.validate(program)
     return program
 
 

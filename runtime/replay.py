@@ -42,7 +42,8 @@ def _decline(*_: Any) -> bool:
 @functools.lru_cache(maxsize=512)
 def _compiled(source: str) -> Callable[..., Any]:
     """The source is made only of this module's own text and of numbers."""
-    namespace: dict[str, Any] = {"errors": (struct.error, OverflowError, RuntimeError), "static_key": _static_key}
+    errors = struct.error, OverflowError, RuntimeError
+    namespace: dict[str, Any] = {"errors": errors, "static_key": _static_key, "opened": _open}
     exec(source, namespace)
     make: Callable[..., Any] = namespace["make"]
     return make
@@ -66,6 +67,40 @@ def _holds_array(value: Any) -> bool:
 
 def _static_key(value: Any) -> Hashable:
     return object() if _holds_array(value) else exact_key(tuple(value) if isinstance(value, list) else value)
+
+
+def _opened(value: Any, arrays: list[Any]) -> Hashable:
+    """A key for all of a struct or a view but its arrays, which are added to `arrays` in the order of their leaves."""
+    if isinstance(value, Record):
+        return value._definition, value._variant, value._constants, _opened(value._items, arrays)
+    if isinstance(value, tuple | list):
+        return tuple([_opened(item, arrays) for item in value])
+    if _holds_array(value):
+        arrays.append(value)
+        return None
+    key: Hashable = exact_key(value)
+    return key
+
+
+class _Key:
+    """Hashes a large key once."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.key == other.key
+
+
+def _open(record: Record) -> tuple[Hashable, list[Any]]:
+    if "_opened" not in vars(record):
+        arrays: list[Any] = []
+        vars(record)["_opened"] = _Key(_opened(record, arrays)), arrays
+    opened: tuple[Hashable, list[Any]] = record._opened
+    return opened
 
 
 def _bits_encoder(scalar: types.Scalar) -> Callable[[float], int]:
@@ -109,12 +144,21 @@ class Replays:
         if not (self.options.cubes is None or isinstance(self.options.cubes, tuple)):
             return
         values, names = [*positional, *named.values()], [*self.parameter_names[: len(positional)], *named]
-        buffers = {buffer.name: at for at, buffer in enumerate(planned.layout.buffers)}
-        free = _free_scalars(planned)
-        kinds = tuple(_kind(value, name in buffers, free.get(name)) for name, value in zip(names, values, strict=True))
-        if None in kinds or sum(kind in ("torch", "tensor") for kind in kinds) != len(buffers) or not buffers:
+        free, slots = _free_scalars(planned), {name: [at] for at, name in enumerate(names)}
+        # The arrays inside structs and views count as further arguments.
+        counts = tuple(len(_open(value)[1]) if isinstance(value, Record) else 0 for value in values)
+        for at, name in enumerate(names):
+            if counts[at]:
+                slots[name] = list(range(len(values), len(values) + counts[at]))
+                values += _open(values[at])[1]
+        fields = [*map(free.get, names), *[None] * sum(counts)]
+        kinds = tuple(map(_kind, values, fields))
+        arrays = [at for name in planned.match.names for at in slots[name] if kinds[at] in ("torch", "tensor")]
+        if None in kinds or not 0 < len(planned.layout.buffers) == len(arrays) == sum(
+            map(kinds.count, ("torch", "tensor"))
+        ):
             return
-        form = len(positional), tuple(named), kinds, tuple(map(type, values))
+        form = len(positional), tuple(named), counts, kinds, tuple(map(type, values))
         if form not in self._forms:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms, self.attempt = {}, _decline
@@ -125,13 +169,18 @@ class Replays:
         key = key_of(*values)
         earlier = records.get(key, _decline)
         depth = getattr(earlier, "depth", 0) + 1
-        slots = {name: at for at, name in enumerate(names)}
-        if depth <= _MOST_ALIAS_PATTERNS and (run := self._replayer(slots, kinds, free, device, planned, earlier)):
+        scalars = {field.source: at for at, field in enumerate(fields) if field and kinds[at] == "scalar"}
+        if depth <= _MOST_ALIAS_PATTERNS and (run := self._replayer(arrays, kinds, scalars, device, planned, earlier)):
             run.depth = depth  # type: ignore[attr-defined]
             records[key] = run
 
     def _add_form(
-        self, count: int, keywords: tuple[str, ...], kinds: tuple[str | None, ...], classes: tuple[type, ...]
+        self,
+        count: int,
+        keywords: tuple[str, ...],
+        array_counts: tuple[int, ...],
+        kinds: tuple[str | None, ...],
+        classes: tuple[type, ...],
     ) -> tuple[dict[Hashable, Any], Callable[..., Hashable]]:
         """Adds the code that recognises calls of one spelling, and finds their record."""
         records: dict[Hashable, Any] = {}
@@ -146,6 +195,8 @@ class Replays:
             elif kind == "tensor":
                 addresses.append(f"p{a} = {a}.region.address")
                 key.append(f"{a}.geometry, p{a} & {mask}")
+            elif kind == "record":
+                key.append(f"opened({a})[0]")
             elif kind == "static":
                 key.append(a if class_ in (int, bool, str, type(None)) else f"static_key({a})")
         lines = [
@@ -154,33 +205,36 @@ class Replays:
         lines += [f"{', '.join(variables[:count])}, = positional"] * bool(count)
         lines += [
             f"{a} = named.get({constants.name(word)}, errors)"
-            for a, word in zip(variables[count:], keywords, strict=True)
+            for a, word in zip(variables[count:], keywords, strict=False)
         ]
-        differs = " or ".join(
-            f"type({a}) is not {constants.name(each)}" for a, each in zip(variables, classes, strict=True)
-        )
-        lines += [
-            f"if {differs}: return {following}(positional, named)",
-            "try:",
-            *(f"    {line}" for line in addresses),
-        ]
+        decline, given = f"return {following}(positional, named)", len(array_counts)
+        differs = [f"type({a}) is not {constants.name(each)}" for a, each in zip(variables, classes, strict=True)]
+        lines.append(f"if {' or '.join(differs[:given])}: {decline}")
+        inner = iter(variables[given:])
+        for a, arrays in zip(variables, array_counts, strict=False):
+            if arrays:
+                lines += [f"arrays = opened({a})[1]", f"if len(arrays) != {arrays}: {decline}"]
+                lines.append(f"{', '.join(next(inner) for _ in range(arrays))}, = arrays")
+        lines += [f"if {' or '.join(differs[given:])}: {decline}"] * any(array_counts)
+        lines += ["try:", *(f"    {line}" for line in addresses)]
         lines += [f"    record = {find}(({', '.join(key)},))"]
         lines += [f"    if record is not None and record({_passed_on(kinds)}): return True", "except errors: pass"]
-        self.attempt = _function("positional, named", [*lines, f"return {following}(positional, named)"], constants)
+        self.attempt = _function("positional, named", [*lines, decline], constants)
         return records, _function(", ".join(variables), [*addresses, f"return ({', '.join(key)},)"], [])
 
     def _replayer(
         self,
-        slots: dict[str, int],
+        arrays: list[int],
         kinds: tuple[str | None, ...],
-        free: dict[str, abi.Field],
+        free: dict[int, int],
         device: StreamedDevice,
         planned: Planned,
         earlier: Callable[..., bool],
     ) -> Callable[..., bool] | None:
+        """`arrays` has the argument for each buffer, and `free` that for each input that is passed as it comes."""
         constants, header = _Constants(), _passed_on(kinds)
         buffers, description = planned.layout.buffers, planned.variant.generated.description
-        variables = [f"a{slots[buffer.name]}" for buffer in buffers]
+        variables = [f"a{at}" for at in arrays]
         conditions = _aliasing_conditions(planned, variables, constants)
         if conditions is None:
             return None
@@ -196,8 +250,12 @@ class Replays:
             if kind == "tensor":
                 lines.append(f"if a{at}.block.stream != stream: {constants.name(device.order)}(a{at}.block, stream)")
         pointers = {form.binding: f"p{a}" for form, a in zip(planned.layout.forms, variables, strict=True)}
-        scalars = {field.source: f"a{slots[name]}" for name, field in free.items() if kinds[slots[name]] == "scalar"}
-        inputs, block = planned.layout.inputs + planned.geometry.inputs, []
+        scalars = {source: f"a{at}" for source, at in free.items()}
+        inputs = planned.layout.inputs + planned.geometry.inputs
+        block = [
+            f"{constants.name(device.describer(buffers[each.buffer], each))}(p{variables[each.buffer]})"
+            for each in description.descriptors
+        ]
         for parameter in description.parameters:
             if isinstance(parameter, abi.Binding):
                 block.append(pointers[parameter.number])
@@ -223,12 +281,14 @@ def _passed_on(kinds: tuple[str | None, ...]) -> str:
     return ", ".join(forms[kind].format(at) for at, kind in enumerate(kinds) if kind in forms)
 
 
-def _kind(value: Any, is_buffer: bool, field: abi.Field | None) -> str | None:
-    if type(value) is Tensor and is_buffer:
+def _kind(value: Any, field: abi.Field | None) -> str | None:
+    if isinstance(value, Record):
+        return "record"
+    if type(value) is Tensor:
         return "tensor"
     if regions.is_torch(value):
         torch = sys.modules["torch"]
-        return "torch" if is_buffer and value.is_cuda and type(value) in (torch.Tensor, torch.nn.Parameter) else None
+        return "torch" if value.is_cuda and type(value) in (torch.Tensor, torch.nn.Parameter) else None
     if _holds_array(value):
         return None
     # Packing checks the range of these. An integer that is wider than a double could be rounded twice.

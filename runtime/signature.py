@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from cubec.compiler import limits, types
-from cubec.compiler.check import calls, declared, impls, kernels
-from cubec.compiler.check.context import Checker, OpenValueError
+from cubec.compiler.check import calls, declared, impls, kernels, views
+from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError, LaunchError, did_you_mean
@@ -20,7 +20,9 @@ from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
 from cubec.runtime import arguments, dtypes
 from cubec.runtime.memory import Region
-from cubec.runtime.values import Constructor, NamedType, Record
+from cubec.runtime.values import Constructor, LibraryStruct, NamedType, Record
+from cubec.runtime.view_types import ViewTypes
+from cubec.runtime.views import TensorMap
 
 _MOST_REMEMBERED = 4096
 # The compiler's tables for a program are not made for two threads at once.
@@ -37,6 +39,12 @@ class Match:
     variants: tuple[int, ...]
     # Whether a comptime `usize` is too large for 32 bits.
     is_wide: bool
+
+    @cached_property
+    def views(self) -> list[tuple[str, Type]]:
+        """The parameters that hold a view."""
+        pairs = zip(self.names, self.parameters, strict=True)
+        return [(name, type_) for name, type_ in pairs if any(views.is_a(part, "View") for part in type_.walk())]
 
     @cached_property
     def bindings_key(self) -> str:
@@ -92,7 +100,7 @@ class Signature:
         found = self._matches.get((key, target))
         if found is None:
             with COMPILER_LOCK, limits.deep_recursion():
-                found = _Matcher(self, Checker(self.program, target), given).match()
+                found = Matcher(self, Checker(self.program, target), given).match()
             if len(self._matches) >= _MOST_REMEMBERED:
                 self._matches.clear()
             self._matches[key, target] = found
@@ -102,7 +110,7 @@ class Signature:
 def exact_key(value: Any) -> Any:
     """Tells any two comptime values apart, which Python's equality does not."""
     if isinstance(value, Record):
-        return value._definition, value._variant, exact_key(value._items)
+        return value._definition, value._variant, exact_key(value._items), value._constants
     if isinstance(value, tuple):
         return tuple([exact_key(item) for item in value])
     if isinstance(value, Region):
@@ -112,7 +120,7 @@ def exact_key(value: Any) -> Any:
     return (type(value), value) if isinstance(value, Hashable) else object()
 
 
-class _Matcher:
+class Matcher:
     def __init__(self, signature: Signature, checker: Checker, given: dict[str, Any]) -> None:
         self.signature, self.checker, self.given = signature, checker, given
         self.kernel = signature.kernel
@@ -200,10 +208,12 @@ class _Matcher:
             else dtypes.parse(value, f"`{generic.name}`")
         )
 
-    def own(self, definition: Definition) -> Definition:
+    def own(self, definition: Definition | LibraryStruct) -> Definition:
         """The same item in this program, since the value may come from another load of the file."""
         program = self.checker.program
-        if definition.module.name.startswith("std::"):
+        if isinstance(definition, LibraryStruct):
+            return program.library(definition.module).definitions[definition.name]
+        if definition.module.is_library:
             return program.library(definition.module.name.removeprefix("std::")).definitions[definition.name]
         for module in program.modules:
             if module.source.text == definition.module.source.text and definition.module not in program.modules:
@@ -224,8 +234,13 @@ class _Matcher:
                         value.dtype,
                         found,
                     )
+            case types.Reference(Hole() as hole) if isinstance(value, Region | TensorMap):
+                if hole.name not in found:
+                    unify(hole, self.virtual_tensor(name, hole, value, pattern.mutable), found)
             case types.Reference():
                 self.infer(name, pattern.target, value, found, with_numbers)
+            case types.Struct() if views.is_handle(pattern):
+                ViewTypes(self, name).infer(pattern, value, found, with_numbers)
             case Hole():
                 if pattern.name not in found and (with_numbers or isinstance(value, Record)) and value is not None:
                     unify(pattern, self.type_of(name, value), found)
@@ -237,6 +252,18 @@ class _Matcher:
                     self.infer(*item, found, with_numbers)
         if found is self.bindings:
             self.origins |= dict.fromkeys(set(found) - before, f"`{name}`")
+
+    def virtual_tensor(self, name: str, pattern: Type, value: Region | TensorMap, mutable: bool) -> Type:
+        """An array or a tensor map for a generic parameter: of scalars, unless the bound asks for lines."""
+        region = value if isinstance(value, Region) else value.tensor
+        for item in region.dtype, types.Line(region.dtype, OPEN_LINE_SIZE):
+            actual = self.container(name, types.Tensor(item), region)
+            if isinstance(value, TensorMap):
+                actual = ViewTypes(self, name).tensor_map(item, value, mutable)
+            trial = dict(self.bindings)
+            if unify(pattern, actual, trial) and not impls.unmet_bound(self.checker, self.kernel, trial):
+                return actual
+        raise LaunchError(f"`{name}` is {arguments.described(value)}, which does not meet the bounds of `{pattern}`")
 
     def type_of(self, name: str, value: Any) -> Type:
         """The type of a value that no parameter's type describes."""
@@ -254,6 +281,11 @@ class _Matcher:
             pattern = declared.instantiate(self.checker, definition, found, definition.item.span, named=True)
             self.infer(name, pattern, value, found, with_numbers)
             self.check_bounds(definition, found)
+        for generic in definition.item.generics:
+            if generic.const_type and generic.name in (constants := dict(value._constants)):
+                scope = declared.item_scope(self.checker, definition, found)
+                type_ = declared.resolve(self.checker, scope, generic.const_type)
+                found[generic.name] = Known(type_, arguments.constant(name, type_, constants[generic.name]))
         type_ = declared.instantiate(self.checker, definition, found, definition.item.span)
         if is_unbound(type_):
             raise LaunchError(f"`{name}` does not say what all the generics of `{definition.name}` are")
@@ -270,6 +302,10 @@ class _Matcher:
                 return type_
             case types.Reference(types.Buffer() | types.Tensor() as container):
                 return types.Reference(self.container(name, container, value), type_.mutable)
+            case types.Reference(types.Opaque() as bound) if isinstance(value, Region | TensorMap):
+                return types.Reference(self.virtual_tensor(name, bound, value, type_.mutable), type_.mutable)
+            case types.Reference(types.Struct() as target) if views.is_handle(target):
+                return types.Reference(ViewTypes(self, name).concrete(target, value, type_.mutable), type_.mutable)
             case types.Reference():
                 return types.Reference(self.concrete(name, type_.target, value), type_.mutable)
             case types.Opaque() | Hole():

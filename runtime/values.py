@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.check.modules import Definition
@@ -15,29 +15,51 @@ def missing_attribute(owner: str, name: str, known: list[str]) -> AttributeError
     return AttributeError(f"{owner} has no `{name}`; {did_you_mean(name, known) or 'it has ' + ', '.join(known)}")
 
 
+class Size(int):
+    """An integer that is a `usize` where nothing else gives it a type."""
+
+
+class LibraryStruct(NamedTuple):
+    """Stands for a definition in `std::`, which each program loads for itself."""
+
+    module: str
+    name: str
+
+
 @dataclass(frozen=True, repr=False)
 class Record:
     """A struct, or one variant of an enum, with its fields. They are checked against their types at launch."""
 
-    _definition: Definition
+    _definition: Definition | LibraryStruct
     _variant: int | None
     _names: tuple[str, ...]
     _items: tuple[Any, ...]
+    # What is compiled in and has no field, by name.
+    _constants: tuple[tuple[str, Any], ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name not in self._names:
             raise AttributeError(name)
         return self._items[self._names.index(name)]
 
+    @property
+    def _variant_name(self) -> str:
+        item = self._definition.item if isinstance(self._definition, Definition) else None
+        return item.variants[self._variant].name if isinstance(item, tree.Enum) and self._variant is not None else ""
+
     def __repr__(self) -> str:
-        item = self._definition.item
-        is_enum = isinstance(item, tree.Enum) and self._variant is not None
-        title = f"{item.name}.{item.variants[self._variant].name}" if is_enum else item.name  # type: ignore[attr-defined]
+        is_enum = self._variant is not None
+        title = f"{self._definition.name}.{self._variant_name}" if is_enum else self._definition.name
         fields = [
             repr(value) if name.isdigit() else f"{name}={value!r}"
             for name, value in zip(self._names, self._items, strict=True)
         ]
         return f"{title}({', '.join(fields)})" if fields or not is_enum else title
+
+
+def _frozen(value: Any) -> Any:
+    """A launch remembers a struct's fields, so they must not change."""
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +84,7 @@ class Constructor:
         for name in self.names:
             if name not in given:
                 raise LaunchError(f"`{self.title}` lacks its field `{name}`")
-        return Record(self.definition, self.variant, self.names, tuple(given[name] for name in self.names))
+        return Record(self.definition, self.variant, self.names, tuple(_frozen(given[name]) for name in self.names))
 
     def __repr__(self) -> str:
         return f"<cubec type {self.title}>"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from math import prod
 
 from cubec.compiler import ops, targets, typed, types
-from cubec.compiler.check import calls, comptime, declared, expressions, operators, paths, places
+from cubec.compiler.check import calls, comptime, declared, expressions, native, operators, paths, places
 from cubec.compiler.check.context import Body, OpenValueError
 from cubec.compiler.check.inference import current, is_open, unify
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
@@ -73,6 +73,8 @@ def call(body: Body, callee: paths.Builtin, arguments: Arguments, hint: Type | N
         wanted = counted(_TYPE_ARGUMENTS.get(name, 0), "type")
         raise CompileError(f"`{name}` takes {wanted} in `::<...>`", span)
     given = [declared.complete_type(body.checker, body.scope, generic) for generic in generics]
+    if name in paths.NATIVE_FUNCTIONS:
+        return native.call(body, name, arguments, span)
     if name == "print":
         return _print(body, arguments, span)
     if name in ("assert", "static_assert"):

@@ -13,13 +13,14 @@ from cubec.compiler.check import (
     expressions,
     impls,
     methods,
+    native,
     paths,
     statements,
 )
 from cubec.compiler.check.context import Body, Checker, Exit, Scope, in_two_passes
 from cubec.compiler.check.inference import Bindings, current, is_open, is_unbound, needs_value, settled, unify
 from cubec.compiler.check.modules import Definition
-from cubec.compiler.errors import CompileError, LocatedError, Span, counted
+from cubec.compiler.errors import CompileError, LocatedError, Span, blame_caller, counted
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
 
@@ -154,7 +155,10 @@ def call_function(
         values = list(map(expressions.coerce, values, wanted))
     values = [value for value, parameter in zip(values, item.parameters, strict=False) if not parameter.comptime]
     given = tuple(statements.storable(current(value.type, settle=True), value.span) for value in values)
+    is_primitive = native.is_primitive(body, item, span)
     function = specialise(checker, definition, bindings, given, span)
+    if is_primitive:
+        return typed.Primitive(function.result, span, item.name, tuple(values), bindings, function)
     return typed.Call(function.result, span, function, tuple(values))
 
 
@@ -191,7 +195,9 @@ def specialise(
         in_two_passes(checker, scope, lambda body: _check_body(body, item, function))
     except LocatedError as error:
         checker.memo.pop(key, None)
-        if bindings and not item.is_kernel:
+        if definition.module.is_library and not item.is_kernel:
+            blame_caller(error, span)
+        elif bindings and not item.is_kernel:
             shown = ", ".join(f"{name} = {value}" for name, value in bindings.items())
             error.notes.append((f"needed by this call of `{item.name}`, with {shown}", span))
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from cubec.compiler import arithmetic, limits, ops, typed, types
 from cubec.compiler.check import declared, expressions
@@ -70,6 +70,17 @@ class _Place:
 
     read: Callable[[], Any]
     write: Callable[[Any], None]
+
+
+class _Unknown(_Place):
+    """A run-time variable. It can be borrowed, so a method that looks only at its receiver's type is a constant."""
+
+    def __init__(self, variable: typed.Variable, span: Span) -> None:
+        def refuse(*_: Any) -> NoReturn:
+            hint = "declare it with `const`, or as a `comptime` parameter"
+            raise NotConstantError(f"`{variable.name}` is not known at compile time", span, hint)
+
+        super().__init__(refuse, refuse)
 
 
 def _cell(value: Any) -> _Place:
@@ -175,15 +186,13 @@ class _Evaluator:
     def place(self, expression: typed.Expression) -> _Place:
         match expression:
             case typed.Local(variable=variable):
-                if variable not in self.variables:
-                    hint = "declare it with `const`, or as a `comptime` parameter"
-                    raise NotConstantError(f"`{variable.name}` is not known at compile time", expression.span, hint)
-                return self.variables[variable]
+                return self.variables.get(variable) or _Unknown(variable, expression.span)
             case typed.Deref():
-                target: _Place = self.value(expression.reference)
-                return target
+                reference = self.place(expression.reference)
+                return reference if isinstance(reference, _Unknown) else reference.read()
             case typed.Field():
-                return self.item(self.place(expression.base), expression.position, expression)
+                base = self.place(expression.base)
+                return base if isinstance(base, _Unknown) else self.item(base, expression.position, expression)
             case typed.Payload():
                 whole = self.place(expression.base)
                 items = _Place(lambda: whole.read().items, lambda new: whole.write(Choice(whole.read().variant, new)))

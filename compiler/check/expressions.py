@@ -7,7 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 from cubec.compiler import arithmetic, limits, typed, types
-from cubec.compiler.check import aggregates, builtins, calls, control, matching, operators, paths, places, statements
+from cubec.compiler.check import (
+    aggregates,
+    builtins,
+    calls,
+    control,
+    matching,
+    operators,
+    paths,
+    places,
+    statements,
+    views,
+)
 from cubec.compiler.check.context import Body, OpenValueError
 from cubec.compiler.check.inference import Bindings, Pending, current, is_open, unify
 from cubec.compiler.errors import CompileError, Span
@@ -83,15 +94,16 @@ def of_type(body: Body, written: tree.Node, wanted: Type | None) -> typed.Expres
 
 
 def coerce(expression: typed.Expression, wanted: Type, found: Bindings | None = None) -> typed.Expression:
-    """Only references convert: `&mut T` to `&T`, and `&[T; N]` to `&Array<T>`."""
+    """Only references convert: `&mut T` to `&T`, `&[T; N]` to `&Array<T>`, and `&TypedView` to `&View`."""
     given, span = expression.type, expression.span
     if given is types.NEVER:
         return typed.Block(wanted, span, (expression,))
     if isinstance(wanted, types.Reference) and isinstance(given, types.Reference) and given.mutable >= wanted.mutable:
         unsizes = isinstance(wanted.target, types.Buffer) and isinstance(given.target, types.Array)
-        if unsizes or given.mutable != wanted.mutable:
+        forgets_layout = views.is_a(wanted.target, "View") and views.is_a(given.target, "TypedView")
+        if unsizes or forgets_layout or given.mutable != wanted.mutable:
             place = places.dereferenced(expression)
-            place = places.as_buffer(place) if unsizes else place
+            place = places.as_buffer(place) if unsizes else places.fields(place)[0] if forgets_layout else place
             expression = typed.Borrow(types.Reference(place.type, wanted.mutable), span, place)
     if not unify(wanted, expression.type, found):
         raise mismatch(current(wanted), current(given), span)

@@ -27,6 +27,7 @@ BUILTIN_TRAITS: dict[str, Callable[[Type], bool]] = {
     **dict.fromkeys(("Copy", "Clone", "Sized"), lambda type_: type_.is_value),
     **dict.fromkeys(("PartialEq", "Eq"), lambda type_: type_.is_value and not type_.holds_reference),
     "PartialOrd": _scalars_in("number"),
+    "Tuple": lambda type_: isinstance(type_, types.Tuple),
 }
 
 
@@ -54,7 +55,7 @@ def _applied(checker: Checker, impl: Definition, subject: Type, span: Span) -> B
         assert isinstance(impl.item, tree.Impl)
         found: Bindings = {}
         pattern = declared.resolve(checker, declared.item_scope(checker, impl, {}), impl.item.subject)
-        if not unify(pattern, subject, found) or _unmet_bound(checker, impl, found):
+        if not unify(pattern, subject, found) or unmet_bound(checker, impl, found):
             return None
         # A size that is computed from the generics could not be compared the first time.
         pattern = declared.resolve(checker, declared.item_scope(checker, impl, found), impl.item.subject)
@@ -75,6 +76,12 @@ def _implementations(checker: Checker, subject: Type, trait: Definition, span: S
     for impl in list(checker.program.impls):
         if _trait_of(checker, impl) is trait and (found := _applied(checker, impl, subject, span)) is not None:
             yield Bound(impl, found)
+
+
+def trait_arguments(checker: Checker, subject: Type, trait: Definition, span: Span) -> Bindings | None:
+    """With which the type first implements the trait, or None if it does not."""
+    found = next(_implementations(checker, subject, trait, span), None)
+    return found and _trait_bindings(checker, *found, trait)
 
 
 def _bound_arguments(checker: Checker, scope: Scope, trait: Definition, bound: tree.Path) -> Bindings:
@@ -102,7 +109,7 @@ def satisfies(checker: Checker, scope: Scope, subject: Type, bound: tree.Path, f
     return False
 
 
-def _unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) -> tuple[tree.Generic, tree.Path] | None:
+def unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) -> tuple[tree.Generic, tree.Path] | None:
     """Also infers the generics that appear only in bounds, adding them to `bindings`."""
     waiting = [generic for generic in definition.item.generics if generic.bounds]
     while ready := [each for each in waiting if each.name in bindings and not is_unbound(bindings[each.name])]:
@@ -118,7 +125,7 @@ def _unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) -
 
 def check_bounds(checker: Checker, definition: Definition, bindings: Bindings, span: Span) -> None:
     for each in filter(None, (definition.owner, definition)):
-        if unmet := _unmet_bound(checker, each, bindings):
+        if unmet := unmet_bound(checker, each, bindings):
             generic, bound = unmet
             message = f"`{generic.name}` of `{definition.name}` must be `{bound.span.text}`"
             raise CompileError(f"{message}, and `{bindings[generic.name]}` is not", span)
@@ -192,6 +199,8 @@ def find_member(
     candidates = (
         [each for each in others if any(_keeps(checker, each[0], bound, name.span) for bound in bounds)]
         or [each for each in own if each[1].definition.item.public or each[0].module.source is scope.module.source]
+        # The library's traits and a user's may use one name for different things.
+        or [each for each in others if each[0].module.is_library == scope.module.is_library]
         or others
     )
     if own and not candidates:

@@ -9,7 +9,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import calls, comptime, declared, expressions, operators, paths, places
+from cubec.compiler.check import calls, comptime, declared, expressions, operators, paths, places, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope, in_two_passes
 from cubec.compiler.check.inference import Bindings
 from cubec.compiler.check.modules import Definition, Program
@@ -21,12 +21,16 @@ from cubec.compiler.types import Known, Type
 
 Mode = Literal["units", "over", "cubes"]
 _MODES: tuple[Mode, ...] = ("units", "over", "cubes")
+_TUNING = ("cluster", "resident")
+_LARGEST_CLUSTER = 8
 
 
 class Launch(NamedTuple):
     mode: Mode
     extent: tree.Expression
     cube_dim: tree.Expression | None
+    # Those of `_TUNING` that are given.
+    tuning: dict[str, tree.Expression]
 
 
 def function_of(kernel: Definition) -> tree.Function:
@@ -43,11 +47,12 @@ def launch_of(kernel: Definition) -> Launch | None:
         raise CompileError("a kernel has one `#[launch]`", attribute.span)
     given = dict(attribute.arguments)
     for name, value in attribute.arguments:
-        if name and name not in (*_MODES, "cube_dim"):
-            raise CompileError(f"`#[launch]` has no `{name}`", value.span, did_you_mean(name, (*_MODES, "cube_dim")))
+        if name and name not in (known := (*_MODES, "cube_dim", *_TUNING)):
+            raise CompileError(f"`#[launch]` has no `{name}`", value.span, did_you_mean(name, known))
+    tuning = {name: given[name] for name in _TUNING if name in given and "cubes" in given}
     for mode in _MODES:
-        if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * (mode == "cubes")}:
-            return Launch(mode, given[mode], given.get("cube_dim"))
+        if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * (mode == "cubes"), *tuning}:
+            return Launch(mode, given[mode], given.get("cube_dim"), tuning)
     hint = "write `units = n`, or `over = shape`, or `cubes = c, cube_dim = d`"
     raise CompileError("this `#[launch]` does not describe a launch", attribute.span, hint)
 
@@ -64,7 +69,7 @@ def parameter_type(checker: Checker, kernel: Definition, parameter: tree.Paramet
     return type_
 
 
-def _check_passable(type_: Type, span: Span) -> None:
+def _check_passable(type_: Type, span: Span, in_view: bool = False) -> None:
     match type_:
         case types.Reference(types.Buffer(element) | types.Tensor(element)):
             inner = element.element if isinstance(element, types.Line | types.Atomic) else element
@@ -72,6 +77,11 @@ def _check_passable(type_: Type, span: Span) -> None:
                 raise CompileError("a buffer cannot hold `usize`, whose width varies", span, "use `u32` or `u64`")
             if not isinstance(inner, types.Scalar | types.Hole):
                 raise CompileError(f"a buffer holds scalars, lines or atomics, not `{element}`", span)
+        case types.Reference(target) if views.is_handle(target):
+            for part in target.parts:
+                _check_passable(part, span, in_view=True)
+        case types.Struct() if views.is_handle(type_) and not type_.holds_reference and not in_view:
+            raise CompileError(f"a kernel takes `{type_}` by reference", span, f"write `&{type_}` or `&mut {type_}`")
         case types.Reference(target, mutable=True) if not _may_hold_buffers(target):
             raise CompileError(f"a kernel cannot give `{target}` back", span, "pass an array of one element")
         case types.Atomic() | types.Special():
@@ -121,10 +131,23 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
         typed.Variable(each.name, type_, False, each.pattern.span) for each, type_ in zip(written, given, strict=True)
     ]
     host.names.update({variable.name: variable for variable in variables})
-    mode, counts, cube_dim = _geometry(checker, host, launch_of(definition), wanted, item.span)
+    launch = launch_of(definition)
+    mode, counts, cube_dim = _geometry(checker, host, launch, wanted, item.span)
+    tuning = {name: _tuned(checker, host, name, value) for name, value in (launch.tuning if launch else {}).items()}
     requirements = tuple(_requirements(checker, host, item))
     function = calls.specialise(checker, definition, bindings, given, item.span)
-    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements)
+    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, **tuning)
+
+
+def _tuned(checker: Checker, scope: Scope, name: str, written: tree.Expression) -> int:
+    number, target = int(comptime.constant(checker, scope, written, checker.usize).value), checker.target
+    if name == "cluster" and not 1 <= number <= _LARGEST_CLUSTER:
+        raise CompileError(f"a cluster has 1 to {_LARGEST_CLUSTER} cubes, not {number}", written.span)
+    if name == "cluster" and number > 1 and "clusters" not in target.features:
+        raise UnsupportedConstructError(f"this {target.name} target has no clusters", written.span)
+    if name == "resident" and number > 32:
+        raise CompileError(f"at most 32 cubes are resident on a processor, not {number}", written.span)
+    return number
 
 
 def _concrete(checker: Checker, part: Type) -> Type:

@@ -17,6 +17,7 @@ from cubec.compiler.check import (
     operators,
     paths,
     places,
+    views,
 )
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
@@ -48,6 +49,8 @@ def call(
     body: Body, callee: tree.Member, arguments: Sequence[tree.Expression], hint: Type | None, span: Span
 ) -> typed.Expression:
     receiver, segment = places.dereferenced(expressions.check(body, callee.base)), callee.segment
+    if special := views.method(body, receiver, segment, arguments, hint, span):
+        return special
     own = _builtin_methods(receiver.type)
     is_promised = impls.promised(body.scope, current(receiver.type), segment.name)
     if segment.name in own and not segment.arguments and not is_promised:

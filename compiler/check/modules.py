@@ -14,7 +14,8 @@ Parser = Callable[[Source], tuple[tree.Item, ...]]
 
 LIBRARY = Path(__file__).parents[2] / "library" / "std"
 # Names that need no `use`, and the `std` module of each. A module is loaded only when one is named.
-PRELUDE = {"Option": "option"}
+PRELUDE = {"Option": "option", "VirtualTensor": "tensor", "TensorMap": "tensor_map"}
+PRELUDE |= dict.fromkeys(("Layout", "View", "TypedView"), "view")
 # Attributes that ask for what already holds here.
 _RUST_HABITS = {"allow", "derive", "inline", "must_use", "repr"}
 
@@ -47,6 +48,10 @@ class Module:
     definitions: dict[str, Definition] = field(default_factory=dict)
     imports: dict[str, tuple[tree.Import, bool]] = field(default_factory=dict)
     globs: list[tuple[tree.Import, bool]] = field(default_factory=list)
+
+    @property
+    def is_library(self) -> bool:
+        return self.name.startswith("std::")
 
     def inner(self) -> Module:
         return Module(self.name, self.source, self.folder, self.root_folder, self)
@@ -83,7 +88,7 @@ class Program:
 
     @property
     def user_modules(self) -> list[Module]:
-        return [module for module in self.modules if not module.name.startswith("std::")]
+        return [module for module in self.modules if not module.is_library]
 
     @property
     def kernels(self) -> dict[str, Definition]:
@@ -130,7 +135,7 @@ class Program:
         return names
 
     def library(self, name: str) -> Module:
-        module = self._load(f"std::{name}", LIBRARY / f"{name}.cube", None)
+        module = self._load(f"std::{name}", LIBRARY / f"{name.replace('::', '/')}.cube", None)
         self._check_imports()
         return module
 
@@ -171,7 +176,7 @@ class Program:
         except Error as error:
             raise (CompileError(str(error), wanted_at) if wanted_at else error) from None
         if name.startswith("std::"):
-            source = Source("/".join(name.split("::")) + ".cube", source.text)
+            source = Source("/".join(name.split("::")) + ".cube", source.text, in_library=True)
         return self._add(name, source, path.parent, path)
 
     def _check_imports(self) -> None:
@@ -308,7 +313,7 @@ def _define(item: tree.Item, module: Module, owner: Definition | None) -> Defini
     _refuse_repeats(names)
     if is_abstract(item) and not (owner and isinstance(owner.item, tree.Trait)):
         raise CompileError(f"`{item.name}` needs a definition", item.span)
-    _check_attributes(item)
+    _check_attributes(item, module)
     return definition
 
 
@@ -319,8 +324,9 @@ def is_abstract(item: tree.Item) -> bool:
     return False
 
 
-def _check_attributes(item: tree.Item) -> None:
+def _check_attributes(item: tree.Item, module: Module) -> None:
     allowed = _RUST_HABITS | ({"fast_math"} if isinstance(item, tree.Function) else set())
+    allowed |= {"primitive"} if module.is_library else set()
     kernel_only = {"launch", "require"}
     for attribute in item.attributes:
         if attribute.name in kernel_only and not (isinstance(item, tree.Function) and item.is_kernel):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cubec.compiler import ops, typed, types
 from cubec.compiler.arithmetic import wrap
-from cubec.compiler.check import comptime, declared, expressions, places
+from cubec.compiler.check import comptime, declared, expressions, places, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, unify
 from cubec.compiler.errors import CompileError, Span
@@ -213,6 +213,8 @@ def _literal_hint(written: tree.Expression, wanted: types.Scalar) -> Type | None
 
 def assign(body: Body, written: tree.Assign, hint: Type | None) -> typed.Expression:
     place, span = expressions.check(body, written.place), written.span
+    if views.is_element(place):
+        return views.assign(body, written, place)
     if isinstance(place, typed.Aggregate) and isinstance(place.type, types.Tuple) and written.operator is None:
         let, held = places.hold(expressions.of_type(body, written.value, place.type), "items")
         pairs = zip(map(_assignable, place.items), places.fields(held), strict=True)

@@ -16,8 +16,9 @@ from cubec.compiler.types import Hole, Known, Type
 
 CUBE_DIMS = ("CUBE_DIM", *(f"CUBE_DIM{axis}" for axis in ops.AXES))
 BUILTIN_VALUES = frozenset({*ops.POSITIONS, *CUBE_DIMS, "POS", "LINE_SIZE", "TARGET"})
+NATIVE_FUNCTIONS = ("ptx", "native", "shared_address", "buffer_address", "tensor_descriptor")
 BUILTIN_FUNCTIONS = frozenset(
-    {*ops.FUNCTIONS, "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type"}
+    {*ops.FUNCTIONS, "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type", *NATIVE_FUNCTIONS}
 )
 _CONTAINERS = ("Line", "Array", "Tensor", "Atomic")
 _TYPE_NAMES = (*types.SCALARS, "usize", "str", *_CONTAINERS)

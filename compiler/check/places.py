@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import builtins, comptime, expressions
+from cubec.compiler.check import builtins, comptime, expressions, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.errors import CompileError, Span, did_you_mean
 from cubec.compiler.syntax import tree
@@ -47,6 +47,8 @@ def is_mutable(place: typed.Expression) -> bool:
 
 
 def require_mutable(place: typed.Expression) -> None:
+    if views.is_element(root_of(place)):
+        raise CompileError("an item of a view can only be written whole", place.span, "write `view[pos] = value`")
     if is_mutable(place):
         return
     match root := root_of(place):
@@ -119,6 +121,8 @@ def integer(index: typed.Expression) -> typed.Expression:
 
 def index(body: Body, written: tree.Index, hint: Type | None) -> typed.Expression:
     base = dereferenced(expressions.check(body, written.base))
+    if view := views.as_view(base):
+        return views.element(body, view, written.indices, written.span)
     if len(written.indices) == 1 and isinstance(written.indices[0], tree.Range):
         return _slice(body, base, written.indices[0], written.span)
     return element(body, base, [position(body, each) for each in written.indices], written.span)
@@ -150,6 +154,9 @@ def _spread(coordinates: typed.Expression) -> list[typed.Expression]:
     """The items of a tuple, where the first evaluates it for all: a variable outlives the block of its `Let`."""
     if isinstance(coordinates, typed.Aggregate):
         return list(coordinates.items)
+    if isinstance(coordinates, typed.Builtin) and coordinates.type == types.UNIT:
+        # `POS` in a launch over a tensor of rank 0.
+        return []
     let, held = hold(coordinates, "position")
     items = fields(held)
     if not items:

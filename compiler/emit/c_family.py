@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 
 from cubec.compiler import abi, arithmetic, ops, types
-from cubec.compiler.emit import dialects, text
+from cubec.compiler.emit import c_native, dialects, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import Module, Printer
 from cubec.compiler.emit.templating import Helpers, render
@@ -22,20 +21,25 @@ _WRAPPING = ("add", "sub", "mul", "neg", "shl")
 def emit(module: Module) -> tuple[str, abi.Description]:
     printer = _CPrinter(module)
     dialect, body = printer.dialect, printer.print_body()
-    shared, size = [], 0
-    for memory in printer.fixed_memories:
-        if memory.space == "shared":
-            shared.append({**printer.described(memory), "offset": size})
-            size += -(-memory.length * types.size_of(memory.element) // 16) * 16
+    offsets, size = abi.shared_offsets(printer.fixed_memories, least_cell=1)
+    shared = [
+        {**printer.described(memory), "offset": offset, "alignment": abi.alignment(memory)}
+        for memory, offset in offsets.items()
+    ]
     dynamic = size if dialect.name == "cuda" and size > _STATIC_SHARED_BYTES else 0
     entry = f"{plain(module.name)}_kernel"
     tables = [printer.described(memory) for memory in printer.fixed_memories if memory.space == "constant"]
-    parameters = [printer.parameter(*pair) for pair in zip(module.parameters, printer.signature, strict=True)]
+    descriptors = tuple(printer.descriptors.values())
+    parameters = [f"const __grid_constant__ TensorDescriptor {each.name}" for each in descriptors]
+    parameters += [printer.parameter(*pair) for pair in zip(module.parameters, printer.signature, strict=True)]
     source = render(
         f"{dialect.name}/kernel.j2",
         summary=text.comment(module.summary),
         entry=entry,
         units=module.units,
+        cluster=module.cluster,
+        resident=module.resident,
+        has_descriptors=bool(descriptors),
         parameters=parameters,
         helpers=list(printer.helpers.definitions.values()),
         tables=tables,
@@ -46,13 +50,8 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         arch=module.target.arch,
         body=body,
     )
-    return source, abi.Description(entry, tuple(printer.signature), module.units, module.target.has_pointers, dynamic)
-
-
-def _quoted(words: str) -> str:
-    """A C string. A `?` could start a trigraph."""
-    escaped = re.sub(rb'[^ -~]|["\\?]', lambda byte: b"\\%03o" % ord(byte[0]), words.encode(errors="replace"))
-    return f'"{escaped.decode()}"'
+    signature, has_pointers = tuple(printer.signature), module.target.has_pointers
+    return source, abi.Description(entry, signature, module.units, has_pointers, dynamic, descriptors=descriptors)
 
 
 class _CPrinter(Printer):
@@ -62,7 +61,10 @@ class _CPrinter(Printer):
         self.uses_doubles = False
         self.helpers = Helpers(dialect=self.dialect, type=self.type, bitcast=self.bitcast, types=types)
         # With `restrict`, a compiler may keep a value in a register across a barrier or an atomic.
-        self.communicates = any(isinstance(each, ir.Collective | ir.Atomic) for each in ir.walk(module.body))
+        self.communicates = any(
+            isinstance(each, ir.Collective | ir.Atomic | ir.Native) for each in ir.walk(module.body)
+        )
+        self.descriptors: dict[object, abi.Descriptor] = {}
 
     def type(self, type_: Type) -> str:
         self.uses_doubles |= scalar_of(type_) is types.F64
@@ -89,7 +91,7 @@ class _CPrinter(Printer):
 
     def line(self, code: str) -> None:
         if self.source_line and code != "}":
-            super().line(f"#line {self.source_line.line} {_quoted(self.source_line.source.name)}")
+            super().line(f"#line {self.source_line.line} {c_native.quoted(self.source_line.source.name)}")
         super().line(code)
 
     def helper(self, macro: str, name: str, *arguments: object) -> str:
@@ -157,7 +159,32 @@ class _CPrinter(Printer):
         return Text(f"{test.at(text.LOGIC)} ? {if_true.at(text.LOGIC)} : {if_false.at(text.LOGIC)}", text.LOOSE)
 
     def element(self, access: ir.Access, index: Text) -> str:
-        return f"{self.memory_names[access.memory]}[{index}]"
+        memory = access.memory
+        if memory.base is None:
+            return f"{self.memory_names[memory]}[{index}]"
+        pointer = f"{self.dialect.spaces[memory.space]}{'const ' * (not memory.writable)}{self.type(memory.element)}*"
+        return f"(({pointer}){self.memory_names[memory.base]})[{index}]"
+
+    def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
+        if isinstance(statement, ir.Native):
+            for line in c_native.lines(statement, operands, self.memory_names):
+                self.line(line)
+        elif isinstance(statement, ir.Descriptor):
+            key = statement.buffer, statement.box, statement.swizzle
+            if key not in self.descriptors:
+                self.descriptors[key] = abi.Descriptor(self.names.fresh(f"{statement.tensor}_map"), *key)
+            self.name(statement, self.cast(types.U64, Text(f"&{self.descriptors[key].name}", text.UNARY)))
+        elif statement.memory.space == "local":
+            self.name(statement, operands[0])
+        else:
+            start = Text(self.memory_names[statement.memory])
+            start = text.call("__cvta_generic_to_shared", start) if statement.memory.space == "shared" else start
+            address, size = self.cast(statement.type, start), types.size_of(statement.element)
+            if isinstance(statement.index, ir.Constant):
+                offset = statement.index.value * size
+                return self.name(statement, text.binary(address, "+", Text(f"{offset}u")) if offset else address)
+            index = operands[0] if statement.index.type is statement.type else self.cast(statement.type, operands[0])
+            self.define(statement, text.binary(address, "+", text.binary(index, "*", Text(f"{size}u"))))
 
     def expression(self, value: ir.Operation | ir.Position | ir.Load, operands: list[Text]) -> Text:
         if isinstance(value, ir.Position):
@@ -194,6 +221,10 @@ class _CPrinter(Printer):
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
             if dialect.name == "opencl" and name in ("min", "max"):
                 return text.call(self.helper("ordered_extreme", f"{name}_{source}", source, name), *operands)
+            if dialect.name == "opencl" and name == "tanh":
+                return text.call(self.helper("saturating_tanh", f"tanh_{source}", source), *operands)
+            if dialect.name == "opencl" and name in ("exp", "sinh", "cosh") and source is types.F64:
+                return text.call(self.helper("up_to_overflow", f"{name}_{source}", name), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is F32), *operands)
         if source.is_signed and name in _WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary

@@ -33,6 +33,8 @@ class Module:
     parameters: list[ir.Input | ir.Memory]
     units: int
     target: Target
+    cluster: int = 1
+    resident: int = 0
 
 
 @dataclass
@@ -104,6 +106,10 @@ class Printer(ABC):
     def safe_step(self, loop: ir.For, counter: Text, end: Text, step: Text) -> Text:
         """The counter's next value, or `end` if adding the step would pass it."""
 
+    def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
+        """Only the C dialects have these."""
+        raise AssertionError(statement)
+
     def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
         """The operands whose text a statement prints more than once, and which so need names."""
         return ()
@@ -161,7 +167,7 @@ class Printer(ABC):
                 self._changes[statement] = set().union(*[self._survey(inner) for inner in statement.blocks])
             elif isinstance(statement, ir.Write):
                 self._changes[statement] = {statement.variable}
-            elif isinstance(statement, ir.Store | ir.Atomic | ir.Collective):
+            elif isinstance(statement, ir.Store | ir.Atomic | ir.Collective | ir.Native):
                 self._changes[statement] = {_MEMORY}
             changes |= self._changes.get(statement, set())
         return changes
@@ -228,6 +234,8 @@ class Printer(ABC):
                 self.line(self.array_declaration(self.memory_names[memory], memory) + ";")
             case ir.Store() | ir.Atomic() | ir.Collective():
                 self.effect(statement, operands)
+            case ir.Native() | ir.Address() | ir.Descriptor():
+                self.native(statement, operands)
             case ir.If():
                 self._if(statement, operands[0])
             case ir.Loop():

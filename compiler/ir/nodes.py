@@ -116,6 +116,10 @@ class Memory:
     binding: int = 0
     # Of constant memory: its scalars in order.
     data: list[Any] = field(default_factory=list)
+    # Whether native code is given its address.
+    addressed: bool = False
+    # The memory that this one shows in wider cells.
+    base: Memory | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -189,6 +193,44 @@ class Atomic(Value):
 
 
 Access = Load | Store | Atomic
+
+
+@dataclass(eq=False, repr=False)
+class Address(Value):
+    """Where an `element` is. Of local memory, it can only be an operand of `Native`, which may change `count` there."""
+
+    memory: Memory
+    index: Value
+    element: Type
+    count: int = 1
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.index,)
+
+
+@dataclass(eq=False, repr=False)
+class Descriptor(Value):
+    """The address of a TMA descriptor. `buffer` counts the launch's array arguments."""
+
+    tensor: str
+    buffer: int
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(eq=False, repr=False)
+class Native(Statement):
+    """Text for the target, which may touch any memory. Each group of operands is printed as a list with commas."""
+
+    language: Literal["ptx", "native"]
+    # Text, and positions in `groups`.
+    pieces: tuple[str | int, ...]
+    groups: tuple[tuple[Value, ...], ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(operand for group in self.groups for operand in group)
 
 
 @dataclass(eq=False, repr=False)
@@ -322,4 +364,5 @@ def walk(block: Block) -> Iterator[Statement]:
 
 def memories(block: Block) -> list[Memory]:
     """Those that are accessed, in order of first use."""
-    return list(dict.fromkeys(each.memory for each in walk(block) if isinstance(each, Access)))
+    used = (each.memory for each in walk(block) if isinstance(each, Access | Address))
+    return list(dict.fromkeys(memory.base or memory for memory in used))

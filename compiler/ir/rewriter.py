@@ -28,6 +28,9 @@ class Rewriter:
             ir.Load: self.load,
             ir.Store: self.store,
             ir.Atomic: self.atomic,
+            ir.Address: self.address,
+            ir.Descriptor: lambda old: self.build.emit(replace(old)),
+            ir.Native: self.native,
             ir.If: self.branch,
             ir.Loop: self.loop,
             ir.For: self.count,
@@ -40,6 +43,8 @@ class Rewriter:
 
     def run(self, block: ir.Block) -> ir.Block:
         self.block(block)
+        # The bound methods form a cycle, which would keep the old statements alive.
+        self._rules.clear()
         return self.build.block
 
     def block(self, block: ir.Block) -> None:
@@ -104,6 +109,12 @@ class Rewriter:
         return self.build.atomic(
             old.operation, old.type, self.memory(old.memory), index, guard, *self.all(old.operands)
         )
+
+    def address(self, old: ir.Address) -> ir.Value | None:
+        return self.build.emit(replace(old, memory=self.memory(old.memory), index=self.value(old.index)))
+
+    def native(self, old: ir.Native) -> None:
+        self.build.emit(replace(old, groups=tuple([self.all(group) for group in old.groups])))
 
     def branch(self, old: ir.If) -> None:
         condition = self.value(old.condition)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubec.compiler import abi, limits, ops, typed, types
-from cubec.compiler.errors import CompileError, LocatedError, Span, UnsupportedConstructError
+from cubec.compiler.errors import CompileError, LocatedError, Span, UnsupportedConstructError, blame_caller
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.lower import indexing
+from cubec.compiler.lower import indexing, native, selection
 from cubec.compiler.lower.places import NOTHING, Cell, Group, Place, Places, Pointer, Run, Strided, Tagged, give_name
 from cubec.compiler.lower.positions import Positions
 from cubec.compiler.lower.report import Report
@@ -54,6 +54,7 @@ class Lowering:
         self.callers: dict[ir.Statement, list[Span]] = {}
         self.depth = 0
         self.visited = 0
+        self._dissolving: dict[typed.Function, bool] = {}
 
     def device(self, span: Span) -> Device:
         if self._device is None:
@@ -76,13 +77,23 @@ class Lowering:
         return [self.places.scalar(item) for item in (value.items if isinstance(value, Group) else [value])]
 
     def bind(self, variable: typed.Variable, value: Place, stated: bool = False) -> None:
-        if variable.mutable:
+        if self.calls and self._dissolves(self.calls[-1].function):
+            value = self.places.writable(value, variable.type, None) if variable.mutable else value
+        elif variable.mutable:
             value = self.places.writable(value, variable.type, variable.name)
         else:
             # A temporary of the checker has the span of its whole expression, and its name means nothing to the user.
             is_named = variable.span.end - variable.span.start == len(variable.name)
             give_name(value, variable.type, variable.name, stated and is_named)
         self.variables[variable] = value
+
+    def _dissolves(self, function: typed.Function) -> bool:
+        """Library code with no loop, such as a view's, leaves none of its names or variables in the output."""
+        if function not in self._dissolving:
+            self._dissolving[function] = function.span.in_library and not any(
+                isinstance(part, typed.For | typed.Loop) for part in typed.walk(function.body)
+            )
+        return self._dissolving[function]
 
     def scalar(self, expression: typed.Expression) -> ir.Value:
         return self.places.scalar(self.value(expression))
@@ -249,19 +260,34 @@ class Lowering:
         if len(self.calls) >= limits.CALL_DEPTH:
             raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", call.span)
         arguments = [self.value(argument) for argument in call.arguments]
-        for parameter, argument in zip(function.parameters, arguments, strict=True):
-            self.bind(parameter, argument)
         outer_math = self.build.fast_math
         self.build.fast_math |= function.fast_math
         self.calls.append(call)
         try:
+            for parameter, argument in zip(function.parameters, arguments, strict=True):
+                self.bind(parameter, argument)
             return self.value(function.body)
         except LocatedError as error:
-            error.notes.append((f"needed by this call of `{function.name}`", call.span))
+            if function.span.in_library:
+                blame_caller(error, call.span)
+            else:
+                error.notes.append((f"needed by this call of `{function.name}`", call.span))
             raise
         finally:
             self.calls.pop()
             self.build.fast_math = outer_math
+
+    def _primitive(self, primitive: typed.Primitive) -> Place:
+        self._require_cubes(f"`{primitive.name}`", primitive.span)
+        return self._call(typed.Call(primitive.type, primitive.span, primitive.function, primitive.operands))
+
+    def _native(self, expression: typed.Native) -> None:
+        self.device(expression.span)
+        native.emit(self.places, expression, [self.value(operand) for operand in expression.operands])
+
+    def _address(self, expression: typed.Address) -> Place:
+        self.device(expression.span)
+        return native.address(self.places, expression, self.place(expression.place))
 
     def _print(self, expression: typed.Print) -> None:
         values = [self.scalar(value) for value in expression.values]
@@ -336,9 +362,8 @@ class Lowering:
         for at, branch in enumerate(branches):
             with build.inside(statement.blocks[at]):
                 self._nested(expression.span, lambda: values.update({at: self.value(branch) if branch else NOTHING}))  # noqa: B023
-        if _is_selection(statement, values):
-            build.block += statement.then + statement.otherwise
-            return build.apply("select", condition, self.places.scalar(values[0]), self.places.scalar(values[1]))
+        if selected := selection.selected(build, statement, values):
+            return selected
         result = self.places.allocate(expression.type, None) if values else NOTHING
         for at, value in values.items():
             with build.inside(statement.blocks[at]):
@@ -388,27 +413,12 @@ class Lowering:
             raise _Unreachable
 
 
-def _is_selection(statement: ir.If, values: dict[int, Place]) -> bool:
-    """Whether both branches give a scalar so cheaply that computing both is best."""
-    work = statement.then + statement.otherwise
-    if len(values) < 2 or not all(
-        isinstance(each, ir.Value) and isinstance(each.type, types.Scalar) for each in values.values()
-    ):
-        return False
-    is_logic = ir.TRUE in values.values() or ir.FALSE in values.values()
-    cheap = [
-        isinstance(each, ir.Read) or (isinstance(each, ir.Operation) and each.operation in _CHEAP) for each in work
-    ]
-    return all(cheap) and len(work) <= (24 if is_logic else 6)
-
-
 def require_support(target: Target, type_: types.Type, span: Span) -> None:
     scalar = types.scalar_of(type_)
     if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in target.features:
         raise UnsupportedConstructError(f"this {target.name} target has no `{scalar}`", span)
 
 
-_CHEAP = {*ops.OPERATORS, *ops.CONVERSIONS, "min", "max", "abs", "lane", "is_nan", "is_inf"} - {"div", "rem"}
 _RULES: dict[type, Callable[[Lowering, Any], Place | None]] = {
     typed.Constant: Lowering._constant,
     typed.Builtin: Lowering._builtin,
@@ -424,6 +434,9 @@ _RULES: dict[type, Callable[[Lowering, Any], Place | None]] = {
     typed.Shared: Lowering._shared,
     typed.Assign: Lowering._assign,
     typed.Call: Lowering._call,
+    typed.Primitive: Lowering._primitive,
+    typed.Native: Lowering._native,
+    typed.Address: Lowering._address,
     typed.Print: Lowering._print,
     typed.Assert: Lowering._assert,
     typed.Block: Lowering._block,

@@ -21,7 +21,7 @@ class Inputs:
         self.build = places.build
         self.equal = equal
         self.variants = iter(wanted.variants)
-        self.forms = iter(wanted.buffers)
+        self.forms = enumerate(wanted.buffers)
         self.largest = NARROW_EXTENT if places.index_type is types.U32 else _WIDE_EXTENT
         self.values: list[ir.Value] = []
         self.bindings: dict[int, ir.Memory] = {}
@@ -62,7 +62,11 @@ class Inputs:
             case types.Reference():
                 return Pointer(self.places.writable(self.parameter(name, type_.target), type_.target, name))
             case types.Struct():
-                return group(tuple(f"{name}_{field}" for field in type_.names), type_.items)
+                # The memory at the end of a view's chain gets the view's own name.
+                passed_on = ("source", "tensor", "view") if type_.declaration.qualified_name.startswith("std::") else ()
+                return group(
+                    tuple(name if each in passed_on else f"{name}_{each}" for each in type_.names), type_.items
+                )
             case types.Tuple():
                 return group(tuple(f"{name}_{at}" for at in range(len(type_.items))), type_.items)
             case types.Line():
@@ -87,7 +91,7 @@ class Inputs:
         return self.scalar(name, self.places.ir_type(type_))
 
     def _buffer(self, name: str, reference: types.Reference) -> Place:
-        container, form = reference.target, next(self.forms)
+        container, (number, form) = reference.target, next(self.forms)
         element = container.parts[0]
         if form.binding not in self.bindings:
             memory = ir.Memory(name, "buffer", self.places.ir_type(element), writable=False, binding=form.binding)
@@ -110,4 +114,4 @@ class Inputs:
             self.fixed(1) if form.dense and axis == axes[-1] else self.extent(f"{name}_stride{axis}", widest)
             for axis in axes
         ]
-        return Strided(first, storage, tuple(shape), tuple(strides), name, form.reversed)
+        return Strided(first, storage, tuple(shape), tuple(strides), name, form.reversed, number)

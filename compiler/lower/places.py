@@ -63,6 +63,8 @@ class Strided:
     strides: tuple[ir.Value, ...]
     name: str
     reversed: bool
+    # Its place among the launch's array arguments.
+    number: int
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,10 @@ class Places:
                 return self.build.read(place)
             case Cell():
                 return self.build.load(place.type, place.memory, place.index, place.guard)
+            case Lane(Cell(_, memory)) if memory.space in ("buffer", "shared") and not isinstance(
+                place.index, ir.Constant
+            ):
+                return self.read(self.lane_cell(place))
             case Lane():
                 lane = self.build.lane(self.scalar(place.line), place.index)
                 return lane if place.guard is ir.TRUE else self.build.apply("select", place.guard, lane, 0)
@@ -185,6 +191,16 @@ class Places:
             case Run() if not _is_table(place):
                 return self._copied(place, None)
         return place
+
+    def lane_cell(self, lane: Lane) -> Cell:
+        """One lane of a line in memory, as a scalar there."""
+        build, line = self.build, lane.line
+        assert isinstance(line, Cell)
+        lanes = types.lanes_of(line.type)
+        index = _joined(line.index, lane.index, lanes) or build.apply(
+            "add", build.apply("mul", line.index, lanes), lane.index
+        )
+        return Cell(types.scalar_of(line.type), line.memory, index, build.apply("and", line.guard, lane.guard))
 
     def scalar(self, place: Place) -> ir.Value:
         """Reads a scalar or a line."""
@@ -214,10 +230,9 @@ class Places:
                 build.write(place, self.scalar(source))
             case Cell(), _:
                 build.store(place.memory, place.index, place.guard, self.scalar(source))
-            case Lane(Cell(line, memory, index, guard)), _ if memory.space != "local":
+            case Lane(Cell(_, memory)), _ if memory.space != "local":
                 # Other units may be writing the other lanes.
-                index = build.apply("add", build.apply("mul", index, types.lanes_of(line)), place.index)
-                build.store(memory, index, build.apply("and", guard, place.guard), self.scalar(source))
+                self.write(self.lane_cell(place), source)
             case Lane(), _:
                 old = self.scalar(place.line)
                 at = place.index if place.guard is ir.TRUE else build.apply("select", place.guard, place.index, 16)
@@ -276,6 +291,15 @@ def give_name(value: Place, type_: Type, name: str | None, stated: bool) -> None
             give_name(value.first, type_.parts[0], name, stated)
         case Cell() if name and value.memory.space == "local":
             value.memory.name = name
+
+
+def _joined(line: ir.Value, lane: ir.Value, lanes: int) -> ir.Value | None:
+    """The `i` of `x[i / lanes][i % lanes]`."""
+    match line, lane:
+        case ir.Operation(_, "div", (whole, divisor)), ir.Operation(_, "rem", (same, modulus)):
+            if whole is same and ir.is_constant(divisor, lanes) and ir.is_constant(modulus, lanes):
+                return whole
+    return None
 
 
 def _is_table(place: Place) -> bool:

@@ -63,6 +63,8 @@ class _Analysis:
                 return state & ~self.bit(statement.memory)
             case ir.Store():
                 return state | self.bit(statement.memory) if varies or divergence else state
+            case ir.Address(memory=memory) if memory.space == "local":
+                return state | self.bit(memory)
             case ir.If():
                 inner = branch or (statement.span if varies else None)
                 return self.block(statement.then, state, inner) | self.block(statement.otherwise, state, inner)

@@ -37,6 +37,8 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
     for statement in ir.walk(body):
         if isinstance(statement, ir.Access):
             accesses[statement.memory].append(statement)
+        elif isinstance(statement, ir.Address):
+            accesses.setdefault(statement.memory, [])
     rewriter = _Legaliser(target, span)
     rewriter.memories = {memory: _in_cells(memory, uses, target) for memory, uses in accesses.items()}
     return rewriter.run(body)
@@ -47,7 +49,7 @@ def _accessed(access: ir.Access) -> Type:
 
 
 def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Memory:
-    accessed = {_accessed(use) for use in uses}
+    accessed = {_accessed(use) for use in uses} or {memory.element}
     elements = {scalar_of(type_) for type_ in accessed}
     element, narrowest = min(elements, key=lambda each: each.name), min(map(size_of, accessed))
     is_wgsl, atomic = target.name == "wgsl", memory.atomic
@@ -75,12 +77,25 @@ class _Legaliser(Rewriter):
     def __init__(self, target: Target, span: Span) -> None:
         super().__init__()
         self.target, self.span = target, span
+        self.wider: dict[tuple[ir.Memory, Type], ir.Memory] = {}
+
+    def reached(self, old: ir.Access) -> ir.Memory:
+        """In C a pointer can be cast, so one narrow access need not make every access to that memory narrow."""
+        memory = self.memory(old.memory)
+        can_cast = self.target.name != "wgsl" and memory.space in ("buffer", "shared")
+        if not can_cast or size_of(_accessed(old)) < 8:
+            return memory
+        alone = _in_cells(old.memory, [old], self.target)
+        # Only a vector type may alias another.
+        if size_of(alone.element) <= size_of(memory.element) or not isinstance(alone.element, Line):
+            return memory
+        return self.wider.setdefault((memory, alone.element), replace(alone, base=memory))
 
     def declare_array(self, old: ir.DeclareArray) -> None:
         self.build.emit(ir.DeclareArray(self.memory(old.memory)))
 
     def cells(self, old: ir.Access) -> list[ir.Value]:
-        count, index = size_of(_accessed(old)) // size_of(self.memory(old.memory).element), self.value(old.index)
+        count, index = size_of(_accessed(old)) // size_of(self.reached(old).element), self.value(old.index)
         return [self.build.apply("add", self.build.apply("mul", index, count), at) for at in range(count)]
 
     def within_word(self, old: ir.Access) -> tuple[ir.Value, ir.Value, Scalar]:
@@ -90,7 +105,7 @@ class _Legaliser(Rewriter):
         return build.apply("div", index, 4 // size), shift, types.UNSIGNED[8 * size]
 
     def load(self, old: ir.Load) -> ir.Value | None:
-        build, memory, guard = self.build, self.memory(old.memory), self.value(old.guard)
+        build, memory, guard = self.build, self.reached(old), self.value(old.guard)
         if cells := self.cells(old):
             loaded = [build.load(memory.element, memory, index, guard) for index in cells]
             stored = (
@@ -106,7 +121,7 @@ class _Legaliser(Rewriter):
         return build.bitcast(stored, old.type)
 
     def store(self, old: ir.Store) -> None:
-        build, memory, guard, value = self.build, self.memory(old.memory), self.value(old.guard), self.value(old.value)
+        build, memory, guard, value = self.build, self.reached(old), self.value(old.guard), self.value(old.value)
         element, width = scalar_of(memory.element), lanes_of(memory.element)
         if scalar_of(value.type) is BOOL and element is not BOOL:
             value = build.cast(value, types.U8)

@@ -21,7 +21,7 @@ def prune(body: ir.Block) -> ir.Block:
                 writers[statement.variable].append(statement)
             case ir.DeclareArray() | ir.Store() if statement.memory.space == "local":
                 writers[statement.memory].append(statement)
-            case ir.Store() | ir.Atomic() | ir.Leave() | ir.Output() | ir.SourceLine() | ir.Loop():
+            case ir.Store() | ir.Atomic() | ir.Leave() | ir.Output() | ir.SourceLine() | ir.Loop() | ir.Native():
                 waiting.append(statement)
             case ir.Collective() if statement.type == types.UNIT or statement.operation == "cube_uniform":
                 waiting.append(statement)
@@ -34,7 +34,7 @@ def prune(body: ir.Block) -> ir.Block:
         waiting += statement.inputs
         if statement in parents:
             waiting.append(parents[statement])
-        if isinstance(statement, ir.Read | ir.Load):
+        if isinstance(statement, ir.Read | ir.Load | ir.Address):
             waiting += writers.pop(statement.variable if isinstance(statement, ir.Read) else statement.memory, ())
     return _kept(body, live)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from cubec.compiler import abi, arithmetic, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
-from cubec.compiler.passes.expand import expanded
+from cubec.compiler.passes.expand import expanded, fused_to_odd
 from cubec.compiler.types import BOOL, F32, I32, U32, Scalar, Type, scalar_of
 
 
@@ -84,9 +84,10 @@ class _Widener(Rewriter):
         if name in ("neg", "abs"):
             sign = 1 << source.bits - 1
             return build.apply("xor", operands[0], sign) if name == "neg" else build.apply("and", operands[0], sign - 1)
-        wide = expanded(
-            build, name, BOOL if result is BOOL else F32, tuple(self.decoded(each, source) for each in operands)
-        )
+        operands = tuple(self.decoded(each, source) for each in operands)
+        if name == "fma" and not old.fast_math:
+            return self.encoded(fused_to_odd(build, *operands), result)
+        wide = expanded(build, name, BOOL if result is BOOL else F32, operands)
         return wide if result is BOOL else self.encoded(wide, result)
 
     def decoded(self, bits: ir.Value, format_: Scalar) -> ir.Value:

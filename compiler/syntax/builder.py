@@ -154,7 +154,10 @@ class _Items(_Builder):
         return [tree.Import((self.segment(children[0]),), "*")]
 
     def use_inside(self, children: Children) -> list[tree.Import]:
-        return [tree.Import((self.segment(children[0]), *inner.path), inner.name) for inner in children[1]]
+        outer = self.segment(children[0])
+        return [
+            tree.Import((outer, *each.path), outer.name if each.name == "self" else each.name) for each in children[1]
+        ]
 
     def use_group(self, children: Children) -> list[tree.Import]:
         return [each for group in children for each in group]

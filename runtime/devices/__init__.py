@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import DeviceError, did_you_mean
@@ -53,6 +54,15 @@ def _list(api: str) -> list[Adapter] | str:
         return _adapters[api]
 
 
+def _survey() -> Iterator[tuple[str, list[Adapter] | str]]:
+    """Each API with its devices. A driver is loaded only when its turn comes."""
+    for api in _APIS:
+        if api == "wgpu":
+            # PoCL aborts the process if a Vulkan driver has loaded another release of LLVM before it.
+            _list("opencl")
+        yield api, _list(api)
+
+
 def opened(api: str, index: int) -> Device:
     if device := _opened.get((api, index)):
         return device
@@ -93,15 +103,15 @@ def device(name: str | Device | None = None, *, plane_dim: int | None = None, ar
 
 def absent() -> dict[str, str]:
     """For each API that has no device here: why, and what it needs."""
-    return {api: f"{why}. It needs {_APIS[api][1]}" for api in _APIS if isinstance(why := _list(api), str)}
+    return {api: f"{why}. It needs {_APIS[api][1]}" for api, why in _survey() if isinstance(why, str)}
 
 
 def devices() -> list[Device]:
     """Every device that is present, the fastest first."""
     found = [
         (api, index, adapter)
-        for api in _APIS
-        if isinstance(listed := _list(api), list)
+        for api, listed in _survey()
+        if isinstance(listed, list)
         for index, adapter in enumerate(listed)
     ]
     # On a CPU, OpenCL's compiler beats a Vulkan driver's.
@@ -114,7 +124,7 @@ def _default() -> Device:
     with _lock:
         if _fastest is None:
             # Stops at the first GPU, since loading a driver takes time.
-            gpus = (api for api in _APIS if isinstance(listed := _list(api), list) and listed[0].is_gpu)
+            gpus = (api for api, listed in _survey() if isinstance(listed, list) and listed[0].is_gpu)
             api = next(gpus, None) or next((api for api in ("opencl", "wgpu") if isinstance(_list(api), list)), None)
             _fastest = device(api or "interp")
             if api is None:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,8 @@ from cubec.compiler import abi
 from cubec.compiler.errors import DeviceError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
-from cubec.runtime import cache
+from cubec.runtime import cache, descriptors
+from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices import Adapter, nvrtc
 from cubec.runtime.devices.base import Bytes
 from cubec.runtime.devices.streamed import Launcher, StreamedDevice
@@ -28,6 +29,8 @@ _Result = driver.CUresult
 _HEADER = "<7I4xQ16xQ"
 _SIZE_OFFSET, _BLOCK_OFFSET = struct.calcsize(_HEADER) - 8, struct.calcsize(_HEADER)
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+# As CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion number them. TMA only moves bits.
+_UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_256_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, (0, 32, 64, 128), 3
 
 
 def _checked(result: tuple[Any, ...], action: str) -> Any:
@@ -68,9 +71,9 @@ _scratch = _Scratch()
 
 
 @functools.cache
-def _launch_function() -> Any:
-    """cuLaunchKernelEx itself. The binding converts each argument on every call, which would double a launch's cost."""
-    address = _checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0), "starting")
+def _bare(name: bytes) -> Any:
+    """The driver's function. The binding converts each argument on every call, which would double a launch's cost."""
+    address = _checked(driver.cuGetProcAddress(name, 12000, 0), "starting")
     function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
     function.argtypes = None  # type: ignore[assignment]
     return function
@@ -168,12 +171,37 @@ class CudaDevice(StreamedDevice):
         if description.dynamic_shared_bytes:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.call(action, driver.cuFuncSetAttribute, function, limit, description.dynamic_shared_bytes)
-        packer = struct.Struct(_HEADER + description.block_format[1:])
+        # A descriptor is aligned in the device's constant memory, where the block itself may not be.
+        start = self.call(action, driver.cuFuncGetParamInfo, function, 0) if description.descriptors else 0
+        packer = struct.Struct(f"{_HEADER}{start}x{description.block_format[1:]}")
         return ctypes.c_void_p(int(function)), packer
+
+    def describer(self, buffer: Buffer, descriptor: abi.Descriptor) -> Callable[[int], bytes]:
+        region, encode = buffer.region, _bare(b"cuTensorMapEncodeTiled")
+        descriptors.require_described(buffer.name, region, descriptor.box, buffer.type.mutable)
+        rank, kind = len(region.shape), _UNSIGNED_KINDS[region.dtype.size]
+        # The driver counts axes from the innermost.
+        extents, strides = (
+            (ctypes.c_uint64 * 5)(*each[::-1]) for each in (region.shape, descriptors.byte_strides(region))
+        )
+        box, steps = ((ctypes.c_uint32 * 5)(*each[::-1]) for each in (descriptor.box, (1,) * rank))
+        settings = extents, strides, box, steps, 0, _SWIZZLES.index(descriptor.swizzle), _PROMOTE_256_BYTES, 0
+
+        @functools.lru_cache(maxsize=64)
+        def describe(address: int) -> bytes:
+            room = ctypes.create_string_buffer(2 * abi.DESCRIPTOR_BYTES)
+            start = ctypes.addressof(room) + -ctypes.addressof(room) % abi.DESCRIPTOR_BYTES
+            arguments = ctypes.c_void_p(start), kind, rank, ctypes.c_void_p(address), *settings
+            if encode(*arguments):
+                with self.current():
+                    _checked((encode(*arguments),), "describing a tensor")
+            return ctypes.string_at(start, abi.DESCRIPTOR_BYTES)
+
+        return describe
 
     def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher:
         function, packer = loaded
-        pack, launch_kernel, size = packer.pack_into, _launch_function(), packer.size - _BLOCK_OFFSET
+        pack, launch_kernel, size = packer.pack_into, _bare(b"cuLaunchKernelEx"), packer.size - _BLOCK_OFFSET
         (x, y, z), units, shared = grid, description.units_per_cube, description.dynamic_shared_bytes
 
         def launch(stream: int, *block: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from cubec.compiler import abi
 from cubec.runtime.aliasing import byte_range
+from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import CompilingDevice, Launch
 from cubec.runtime.memory import Block, Region
 
@@ -31,6 +32,10 @@ class StreamedDevice(CompilingDevice):
 
     @abstractmethod
     def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher: ...
+
+    def describer(self, buffer: Buffer, descriptor: abi.Descriptor) -> Callable[[int], Any]:
+        """Gives the descriptor of a tensor like this one at any address. Only CUDA kernels have descriptors."""
+        raise AssertionError(descriptor)
 
     @abstractmethod
     def record(self, stream: int) -> Any:
@@ -79,7 +84,12 @@ class StreamedDevice(CompilingDevice):
         for region in bindings:
             if region.allocation:
                 self.order(region.allocation.block, stream)
+        buffers = [leaf for leaf in launch.leaves if isinstance(leaf, Buffer)]
         block = [
+            self.describer(buffers[each.buffer], each)(buffers[each.buffer].region.address)
+            for each in description.descriptors
+        ]
+        block += [
             next(values) if isinstance(each, abi.Field) else byte_range(bindings[each.number])[0]
             for each in description.parameters
         ]

@@ -120,6 +120,11 @@ def _floored_remainder(a: Array, b: Array) -> Array:
     return np.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
 
 
+def _in_long_double(function: Function) -> Function:
+    """glibc's `double` functions lose three bits where a huge argument is nearest to a multiple of pi / 2."""
+    return lambda a: function(a.astype(np.longdouble)).astype(np.float64)
+
+
 def _power(a: Array, b: Array) -> Any:
     # NumPy takes a square root for a lone exponent of 0.5, which differs from C at -0.0 and at minus infinity.
     return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), np.power(a, b))
@@ -148,7 +153,8 @@ _EXACT: dict[str, Function] = {
 _FLOAT: dict[str, Function] = {
     **_EXACT,
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "hypot")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh")},
+    **{name: _in_long_double(getattr(np, name)) for name in ("sin", "cos", "tan")},
     "asin": np.arcsin,
     "acos": np.arccos,
     "atan": np.arctan,

@@ -20,33 +20,33 @@ extern "C" __global__ void __launch_bounds__(256) mandelbrot_kernel(
     const float c_re = corner_re + (float)column * pitch;
     const float c_im = corner_im + -((float)row) * pitch;
     unsigned t2 = 0u;
-    unsigned value = 0u;
+    unsigned t3 = 0u;
     bool done = false;
     float z_re = c_re;
     float z_im = c_im;
-    const unsigned t3 = limit + 1u;
-    for (unsigned step = 1u; step < t3; step++) {
-        const float t4 = z_re * z_re;
-        const float t5 = z_im * z_im;
-        if (t4 + t5 > 4.0f) {
+    const unsigned t4 = limit + 1u;
+    for (unsigned step = 1u; step < t4; step++) {
+        const float t5 = z_re * z_re;
+        const float t6 = z_im * z_im;
+        if (t5 + t6 > 4.0f) {
             t2 = 1u;
-            value = step;
+            t3 = step;
             done = true;
             break;
         }
-        const float t6 = 2.0f * z_re * z_im + c_im;
-        z_re = t4 - t5 + c_re;
-        z_im = t6;
+        const float t7 = 2.0f * z_re * z_im + c_im;
+        z_re = t5 - t6 + c_re;
+        z_im = t7;
     }
     if (!done) {
         t2 = 0u;
-        value = 0u;
+        t3 = 0u;
     }
-    unsigned t7 = 0u;
+    unsigned t8 = 0u;
     if (t2 == 1u) {
-        t7 = value;
+        t8 = t3;
     } else {
-        t7 = 0u;
+        t8 = 0u;
     }
-    if (row < times_shape0 && column < times_shape1) { times[row * times_stride0 + column] = t7; }
+    if (row < times_shape0 && column < times_shape1) { times[row * times_stride0 + column] = t8; }
 }

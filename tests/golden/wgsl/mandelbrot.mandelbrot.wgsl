@@ -43,33 +43,33 @@ fn mandelbrot_kernel(
     let c_re = params.corner_re + f32(column) * params.pitch;
     let c_im = params.corner_im + -f32(row) * params.pitch;
     var t2 = 0u;
-    var value = 0u;
+    var t3 = 0u;
     var done = false;
     var z_re = c_re;
     var z_im = c_im;
-    let t3 = params.limit + 1u;
-    for (var step = 1u; step < t3; step++) {
-        let t4 = z_re * z_re;
-        let t5 = z_im * z_im;
-        if gt_f32(t4 + t5, 4.0) {
+    let t4 = params.limit + 1u;
+    for (var step = 1u; step < t4; step++) {
+        let t5 = z_re * z_re;
+        let t6 = z_im * z_im;
+        if gt_f32(t5 + t6, 4.0) {
             t2 = 1u;
-            value = step;
+            t3 = step;
             done = true;
             break;
         }
-        let t6 = 2.0 * z_re * z_im + c_im;
-        z_re = t4 - t5 + c_re;
-        z_im = t6;
+        let t7 = 2.0 * z_re * z_im + c_im;
+        z_re = t5 - t6 + c_re;
+        z_im = t7;
     }
     if !done {
         t2 = 0u;
-        value = 0u;
+        t3 = 0u;
     }
-    var t7 = 0u;
+    var t8 = 0u;
     if t2 == 1u {
-        t7 = value;
+        t8 = t3;
     } else {
-        t7 = 0u;
+        t8 = 0u;
     }
-    if row < params.times_shape0 && column < params.times_shape1 { times[params.times_offset + (row * params.times_stride0 + column)] = t7; }
+    if row < params.times_shape0 && column < params.times_shape1 { times[params.times_offset + (row * params.times_stride0 + column)] = t8; }
 }

@@ -1,0 +1,114 @@
+"""The escape to a target's own code: `ptx`, `native`, the addresses that they take, and `#[primitive]` functions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import builtins, calls, comptime, expressions, places
+from cubec.compiler.check.context import Body
+from cubec.compiler.check.inference import current
+from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, counted
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import Type
+
+_TARGETS = {"ptx": ("cuda",), "native": ("cuda", "hip", "opencl"), "tensor_descriptor": ("cuda",)}
+_TARGETS |= dict.fromkeys(("shared_address", "buffer_address"), ("cuda",))
+
+
+def is_primitive(body: Body, item: tree.Function, span: Span) -> bool:
+    """Refuses a primitive whose feature, as in `#[primitive("tma")]`, the target lacks."""
+    attribute = next((each for each in item.attributes if each.name == "primitive"), None)
+    if attribute is None:
+        return False
+    feature, target = builtins.text(body, attribute.arguments[0][1]), body.checker.target
+    if feature not in target.features:
+        message = f"`{item.name}` needs the feature {feature!r}, which {target.arch or target.name} lacks"
+        raise UnsupportedConstructError(message, span, f'choose it with `comptime if TARGET.has("{feature}")`')
+    return True
+
+
+def call(body: Body, name: str, arguments: Sequence[tree.Expression], span: Span) -> typed.Expression:
+    if (target := body.checker.target.name) not in _TARGETS[name]:
+        hint = f'choose it with `comptime if TARGET.name == "{_TARGETS[name][0]}"`'
+        raise UnsupportedConstructError(f"the {target} target has no `{name}`", span, hint)
+    if name in ("ptx", "native"):
+        return _code(body, "ptx" if name == "ptx" else "native", arguments, span)
+    calls.require_count(name, arguments, 3 if name == "tensor_descriptor" else 1, span)
+    place = places.dereferenced(expressions.check(body, arguments[0]))
+    if name == "shared_address":
+        return typed.Address(types.U32, span, "shared", place)
+    if name == "buffer_address":
+        return typed.Address(types.U64, span, "buffer", place)
+    box = comptime.constant(body.checker, body.scope, arguments[1], None).value
+    box = box if isinstance(box, tuple) else (box,)
+    swizzle = comptime.constant(body.checker, body.scope, arguments[2], body.usize).value
+    if not isinstance(place.type, types.Tensor) or "tma" not in body.checker.target.features:
+        raise CompileError("`tensor_descriptor` takes a tensor, on a target with TMA", span)
+    if problem := box_problem(box, swizzle, place.type.rank or 0, types.scalar_of(place.type.element).size):
+        raise CompileError(problem, span)
+    return typed.Address(types.U64, span, "descriptor", place, box, swizzle)
+
+
+def box_problem(box: tuple[object, ...], swizzle: object, rank: int, size: int) -> str | None:
+    """What is past a tensor map's limits. They are TMA's, and hold on every target."""
+    if not 1 <= rank <= 5:
+        return f"a tensor map has rank 1 to 5, not {rank}"
+    if len(box) != rank:
+        return f"the box has {counted(len(box), 'extent')}, and the tensor has rank {rank}"
+    extents = [extent for extent in box if type(extent) is int and 1 <= extent <= 256]
+    if len(extents) != rank:
+        return f"each extent of a box is from 1 to 256, which {box} is not"
+    if swizzle not in (0, 32, 64, 128):
+        return f"a swizzle spans 32, 64 or 128 bytes, not {swizzle!r}"
+    if swizzle and swizzle != extents[-1] * size:
+        return f"a swizzle of {swizzle} bytes needs a box whose rows have that many, not {extents[-1] * size}"
+    return None
+
+
+def _code(
+    body: Body, language: Literal["ptx", "native"], arguments: Sequence[tree.Expression], span: Span
+) -> typed.Expression:
+    if not arguments:
+        raise CompileError(f"`{language}` needs its code", span)
+    values = [expressions.value(body, argument) for argument in arguments[1:]]
+    spliced = [_spliced(body, value) for value in values]
+    operands = [value for value, text in zip(values, spliced, strict=True) if text is None]
+    pieces: list[str | int] = []
+    for at, piece in enumerate(re.split(r"\$([0-9]{1,6})", _text(body, arguments[0]))):
+        if at % 2 and int(piece) >= len(values):
+            raise CompileError(f"the code names `${piece}`, and has {counted(len(values), 'operand')}", span)
+        text = spliced[int(piece)] if at % 2 else piece
+        pieces.append(operands.index(values[int(piece)]) if text is None else text)
+    return typed.Native(types.UNIT, span, language, tuple(pieces), tuple(operands))
+
+
+def _text(body: Body, written: tree.Expression) -> str:
+    """A string, or a tuple of them for its lines."""
+    lines = written.items if isinstance(written, tree.TupleLiteral) else [written]
+    return "\n".join(builtins.text(body, line) for line in lines)
+
+
+def _spliced(body: Body, value: typed.Expression) -> str | None:
+    """Text and comptime integers become part of the code. Anything else goes in registers."""
+    type_ = current(value.type, settle=True)
+    if type_ is types.TEXT:
+        return str(comptime.evaluate(body.checker, value).value)
+    if isinstance(type_, types.Scalar) and not type_.is_float and (known := comptime.attempt(body.checker, value)):
+        return str(int(known.value))
+    is_written = isinstance(type_, types.Reference) and type_.mutable
+    if not _fits_registers(type_.target if isinstance(type_, types.Reference) else type_, is_written):
+        hint = "pack narrow values into `u32` with `bitcast`; for memory, pass `shared_address` or `buffer_address`"
+        raise CompileError(
+            f"native code takes 32- and 64-bit scalars and arrays of them, not `{type_}`", value.span, hint
+        )
+    return None
+
+
+def _fits_registers(type_: Type, is_written: bool) -> bool:
+    if isinstance(type_, types.Scalar):
+        return type_.bits >= 32 and type_.name != "usize"
+    is_plain = isinstance(type_, types.Array) or (isinstance(type_, types.Tuple | types.Line) and not is_written)
+    return is_plain and type_.value_count > 0 and all(_fits_registers(part, is_written) for part in type_.parts)

@@ -1,0 +1,246 @@
+"""The syntax of views: `v[i, j]`, assigning to it, and `x.view(layout)`. Each becomes a call into std/view.cube."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import calls, declared, expressions, impls, methods, operators, paths, places
+from cubec.compiler.check.context import Body, Checker, Scope
+from cubec.compiler.check.inference import current
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.types import UNIT, Type
+
+_ELEMENT = "item of a view"
+_WRITERS = ("write", "write_unchecked", "store_box")
+
+
+def is_a(type_: Type, name: str) -> bool:
+    """Whether it is the library's struct of this name."""
+    definition = type_.declaration if isinstance(type_, types.Struct) else None
+    return isinstance(definition, Definition) and definition.name == name and definition.module.is_library
+
+
+def is_handle(type_: Type) -> bool:
+    """Whether the caller decides what memory stands behind it."""
+    return any(is_a(type_, name) for name in ("View", "TypedView", "TensorMap"))
+
+
+def as_view(place: typed.Expression) -> typed.Expression | None:
+    return places.fields(place)[0] if is_a(place.type, "TypedView") else place if is_a(place.type, "View") else None
+
+
+def rank_of(coordinates: Type) -> int | None:
+    """None if they are not an integer or a tuple of integers."""
+    axes = coordinates.items if isinstance(coordinates, types.Tuple) else (coordinates,)
+    return len(axes) if all(isinstance(axis, types.Scalar) and axis.is_integer for axis in axes) else None
+
+
+def implements(checker: Checker, subject: Type, module: str, trait: str, span: Span) -> list[Type] | None:
+    """The generic arguments with which the type has this trait of the library, or None if it lacks it."""
+    arguments = impls.trait_arguments(checker, subject, checker.program.library(module).definitions[trait], span)
+    return None if arguments is None else [each for each in arguments.values() if isinstance(each, Type)]
+
+
+def layout_coordinates(checker: Checker, layout: Type, span: Span) -> tuple[Type, Type]:
+    """Its `Coords` and its `Source`."""
+    if implements(checker, layout, "view", "Layout", span) is None:
+        raise CompileError(f"`{layout}` is not a layout", span, f"write `impl Layout for {layout}`")
+    coordinates, source = (
+        paths.associated_type(checker, layout, tree.Segment(name, span)) for name in ("Coords", "Source")
+    )
+    for each in coordinates, source:
+        if not rank_of(each):
+            raise CompileError(
+                f"the coordinates of `{layout}` must be an integer or a tuple of them, not `{each}`", span
+            )
+    return coordinates, source
+
+
+def is_library(layout: Type) -> bool:
+    """The library's layouts and plain memory take coordinates of any integer type. A user's take just their own."""
+    definition = layout.declaration if isinstance(layout, types.Struct | types.Enum) else None
+    return isinstance(definition, Definition) and definition.module.is_library
+
+
+def chains(given: Type, wanted: Type, converts: bool) -> bool:
+    return rank_of(given) == rank_of(wanted) if converts else given == wanted
+
+
+def _why_read_only(type_: Type) -> str | None:
+    while not isinstance(type_, types.Reference):
+        if is_a(type_, "Quantized"):
+            return "a quantized view cannot be written"
+        if is_a(type_, "ReadOnly"):
+            break
+        type_ = type_.parts[0]
+    return None if isinstance(type_, types.Reference) and type_.mutable else "this view is of memory that is read-only"
+
+
+def _is_lent(view: typed.Expression) -> bool:
+    """Like `&mut`, a view needs no `let mut` to be written through. But one behind `&` is read-only."""
+    return isinstance(places.root_of(view), typed.Deref) and not places.is_mutable(view)
+
+
+def _for_writing(view: typed.Expression, span: Span) -> typed.Expression:
+    if _is_lent(view):
+        places.require_mutable(view)
+    if reason := _why_read_only(view.type):
+        raise CompileError(reason, span)
+    return view if places.is_mutable(view) else places.copied(view)
+
+
+def _call(
+    body: Body, view: typed.Expression, name: str, arguments: Sequence[calls.Argument], span: Span
+) -> typed.Expression:
+    return methods.call_member(body, view, tree.Segment(name, span), arguments, None, span)
+
+
+def _coordinates(
+    body: Body, view: typed.Expression, written: Sequence[tree.Expression], span: Span
+) -> typed.Expression:
+    """One tuple, or an index for each axis. They may have any integer types."""
+    assert isinstance(view.type, types.Struct)
+    _, wanted = (each for each in view.type.arguments if isinstance(each, Type))
+    if any(isinstance(index, tree.Range) for index in written):
+        raise CompileError("a view cannot be indexed by a range", span, "use `.slice(origin, size)`")
+    hints = wanted.items if isinstance(wanted, types.Tuple) and len(wanted.items) == len(written) else None
+    indices = [expressions.operand(body, index, hints[at] if hints else wanted) for at, index in enumerate(written)]
+    given = types.Tuple(tuple(index.type for index in indices))
+    position = indices[0] if len(indices) == 1 else typed.Aggregate(given, span, tuple(indices))
+    if rank_of(position.type) != rank_of(wanted):
+        raise CompileError(f"this view's coordinates are `{wanted}`, not `{current(position.type)}`", span)
+    return position
+
+
+def element(body: Body, view: typed.Expression, indices: Sequence[tree.Expression], span: Span) -> typed.Expression:
+    """A read, as a block that `assign` can take apart again."""
+    reference = typed.Borrow(types.Reference(view.type, not _is_lent(view)), span, _lendable(view))
+    (let_view, held), (let_position, position) = (
+        places.hold(reference, "view"),
+        places.hold(_coordinates(body, view, indices, span), "position"),
+    )
+    held = places.dereferenced(held)
+    message = f"the position is out of range for `{view.span.text}`"
+    check = typed.Assert(UNIT, span, _call(body, held, "contains", [position], span), message)
+    read = _call(body, held, "read", [position], span)
+    return typed.Block(read.type, span, (let_view, let_position, check), read, typed.Label(_ELEMENT))
+
+
+def _lendable(view: typed.Expression) -> typed.Expression:
+    return view if _is_lent(view) or places.is_mutable(view) else places.copied(view)
+
+
+def is_element(expression: typed.Expression) -> bool:
+    return isinstance(expression, typed.Block) and expression.label is not None and expression.label.name == _ELEMENT
+
+
+def assign(body: Body, written: tree.Assign, place: typed.Expression) -> typed.Expression:
+    assert isinstance(place, typed.Block) and place.result
+    span, steps = written.span, list(place.statements)
+    reference, position = (places.local(let.variable) for let in steps if isinstance(let, typed.Let))
+    view = _for_writing(typed.Deref(reference.type.parts[0], place.span, reference), place.span)
+    if written.operator is None:
+        value = expressions.of_type(body, written.value, place.type)
+    else:
+        operand, operation = operators.compound(body, written, place)
+        let, operand = places.hold(operand, "operand")
+        steps.append(let)
+        value = typed.Apply(place.type, span, operation, (place.result, operand))
+    return typed.Block(UNIT, span, (*steps, _call(body, view, "write", [position, value], span)))
+
+
+def method(
+    body: Body,
+    receiver: typed.Expression,
+    segment: tree.Segment,
+    arguments: Sequence[tree.Expression],
+    hint: Type | None,
+    span: Span,
+) -> typed.Expression | None:
+    """The methods that need the checker's help. None for any other."""
+    name, checker = segment.name, body.checker
+    if name == "view" and not impls.find_member(checker, body.scope, current(receiver.type, settle=True), segment):
+        calls.require_count(name, arguments, 1, span)
+        return _stacked(body, receiver, expressions.operand(body, arguments[0]), span)
+    view = as_view(receiver)
+    if view is None or (view is not receiver and name == "layout"):
+        return None
+    assert isinstance(view.type, types.Struct)
+    if name == "shape" and arguments:
+        segment = segment._replace(name="extent")
+    elif name == "shape" and isinstance(view.type.arguments[0], types.Line):
+        advice = "write `.lines()` or `.elements()` for the innermost axis, or `.shape_in_lines()` for all of them"
+        raise CompileError(f"`.shape()` is ambiguous for `{view.type}`", span, advice)
+    elif name in _WRITERS:
+        view = _for_writing(view, span)
+    elif name in ("slice", "as_slice") and (_is_lent(view) or _why_read_only(view.type)):
+        view = _call(body, view, "read_only", [], span)
+    elif name == "as_slice":
+        view, segment = _for_writing(view, span), segment._replace(name="as_mut_slice")
+    given: Sequence[calls.Argument] = arguments
+    if name in ("read", "read_or", "read_unchecked", "write", "write_unchecked", "in_bounds"):
+        count = max(len(arguments) - (name in ("read_or", *_WRITERS)), 0)
+        given = [_coordinates(body, view, arguments[:count], span), *arguments[count:]]
+    return methods.call_member(body, view, segment, given, hint, span)
+
+
+def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, span: Span) -> typed.Expression:
+    checker, layout_type = body.checker, current(layout.type, settle=True)
+    _, wanted = layout_coordinates(checker, layout_type, layout.span)
+    subject, converts = current(receiver.type, settle=True), True
+    source: typed.Expression = places.borrow(receiver, places.is_mutable(receiver), span)
+    coordinates: Type = body.usize
+    if view := as_view(receiver):
+        assert isinstance(view.type, types.Struct)
+        item, coordinates = (each for each in view.type.arguments if isinstance(each, Type))
+        source = places.fields(_call(body, view, "read_only", [], span) if _is_lent(view) else view)[0]
+        converts = is_library(layout_type)
+    elif isinstance(subject, types.Array):
+        item, source = subject.element, places.borrow(places.as_buffer(receiver), places.is_mutable(receiver), span)
+    elif isinstance(subject, types.Buffer):
+        item = subject.element
+    elif (tensor := _tensor_in(subject)) and tensor.rank == rank_of(wanted):
+        item, coordinates = tensor.element, types.Tuple((body.usize,) * (tensor.rank or 0))
+    elif items := implements(checker, subject, "tensor", "VirtualTensor", span):
+        item, source = items[0], _library_call(body, "tensor", "as_source", {"T": items[0]}, [source], span)
+    else:
+        hint = "a layout goes on an array, a slice, shared memory, a `VirtualTensor` or another view"
+        raise CompileError(f"`{subject}` cannot be viewed", receiver.span, hint)
+    if not types.scalar_or_none(item):
+        raise CompileError(f"a view holds scalars or lines, not `{item}`", receiver.span)
+    if not chains(wanted, coordinates, converts):
+        message = (
+            f"the coordinates do not chain: `{layout_type}` gives `{wanted}`, and `{subject}` takes `{coordinates}`"
+        )
+        raise CompileError(message, layout.span)
+    return _library_call(body, "view", "stack", {"T": item}, [source, layout], span)
+
+
+def _tensor_in(subject: Type) -> types.Tensor | None:
+    inner = subject.parts[0].parts[0] if is_a(subject, "TensorMap") else subject
+    return inner if isinstance(inner, types.Tensor) else None
+
+
+def _library_call(
+    body: Body, module: str, name: str, generics: dict[str, Type], arguments: Sequence[calls.Argument], span: Span
+) -> typed.Expression:
+    callee = impls.Bound(body.checker.program.library(module).definitions[name], dict(generics))
+    return calls.call_function(body, callee, arguments, None, span)
+
+
+def library_type(checker: Checker, module: str, name: str, *arguments: Type | types.Known) -> types.Struct:
+    definition = checker.program.library(module).definitions[name]
+    bindings = dict(zip(declared.generic_names(definition), arguments, strict=True))
+    type_ = declared.instantiate(checker, definition, bindings, definition.item.span)
+    assert isinstance(type_, types.Struct)
+    return type_
+
+
+def declares(checker: Checker, layout: Type, name: str, span: Span) -> bool:
+    """Whether a layout has a method of its own in place of the trait's default."""
+    trait = checker.program.library("view").definitions["Layout"]
+    member = impls.find_member(checker, Scope(trait.module), layout, tree.Segment(name, span), trait)
+    return member is not None and member.definition.owner is not trait

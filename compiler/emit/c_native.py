@@ -1,0 +1,69 @@
+"""Prints native code in the C dialects: inline PTX, or a statement as the user wrote it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from cubec.compiler import types
+from cubec.compiler.emit.text import Text
+from cubec.compiler.ir import nodes as ir
+
+_CONSTRAINTS = {types.F32: "f", types.F64: "d", types.I32: "r", types.U32: "r", types.I64: "l", types.U64: "l"}
+_OPERANDS_A_LINE = 8
+
+
+def quoted(words: str) -> str:
+    """A C string. A `?` could start a trigraph."""
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda byte: b"\\%03o" % ord(byte[0]), words.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
+
+
+def lines(native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str]) -> list[str]:
+    """`operands` follow `native.inputs`. That of an address in local memory is its index."""
+    remaining = iter(operands)
+    # For each group, the constraint and the text of each register.
+    groups: list[list[tuple[str, str]]] = []
+    for group in native.groups:
+        groups.append([])
+        for value, code in zip(group, remaining, strict=False):
+            if isinstance(value, ir.Address) and value.memory.space == "local":
+                start = value.index.value if isinstance(value.index, ir.Constant) else None
+                indices = [f"{code} + {at}" if start is None else start + at for at in range(value.count)]
+                constraint = "+" + _CONSTRAINTS[types.scalar_of(value.element)]
+                groups[-1] += [(constraint, f"{names[value.memory]}[{index}]") for index in indices]
+            else:
+                is_simple = native.language == "ptx" or code.code.isidentifier()
+                groups[-1].append((_CONSTRAINTS[types.scalar_of(value.type)], code.code if is_simple else f"({code})"))
+    if native.language == "ptx":
+        return _assembly(native.pieces, groups)
+    pieces = (each if isinstance(each, str) else ", ".join(code for _, code in groups[each]) for each in native.pieces)
+    return "".join(pieces).split("\n")
+
+
+def _assembly(pieces: tuple[str | int, ...], groups: list[list[tuple[str, str]]]) -> list[str]:
+    outputs: list[str] = []
+    inputs: list[str] = []
+    numbers: dict[int, str] = {}
+    # The outputs are numbered first.
+    for at in sorted(range(len(groups)), key=lambda at: groups[at][0][0][0] != "+"):
+        first = len(outputs) + len(inputs)
+        numbers[at] = ", ".join(f"%{first + offset}" for offset in range(len(groups[at])))
+        (outputs if groups[at][0][0][0] == "+" else inputs).extend(f'"{kind}"({code})' for kind, code in groups[at])
+    code = "".join(piece.replace("%", "%%") if isinstance(piece, str) else numbers[piece] for piece in pieces)
+    strings = [quoted(line)[:-1] + '\\n"' for line in code.split("\n")[:-1]] + [quoted(code.split("\n")[-1])]
+    short = f'asm volatile({strings[0]} : {", ".join(outputs)} : {", ".join(inputs)} : "memory");'
+    if len(strings) == 1 and len(short) <= 120:
+        return [short.replace(":  :  :", ":::").replace(":  :", "::")]
+    return [
+        "asm volatile(",
+        *(f"    {each}" for each in strings),
+        *_listed(outputs),
+        *_listed(inputs),
+        '    : "memory");',
+    ]
+
+
+def _listed(operands: list[str]) -> list[str]:
+    rows = [", ".join(operands[at : at + _OPERANDS_A_LINE]) for at in range(0, len(operands), _OPERANDS_A_LINE)]
+    return f"    : {(',' + chr(10) + '      ').join(rows)}".rstrip().split("\n")

@@ -1,0 +1,1 @@
+"""The `std::` modules in .cube, and the Python launchers of `cubec.ops`."""

@@ -1,0 +1,1 @@
+"""One module for each family of `cubec.ops`. The kernels are in library/kernels."""

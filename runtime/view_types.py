@@ -1,0 +1,169 @@
+"""The type of a view or tensor-map argument: which layers, memory and formats get compiled in."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from cubec.compiler import types
+from cubec.compiler.check import declared, views
+from cubec.compiler.check.inference import Bindings, is_unbound, unify
+from cubec.compiler.errors import CompileError, LaunchError
+from cubec.compiler.types import Choice, Known, Scalar, Type
+from cubec.runtime import arguments
+from cubec.runtime.memory import Region
+from cubec.runtime.views import FORMATS, SCALE_TYPES, STORAGE, Quantized, TensorMap, View
+
+if TYPE_CHECKING:
+    from cubec.runtime.signature import Matcher
+
+
+def _memory_of(value: Any) -> Any:
+    """The array or the quantized view at the end of a chain."""
+    while isinstance(value, View) and not isinstance(value, Quantized):
+        value = value._items[0]
+    return value
+
+
+class ViewTypes:
+    def __init__(self, matcher: Matcher, name: str) -> None:
+        self.matcher, self.checker, self.name = matcher, matcher.checker, name
+        self.span = matcher.kernel.item.span
+
+    def infer(self, pattern: types.Struct, value: Any, found: Bindings, with_numbers: bool) -> None:
+        item, *others = pattern.arguments
+        element, memory = item.element if isinstance(item, types.Line) else item, _memory_of(value)
+        if isinstance(memory, Region):
+            unify(element, memory.dtype, found)
+        elif with_numbers and isinstance(element, types.Hole) and element.name not in found:
+            unify(element, types.F32, found)
+        if views.is_a(pattern, "TypedView") and (layout := self.top_layout(value)):
+            unify(others[0], layout, found)
+        elif views.is_a(pattern, "View") and is_unbound(others[0]):
+            # The library's coordinates convert, so another argument may decide first.
+            layout = self.top_layout(value)
+            if with_numbers or (layout and not views.is_library(layout)):
+                unify(others[0], self.coordinates(value), found if not _is_bound(others[0], found) else None)
+
+    def top_layout(self, value: Any) -> Type | None:
+        is_layered = type(value) is View and value._definition != STORAGE
+        return self.matcher.type_of(self.name, value.layout) if is_layered else None
+
+    def layout_coordinates(self, layout: Type) -> tuple[Type, Type]:
+        try:
+            return views.layout_coordinates(self.checker, layout, self.span)
+        except CompileError as error:
+            if error.span is not self.span:
+                raise
+            raise LaunchError(f"`{self.name}`: {error.message}") from None
+
+    def coordinates(self, value: Any) -> Type:
+        if layout := self.top_layout(value):
+            return self.layout_coordinates(layout)[0]
+        if isinstance(value, Quantized | TensorMap):
+            return self.sizes(views.rank_of(self.coordinates(value._items[0])) or 0)
+        if not isinstance(value, Region | View):
+            raise LaunchError(f"`{self.name}` must be an array or a view, not {arguments.described(value)}")
+        return self.sizes(len(value.shape) if isinstance(value, Region) else 1)
+
+    def sizes(self, rank: int) -> Type:
+        return self.checker.usize if rank == 1 else types.Tuple((self.checker.usize,) * rank)
+
+    def concrete(self, pattern: types.Struct, value: Any, mutable: bool) -> Type:
+        item = pattern.arguments[0]
+        if not isinstance(item, Type) or not types.scalar_or_none(item) or is_unbound(pattern):
+            raise LaunchError(f"`{self.name}` must hold scalars or lines of a known width, and is a `{pattern}`")
+        if views.is_a(pattern, "TensorMap"):
+            if not isinstance(value, TensorMap):
+                raise arguments.refusal(self.name, pattern, value, "make one with `cubec.tensor_map(tensor, box)`")
+            return self.tensor_map(item, value, mutable)
+        if views.is_a(pattern, "TypedView"):
+            layout = self.top_layout(value)
+            if layout is None or not unify(pattern.arguments[1], layout):
+                ending = f"ends in `{layout}`" if layout else "has no layout"
+                raise LaunchError(
+                    f"`{self.name}` must be a view that ends in `{pattern.arguments[1]}`, and it {ending}"
+                )
+            (inner,) = (each for each in pattern.items if isinstance(each, types.Struct))
+            return replace(pattern, items=(self.concrete(inner, value, mutable),))
+        coordinates = pattern.arguments[1]
+        if not isinstance(coordinates, Type) or not views.rank_of(coordinates):
+            raise LaunchError(f"the coordinates of `{self.name}` must be an integer or a tuple of them: `{pattern}`")
+        return replace(pattern, items=(self.source(item, coordinates, "the kernel", False, value, mutable),))
+
+    def source(self, item: Type, wanted: Type, user: str, converts: bool, value: Any, mutable: bool) -> Type:
+        """What serves positions of the type `wanted`, which `user` gives."""
+        given, layout = self.coordinates(value), self.top_layout(value)
+        is_flat = isinstance(value, Region) and views.rank_of(wanted) == 1 and len(value.shape) != 1 and user[0] == "`"
+        if is_flat:
+            return self.memory(types.Buffer(item), value, mutable)
+        if not views.chains(wanted, given, converts or layout is None or views.is_library(layout)):
+            below = f"`{layout}` takes `{given}`" if layout else f"its memory has rank {views.rank_of(given)}"
+            raise LaunchError(f"the coordinates of `{self.name}` do not chain: {user} gives `{wanted}`, and {below}")
+        if layout:
+            inner = self.layout_coordinates(layout)[1], f"`{layout}`", views.is_library(layout)
+            source = self.source(item, *inner, value.source, mutable)
+            layout = self.matcher.concrete(self.name, layout, value.layout)
+            whole = Known(types.BOOL, views.declares(self.checker, layout, "line_size", self.span))
+            return views.library_type(self.checker, "view", "Layered", source, layout, whole)
+        if isinstance(value, Quantized):
+            return self.quantized(item, value, mutable)
+        if isinstance(value, TensorMap):
+            return self.tensor_map(item, value, mutable)
+        if isinstance(value, View):
+            tensor = self.memory(types.Tensor(item), value.tensor, mutable)
+            return views.library_type(self.checker, "source", "Storage", tensor)
+        return self.memory(types.Tensor(item), value, mutable)
+
+    def memory(self, container: types.Buffer | types.Tensor, value: Any, mutable: bool) -> Type:
+        return types.Reference(self.matcher.container(self.name, container, value), mutable)
+
+    def tensor_map(self, item: Type, value: TensorMap, mutable: bool) -> Type:
+        checker, constants = self.checker, dict(value._constants)
+        box = Known(self.sizes(len(value.box)), value.box if len(value.box) > 1 else value.box[0])
+        is_described = "tma" in checker.target.features and constants["storable" if mutable else "loadable"]
+        settings = box.type, box, Known(checker.usize, value.swizzle), Known(types.BOOL, is_described)
+        items = (
+            self.memory(types.Tensor(item), value.tensor, mutable),
+            views.library_type(checker, "tensor_map", "Boxing", *settings),
+        )
+        return replace(views.library_type(checker, "tensor_map", "TensorMap", item), items=items)
+
+    def quantized(self, item: Type, value: Quantized, mutable: bool) -> Type:
+        checker, scheme = self.checker, value.scheme
+        if mutable:
+            raise LaunchError(f"`{self.name}` is a quantized view, which is read-only, and the kernel writes it")
+        if not types.scalar_of(item).is_float:
+            raise LaunchError(f"`{self.name}` is a quantized view, which gives floats, not {types.scalar_of(item)}")
+        values = self.part(value.values, "values", [types.U32])
+        scales = self.part(value.scales, "scales", list(SCALE_TYPES.values()))
+        rank = views.rank_of(self.coordinates(value.values)) or 0
+        block = scheme.block_for(rank) or (0,) * rank
+        if scheme.block and views.rank_of(self.coordinates(value.scales)) != rank:
+            raise LaunchError(f"the scales of `{self.name}` need one axis for each of its {rank}")
+        formats = declared.instantiate(checker, checker.program.library("quant").definitions["Format"], {}, self.span)
+        settings = (
+            Known(formats, Choice(list(FORMATS).index(scheme.format))),
+            Known(self.sizes(rank), block if rank > 1 else block[0]),
+        )
+        generics = values.arguments[1], *scales.arguments, self.sizes(rank), *settings
+        return replace(
+            views.library_type(checker, "quant", "Quantized", *generics), items=(values, scales, checker.usize)
+        )
+
+    def part(self, value: Any, title: str, allowed: list[Scalar]) -> types.Struct:
+        memory = _memory_of(value)
+        scalar = memory.dtype if isinstance(memory, Region) else types.F32
+        if scalar not in allowed:
+            raise LaunchError(
+                f"the {title} of `{self.name}` hold {scalar}, and must hold {' or '.join(map(str, allowed))}"
+            )
+        view = self.concrete(
+            views.library_type(self.checker, "view", "View", scalar, self.coordinates(value)), value, False
+        )
+        assert isinstance(view, types.Struct)
+        return view
+
+
+def _is_bound(pattern: Type | Known, found: Bindings) -> bool:
+    return isinstance(pattern, types.Hole) and pattern.name in found

@@ -1,0 +1,203 @@
+"""`cubec.view`, `cubec.quantized` and `cubec.tensor_map`: what a caller can put behind a kernel's view."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cubec.compiler import types
+from cubec.compiler.check.native import box_problem
+from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.runtime import dtypes
+from cubec.runtime.values import LibraryStruct, Record, Size
+
+LAYERED, QUANTIZED = LibraryStruct("view", "Layered"), LibraryStruct("quant", "Quantized")
+STORAGE = LibraryStruct("source", "Storage")
+TENSOR_MAP, BOXING = LibraryStruct("tensor_map", "TensorMap"), LibraryStruct("tensor_map", "Boxing")
+
+# In the order of `Format` in std/quant.cube, with each one's bits.
+FORMATS = {"q8": 8, "q4": 4, "q2": 2, "q8s": 8, "q4s": 4, "q2s": 2, "e4m3": 8, "e5m2": 8, "e2m1": 4}
+SCALE_TYPES = {"f32": types.F32, "f16": types.F16, "bf16": types.BF16, "e8m0": types.U8}
+
+
+def counts(name: str, value: Any, lowest: int = 0) -> tuple[int, ...]:
+    """A whole number, or a sequence of them, as a tuple."""
+    try:
+        numbers = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    except TypeError:
+        numbers = ()
+    if not numbers or min(numbers) < lowest or max(numbers) >= 2**63:
+        raise LaunchError(f"`{name}` must be a whole number from {lowest} up, or a sequence of them, not {value!r}")
+    return numbers
+
+
+def coordinates(numbers: Sequence[int]) -> Any:
+    """As the language spells them: one axis is no tuple."""
+    return Size(numbers[0]) if len(numbers) == 1 else tuple(map(Size, numbers))
+
+
+@dataclass(frozen=True)
+class QuantScheme:
+    """How values are stored. `block` counts the values that share a scale, along the last axes; None is all of them.
+
+    `scale` is the type that `ops.quantize` gives the scales: f32, f16, bf16, or e8m0 for a power of two in a byte.
+    """
+
+    format: str
+    block: tuple[int, ...] | None = None
+    scale: str = "f32"
+
+    def __post_init__(self) -> None:
+        for name, value, known in ("format", self.format, FORMATS), ("scale type", self.scale, SCALE_TYPES):
+            if not isinstance(value, str) or value not in known:
+                advice = did_you_mean(str(value), known) or f"use one of {', '.join(known)}"
+                raise LaunchError(f"{value!r} is not a quantized {name}; {advice}")
+        if self.block is not None:
+            object.__setattr__(self, "block", counts("block", self.block, 1))
+
+    @property
+    def per_word(self) -> int:
+        return 32 // FORMATS[self.format]
+
+    def block_for(self, rank: int) -> tuple[int, ...] | None:
+        if self.block and len(self.block) > rank:
+            raise LaunchError(f"the block {self.block} has more axes than the quantized values, of rank {rank}")
+        return self.block and (1,) * (rank - len(self.block)) + self.block
+
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        block = self.block_for(len(shape))
+        return tuple(-(-extent // each) for extent, each in zip(shape, block, strict=True)) if block else (1,)
+
+    def check_scales(self, shape: tuple[int, ...], given: tuple[int, ...]) -> None:
+        wanted = self.scales_shape(shape)
+        if given != wanted if self.block else prod(given) != 1:
+            needs = (
+                f"in blocks of {self.block} need the shape {wanted}" if self.block else "with no block need one scale"
+            )
+            raise LaunchError(f"`scales` has the shape {given}, but quantized values of shape {shape} {needs}")
+
+
+@dataclass(frozen=True, repr=False)
+class LibraryLayout(Record):
+    """A layout of `cubec.layout`."""
+
+    shape: tuple[int, ...] = field(default=(), compare=False)
+
+
+def library_layout(name: str, shape: Sequence[int], fields: dict[str, Any], **constants: Any) -> LibraryLayout:
+    parts = tuple(fields), tuple(fields.values()), tuple(constants.items())
+    return LibraryLayout(LibraryStruct("layout", name), None, *parts, tuple(shape))
+
+
+@dataclass(frozen=True, repr=False)
+class View(Record):
+    """An argument for a kernel's `View`. It refers to its arrays and copies nothing."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if (shape := shape_of(self)) is None:
+            raise LaunchError("only a launch can work out the shape of a view that ends in a layout from a .cube file")
+        return shape
+
+    @property
+    def T(self) -> Any:
+        """With its axes reversed."""
+        from cubec.runtime.view_layouts import permuted
+
+        return view(self, permuted(self.shape, range(len(self.shape))[::-1]))
+
+
+@dataclass(frozen=True, repr=False)
+class Quantized(View):
+    """It has `.values`, `.scales` and `.scheme`."""
+
+    @property
+    def scheme(self) -> QuantScheme:
+        scheme: QuantScheme = dict(self._constants)["scheme"]
+        return scheme
+
+    def shape_with(self, words: tuple[int, ...]) -> tuple[int, ...]:
+        return *words[:-1], words[-1] * self.scheme.per_word - self.unused
+
+
+@dataclass(frozen=True, repr=False)
+class TensorMap(View):
+    """It has `.tensor`, `.box` and `.swizzle`."""
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        box: tuple[int, ...] = dict(self._constants)["box"]
+        return box
+
+    @property
+    def swizzle(self) -> int:
+        return int(dict(self._constants)["swizzle"])
+
+
+def shape_of(source: Any) -> tuple[int, ...] | None:
+    """None where a user's layout decides it."""
+    if isinstance(source, Quantized):
+        words = shape_of(source.values)
+        return words and source.shape_with(words)
+    if isinstance(source, TensorMap):
+        return shape_of(source.tensor)
+    if isinstance(source, View):
+        return source.layout.shape if isinstance(source.layout, LibraryLayout) else None
+    return tuple(source.shape)
+
+
+def _require_array(name: str, value: Any, or_view: bool) -> None:
+    if not (hasattr(value, "__dlpack__") or (or_view and isinstance(value, View))):
+        raise LaunchError(f"`{name}` must be an array{' or a view' * or_view}, not a {type(value).__name__}")
+
+
+def view(buffer: Any, *layouts: Record) -> Any:
+    """An array, a tensor map or a view behind any number of layouts, the one nearest the memory first."""
+    _require_array("buffer", buffer, or_view=True)
+    for layout in layouts:
+        if not isinstance(layout, Record) or isinstance(layout, View):
+            advice = "make one with a module's struct or with `cubec.layout`"
+            raise LaunchError(f"a view takes layouts, not a {type(layout).__name__}; {advice}")
+        buffer = View(LAYERED, None, ("source", "layout"), (buffer, layout))
+    return buffer
+
+
+def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None = None) -> Quantized:
+    """A read-only view of value times scale. `columns` is the length of a row, if its last word is not full."""
+    if not isinstance(scheme, QuantScheme):
+        raise LaunchError(f"`scheme` must be a `cubec.QuantScheme`, not {scheme!r}")
+    if isinstance(scales, float | np.generic):
+        scales = np.array([scales], np.float32 if type(scales) is float else None)
+    _require_array("values", values, or_view=True)
+    _require_array("scales", scales, or_view=True)
+    if "e8m0" in str(getattr(scales, "dtype", "")):
+        scales = scales.view(np.uint8 if isinstance(scales, np.ndarray) else sys.modules["torch"].uint8)
+    scales = scales[None] if shape_of(scales) == () else scales
+    words, unused = shape_of(values), 0
+    if words == () or (columns is not None and words is None):
+        raise LaunchError("quantized `values` need a last axis whose length is known")
+    if words and columns is not None:
+        unused = words[-1] * scheme.per_word - counts("columns", columns)[0]
+        if not 0 <= unused < scheme.per_word:
+            raise LaunchError(f"{columns} columns of {scheme.format} do not fill rows of {words[-1]} words")
+    fields = ("values", "scales", "unused"), (values, scales, Size(unused))
+    result = Quantized(QUANTIZED, None, *fields, (("scheme", scheme),))
+    if words and (given := shape_of(scales)):
+        scheme.check_scales(result.shape, given)
+    return result
+
+
+def tensor_map(tensor: Any, box: Sequence[int] | int, swizzle: int | None = None) -> TensorMap:
+    """A tensor that a kernel moves a box at a time. `swizzle` is 32, 64 or 128 bytes, the length of a box's row."""
+    _require_array("tensor", tensor, or_view=False)
+    extents, size = counts("box", box), dtypes.parse(tensor.dtype, "`tensor`").size
+    if problem := box_problem(extents, swizzle or 0, len(tensor.shape), size):
+        raise LaunchError(problem)
+    constants = ("box", extents), ("swizzle", swizzle or 0)
+    return TensorMap(TENSOR_MAP, None, ("tensor", "boxing"), (tensor, Record(BOXING, None, (), ())), constants)

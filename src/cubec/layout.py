@@ -1,0 +1,29 @@
+"""Ready-made layouts for `cubec.view`."""
+
+from cubec.runtime.view_layouts import (
+    broadcast,
+    divisor,
+    im2col,
+    linear,
+    padded,
+    permuted,
+    plain,
+    slice,
+    strided,
+    swizzled,
+    tiled,
+)
+
+__all__ = [
+    "broadcast",
+    "divisor",
+    "im2col",
+    "linear",
+    "padded",
+    "permuted",
+    "plain",
+    "slice",
+    "strided",
+    "swizzled",
+    "tiled",
+]
