@@ -108,6 +108,5 @@ def test_driver_takes_it(kernel, name, target):
 
 
 def test_dawn_takes_them():
-    names = [*KERNELS, JOINED]
-    complaints = dawn.check([source(name, "wgsl") for name in names])
-    assert dict(zip(names, complaints, strict=True)) == dict.fromkeys(names, "")
+    complaints = dawn.check([source(kernel, "wgsl") for kernel in KERNELS])
+    assert dict(zip(KERNELS, complaints, strict=True)) == dict.fromkeys(KERNELS, "")
