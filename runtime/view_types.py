@@ -12,17 +12,10 @@ from cubec.compiler.errors import CompileError, LaunchError
 from cubec.compiler.types import Choice, Known, Scalar, Type
 from cubec.runtime import arguments
 from cubec.runtime.memory import Region
-from cubec.runtime.views import FORMATS, SCALE_TYPES, STORAGE, Quantized, TensorMap, View
+from cubec.runtime.views import FORMATS, SCALE_TYPES, STORAGE, Quantized, TensorMap, View, memory_of
 
 if TYPE_CHECKING:
     from cubec.runtime.signature import Matcher
-
-
-def _memory_of(value: Any) -> Any:
-    """The array or the quantized view at the end of a chain."""
-    while isinstance(value, View) and not isinstance(value, Quantized):
-        value = value._items[0]
-    return value
 
 
 class ViewTypes:
@@ -32,7 +25,7 @@ class ViewTypes:
 
     def infer(self, pattern: types.Struct, value: Any, found: Bindings, with_numbers: bool) -> None:
         item, *others = pattern.arguments
-        element, memory = item.element if isinstance(item, types.Line) else item, _memory_of(value)
+        element, memory = item.element if isinstance(item, types.Line) else item, memory_of(value)
         if isinstance(memory, Region):
             unify(element, memory.dtype, found)
         elif with_numbers and isinstance(element, types.Hole) and element.name not in found:
@@ -152,7 +145,7 @@ class ViewTypes:
         )
 
     def part(self, value: Any, title: str, allowed: list[Scalar]) -> types.Struct:
-        memory = _memory_of(value)
+        memory = memory_of(value)
         scalar = memory.dtype if isinstance(memory, Region) else types.F32
         if scalar not in allowed:
             raise LaunchError(

@@ -152,6 +152,13 @@ def shape_of(source: Any) -> tuple[int, ...] | None:
     return tuple(source.shape)
 
 
+def memory_of(value: Any) -> Any:
+    """The array or the quantized view at the end of a chain."""
+    while isinstance(value, View) and not isinstance(value, Quantized):
+        value = value._items[0]
+    return value
+
+
 def _require_array(name: str, value: Any, or_view: bool) -> None:
     if not (hasattr(value, "__dlpack__") or (or_view and isinstance(value, View))):
         raise LaunchError(f"`{name}` must be an array{' or a view' * or_view}, not a {type(value).__name__}")

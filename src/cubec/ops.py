@@ -1,3 +1,5 @@
 """The kernel library. Each operation takes NumPy arrays, PyTorch tensors or `cubec.Tensor`s, and returns that kind."""
 
-__all__: list[str] = []
+from cubec.library.ops.quantize import dequantize, quantize
+
+__all__ = ["dequantize", "quantize"]
