@@ -30,6 +30,7 @@ from cubec.compiler.syntax import tree
 _SEARCH_SECONDS = 4.0
 _MOST_COMBINATIONS = 256
 _COMMON_RANKS = 5
+_TARGETS = ("cuda:sm_90a", "cuda:sm_80", "hip:gfx942", "hip:gfx1100", "wgsl", "opencl")
 _CUBE_DIMS = ((256, 1, 1), (32, 1, 1), (64, 1, 1), (128, 1, 1), (16, 16, 1), (8, 8, 1), (4, 4, 4), (1, 1, 1))
 # A generic kernel that works with its first sample is also tried with these, where its bounds admit them.
 _OTHER_SCALARS = ("f16", "i32", "u8")
@@ -256,10 +257,12 @@ def _mentions(program: Program, pattern: str) -> bool:
 
 
 def _surroundings(program: Program, picks: Picks, target: targets.Target | None = None) -> tuple[targets.Target, int]:
-    """The target and LINE_SIZE. They are questions only where the source can tell their answers apart."""
+    """The target and LINE_SIZE. The latter is a question only where the source can tell its answers apart."""
     if target is None:
-        name = picks.pick("TARGET", "case", targets.NAMES) if _mentions(program, "TARGET") else "cuda"
-        target = targets.default_target(name)
+        # Code that does not ask for the target needs only one that has what it uses.
+        asks = _mentions(program, "TARGET")
+        choice = picks.pick("TARGET", "case" if asks else "listed", _TARGETS, lambda each: each * asks)
+        target = targets.default_target(*choice.split(":"))
     lanes = picks.pick("LINE_SIZE", "listed", (4, 1, 2, 8, 16)) if _mentions(program, "Line|LINE_SIZE") else 1
     return target, lanes
 

@@ -15,10 +15,11 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from cubec.compiler import arithmetic, limits, types
-from cubec.compiler.check import calls, declared, impls, kernels, paths
-from cubec.compiler.check.context import Checker, OpenValueError, Scope
+from cubec.compiler.check import calls, declared, impls, kernels, paths, views
+from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound
 from cubec.compiler.check.modules import Definition
+from cubec.compiler.check.native import box_problem
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.specialisation import BufferForm, Specialisation, leaves
 from cubec.compiler.syntax import tree
@@ -31,6 +32,9 @@ RANKS = (1, 2, 3, 4, 0, *range(5, limits.TENSOR_RANK + 1))
 # The first that a bound admits is the usual sample: f32 for `Float`, and i32 for `Int`.
 _SCALARS = tuple(dict.fromkeys((types.F32, types.I32, types.U32, *types.SCALARS.values())))
 _INTEGERS = (4, 1, 2, 8, 16, 32, 64, 128, 256, 3, 0)
+_BOX_SIDES = (16, 32, 64, 128, 8)
+# Its argument says which tensor fits, so there is no need to search the impls.
+_VIRTUAL_TENSOR = "VirtualTensor"
 _MOST_LITERALS = 12
 _DEEPEST_TYPE = 4
 
@@ -66,8 +70,16 @@ class Arguments(ABC):
     @abstractmethod
     def opaque(self, name: str, type_: types.Opaque, span: Span) -> Type: ...
 
+    @abstractmethod
+    def box(self, name: str, element: types.Scalar) -> tuple[tuple[int, ...], int]:
+        """A tensor map's box, and its swizzle in bytes."""
+
     def is_dense(self, name: str) -> bool:
         return True
+
+    def layout(self, name: str) -> Type | None:
+        """The one between a view and its tensor."""
+        return None
 
     def bind_generics(self, definition: Definition, bindings: Bindings, prefix: str = "") -> None:
         for generic in definition.item.generics:
@@ -78,7 +90,9 @@ class Arguments(ABC):
                 type_ = declared.resolve(self.checker, scope, generic.const_type)
                 bindings[generic.name] = self.constant(name, type_, generic.span)
             else:
-                bindings[generic.name] = self.type_argument(name, generic.bounds, scope, generic.span)
+                given = self.type_argument(name, generic.bounds, scope, generic.span)
+                is_memory = isinstance(given, types.Tensor) or views.is_handle(given)
+                bindings[generic.name] = self._completed(name, given, generic.span) if is_memory else given
         try:
             impls.check_bounds(self.checker, definition, bindings, span := definition.item.span)
         except CompileError as error:
@@ -130,7 +144,7 @@ class Arguments(ABC):
             scope = declared.item_scope(self.checker, self.definition, self.bindings)
             self.bindings[name] = calls.default_value(self.checker, scope, parameter)
 
-    def _completed(self, name: str, type_: Type, span: Span) -> Type:
+    def _completed(self, name: str, type_: Type, span: Span, mutable: bool = True) -> Type:
         """With what a declared type leaves to the value. Parts are named as `leaves` names them."""
 
         def each(names: Sequence[object], items: tuple[Type, ...]) -> tuple[Type, ...]:
@@ -138,15 +152,17 @@ class Arguments(ABC):
 
         match type_:
             case types.Opaque():
-                return self._completed(name, self.opaque(name, type_, span), span)
+                return self._completed(name, self.opaque(name, type_, span), span, mutable)
             case types.Reference():
-                return replace(type_, target=self._completed(name, type_.target, span))
+                return replace(type_, target=self._completed(name, type_.target, span, type_.mutable))
             case types.Buffer() | types.Array() if isinstance(type_.element, types.Opaque):
                 return replace(type_, element=self._completed(name, type_.element, span))
             case _ if is_unbound(type_):
                 raise NoSampleError(f"`{type_}` is not a complete type", span, "spell out its generic arguments")
             case types.Tensor():
-                return replace(type_, rank=self.rank(name))
+                return replace(type_, rank=self.rank(name)) if type_.rank is None else type_
+            case types.Struct() if views.is_handle(type_):
+                return type_ if type_.holds_reference else self._handle(name, type_, span, mutable)
             case types.Struct():
                 return replace(type_, items=each(type_.names, type_.items))
             case types.Tuple():
@@ -160,6 +176,42 @@ class Arguments(ABC):
                     variants[at] = variants[at]._replace(items=items)
                 return replace(type_, variants=tuple(variants))
         return type_
+
+    def _handle(self, name: str, type_: types.Struct, span: Span, mutable: bool, layout: Type | None = None) -> Type:
+        """A view or a tensor map, with a tensor behind it."""
+        item, *others = (each for each in type_.arguments if isinstance(each, Type))
+        if not types.scalar_or_none(item):
+            raise NoSampleError(f"`{type_}` must hold scalars or lines", span)
+        if views.is_a(type_, "TensorMap"):
+            return self._tensor_map(name, type_, item, span, mutable)
+        if views.is_a(type_, "TypedView"):
+            (inner,) = (each for each in type_.items if isinstance(each, types.Struct))
+            return replace(type_, items=(self._handle(name, inner, span, mutable, others[0]),))
+        if not (rank := views.rank_of(coordinates := others[0])):
+            raise NoSampleError(f"the coordinates of `{type_}` must be an integer or a tuple of them", span)
+        if (layout := layout or self.layout(name)) is None:
+            return replace(type_, items=(types.Reference(types.Tensor(item, rank), mutable),))
+        taken, given = views.layout_coordinates(self.checker, layout, span)
+        if not views.chains(coordinates, taken, views.is_library(layout)):
+            raise NoSampleError(
+                f"the coordinates of `{name}` are `{coordinates}`, and `{layout}` takes `{taken}`", span
+            )
+        memory = types.Reference(types.Tensor(item, views.rank_of(given)), mutable)
+        whole = Known(types.BOOL, views.declares(self.checker, layout, "line_size", span))
+        layout = self._completed(f"{name}_layout", layout, span)
+        return replace(type_, items=(views.library_type(self.checker, "view", "Layered", memory, layout, whole),))
+
+    def _tensor_map(self, name: str, type_: types.Struct, item: Type, span: Span, mutable: bool) -> Type:
+        usize, element = self.checker.usize, types.scalar_of(item)
+        box, swizzle = self.box(name, element)
+        if problem := box_problem(box, swizzle, len(box), element.size):
+            raise NoSampleError(problem, span)
+        shape = Known(usize, box[0]) if len(box) == 1 else Known(types.Tuple((usize,) * len(box)), box)
+        # The caller is taken to pass a tensor that TMA can describe, so only the box can rule it out.
+        is_described = "tma" in self.checker.target.features and box[-1] * element.size % 16 == 0
+        settings = shape.type, shape, Known(usize, swizzle), Known(types.BOOL, is_described)
+        boxing = views.library_type(self.checker, "tensor_map", "Boxing", *settings)
+        return replace(type_, items=(types.Reference(types.Tensor(item, len(box)), mutable), boxing))
 
 
 def _may_be_strided(container: Type) -> bool:
@@ -217,11 +269,20 @@ class Samples(Arguments):
     def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> Type:
         traits = [paths.resolve_trait(self.checker, scope, bound) for bound in bounds]
         if own := next((trait for trait in traits if isinstance(trait, Definition)), None):
-            return self._implementor(name, [impl for impl, trait in self._impls() if trait is own], own.name, span)[0]
+            if own.name == _VIRTUAL_TENSOR and (
+                tensor := _tensor_that(
+                    lambda each: all(impls.satisfies(self.checker, scope, each, b, {}) for b in bounds)
+                )
+            ):
+                return tensor
+            candidates = [impl for impl, trait in self._impls() if trait is own]
+            return self._implementor(name, candidates, own.name, span)[0]
         return self._builtin(name, [str(trait) for trait in traits], span)
 
     def opaque(self, name: str, type_: types.Opaque, span: Span) -> Type:
         bound = type_.bound.partition("<")[0].rpartition("::")[2].strip()
+        if bound == _VIRTUAL_TENSOR and (tensor := _tensor_that(type_.admits)):
+            return tensor
         candidates = [impl for impl, trait in self._impls() if trait.name == bound]
         if bound in impls.BUILTIN_TRAITS and not candidates:
             return self._builtin(name, [bound], span)
@@ -232,6 +293,10 @@ class Samples(Arguments):
 
     def rank(self, name: str) -> int:
         return self.picks.rank(name)
+
+    def box(self, name: str, element: types.Scalar) -> tuple[tuple[int, ...], int]:
+        rank, side = self.rank(name), self.picks.pick(f"{name}.box side", "number", _BOX_SIDES)
+        return (side,) * rank, self.picks.pick(f"{name}.swizzle", "listed", (0, side * element.size))
 
     def variant(self, name: str, enum: types.Enum) -> int:
         return self.picks.pick(name, "case", range(len(enum.variants)), lambda at: enum.variants[at].name)
@@ -288,8 +353,10 @@ class Samples(Arguments):
                     yield declared.instantiate(self.checker, definition, {}, definition.item.span)
 
     def _impls(self) -> Iterator[tuple[Definition, Definition]]:
-        """Each impl of a trait, with the trait. Those without generics come first, so that a sample can end."""
-        for impl in sorted(self.checker.program.impls, key=lambda each: bool(each.item.generics)):
+        """Each impl of a trait, with the trait. The user's come first, and those without generics, so that a sample ends."""
+        for impl in sorted(
+            self.checker.program.impls, key=lambda each: (bool(each.item.generics), each.module.is_library)
+        ):
             if isinstance(impl.item, tree.Impl) and impl.item.trait:
                 trait = paths.resolve_trait(self.checker, Scope(impl.module), impl.item.trait)
                 if isinstance(trait, Definition):
@@ -301,12 +368,21 @@ class Samples(Arguments):
         """The type of one of these impls, the scope inside that impl, and its trait as written."""
         if not candidates or name.count("::") >= _DEEPEST_TYPE:
             raise NoSampleError(f"it needs a type that implements `{trait}`, and there is none to try", span)
-        impl = self.picks.pick(name, "impl", candidates, lambda each: _impl_of(each).subject.span.text)
+        # Code need not suit every impl of the library's traits: two layouts seldom have the same coordinates.
+        is_library = any(each.module.is_library for impl, each in self._impls() if impl is candidates[0])
+        impl = self.picks.pick(
+            name, "unbounded" if is_library else "impl", candidates, lambda each: _impl_of(each).subject.span.text
+        )
         bindings: Bindings = {}
         self.bind_generics(impl, bindings, f"{name}::")
         scope, item = declared.item_scope(self.checker, impl, bindings), _impl_of(impl)
         assert item.trait
         return declared.resolve(self.checker, scope, item.subject), scope, item.trait
+
+
+def _tensor_that(fits: Callable[[Type], bool]) -> Type | None:
+    items = (item for scalar in _SCALARS for item in (scalar, types.Line(scalar, OPEN_LINE_SIZE)))
+    return next(filter(fits, map(types.Tensor, items)), None)
 
 
 def _impl_of(definition: Definition) -> tree.Impl:

@@ -37,6 +37,23 @@ KERNELS = """
     #[launch(over = out.shape())]
     kernel fn copy<T: Scalar>(x: &Tensor<T>, out: &mut Tensor<T>) { out[POS] = x[POS]; }
 """
+VIEWS = """
+    struct Rows { rows: i32, cols: i32 }
+    impl Layout for Rows {
+        type Coords = (i32, i32);
+        type Source = i32;
+        fn to_source(&self, pos: (i32, i32)) -> i32 { pos.0 * self.cols + pos.1 }
+        fn shape(&self) -> (i32, i32) { (self.rows, self.cols) }
+    }
+    #[launch(over = out.shape())]
+    kernel fn copy(x: &View<f32, (i32, i32)>, out: &mut View<f32, (i32, i32)>) { out[POS] = x.read_or(POS, -1.0); }
+    #[launch(cubes = 1, cube_dim = 32)]
+    kernel fn boxed(x: &TensorMap<f32>, out: &mut TensorMap<f32>) {
+        shared tile: [f32; 256];
+        x.load(&mut tile, (0, 1));
+        out.store(&tile, (0, 0));
+    }
+"""
 SAXPY = "run saxpy.cube saxpy a=2 x=x.npy y=y.npy"
 
 
@@ -45,6 +62,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CUBEC_TRACEBACK", raising=False)
     Path("k.cube").write_text(KERNELS)
+    Path("v.cube").write_text(VIEWS)
+    np.save("matrix.npy", np.arange(8, dtype="f4").reshape(2, 4))
     Path("saxpy.cube").write_bytes((EXAMPLES / "saxpy.cube").read_bytes())
     np.save("x.npy", np.arange(4, dtype="f4"))
     np.save("y.npy", np.ones(4, "f4"))
@@ -118,6 +137,13 @@ def test_version(command):
         ("build k.cube --target cuda --kernel mix --set O=Relu", 2, "--set bias=None or --set bias=Some"),
         ("build k.cube --target cuda --kernel mix --set O=Relu bias=None extra=-1", 2, "does not fit in `u32`"),
         ("build k.cube --target cuda --kernel copy --set T=u8", 2, "--set x.rank=1"),
+        ("build v.cube --target cuda --kernel boxed", 2, "--set x.box=64,64"),
+        ("build v.cube --target cuda --kernel boxed --set x.box=4,999 out.box=4,4", 2, "from 1 to 256"),
+        ("build v.cube --target cuda --kernel copy --set x.layout=f32", 2, "`f32` is not a layout"),
+        ("run v.cube copy x=x.npy out=matrix.npy -o out", 2, "its memory has rank 1"),
+        ("run v.cube copy 'x=view(x.npy, 3)' out=matrix.npy -o out", 2, "a view takes layouts"),
+        ("run v.cube boxed 'x=tensor_map(matrix.npy)' out=matrix.npy -o out", 2, "takes tensor, box, swizzle"),
+        ("run v.cube boxed x=matrix.npy out=matrix.npy -o out", 2, "make one with `tensor_map(tensor, box)`"),
         (SAXPY, 2, "say where with -o DIR"),
         (f"{SAXPY} -o y.npy", 2, "-o takes a folder"),
         (f"{SAXPY} -o k.cube", 1, "k.cube is not a folder"),
@@ -187,6 +213,32 @@ def test_build_gives_what_a_launch_compiles(command):
 )
 def test_build_takes_settings(command, words, mark):
     assert mark in command(f"build k.cube --target cuda {words}")
+
+
+@pytest.mark.parametrize("target", ["cuda", "cuda:sm_90a", "hip", "wgsl", "opencl"])
+def test_build_gives_what_a_launch_compiles_for_views(command, target):
+    kernels, line = cubec.load("v.cube"), f"build v.cube --target {target.replace(':', ' --arch ')} --kernel"
+    x, out, rows = np.zeros((16, 16), "f4"), np.zeros((16, 16), "f4"), kernels.Rows(16, 16)
+    assert command(f"{line} copy") == kernels.copy.emit(target, x, out)
+    assert command(f"{line} copy --set x.layout=Rows") == kernels.copy.emit(target, cubec.view(x.ravel(), rows), out)
+    emitted = kernels.boxed.emit(target, cubec.tensor_map(x, (4, 8), 32), cubec.tensor_map(out, (4, 8), 32))
+    assert command(f"{line} boxed --set x.box=4,8 out.box=4,8 x.swizzle=32 out.swizzle=32") == emitted
+
+
+@pytest.mark.parametrize(
+    "words, expected",
+    [
+        ("copy x=matrix.npy 'out=zeros(f32, 1, 5)'", [[0, 1, 2, 3, -1]]),
+        ("copy 'x=view(x.npy, Rows { rows: 2, cols: 2 })' 'out=zeros(f32, 2, 3)'", [[0, 1, -1], [2, 3, -1]]),
+        ("copy x=matrix.npy 'out=view(y.npy, Rows { rows: 2, cols: 2 })'", [0, 1, 4, 5]),
+        ("""copy 'x=quantized(words.npy, 0.5, "q8")' 'out=zeros(f32, 1, 4)'""", [[1, 2, -0.5, 0]]),
+        ("boxed 'x=tensor_map(matrix.npy, (1, 4))' 'out=tensor_map(zeros(f32, 1, 4), (1, 4))'", [[1, 2, 3, 0]]),
+    ],
+)
+def test_run_takes_views(command, interp, words, expected):
+    np.save("words.npy", np.array([[0x00FF0402]], "u4"))
+    command(f"run v.cube {words} -o out")
+    assert np.load("out/out.npy").tolist() == expected
 
 
 def test_build_writes_a_file_for_each_kernel(command):

@@ -9,6 +9,11 @@ from cubec.cli import main
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.cube"))
 LAUNCH = "#[launch(units = 1)] kernel fn k"
 OPS = "trait Op { fn f(x: f32) -> f32; } struct A; struct B; impl Op for A { fn f(x: f32) -> f32 { x } }"
+ROWS = (
+    "struct Rows { cols: i32 } impl Layout for Rows { type Coords = (i32, i32); type Source = i32;"
+    "fn to_source(&self, p: (i32, i32)) -> i32 { p.0 * self.cols + p.1 } fn shape(&self) -> (i32, i32) { (2, 2) } }"
+)
+CUBES = "#[launch(cubes = 1, cube_dim = 32)] kernel fn k"
 
 
 @pytest.fixture
@@ -42,6 +47,17 @@ def test_the_examples_are_clean(file, capsys):
         LAUNCH + "<const N: usize>(x: &mut Array<f32>) { let a: [f32; N] = [1.0, 2.0, 3.0]; x[0] = a[2]; }",
         LAUNCH + "(x: &mut Array<f32>) { comptime if false { x[0] = true; } }",
         "kernel fn k(x: &mut Array<u32>) { shared s: [u32; CUBE_DIM]; s[UNIT_POS] = 1; sync_cube(); x[0] = s[1]; }",
+        LAUNCH + "<F: Float>(x: &View<Line<F>, (i32, i32)>, y: &mut View<Line<F>, usize>) { y[0] = x[0, 1]; }",
+        LAUNCH + "<T, C>(x: &View<T, C>, y: &mut View<T, C>, at: C) { y[at] = x[at]; }",
+        ROWS + LAUNCH + "(x: &mut TypedView<f32, Rows>) { x[0, 1] = x.layout().cols as f32; }",
+        ROWS + LAUNCH + "<L: Layout>(x: &mut Array<f32>, l: L) { x.view(l)[0, 1] = 1.0; }",
+        LAUNCH + "<V: VirtualTensor<f32>>(x: &V, y: &mut Array<f32>) { y[0] = x.read(0); }",
+        LAUNCH + "(x: &impl VirtualTensor<Line<f16>>, y: &mut Array<Line<f16>>) { y[0] = x.read(0); }",
+        LAUNCH + "<F: Float, V: VirtualTensor<Line<F>>>(x: &V, y: &mut Array<Line<F>>) { y[0] = x.read(0); }",
+        "fn first<F: Float>(x: View<F, usize>, y: &mut View<F, usize>) { y[0] = x[0]; }",
+        CUBES
+        + "<F: Float>(x: &mut TensorMap<F>) { shared t: [F; 1024]; x.load(&mut t, (0, 0)); x.store(&t, (0, 32)); }",
+        "#[launch(cubes = 2, cube_dim = 32, cluster = 2)] kernel fn k(x: &mut Array<f32>) { x[0] = 1.0; }",
         OPS + "fn twice<O: Op>(x: f32) -> f32 { O::f(O::f(x)) }",
         "trait Area { const SIDES: u32; fn one(&self) -> f32; fn two(&self) -> f32 { 2.0 * self.one() } } struct S;"
         "impl Area for S { const SIDES: u32 = 4; fn one(&self) -> f32 { 1.0 } }",
@@ -62,6 +78,10 @@ def test_right_code_passes_in_silence(check, source):
         LAUNCH + '(x: &mut Array<f32>) { comptime if TARGET.name == "wgsl" { x[0] = «true»; } }',
         LAUNCH + '<const N: usize>(x: &mut Array<u32>) { static_assert(N == 24, "24"); x[0] = «N»; }',
         "kernel fn k(x: &mut Array<u32>) { if UNIT_POS == 0 { «sync_cube()»; } }",
+        LAUNCH + "(x: &mut View<f32, (i32, i32)>) { x[0, 1] = «true»; }",
+        LAUNCH + "(x: &mut View<f32, (i32, i32)>) { «x[0]» = 1.0; }",
+        CUBES + "(x: &TensorMap<f32>) { shared t: [f32; 1024]; x.load(&mut t, (0, 0)); t[0] = «true»; }",
+        LAUNCH + '(x: &mut Array<f32>) { comptime if TARGET.has("wgmma") { x[0] = «true»; } }',
         "fn unused<F: Float>(x: F) -> F { x * «scale» }",
         OPS + "impl Op for B { fn f(x: f32) -> f32 { «true» } }",
         "struct Unused { a: «f33» }",

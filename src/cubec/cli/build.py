@@ -22,6 +22,8 @@ Compiles the file's kernels to source for one target. It needs no device.
   bias=Some  bias=None      an Option of a buffer
   x.rank=3                  a tensor's rank, where its use leaves a choice
   x.strided=true            a tensor whose innermost stride may not be 1
+  x.layout=Rows             a layout between a view and its tensor
+  x.box=64,64  x.swizzle=128   a tensor map's box, and its swizzle in bytes
   cube_dim=16,16            the size of a cube; a kernel without #[launch] needs this,
   launch=units              or this
   usize=u64                 64-bit positions

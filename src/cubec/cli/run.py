@@ -30,6 +30,10 @@ syntax:
   x=x.npy  out='zeros(f32, 64, 1000)'  a=2.0  flag=true  bias=None  side=Side::Lhs
   size='(4, 8)'  pair='Pair { a: 1, b: 2 }'  F=f16  O=Relu
 
+An array stands behind a view as it is, or in one of these:
+  x='view(x.npy, Rows { rows: 3, cols: 4 })'   x='tensor_map(x.npy, (64, 64), 128)'
+  w='quantized(values.npy, scales.npy, "q4", (1, 32))'
+
   cubec run saxpy.cube saxpy a=2.0 x=x.npy y=y.npy -o out"""
 
 
@@ -74,7 +78,12 @@ def run(options: argparse.Namespace) -> int:
         }
         results = _written(signature, given, device.target)
     except LaunchError as error:
-        raise UsageError(str(error).replace("a NumPy array or a device tensor", "a .npy file")) from None
+        message = (
+            str(error)
+            .replace("a NumPy array or a device tensor", "a .npy file")
+            .replace("`cubec.tensor_map", "`tensor_map")
+        )
+        raise UsageError(message) from None
     if results and options.output is None:
         raise UsageError(f"`{options.kernel}` writes {', '.join(results)}; say where with -o DIR")
     if results:

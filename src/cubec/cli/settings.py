@@ -8,7 +8,7 @@ from dataclasses import replace
 from cubec.cli import phrases
 from cubec.cli.failure import UsageError
 from cubec.compiler import limits, pipeline, types
-from cubec.compiler.check import comptime, declared, impls, kernels, paths
+from cubec.compiler.check import comptime, declared, impls, kernels, paths, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, Scope
 from cubec.compiler.check.inference import is_unbound
 from cubec.compiler.check.modules import Definition, Program
@@ -75,7 +75,9 @@ class _Stated(Arguments):
     def specialisation(self, kernel: str) -> Specialisation:
         wanted = super().specialisation(kernel)
         index_bits = 64 if self.settings.choice("usize", ("u32", "u64")) == "u64" else 32
-        line_size = self.settings.line_size or _widest_line(wanted, self.checker.target)
+        # Nothing says what a layout's values will allow.
+        has_layout = any(views.is_a(part, "Layered") for type_ in wanted.parameters for part in type_.walk())
+        line_size = self.settings.line_size or (1 if has_layout else _widest_line(wanted, self.checker.target))
         return self._with_geometry(replace(wanted, line_size=line_size, index_bits=index_bits))
 
     def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> Type:
@@ -110,6 +112,18 @@ class _Stated(Arguments):
 
     def is_dense(self, name: str) -> bool:
         return self.settings.choice(f"{name}.strided", ("true", "false")) != "true"
+
+    def layout(self, name: str) -> Type | None:
+        if self.settings.get(setting := f"{name}.layout") is None:
+            return None
+        layout = self._type(setting, "TYPE")
+        if views.implements(self.checker, layout, "view", "Layout", self.definition.item.span) is None:
+            raise UsageError(f"`{layout}` is not a layout, and `{setting}` must be one")
+        return layout
+
+    def box(self, name: str, element: types.Scalar) -> tuple[tuple[int, ...], int]:
+        box = _numbers(f"{name}.box", self._needed(f"{name}.box", "64,64"), 1, 5)
+        return box, int(self.settings.choice(f"{name}.swizzle", ("0", "32", "64", "128")) or 0)
 
     def variant(self, name: str, enum: types.Enum) -> int:
         names = [variant.name for variant in enum.variants]
@@ -152,12 +166,16 @@ class _Stated(Arguments):
         return replace(wanted, caller_mode=mode)
 
 
-def counts(name: str, text: str, lowest: int = 1) -> tuple[int, int, int]:
+def _numbers(name: str, text: str, lowest: int, most: int) -> tuple[int, ...]:
     """Of `64`, `8,8` or `(8, 8, 4)`."""
     parts = [part.strip() for part in text.removeprefix("(").removesuffix(")").split(",")]
-    if len(parts) > 3 or not all(part.isdecimal() and len(part) < 20 and int(part) >= lowest for part in parts):
-        raise UsageError(f"`{name}` must be up to three whole numbers from {lowest} up, as in 8,8, not `{text}`")
-    x, y, z, *_ = [*map(int, parts), 1, 1]
+    if len(parts) > most or not all(part.isdecimal() and len(part) < 20 and int(part) >= lowest for part in parts):
+        raise UsageError(f"`{name}` must be up to {most} whole numbers from {lowest} up, as in 8,8, not `{text}`")
+    return tuple(map(int, parts))
+
+
+def counts(name: str, text: str, lowest: int = 1) -> tuple[int, int, int]:
+    x, y, z, *_ = [*_numbers(name, text, lowest, 3), 1, 1]
     return x, y, z
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
-from cubec.runtime import dtypes
+from cubec.runtime import dtypes, views
 from cubec.runtime.values import Constructor, python_value
 
 _WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
@@ -26,6 +28,13 @@ _WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
 _FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b', re.IGNORECASE)
 # People type `+2` and `.5`, which the language does not have.
 _PLUS, _BARE_POINT = re.compile(r"^\+(?=[\d.])"), re.compile(r"^(-?)\.(?=\d)")
+
+
+def _quantized(values: Any, scales: Any, format: str, block: Any = None) -> Any:
+    return views.quantized(values, scales, views.QuantScheme(format, block))
+
+
+_VIEWS: dict[str, Callable[..., Any]] = {"view": views.view, "tensor_map": views.tensor_map, "quantized": _quantized}
 
 
 class Reader:
@@ -63,6 +72,14 @@ class Reader:
         except (ValueError, TypeError):
             raise CompileError("no array can have this shape", written.span) from None
 
+    def _view(self, name: str, written: tree.Call) -> Any:
+        signature = inspect.signature(_VIEWS[name])
+        try:
+            signature.bind(*written.arguments)
+        except TypeError:
+            raise CompileError(f"`{name}` takes {', '.join(signature.parameters)}", written.span) from None
+        return _VIEWS[name](*map(self._value, written.arguments))
+
     def _value(self, written: tree.Expression) -> Any:
         """Numbers without a suffix stay exact, so that they take the parameter's type as Python's do."""
         match written:
@@ -84,6 +101,8 @@ class Reader:
                 return self._value(inner)
             case tree.Call(callee=tree.Path(name="zeros")):
                 return self._zeros(written)
+            case tree.Call(callee=tree.Path(name=str(name))) if name in _VIEWS:
+                return self._view(name, written)
             case tree.Call(callee=tree.Path() as path) if make := self._constructor(path):
                 return make(*map(self._value, written.arguments))
             case tree.StructLiteral(rest=None) if make := self._constructor(written.path):
