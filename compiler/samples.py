@@ -353,7 +353,7 @@ class Samples(Arguments):
                     yield declared.instantiate(self.checker, definition, {}, definition.item.span)
 
     def _impls(self) -> Iterator[tuple[Definition, Definition]]:
-        """Each impl of a trait, with the trait. The user's come first, and those without generics, so that a sample ends."""
+        """Each impl of a trait, with the trait. Those without generics come first, so that a sample can end."""
         for impl in sorted(
             self.checker.program.impls, key=lambda each: (bool(each.item.generics), each.module.is_library)
         ):

@@ -16,6 +16,8 @@ import cubec
 from cubec.cli import files, joining
 from cubec.cli.build import SUFFIXES
 from cubec.compiler import pipeline, targets
+from cubec.compiler.check.builtins import StaticAssertionError
+from cubec.compiler.errors import UnsupportedConstructError
 from cubec.compiler.sample_search import sample_kernel
 
 ROOT = Path(__file__).parents[1]
@@ -29,21 +31,31 @@ JOINED = "joined"
 
 @functools.cache
 def generated(kernel, target, arch):
-    file, _, name = kernel.partition(".")
-    return pipeline.generate(sample_kernel(PROGRAMS[file], name, targets.default_target(target, arch)))
-
-
-def source(kernel, target, arch=None):
+    """For a kernel that is meant for other hardware, a comment that says why it is refused, with no description."""
     if kernel == JOINED:
-        every = [generated(each, target, arch) for each in KERNELS]
-        return joining.join({each.description.entry: each.source for each in every})
-    return generated(kernel, target, arch).source
+        parts = [generated(each, target, arch) for each in written_for(target, arch)]
+        text = joining.join({part.description.entry: part.source for part in parts})
+        return pipeline.Generated(text, parts[-1].description)
+    file, _, name = kernel.partition(".")
+    try:
+        return pipeline.generate(sample_kernel(PROGRAMS[file], name, targets.default_target(target, arch)))
+    except (StaticAssertionError, UnsupportedConstructError) as error:
+        return pipeline.Generated(f"// Refused: {error.message}\n", None)
+
+
+def written_for(target, arch=None):
+    return [kernel for kernel in KERNELS if generated(kernel, target, arch).description]
+
+
+def compilable(kernel, target, arch=None):
+    result = generated(kernel, target, arch)
+    return result if result.description else pytest.skip(f"{kernel} is not meant for {arch or target}")
 
 
 def expected_files(kernel, target):
     default, *others = ARCHITECTURES[target]
-    text, suffix = source(kernel, target, default), SUFFIXES[target]
-    differing = {arch: other for arch in others if (other := source(kernel, target, arch)) != text}
+    text, suffix = generated(kernel, target, default).source, SUFFIXES[target]
+    differing = {arch: other for arch in others if (other := generated(kernel, target, arch).source) != text}
     return {f"{kernel}.{suffix}": text} | {f"{kernel}.{arch}.{suffix}": other for arch, other in differing.items()}
 
 
@@ -85,28 +97,28 @@ def test_no_golden_file_is_left_over(target, request):
 )
 @pytest.mark.parametrize("kernel", [*KERNELS, JOINED])
 def test_run_time_compiler_takes_it(kernel, name, target, arch):
-    binary = compiler(name).compile_source(source(kernel, target, arch), arch)
-    for each in KERNELS if kernel == JOINED else [kernel]:
-        assert generated(each, target, arch).description.entry.encode() in binary
+    result = compilable(kernel, target, arch)
+    assert result.description.entry.encode() in compiler(name).compile_source(result.source, arch)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_nvcc_takes_it(kernel, tmp_path):
-    (tmp_path / "kernel.cu").write_text(source(kernel, "cuda", "sm_90a"), encoding="utf-8")
+    result = compilable(kernel, "cuda", "sm_90a")
+    (tmp_path / "kernel.cu").write_text(result.source, encoding="utf-8")
     words = ["nvcc", "-std=c++17", "-arch=sm_90a", "-cubin", "kernel.cu"]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert generated(kernel, "cuda", "sm_90a").description.entry.encode() in (tmp_path / "kernel.cubin").read_bytes()
+    assert result.description.entry.encode() in (tmp_path / "kernel.cubin").read_bytes()
 
 
 @pytest.mark.parametrize("name, target", [("opencl", "opencl"), ("wgpu", "wgsl")])
 @pytest.mark.parametrize("kernel", [*KERNELS, JOINED])
 def test_driver_takes_it(kernel, name, target):
-    description = generated(KERNELS[-1] if kernel == JOINED else kernel, target, None).description
-    assert driver(name).load(pipeline.Generated(source(kernel, target), description))
+    assert driver(name).load(compilable(kernel, target))
 
 
 def test_dawn_takes_them():
-    complaints = dawn.check([source(kernel, "wgsl") for kernel in KERNELS])
-    assert dict(zip(KERNELS, complaints, strict=True)) == dict.fromkeys(KERNELS, "")
+    kernels = written_for("wgsl")
+    complaints = dawn.check([compilable(kernel, "wgsl").source for kernel in kernels])
+    assert dict(zip(kernels, complaints, strict=True)) == dict.fromkeys(kernels, "")
