@@ -15,6 +15,7 @@ def split_arrays(body: ir.Block) -> ir.Block:
         each.memory for each in accesses if each.memory.length * types.lanes_of(each.memory.element) <= REGISTER_VALUES
     }
     split = small - {each.memory for each in accesses if not isinstance(each.index, ir.Constant)}
+    split -= {memory for memory in split if memory.addressed}
     return _Splitter(split).run(body) if split else body
 
 
