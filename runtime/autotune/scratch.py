@@ -1,0 +1,146 @@
+"""Stand-ins for a call's arrays, so that tuning never writes the caller's data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cubec.compiler import types
+from cubec.runtime import aliasing, dtypes, module
+from cubec.runtime.devices.base import Bytes, Device
+from cubec.runtime.memory import Region
+from cubec.runtime.tensor import Tensor
+from cubec.runtime.values import Record
+
+# A stand-in's address agrees with the original's up to this power of two. No allocation promises more.
+_ALIGNMENT = 256
+_COPY = """
+    #[launch(units = target.lines())]
+    kernel fn copy(source: &Array<Line<u32>>, target: &mut Array<Line<u32>>) {
+        target[ABSOLUTE_POS] = source[ABSOLUTE_POS];
+    }
+"""
+
+# The bytes of each area.
+State = list[Bytes]
+
+
+def parts_of(value: Any) -> Iterator[Any]:
+    """What a struct, a view or a sequence holds, at any depth. Any other value is its own only part."""
+    if isinstance(value, Record | tuple | list):
+        for item in value._items if isinstance(value, Record) else value:
+            yield from parts_of(item)
+    else:
+        yield value
+
+
+def with_parts(value: Any, parts: Iterator[Any]) -> Any:
+    """The same value with other parts, given in the order of `parts_of`."""
+    if isinstance(value, Record):
+        return replace(value, _items=with_parts(value._items, parts))
+    if isinstance(value, tuple | list):
+        items = [with_parts(item, parts) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return items if isinstance(value, list) else tuple(items)
+    return next(parts)
+
+
+@functools.cache
+def _copier() -> Any:
+    return module.compile(_COPY).copy
+
+
+@dataclass
+class Output:
+    """A written array, and where its stand-in lies."""
+
+    name: str
+    region: Region
+    area: int
+    offset: int
+
+    def within(self, state: State) -> np.ndarray[Any, Any]:
+        """Its elements as unsigned integers of the same size. They share the state's memory."""
+        size = self.region.dtype.size
+        strides = [stride * size for stride in self.region.strides]
+        return np.ndarray(self.region.shape, f"u{size}", state[self.area], self.offset, strides)
+
+    def values(self, bits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        return bits.view(dtypes.to_numpy(self.region.dtype))
+
+
+def _groups(regions: Mapping[int, Region], written: Collection[int]) -> list[list[int]]:
+    """The numbers of regions whose memory is shared or interleaved, for each such group that is written."""
+    groups: list[list[int]] = []
+    for at, region in regions.items():
+        met = [group for group in groups if any(aliasing._may_meet(region, regions[other]) for other in group)]
+        groups = [group for group in groups if group not in met] + [[*(other for group in met for other in group), at]]
+    return [group for group in groups if any(at in written and regions[at].size for at in group)]
+
+
+class Scratch:
+    """Copies of the written regions, and of those that meet them, with their strides, alignment and overlaps.
+
+    `written` has a name for the number of each region that is written. Those are on the device.
+    """
+
+    def __init__(
+        self, device: Device, regions: Mapping[int, Region], written: dict[int, str], stream: int | None
+    ) -> None:
+        self.device, self.stream = device, device.current_stream() if stream is None else stream
+        self.stand_ins: dict[int, Tensor] = {}
+        self.outputs: list[Output] = []
+        self.areas: list[Tensor] = []
+        self.initial: State = []
+        self._marker = device.allocate(types.U32, (1,))
+        for group in _groups(regions, written):
+            lows, highs = zip(*(aliasing.byte_range(regions[at]) for at in group), strict=True)
+            low, high = min(lows), max(highs)
+            start = low - low % _ALIGNMENT
+            contents = np.zeros(-(-(high - start) // _ALIGNMENT) * _ALIGNMENT, np.uint8)
+            # Several libraries can see one allocation, so each of ours is asked to finish first.
+            for allocation in {regions[at].allocation for at in group}:
+                if allocation:
+                    device.order(allocation.block, self.stream)
+            device.copy_out(regions[group[0]].allocation, low, contents[low - start : high - start], self.stream)
+            area = device.allocate(types.U32, (contents.size // 4,))
+            for at in group:
+                region, offset = regions[at], regions[at].address - start
+                moved = replace(region, address=area.address + offset, allocation=area.allocation, owner=None)
+                self.stand_ins[at] = Tensor(moved)
+                if at in written:
+                    self.outputs.append(Output(written[at], moved, len(self.areas), offset))
+            self.areas.append(Tensor(area))
+            self.initial.append(contents)
+
+    def load(self, state: State) -> None:
+        for area, contents in zip(self.areas, state, strict=True):
+            self.device.copy_in(area.block, contents, self.stream)
+
+    def read(self) -> State:
+        return [self.device.read(area.region, self.stream).view(np.uint8) for area in self.areas]
+
+    def wait(self) -> None:
+        """For the launches so far. Waiting for a whole device would break a capture on another of its streams."""
+        if self.stream is None:
+            self.device.sync()
+        else:
+            self.device.read(self._marker, self.stream)
+
+    def restorer(self, areas: Sequence[int]) -> Callable[[], None]:
+        """Gives a function that queues copies, which put these areas back as the caller had them."""
+        copy = _copier().using(stream=self.stream)
+        pairs = [(self.device.empty(self.areas[at].shape, types.U32), self.areas[at]) for at in areas]
+        for at, (source, _) in zip(areas, pairs, strict=True):
+            self.device.copy_in(source.block, self.initial[at], self.stream)
+
+        def restore() -> None:
+            for source, target in pairs:
+                copy(source, target)
+
+        return restore

@@ -1,0 +1,90 @@
+"""When to tune and for how long. What `configure` has set comes before the environment."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cubec.compiler.errors import Error, did_you_mean
+from cubec.runtime.devices.base import Device
+
+MODES = ("off", "on", "all")
+DEFAULT_SECONDS = 20.0
+
+_stated: dict[str, Any] = dict.fromkeys(("mode", "seconds", "progress", "clock"))
+_generations = itertools.count(1)
+current_generation = 0
+
+
+def generation() -> int:
+    """Changes whenever this process changes a setting or the stored results, so that cached plans can be dropped."""
+    return current_generation
+
+
+def note_change() -> None:
+    global current_generation
+    current_generation = next(_generations)
+
+
+def configure(**changes: Any) -> dict[str, Any]:
+    """Sets `mode`, `seconds`, `progress` or `clock`; None is the default. Gives the settings that undo the change."""
+    for name, value in changes.items():
+        if name not in _stated:
+            advice = did_you_mean(name, _stated) or f"it takes {', '.join(_stated)}"
+            raise Error(f"tuning has no setting `{name}`; {advice}")
+        if value is None:
+            continue
+        if name == "mode":
+            _checked_mode("`mode`", value)
+        elif name == "seconds":
+            amount("`seconds`", value)
+        elif not (callable(value) if name == "clock" else isinstance(value, bool)):
+            raise Error(f"`{name}` must be {'a function' if name == 'clock' else 'True or False'}, not {value!r}")
+    earlier = {name: _stated[name] for name in changes}
+    _stated.update(changes)
+    note_change()
+    return earlier
+
+
+def _checked_mode(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in MODES:
+        raise Error(f"{name} must be off, on or all, not {value!r}")
+    return value
+
+
+def amount(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and float(value) >= 0:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise Error(f"{name} must be a number from 0 up, not {value!r}")
+
+
+def mode() -> str:
+    return _checked_mode("CUBEC_AUTOTUNE", _stated["mode"] or os.environ.get("CUBEC_AUTOTUNE") or "on")
+
+
+def seconds() -> float:
+    from_environment = os.environ.get("CUBEC_AUTOTUNE_SECONDS") or DEFAULT_SECONDS
+    return amount("CUBEC_AUTOTUNE_SECONDS", from_environment if _stated["seconds"] is None else _stated["seconds"])
+
+
+def shows_progress() -> bool:
+    return _stated["progress"] is not False
+
+
+def clock() -> Callable[[], float]:
+    return _stated["clock"] or time.perf_counter
+
+
+def library_tunes() -> bool:
+    """Whether the library's operations measure their candidates. By default they take a good guess."""
+    return mode() == "all"
+
+
+def is_capturing(device: Device, stream: int | None) -> bool:
+    return device.is_capturing(stream) or device.is_capturing(device.current_stream())

@@ -1,0 +1,195 @@
+"""Tuning results on disk: one JSON file for each, so that processes never write over each other's.
+
+An export has the same form with any number of results. A file that cannot be trusted counts as absent.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cubec.compiler.errors import Error
+from cubec.runtime import cache
+from cubec.runtime.autotune import settings
+from cubec.runtime.autotune.keys import Subject
+
+FORMAT, VERSION = "cubec tuning", 1
+TIMED, DIFFERS, REFUSED, UNTRIED = OUTCOMES = "timed", "differs", "refused", "untried"
+Candidate = Mapping[str, int | bool | str]
+
+
+class Trial(NamedTuple):
+    """What became of one candidate."""
+
+    candidate: Candidate
+    outcome: str
+    # For one launch. None unless it was timed against a rival.
+    seconds: float | None = None
+    reason: str = ""
+
+
+class Result(NamedTuple):
+    name: str
+    device: str
+    toolchain: str
+    key: tuple[str | int, ...]
+    # The choice comes first, and then the others in order of merit.
+    trials: tuple[Trial, ...]
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.name, self.device, self.toolchain, self.key)
+
+    @property
+    def choice(self) -> Candidate:
+        return self.trials[0].candidate
+
+
+# Also holds what the disk would not take, so that it is measured only once in a process.
+_in_memory: dict[Path, Result] = {}
+
+
+def spelled(value: Any) -> str:
+    """Equal for equal candidates. Unlike Python, it tells 1 from True."""
+    return json.dumps(value, sort_keys=True, default=dict)
+
+
+def described(candidate: Candidate) -> str:
+    return " ".join(f"{name}={value}" for name, value in candidate.items()) or "the defaults"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(spelled(value).encode()).hexdigest()
+
+
+def folder() -> Path:
+    return cache.folder() / f"tuning-{VERSION}"
+
+
+def _path(subject: Subject) -> Path:
+    return folder() / f"{digest(subject)}.json"
+
+
+def _files() -> list[Path]:
+    return list(folder().glob("[0-9a-f]" * 64 + ".json"))
+
+
+def encode(results: Iterable[Result]) -> str:
+    entries = [{**each._asdict(), "trials": [trial._asdict() for trial in each.trials]} for each in results]
+    entries = [{**entry, "checksum": digest(entry)} for entry in entries]
+    return json.dumps({"format": FORMAT, "version": VERSION, "results": entries}, indent=1) + "\n"
+
+
+def _decode_entry(entry: Any) -> Result:
+    if entry.pop("checksum") != digest(entry):
+        raise ValueError
+    result = Result(**{**entry, "key": tuple(entry["key"]), "trials": tuple(Trial(**each) for each in entry["trials"])})
+    if result.trials[0].outcome != TIMED:
+        raise ValueError
+    return result
+
+
+def _read(path: Path) -> list[Result]:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError
+        if document["version"] != VERSION:
+            raise Error(f"{path} has version {document['version']!r} of the format, and this cubec reads {VERSION}")
+        return [_decode_entry(entry) for entry in document["results"]]
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Error(f"{path} is damaged, or is not a file of tuning results") from None
+
+
+def _write(path: Path, results: Iterable[Result]) -> None:
+    """Other processes see the whole file or none of it."""
+    draft = path.parent / f".{secrets.token_hex(8)}.unfinished"
+    try:
+        draft.write_text(encode(results), encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _stored_at(path: Path) -> Result | None:
+    if path not in _in_memory:
+        with suppress(Error):
+            _in_memory.update((path, each) for each in _read(path) if _path(each.subject) == path)
+    return _in_memory.get(path)
+
+
+def _save(result: Result) -> None:
+    # If this fails, the write says why.
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    _write(_path(result.subject), [result])
+
+
+def find(subject: Subject) -> Result | None:
+    return _stored_at(_path(subject))
+
+
+def keep(result: Result) -> None:
+    with suppress(Error):
+        _save(result)
+    _in_memory[_path(result.subject)] = result
+    settings.note_change()
+
+
+def _by_path(name: str | None) -> dict[Path, Result]:
+    paths = {*_files(), *(path for path in list(_in_memory) if path.parent == folder())}
+    return {path: result for path in paths if (result := _stored_at(path)) and name in (None, result.name)}
+
+
+def results(name: str | None = None) -> list[Result]:
+    """The stored results: all, or those of one kernel or operation."""
+
+    def order(result: Result) -> tuple[Any, ...]:
+        return *result[:3], [(isinstance(part, str), part) for part in result.key]
+
+    return sorted(_by_path(name).values(), key=order)
+
+
+def export_results(path: str | os.PathLike[str], name: str | None = None) -> int:
+    """Writes the stored results to one file, and counts them."""
+    found = results(name)
+    _write(Path(path), found)
+    return len(found)
+
+
+def import_results(path: str | os.PathLike[str]) -> int:
+    """Stores a file's results in place of any for the same keys, and counts them. A damaged file changes nothing."""
+    found = _read(Path(path))
+    try:
+        for result in found:
+            _save(result)
+            _in_memory[_path(result.subject)] = result
+    finally:
+        settings.note_change()
+    return len(found)
+
+
+def clear(name: str | None = None) -> int:
+    """Removes all results or those of one name, and counts them. Nothing else in the folder is touched."""
+    found = _by_path(name)
+    try:
+        for path in {*found, *(_files() if name is None else ())}:
+            _in_memory.pop(path, None)
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+    except OSError as error:
+        raise Error(f"cannot remove {error.filename}: {error.strerror}") from None
+    finally:
+        settings.note_change()
+    return len(found)
