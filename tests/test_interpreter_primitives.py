@@ -3,8 +3,7 @@
 The toys borrow the names of three integer functions, which no kernel here uses otherwise.
 """
 
-import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import cubec
 from cubec.runtime.interpreter import device, ordering
+from cubec.runtime.interpreter.launch import Program
 from cubec.runtime.interpreter.primitives import FORMS, Form
 
 STAGE = 4
@@ -137,7 +137,7 @@ def test_a_deadlock_names_every_place_that_waits():
 
 
 def test_a_cluster_s_cubes_wait_for_each_other(monkeypatch):
-    monkeypatch.setattr(device, "Program", functools.partial(device.Program, cluster_size=2))
+    monkeypatch.setattr(device, "Program", lambda kernel, found: Program(replace(kernel, cluster=2), found))
     lines = pipeline(producer="UNIT_POS == 8 && CUBE_POS % 2 == 1", consumers=16)
     assert_array_equal(launch(lines, cubes=4), [[21] * 8 + [0] * 4] * 4)
     # Each cube's barrier orders its own units only.

@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cubec.compiler import ops, typed, types
-from cubec.compiler.errors import KernelError, Span
+from cubec.compiler.errors import KernelError, Span, blame_caller
 from cubec.runtime.geometry import Geometry
 from cubec.runtime.interpreter import values
 from cubec.runtime.interpreter.memory import Memory, Window
@@ -19,6 +19,9 @@ from cubec.runtime.interpreter.ordering import AGENT_BITS, AGENT_MASK, Ordering
 from cubec.runtime.interpreter.races import Access, AtomicRecord, Conflict, Kind, Record
 from cubec.runtime.interpreter.values import Array, Value
 
+_Kept = TypeVar("_Kept")
+
+_INSIDE = "inside this call"
 _VERBS: dict[Kind, str] = {
     "read": "reads",
     "write": "writes",
@@ -35,7 +38,25 @@ class Site(NamedTuple):
 
     @property
     def notes(self) -> list[tuple[str, Span]]:
-        return [("inside this call", span) for span in reversed(self.calls)]
+        return [(_INSIDE, span) for span in reversed(self.calls)]
+
+    def fault(self, message: str, help: str | None = None, *others: tuple[str, Site]) -> KernelError:
+        """An error here, with a note for each of the other places."""
+        error = KernelError(message, self.span, help)
+        error.notes += self.notes
+        for note, site in others:
+            error.notes += [(note, site.span), *site.notes]
+        return error
+
+
+def blame_user(error: KernelError) -> None:
+    """Moves an error inside the library to the innermost of the user's calls that led there."""
+    for position, (note, span) in enumerate(error.notes):
+        if note != _INSIDE or not error.span.in_library:
+            return
+        if not span.in_library:
+            del error.notes[position]
+            return blame_caller(error, span)
 
 
 class Wait(NamedTuple):
@@ -45,7 +66,7 @@ class Wait(NamedTuple):
     site: Site
     units: Array
     # Finishes the sentence "These units wait ...".
-    what: str
+    what: str | Callable[[], str]
 
 
 Steps = Generator[Wait, None, Value]
@@ -136,6 +157,8 @@ class Batch:
         grid.batches.append((self.order.start, cubes, self.order.agent_names))
         # For primitives to keep barriers and queues in, under keys of their own.
         self.state: dict[Hashable, Any] = {}
+        # They run when every strand has ended, and raise if something is left under way.
+        self.last_checks: list[Callable[[], None]] = []
         # Grows with everything that could let a spinning loop end.
         self.changes = 0
         self._shared: dict[Hashable, Any] = {}
@@ -168,14 +191,25 @@ class Batch:
         slot = self.slot_of[units[0]]
         return self.grid.name_units(int(self.cubes[slot]), self.unit_of[units[self.slot_of[units] == slot]].tolist())
 
+    def kept(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        """The entry of `state`, which is made on first use."""
+        if key not in self.state:
+            self.state[key] = make()
+        found: _Kept = self.state[key]
+        return found
+
+    def tick(self, site: Site, kind: Kind = "read") -> int:
+        """The time of a new event, which comes before every clock that is released later."""
+        self.grid.accesses.append((kind, site))
+        self.order.now += 1
+        return self.order.now - 1
+
     def touch(
         self, kind: Kind, window: Window, cells: Array | slice, units: Array, site: Site, agent: int | None
     ) -> None:
         """Enters an access in the memory's record, and raises if it is at fault."""
         if window.memory.record:
-            access = Access(kind, cells, units, self.order.now, agent)
-            self.grid.accesses.append((kind, site))
-            self.order.now += 1
+            access = Access(kind, cells, units, self.tick(site, kind), agent)
             if conflict := window.memory.record.enter(access, self.order):
                 raise self._fault(window, access, conflict)
 
@@ -183,21 +217,21 @@ class Batch:
         deed, site = self.grid.explain(int(access.stamps[conflict.position]))
         what = window.describe(int(access.addresses[conflict.position]))
         if not conflict.stamp:
-            return KernelError(f"{deed} {what}, which is unwritten", site.span, "shared memory starts with no value")
+            return site.fault(f"{deed} {what}, which is unwritten", "shared memory starts with no value")
         other_deed, other_site = self.grid.explain(conflict.stamp)
         if isinstance(window.memory.record, AtomicRecord):
             message = f"{deed} {what}, which may be unwritten: this races with its first store"
         else:
             message = f"data race on {what}: {deed} it and {other_deed} it, in no fixed order"
-        error = KernelError(message, site.span, self._remedy(access, conflict))
-        error.notes += [*site.notes, (f"{other_deed} it here", other_site.span), *other_site.notes]
-        return error
+        return site.fault(message, self._remedy(access, conflict), (f"{other_deed} it here", other_site))
 
     def _remedy(self, access: Access, conflict: Conflict) -> str:
         unit, other = access.observers[conflict.position], conflict.stamp & AGENT_MASK
         is_of_batch = conflict.stamp >> AGENT_BITS >= self.order.start
         if is_of_batch and other >= self.order.units:
             return "wait for the asynchronous operation first"
+        if is_of_batch and self.slot_of[unit] != self.slot_of[other] and self.apart:
+            return "only `sync_cluster()` or a barrier that both use orders two cubes of a cluster"
         if self.grid.kernel.mode != "cubes":
             return "nothing orders independent units; use an `Atomic`, or give each unit elements of its own"
         if not is_of_batch or self.slot_of[unit] != self.slot_of[other]:
@@ -219,11 +253,14 @@ class Batch:
                         del waiting[strand]
             if not has_moved:
                 raise self._deadlock([wait for wait in waiting.values() if wait])
+        for check in self.last_checks:
+            check()
 
     def _deadlock(self, waits: list[Wait]) -> KernelError:
         groups: dict[tuple[Site, str, int], list[Array]] = {}
         for wait in waits:
-            groups.setdefault((wait.site, wait.what, int(self.slot_of[wait.units[0]])), []).append(wait.units)
+            what = wait.what if isinstance(wait.what, str) else wait.what()
+            groups.setdefault((wait.site, what, int(self.slot_of[wait.units[0]])), []).append(wait.units)
         places = []
         for (site, what, _), parts in groups.items():
             who = self.name_units(np.concatenate(parts))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import GeneratorType
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from cubec.compiler import typed, types
 from cubec.compiler.errors import KernelError, Span
 from cubec.runtime import report
-from cubec.runtime.interpreter import arithmetic, atomics, collectives, indexing, places, values  # noqa: F401
+from cubec.runtime.interpreter import arithmetic, atomics, collectives, indexing, nvidia, places, values  # noqa: F401
 from cubec.runtime.interpreter.batch import Site, Steps
 from cubec.runtime.interpreter.places import Place
 from cubec.runtime.interpreter.primitives import FORMS, name_of
@@ -125,6 +125,18 @@ class Evaluator:
             return (yield from self._perform(expression, operands))
         return arithmetic.apply(expression.operation, expression.type, expression.operands[0].type, operands)
 
+    def _primitive(self, call: typed.Primitive) -> Steps:
+        by_place, operands, calls = FORMS[call.name].by_place, [], self.strand.calls
+        for position, operand in enumerate(call.operands):
+            operands.append((yield from self.place(operand) if position in by_place else self.value(operand)))
+        # Reports leave out the wrappers in the primitive's own file.
+        while call.span.source is call.function.span.source and self.strand.calls:
+            call, self.strand.calls = replace(call, span=self.strand.calls[-1]), self.strand.calls[:-1]
+        try:
+            return (yield from self._perform(call, operands))
+        finally:
+            self.strand.calls = calls
+
     def _perform(self, expression: typed.Expression, operands: list[Value]) -> Steps:
         form = FORMS[name_of(expression)]
         if form.whole_planes:
@@ -191,7 +203,8 @@ class Evaluator:
             return (yield from self.run(call.function, arguments))
         except KernelError as error:
             # The innermost call adds them all, unless the error came with its own.
-            if not any(span is call.span for _, span in error.notes):
+            is_inside = not any(span is error.span for span in (*outer, call.span))
+            if is_inside and not any(span is call.span for _, span in error.notes):
                 error.notes += Site(error.span, (*outer, call.span)).notes
             raise
         finally:
@@ -331,6 +344,7 @@ _RULES: dict[type, Callable[[Evaluator, Any], Steps]] = {
     typed.Shared: Evaluator._shared,
     typed.Assign: Evaluator._assign,
     typed.Call: Evaluator._call,
+    typed.Primitive: Evaluator._primitive,
     typed.Print: Evaluator._print,
     typed.Assert: Evaluator._assert,
     typed.Block: Evaluator._block,

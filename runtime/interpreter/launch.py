@@ -9,10 +9,11 @@ from math import prod
 import numpy as np
 
 from cubec.compiler import limits, typed, types
+from cubec.compiler.errors import KernelError
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import Launch
 from cubec.runtime.interpreter import places, values
-from cubec.runtime.interpreter.batch import Batch, Grid, Steps
+from cubec.runtime.interpreter.batch import Batch, Grid, Steps, blame_user
 from cubec.runtime.interpreter.evaluate import Evaluator
 from cubec.runtime.interpreter.memory import Memory, Window
 from cubec.runtime.interpreter.places import Place
@@ -30,8 +31,6 @@ _BATCH_SCALARS = 1 << 22
 class Program:
     kernel: typed.Kernel
     survey: Survey
-    # How many cubes, with consecutive `CUBE_POS`, can reach each other's shared memory.
-    cluster_size: int = 1
     constants: dict[typed.Expression, Value] = field(default_factory=dict)
 
 
@@ -91,7 +90,7 @@ class _Arguments:
 
 
 def _batches(program: Program, grid: Grid) -> Iterator[Array]:
-    count, size = prod(grid.geometry.cubes), program.cluster_size
+    count, size = prod(grid.geometry.cubes), program.kernel.cluster
     if not program.survey.apart:
         scalars = grid.cube_size * program.survey.largest_variable + program.survey.shared_bytes
         size *= max(min(_BATCH_UNITS // grid.cube_size, _BATCH_SCALARS // scalars) // size, 1)
@@ -122,4 +121,8 @@ def run(program: Program, launch: Launch) -> None:
     with np.errstate(all="ignore"), limits.deep_recursion():
         for cubes in _batches(program, grid):
             batch = Batch(grid, cubes, program.survey.apart)
-            batch.run([steps(strand) for strand in _strands(batch)])
+            try:
+                batch.run([steps(strand) for strand in _strands(batch)])
+            except KernelError as error:
+                blame_user(error)
+                raise

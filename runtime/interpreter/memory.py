@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from cubec.compiler.errors import Span
 from cubec.runtime.interpreter.races import AtomicRecord, Record
 from cubec.runtime.interpreter.values import Array
 from cubec.runtime.memory import Region
+
+if TYPE_CHECKING:
+    from cubec.runtime.interpreter.places import Place
+    from cubec.runtime.interpreter.strand import Strand
 
 
 @dataclass(eq=False)
@@ -51,15 +56,21 @@ def _position_in(tensor: Region, distance: int) -> tuple[int, ...] | None:
     return None if distance or len(position) < 2 else tuple(position)
 
 
+class Watch(Protocol):
+    def notice(self, strand: Strand, place: Place, is_write: bool, span: Span) -> None: ...
+
+
 class Register:
     """A scalar, a line or an array of them that each unit has for itself. It is copied before its first change."""
 
-    __slots__ = ("data", "epoch", "is_own", "mask", "shape")
+    __slots__ = ("data", "epoch", "is_own", "mask", "shape", "watch")
 
     def __init__(self, value: Array, mask: Array, epoch: int) -> None:
         self.data, self.shape, self.is_own = value, value.shape[:-1], False
         # The units that can see it, and the strand's epoch when it was made.
         self.mask, self.epoch = mask, epoch
+        # Told of each ordinary access, once an asynchronous instruction uses the register.
+        self.watch: Watch | None = None
 
     def rows(self, depth: int) -> Array:
         """With the first `depth` axes as one."""

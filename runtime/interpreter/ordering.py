@@ -37,6 +37,10 @@ def join(one: Clock, other: Clock) -> Clock:
     return joined
 
 
+def time_of(clock: Clock, agents: Array | int) -> Array:
+    return np.asarray(_padded(clock, int(np.max(agents)) + 1)[agents])
+
+
 class Ordering:
     """For one batch. Sets of units are arrays of their numbers in the batch."""
 
@@ -67,13 +71,24 @@ class Ordering:
 
     def release(self, units: Array) -> Clock:
         """Stands for what these units have done, and for all that they come after."""
+        clock = self.past(units)
+        clock[units] = self.now
+        return clock
+
+    def past(self, units: Array) -> Clock:
+        """Stands for all that a barrier or a wait has put before any of these units."""
         clock = np.zeros(self.units, np.int64)
         for group_of, times in (self.cube_of, self._cube_time), (self.plane_of, self._plane_time):
             is_present = np.zeros(self.units, np.bool_)
             is_present[group_of[units]] = True
             clock = np.maximum(clock, times * is_present[group_of])
-        clock[units] = self.now
         return clock if self._clocks is None else join(clock, self._clocks[units].max(0, initial=0))
+
+    def heard_from(self, units: Array, agent: int) -> Array:
+        """For each unit, its clock's time for an asynchronous agent."""
+        if self._clocks is None or agent >= self._clocks.shape[1]:
+            return np.zeros(len(units), np.int64)
+        return np.asarray(self._clocks[units, agent])
 
     def acquire(self, units: Array, clock: Clock) -> None:
         """From now on these units come after all that the clock stands for. The batch must be running apart."""

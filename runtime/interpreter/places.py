@@ -64,6 +64,8 @@ def holding(strand: Strand, value: Value) -> Place:
 def read(strand: Strand, place: Place, span: Span) -> Value:
     def leaf(store: Any) -> Value:
         if type(store) is Register:
+            if store.watch:
+                store.watch.notice(strand, place, False, span)
             return _read_register(store, place)
         return _read_window(strand, store, place, span) if type(store) is Window else store
 
@@ -74,6 +76,8 @@ def write(strand: Strand, place: Place, value: Value, span: Span) -> None:
     def leaf(store: Register | Window, item: Array) -> None:
         if isinstance(store, Window):
             return _write_window(strand, store, place, item, span)
+        if store.watch:
+            store.watch.notice(strand, place, True, span)
         before = store.data.tobytes() if store.epoch < strand.watched_epoch else None
         _write_register(strand, store, place, item)
         if before is not None and before != store.data.tobytes():

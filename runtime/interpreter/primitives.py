@@ -1,8 +1,8 @@
 """The table of operations that involve other units, memory as a whole, or hardware that works asynchronously.
 
 A *form* is `form(strand, expression, *operands)`, and gives the result, or None if there is none. Operands are as
-`values` describes, so a reference is a `Place`. `collectives` has the built-in forms. A file of forms is imported by
-`evaluate`, which fills the table.
+`values` describes, so a reference is a `Place`. `collectives` has the built-in forms. A `#[primitive]` function of the
+library has the form of its own name. A file of forms is imported by `evaluate`, which fills the table.
 
     @primitive("barrier_wait", apart=True)
     def _wait(strand, expression, barrier, parity):
@@ -16,8 +16,9 @@ has a form that is marked `apart`, it runs one cluster at a time, and each stran
 
 - block, as a generator, with `yield from strand.wait(...)` or `strand.meet(...)`. Other strands run meanwhile, and if
   none can, the deadlock is reported with every place that waits;
-- keep plain Python objects in `strand.batch.state`;
 - order accesses with the clocks of `strand.order` (see `ordering`).
+
+Any form may keep plain Python objects in `strand.batch.state`, and leave a check in `strand.batch.last_checks`.
 
 **Memory.** `places.read` and `places.write` serve for any place; `place.as_run(n).element(i)` is an item of an array.
 For many cells a unit, use `strand.load` and `strand.store` with `place.store` and cells counted from `place.address`.
@@ -33,7 +34,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from cubec.compiler import typed
+from cubec.compiler import typed, types
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,14 +44,18 @@ class Form(NamedTuple):
     apart: bool
     # Whether it is a deadlock if only part of a plane reaches it.
     whole_planes: bool
+    # The operands that it gets as places, though they are passed by value.
+    by_place: tuple[int, ...] = ()
 
 
 FORMS: dict[str, Form] = {}
 
 
-def primitive(*names: str, apart: bool = False, whole_planes: bool = False) -> Callable[[_Function], _Function]:
+def primitive(
+    *names: str, apart: bool = False, whole_planes: bool = False, by_place: tuple[int, ...] = ()
+) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        FORMS.update(dict.fromkeys(names, Form(function, apart, whole_planes)))
+        FORMS.update(dict.fromkeys(names, Form(function, apart, whole_planes, by_place)))
         return function
 
     return register
@@ -58,4 +63,20 @@ def primitive(*names: str, apart: bool = False, whole_planes: bool = False) -> C
 
 def name_of(expression: typed.Expression) -> str:
     """The name under which an expression would be in the table."""
+    if isinstance(expression, typed.Primitive):
+        return expression.name if expression.function.span.in_library else ""
     return expression.operation if isinstance(expression, typed.Apply) else ""
+
+
+def constant(call: typed.Primitive, name: str) -> Any:
+    """The value of a comptime parameter or a `const` generic."""
+    known = call.constants[name]
+    assert isinstance(known, types.Known)
+    return known.value
+
+
+def scalar_in(call: typed.Primitive, name: str) -> types.Scalar:
+    """The scalar type of a generic that is a scalar or a line."""
+    type_ = call.constants[name]
+    assert isinstance(type_, types.Type)
+    return types.scalar_of(type_)

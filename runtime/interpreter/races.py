@@ -207,6 +207,14 @@ class Record:
         self._crowds[access.kind].add(access, order)
         return found
 
+    def last_writes(self, cells: Array) -> Array:
+        """Their stamps, or 0."""
+        return self._written[cells]
+
+    def finish_write(self, cells: Array, units: Array, time: int) -> None:
+        """An asynchronous write has landed, and from now on counts as one that these units made at this time."""
+        self._write(Access("write", cells, units, time))
+
     def _write(self, access: Access) -> Conflict | None:
         self._written[access.cells] = access.stamps
         self._finish = max(self._finish, access.finish)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cubec.compiler.errors import KernelError, Span
+from cubec.compiler.errors import Span
 from cubec.runtime.interpreter.batch import Batch, Site, Steps, Wait
 from cubec.runtime.interpreter.memory import Window
 from cubec.runtime.interpreter.races import Kind
@@ -22,6 +22,7 @@ class _Meeting:
     units: list[Array] = field(default_factory=list)
     offers: dict[int, Value] = field(default_factory=dict)
     is_over: bool = False
+    result: Value = None
 
 
 class Strand:
@@ -59,6 +60,14 @@ class Strand:
         """A scalar, a line or an array, with an entry for each active unit."""
         return spread(value, self.size)[..., self.chosen()]
 
+    def from_active(self, entries: Array) -> Array:
+        """The reverse, with zeros for the other units."""
+        if entries.shape[-1] == self.size:
+            return entries
+        whole = np.zeros((*entries.shape[:-1], self.size), entries.dtype)
+        whole[..., self.chosen()] = entries
+        return whole
+
     def position(self, name: str) -> Array:
         """A row of `ops.POSITIONS`, as i64."""
         if name not in self._positions:
@@ -78,6 +87,19 @@ class Strand:
         grid = self.batch.grid
         return np.asarray(np.minimum(grid.cube_size - self.position("UNIT_POS") + self.lanes, grid.plane_dim))
 
+    def site(self, span: Span) -> Site:
+        return Site(span, self.calls)
+
+    def name(self, position: int = 0) -> str:
+        """Of one of the active units."""
+        return self.batch.name_units(self.active[position : position + 1])
+
+    def require(self, holds: Array, span: Span, problem: Callable[[int], str], help: str | None = None) -> None:
+        """`holds` is for each active unit. `problem` says what the one at a position does wrong, after its name."""
+        if not holds.all():
+            position = int(holds.argmin())
+            raise self.site(span).fault(f"{self.name(position)} {problem(position)}", help)
+
     def set_aside(self, units: Array, span: Span) -> None:
         self._partings.pop(span, None)
         self._partings[span] = units
@@ -89,7 +111,7 @@ class Strand:
         absent = plane & ~self.mask
         present, missing = (self.batch.name_units(self.units[each]) for each in (plane & self.mask, absent))
         message = f"deadlock: `{name}` waits for a whole plane, and is reached by {present} but not by {missing}"
-        error = KernelError(message, span, "every unit of a plane must reach a plane operation")
+        error = self.site(span).fault(message, "every unit of a plane must reach a plane operation")
         where = next(where for where, units in reversed(self._partings.items()) if units[absent.argmax()])
         error.notes.append(("the units part here", where))
         raise error
@@ -116,7 +138,7 @@ class Strand:
         window.memory.data[cells] = data
         self.batch.changes += 1
 
-    def wait(self, until: Callable[[], bool], what: str, span: Span) -> Steps:
+    def wait(self, until: Callable[[], bool], what: str | Callable[[], str], span: Span) -> Steps:
         """Lets the other strands run until this holds. In a deadlock, `what` finishes "These units wait ..."."""
         if not until():
             yield Wait(until, Site(span, self.calls), self.active, what)
@@ -128,13 +150,30 @@ class Strand:
         self, key: Hashable, count: int, unite: Callable[[Array], None], what: str, span: Span, offer: Value = ()
     ) -> Steps:
         """A barrier for `count` units, which `unite` then orders. Gives the `offer` of the lowest one's strand."""
-        meeting: _Meeting = self.batch.state.setdefault(key, _Meeting())
+
+        def finish(units: Array, offers: list[Value]) -> Value:
+            unite(units)
+            return offers[0]
+
+        return self.gather(key, count, finish, what, span, offer)
+
+    def gather(
+        self,
+        key: Hashable,
+        count: int,
+        finish: Callable[[Array, list[Value]], Value],
+        what: str,
+        span: Span,
+        offer: Value = (),
+    ) -> Steps:
+        """Waits for `count` units, and orders nothing. All get what `finish` makes of their strands' offers."""
+        meeting = self.batch.kept(key, _Meeting)
         meeting.units.append(self.active)
         meeting.offers[int(self.active[0])] = offer
         self.batch.changes += 1
         if sum(map(len, meeting.units)) >= count:
-            unite(np.concatenate(meeting.units))
-            meeting.is_over = True
             del self.batch.state[key]
+            offers = [meeting.offers[first] for first in sorted(meeting.offers)]
+            meeting.result, meeting.is_over = finish(np.sort(np.concatenate(meeting.units)), offers), True
         yield from self.wait(lambda: meeting.is_over, what, span)
-        return meeting.offers[min(meeting.offers)]
+        return meeting.result

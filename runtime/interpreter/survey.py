@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from cubec.compiler import typed, types
-from cubec.compiler.errors import Span
+from cubec.compiler.errors import Span, UnsupportedConstructError, blame_caller
 from cubec.runtime.interpreter.primitives import FORMS, name_of
+
+_NO_NATIVE = "with no `arch` it takes the portable branch of a `comptime if` on `TARGET`"
 
 
 @dataclass
@@ -51,8 +53,14 @@ def survey(function: typed.Function, done: dict[typed.Function, Survey]) -> Surv
                 found.shared.add((expression.variable.type, (expression.span,)))
             case typed.AtomicAccess():
                 polls = is_used and expression.operation != "store"
+            case typed.Native() | typed.Address() | typed.Primitive() if name_of(expression) not in FORMS:
+                raise UnsupportedConstructError("the interpreter cannot run native code", expression.span, _NO_NATIVE)
             case typed.Call():
-                inner = survey(expression.function, done)
+                try:
+                    inner = survey(expression.function, done)
+                except UnsupportedConstructError as error:
+                    blame_caller(error, expression.span)
+                    raise
                 polls, found.apart = inner.polls, found.apart or inner.apart
                 found.largest_variable = max(found.largest_variable, inner.largest_variable)
                 found.shared |= {(type_, (*spans, expression.span)) for type_, spans in inner.shared}

@@ -1,0 +1,101 @@
+"""Matrices that are spread over a plane's registers: mma.sync, ldmatrix and stmatrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.runtime.interpreter import places
+from cubec.runtime.interpreter.memory import Window
+from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, require_full_planes, tile_at
+from cubec.runtime.interpreter.places import Place
+from cubec.runtime.interpreter.primitives import constant, primitive, scalar_in
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, dtype_of
+
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def numbers(bits: Array, scalar: types.Scalar) -> Array:
+    """What the tensor cores take the bytes along the last axis for. An f64 holds each product exactly."""
+    bits = np.ascontiguousarray(bits)
+    if scalar is types.F32:
+        bits = bits.view(np.uint32) & _TF32_BITS
+    return bits.view(dtype_of(scalar)).astype(np.float64)
+
+
+def added(sums: Array, products: Array) -> Array:
+    """Integers wrap. Floats are rounded once, where the hardware cuts off each term."""
+    total = sums + products
+    return np.asarray((total.astype(np.int64) if sums.dtype.kind == "i" else total).astype(sums.dtype))
+
+
+def rows_of_a(words: Array, scalar: types.Scalar) -> Array:
+    """From (word, unit) to (plane, row, k)."""
+    # The axes are: half of k, half of the rows, plane, g, t.
+    return numbers(words.reshape(2, 2, -1, 8, 4).transpose(2, 1, 3, 0, 4).reshape(-1, 16, 8), scalar)
+
+
+def as_sums(products: Array) -> Array:
+    """From (plane, row, column) to (sum, unit)."""
+    # The axes are: plane, half of the rows, g, eight columns, t, column of the pair.
+    planes, _, columns = products.shape
+    return products.reshape(planes, 2, 8, columns // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(columns // 2, -1)
+
+
+@primitive("mma_sync", whole_planes=True)
+def _mma_sync(strand: Strand, call: typed.Primitive, sums: Place, a: Array, b: Array) -> None:
+    require_full_planes(strand, call)
+    scalar = scalar_in(call, "T")
+    columns = numbers(strand.of_active(b).reshape(2, -1, 8, 4).transpose(1, 2, 0, 3).reshape(-1, 8, 8), scalar)
+    products = as_sums(rows_of_a(strand.of_active(a), scalar) @ columns.swapaxes(1, 2))
+    before = strand.of_active(places.read(strand, sums, call.span))
+    places.write(strand, sums, strand.from_active(added(before, products)), call.span)
+
+
+def _words_of_rows(strand: Strand, call: typed.Primitive, place: Place, row: Array) -> tuple[Window, Array, Array]:
+    """The cells of the rows that the units give, as (plane, matrix, row, byte), and the unit that moves each word."""
+    require_full_planes(strand, call)
+    tile, count = tile_at(strand, place, call.span), constant(call, "COUNT")
+    addresses = tile.starts + strand.of_active(row).astype(np.int64) * tile.window.memory.data.itemsize
+    is_unused = strand.of_active(strand.lanes) >= 8 * count
+    strand.require(
+        is_unused | tile.is_aligned(addresses, PIECE),
+        call.span,
+        lambda at: f"gives a misaligned row, at {tile.describe(addresses[at])}",
+        "a row of a matrix starts at a multiple of 16 bytes",
+    )
+    strand.require(
+        is_unused | ((tile.starts <= addresses) & (addresses + PIECE <= tile.ends)),
+        call.span,
+        lambda at: f"gives a row past its tile's end, at {tile.describe(addresses[at])}",
+    )
+    cells = tile.cells(strand.of_active(strand.slots)[~is_unused], addresses[~is_unused])
+    units = np.repeat(strand.active.reshape(-1, 1, PLANE), count, 1).reshape(-1)
+    if constant(call, "transposed"):
+        units = _transposed(np.repeat(units, 2))
+    # A cell that is wider than what a unit moves goes by the first of its units.
+    return tile.window, cells, units[:: max(len(units) // len(cells), 1)]
+
+
+def _transposed(halves: Array) -> Array:
+    return halves.reshape(-1, 8, 8).swapaxes(1, 2).reshape(-1)
+
+
+def _turned(call: typed.Primitive, data: Array) -> Array:
+    return _transposed(data.view(np.uint16)) if constant(call, "transposed") else data
+
+
+@primitive("load_matrices", whole_planes=True)
+def _load_matrices(strand: Strand, call: typed.Primitive, words: Place, tile: Place, row: Array) -> None:
+    window, cells, units = _words_of_rows(strand, call, tile, row)
+    count, found = constant(call, "COUNT"), _turned(call, strand.load(window, cells, units, call.span))
+    by_unit = found.view(np.uint32).reshape(-1, count, PLANE).swapaxes(0, 1).reshape(count, -1)
+    places.write(strand, words, strand.from_active(by_unit), call.span)
+
+
+@primitive("store_matrices", whole_planes=True)
+def _store_matrices(strand: Strand, call: typed.Primitive, tile: Place, row: Array, words: Array) -> None:
+    window, cells, units = _words_of_rows(strand, call, tile, row)
+    data = strand.of_active(words).reshape(len(words), -1, PLANE).swapaxes(0, 1).flatten()
+    strand.store(window, cells, _turned(call, data).view(window.memory.data.dtype), units, call.span)

@@ -1,0 +1,69 @@
+"""Groups of four planes: how they make a call together, and how they hand registers over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cubec.compiler import typed
+from cubec.runtime.interpreter.batch import Steps
+from cubec.runtime.interpreter.ordering import Clock
+from cubec.runtime.interpreter.primitives import constant, primitive
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, Value
+
+GROUP = 128
+_PROCESSOR_REGISTERS = 1 << 16
+_MOST_REGISTERS = 256
+
+
+@dataclass(eq=False)
+class Group:
+    # Of its wgmma calls.
+    agent: int
+    # The agent's progress at the end of each batch, and how many of the batches are known to be done.
+    batches: list[Clock] = field(default_factory=list)
+    done: int = 0
+    fences: int = 0
+
+
+def _number(strand: Strand) -> tuple[int, int]:
+    return int(strand.slots[0]), int(strand.batch.unit_of[strand.units[0]]) // GROUP
+
+
+def group_of(strand: Strand) -> Group:
+    key = "group", *_number(strand)
+    return strand.batch.kept(key, lambda: Group(strand.order.agent(key, "a wgmma")))
+
+
+def together(
+    strand: Strand, call: typed.Primitive, finish: Callable[[Array, list[Value]], Value], offer: Value = ()
+) -> Steps:
+    """Waits for the group's other planes to come to the same call, which orders no memory. See `Strand.gather`."""
+    key, what = (strand.site(call.span), *_number(strand)), f"at `{call.name}` for the rest of a group of four planes"
+    return strand.gather(key, GROUP, finish, what, call.span, offer)
+
+
+@primitive("release_registers", "claim_registers", apart=True, whole_planes=True)
+def _hand_over(strand: Strand, call: typed.Primitive) -> Steps:
+    grid, site, count = strand.batch.grid, strand.site(call.span), constant(call, "count")
+    if not grid.kernel.resident:
+        raise site.fault(
+            f"`{call.name}` needs `resident` in the kernel's `#[launch]`", "it fixes each unit's registers"
+        )
+    (slot, number), groups = _number(strand), -(-grid.cube_size // GROUP)
+    at_first = min(_PROCESSOR_REGISTERS // (groups * GROUP * grid.kernel.resident) // 8 * 8, _MOST_REGISTERS)
+    held = strand.batch.kept(("registers", slot), lambda: [at_first] * groups)
+    before = yield from together(strand, call, lambda *_: held[number])
+    if count != before and (count > before) != (call.name == "claim_registers"):
+        raise site.fault(f"`{call.name}` cannot take a unit from {before} registers to {count}")
+
+    def within_reach() -> int:
+        return held[number] + at_first * groups - sum(held)
+
+    def what() -> str:
+        return f"for {count} registers each, and can have {within_reach()}, from {at_first} at the start"
+
+    yield from strand.wait(lambda: count <= within_reach(), what, call.span)
+    held[number] = count
+    strand.batch.changes += 1
