@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from cubec.compiler import limits, typed, types
@@ -101,6 +102,9 @@ def infer_arguments(
         impls.check_bounds(body.checker, definition, bindings, span)
         bindings.update({name: settled(value) for name, value in hinted.items() if name not in bindings})
         impls.check_bounds(body.checker, definition, bindings, span)
+    for generic in definition.item.generics:
+        if generic.default and generic.name not in bindings:
+            bindings[generic.name] = declared.default_argument(body.checker, definition, generic, bindings)
     for name in names:
         if name not in bindings:
             advice = f"write `{definition.name}::<...>`, or give the variable a type"
@@ -127,8 +131,13 @@ def call_function(
         is_method = bool(arguments) and isinstance(arguments[0], typed.Expression) and item.has_receiver
         require_count(item.name, arguments[is_method:], len(item.parameters) - is_method, span)
 
+    made: list[tuple[list[Type | Known], Scope]] = []
+
     def scope() -> Scope:
-        return declared.item_scope(checker, definition, bindings)
+        values = list(bindings.values())
+        if not (made and len(values) == len(made[-1][0]) and all(map(operator.is_, values, made[-1][0]))):
+            made.append((values, declared.item_scope(checker, definition, bindings)))
+        return made[-1][1]
 
     def learn(position: int, value: typed.Expression) -> None:
         if item.parameters[position].comptime:

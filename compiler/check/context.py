@@ -76,9 +76,11 @@ class Scope:
     names: dict[str, Meaning] = field(default_factory=dict)
     parent: Scope | None = None
     promises: tuple[Promise, ...] = ()
+    # The item that it is inside.
+    item: Definition | None = None
 
     def child(self) -> Scope:
-        return Scope(self.module, {}, self, self.promises)
+        return Scope(self.module, {}, self, self.promises, self.item)
 
     def find(self, name: str, skip_variables: bool = False) -> Meaning | None:
         scope: Scope | None = self
@@ -113,7 +115,8 @@ class Exit:
 class LoopExits:
     name: str | None
     end: Exit
-    next: Exit
+    # None for a labelled block.
+    next: Exit | None
     takes_value: bool
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cubec.compiler import typed, types
+from cubec.compiler import ops, typed, types
 from cubec.compiler.check import calls, comptime, expressions, iteration, matching, operators, places, statements
 from cubec.compiler.check.context import Body, Exit, LoopExits
 from cubec.compiler.check.inference import Pending, current
@@ -73,7 +73,7 @@ def jump(body: Body, written: tree.Jump, hint: Type | None) -> typed.Expression:
             raise CompileError("`return` is outside a function", span)
         destination = body.returns
     else:
-        loops = [each for each in body.loops if written.label in (None, each.name)]
+        loops = [each for each in body.loops if (each.name == written.label if written.label else each.next)]
         if not loops and written.label:
             advice = did_you_mean(written.label, [each.name for each in body.loops if each.name])
             raise CompileError(f"no enclosing loop is labelled `{written.label}`", span, advice)
@@ -81,7 +81,9 @@ def jump(body: Body, written: tree.Jump, hint: Type | None) -> typed.Expression:
             raise CompileError(f"`{keyword}` is outside a loop", span)
         if written.value and not loops[-1].takes_value:
             raise CompileError("only `loop` can break with a value", written.value.span)
-        destination = loops[-1].end if keyword == "break" else loops[-1].next
+        if not (found := loops[-1].end if keyword == "break" else loops[-1].next):
+            raise CompileError(f"`{written.label}` labels a block, which cannot be continued", span)
+        destination = found
     value: typed.Expression = typed.Block(UNIT, span, ())
     if written.value:
         value = expressions.value(body, written.value, destination.type or destination.expected)
@@ -91,6 +93,30 @@ def jump(body: Body, written: tree.Jump, hint: Type | None) -> typed.Expression:
         chosen_type(value.type, span)
     destination.type = statements.agreed(destination.type, value)
     return typed.Leave(NEVER, span, destination.label, value if written.value else None)
+
+
+def question(body: Body, written: tree.Try, hint: Type | None) -> typed.Expression:
+    option, span = expressions.operand(body, written.operand), written.span
+    if not (isinstance(option.type, types.Enum) and option.type.is_option):
+        raise CompileError(f"`?` takes an `Option`, not `{option.type}`", span)
+    result = body.returns and body.returns.expected
+    if not (body.returns and isinstance(result, types.Enum) and result.is_option):
+        raise CompileError("`?` needs a function whose result is an `Option`", span, "use `let ... else` or `match`")
+    let, held = places.hold(option, "option")
+    none = typed.MakeVariant(chosen_type(result, span), span, 0, ())
+    body.returns.type = statements.agreed(body.returns.type, none)
+    leave = typed.If(
+        UNIT, span, typed.IsVariant(BOOL, span, held, 0), typed.Leave(NEVER, span, body.returns.label, none)
+    )
+    value = typed.Payload(option.type.parts[0], span, held, 1, 0)
+    return typed.Block(value.type, span, (let, leave), value)
+
+
+def labelled_block(body: Body, written: tree.LabelledBlock, hint: Type | None) -> typed.Expression:
+    end = _new_exit(body, "break", hint)
+    with _inside_loop(body, LoopExits(written.label, end, None, True), branches=False):
+        value = expressions.value(body, written.block, hint)
+    return typed.Block(statements.agreed(end.type, value), written.span, (), value, end.label)
 
 
 @contextmanager
@@ -111,6 +137,7 @@ def _round(body: Body, written: tree.Block, before: list[typed.Expression]) -> t
     """One round of the innermost loop, which `continue` leaves."""
     block = statements.fitted(expressions.value(body, written, UNIT), UNIT)
     following = body.loops[-1].next
+    assert following
     return typed.Block(UNIT, written.span, (*before, block), None, following.label if following.type else None)
 
 
@@ -147,6 +174,24 @@ def for_loop(body: Body, written: tree.For, hint: Type | None) -> typed.Expressi
             before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
             rounds.append(typed.For(UNIT, span, counter, *counting[:4], _round(body, written.body, before)))
     return typed.Block(UNIT, span, tuple(rounds), None, end.label if end.type else None)
+
+
+def reduction(body: Body, written: tree.Expression, name: str, span: Span) -> typed.Expression:
+    """`.sum()`, `.product()` or `.count()` of what `for` can visit, taken in order."""
+    lets, counting, item = _prepared(body, written, _counting(body, written))
+    counter = typed.Variable("round", current(counting.start.type), False, span)
+    term: typed.Expression = typed.Constant(body.usize, span, 1)
+    if name != "count":
+        term = expressions.as_value(places.dereferenced(item(places.local(counter))))
+    row = ops.OPERATORS["mul" if name == "product" else "add"]
+    total = typed.Variable(name, operators.apply(row, [term, term], name, span).type, True, span)
+    scalar = types.scalar_of(total.type)
+    start = typed.Constant(scalar, span, (float if scalar.is_float else int)(name == "product"))
+    lets.append(typed.Let(UNIT, span, total, operators.splat(start, total.type)))
+    lets.append(
+        typed.For(UNIT, span, counter, *counting[:4], typed.Assign(UNIT, span, places.local(total), term, row.name))
+    )
+    return typed.Block(total.type, span, tuple(lets), places.local(total))
 
 
 def _counter_name(pattern: tree.Pattern) -> str:

@@ -41,6 +41,8 @@ def _resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
             return Hole() if written.name == "_" else paths.resolve_type(checker, scope, written)
         case tree.ReferenceType():
             target = resolve(checker, scope, written.target)
+            if target is types.TEXT:
+                return target
             return types.Reference(target.target if isinstance(target, types.Reference) else target, written.mutable)
         case tree.TupleType():
             return types.Tuple(tuple([resolve(checker, scope, item) for item in written.items]))
@@ -117,21 +119,48 @@ def line_of(element: Type, lanes: int, span: Span) -> types.Line:
 
 
 def explicit_arguments(
-    checker: Checker, scope: Scope, definition: Definition, written: Sequence[tree.Node], outer: Bindings, span: Span
+    checker: Checker,
+    scope: Scope,
+    definition: Definition,
+    written: Sequence[tree.Node],
+    outer: Bindings,
+    span: Span,
+    defaults: bool = False,
 ) -> Bindings:
-    """Binds an item's generics to the arguments that were written, leaving out each `_`."""
+    """Binds an item's generics to the arguments that were written, leaving out each `_`.
+
+    Defaults complete a list that was begun. With `defaults` they also stand for a list that was not.
+    """
     generics = definition.item.generics
-    if written and len(written) != len(generics):
+    omitted = [generic for generic in generics[len(written) :] if generic.default]
+    is_complete = len(written) + len(omitted) == len(generics)
+    if not (written or (generics and defaults and is_complete)):
+        return dict(outer)
+    if not is_complete:
         wanted = counted(len(generics), "generic argument")
         raise CompileError(f"`{definition.name}` takes {wanted}, not {len(written)}", span)
     bindings = dict(outer)
     for generic, argument in zip(generics, written, strict=False):
-        if generic.const_type is None:
-            bindings[generic.name] = settled(resolve(checker, scope, argument))
-        else:
-            wanted_type = resolve(checker, item_scope(checker, definition, bindings), generic.const_type)
-            bindings[generic.name] = const_argument(checker, scope, argument, wanted_type)
+        bindings[generic.name] = _argument(checker, scope, argument, definition, generic, bindings)
+    for generic in omitted:
+        bindings[generic.name] = default_argument(checker, definition, generic, bindings)
     return {name: value for name, value in bindings.items() if value != Hole()}
+
+
+def default_argument(
+    checker: Checker, definition: Definition, generic: tree.Generic, bindings: Bindings
+) -> Type | Known:
+    assert generic.default
+    return _argument(checker, item_scope(checker, definition, bindings), generic.default, definition, generic, bindings)
+
+
+def _argument(
+    checker: Checker, scope: Scope, written: tree.Node, owner: Definition, generic: tree.Generic, bindings: Bindings
+) -> Type | Known:
+    if generic.const_type is None:
+        return settled(resolve(checker, scope, written))
+    wanted = resolve(checker, item_scope(checker, owner, bindings), generic.const_type)
+    return const_argument(checker, scope, written, wanted)
 
 
 def generic_names(definition: Definition) -> list[str]:
@@ -144,7 +173,7 @@ def generic_names(definition: Definition) -> list[str]:
 
 def item_scope(checker: Checker, definition: Definition, bindings: Bindings) -> Scope:
     """The scope inside an item. A generic that `bindings` lacks is a hole of that name."""
-    scope = Scope(definition.module, {name: Hole(name) for name in generic_names(definition)})
+    scope = Scope(definition.module, {name: Hole(name) for name in generic_names(definition)}, item=definition)
     for name, value in bindings.items():
         # Inferring a size from a type does not know the width of `usize`.
         is_size = isinstance(value, Known) and value.type is types.USIZE[32]

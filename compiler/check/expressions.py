@@ -61,6 +61,8 @@ def _rules() -> dict[type, _Rule]:
         tree.Repeat: aggregates.repeat,
         tree.StructLiteral: aggregates.struct_literal,
         tree.Block: statements.block,
+        tree.LabelledBlock: control.labelled_block,
+        tree.Try: control.question,
         tree.If: control.conditional,
         tree.Loop: control.loop,
         tree.For: control.for_loop,
@@ -164,7 +166,7 @@ def _literal(body: Body, written: tree.Literal, hint: Type | None) -> typed.Expr
 
 
 def _range(body: Body, written: tree.Range, hint: Type | None) -> typed.Expression:
-    raise CompileError("a range can only stand in `for` or in a slice", written.span)
+    raise CompileError("a range is not a value: it stands in `for`, in a slice or before `.contains`", written.span)
 
 
 def _path(body: Body, written: tree.Path, hint: Type | None) -> typed.Expression:

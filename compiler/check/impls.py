@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from cubec.compiler import ops, types
 from cubec.compiler.check import declared, paths
 from cubec.compiler.check.context import Checker, Meaning, Promise, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
-from cubec.compiler.check.modules import Definition, is_abstract
+from cubec.compiler.check.modules import Definition, ImplIndex, is_abstract
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
@@ -38,7 +39,20 @@ class Bound(NamedTuple):
     bindings: Bindings
 
 
+def _index(checker: Checker) -> ImplIndex:
+    program, index = checker.program, checker.program.index
+    while len(index.traits) < len(program.impls):
+        impl = program.impls[len(index.traits)]
+        index.traits[impl] = trait = _trait_of(checker, impl)
+        index.by_trait.setdefault(trait, []).append(impl)
+        for name in (trait.members if trait else {}) | impl.members:
+            index.by_member.setdefault(name, []).append(impl)
+    return index
+
+
 def _trait_of(checker: Checker, impl: Definition) -> Definition | None:
+    if impl in checker.program.index.traits:
+        return checker.program.index.traits[impl]
     assert isinstance(impl.item, tree.Impl)
     if impl.item.trait is None:
         return None
@@ -68,14 +82,30 @@ def _applied(checker: Checker, impl: Definition, subject: Type, span: Span) -> B
 def _trait_bindings(checker: Checker, impl: Definition, found: Bindings, trait: Definition) -> Bindings:
     assert isinstance(impl.item, tree.Impl) and impl.item.trait
     last = impl.item.trait.segments[-1]
+    if not (last.arguments or trait.item.generics):
+        return {}
     scope = declared.item_scope(checker, impl, found)
-    return declared.explicit_arguments(checker, scope, trait, last.arguments, {}, last.span)
+    scope.names["Self"] = subject = declared.resolve(checker, scope, impl.item.subject)
+    return _with_defaults(checker, scope, trait, last.arguments, subject, last.span)
+
+
+def _with_defaults(
+    checker: Checker, scope: Scope, trait: Definition, written: Sequence[tree.Node], subject: Type, span: Span
+) -> Bindings:
+    bindings = declared.explicit_arguments(checker, scope, trait, written, {"Self": subject}, span, defaults=True)
+    return {name: value for name, value in bindings.items() if name != "Self"}
 
 
 def _implementations(checker: Checker, subject: Type, trait: Definition, span: Span) -> Iterator[Bound]:
-    for impl in list(checker.program.impls):
-        if _trait_of(checker, impl) is trait and (found := _applied(checker, impl, subject, span)) is not None:
+    for impl in _index(checker).by_trait.get(trait, [])[:]:
+        if (found := _applied(checker, impl, subject, span)) is not None:
             yield Bound(impl, found)
+
+
+def is_overloaded(checker: Checker, subject: Type, trait: Definition, span: Span) -> bool:
+    """Whether it has an impl besides those that the trait's own module gives to plain numbers."""
+    found = _implementations(checker, subject, trait, span)
+    return any(impl.module is not trait.module for impl, _ in found)
 
 
 def trait_arguments(checker: Checker, subject: Type, trait: Definition, span: Span) -> Bindings | None:
@@ -84,9 +114,11 @@ def trait_arguments(checker: Checker, subject: Type, trait: Definition, span: Sp
     return found and _trait_bindings(checker, *found, trait)
 
 
-def _bound_arguments(checker: Checker, scope: Scope, trait: Definition, bound: tree.Path) -> Bindings:
+def _bound_arguments(checker: Checker, scope: Scope, subject: Type, trait: Definition, bound: tree.Path) -> Bindings:
     positional = [each for each in bound.segments[-1].arguments if not isinstance(each, tree.AssociatedBinding)]
-    return declared.explicit_arguments(checker, scope, trait, positional, {}, bound.span)
+    if not (positional or trait.item.generics):
+        return {}
+    return _with_defaults(checker, scope, trait, positional, subject, bound.span)
 
 
 def satisfies(checker: Checker, scope: Scope, subject: Type, bound: tree.Path, found: Bindings) -> bool:
@@ -95,13 +127,14 @@ def satisfies(checker: Checker, scope: Scope, subject: Type, bound: tree.Path, f
     if isinstance(trait, str):
         return BUILTIN_TRAITS[trait](subject)
     written = bound.segments[-1].arguments
-    wanted = _bound_arguments(checker, scope, trait, bound)
+    wanted = _bound_arguments(checker, scope, subject, trait, bound)
     for impl, bindings in _implementations(checker, subject, trait, bound.span):
         given, trial = _trait_bindings(checker, impl, bindings, trait), dict(found)
         pairs = [(wanted[name], given[name]) for name in wanted if name in given]
         for argument in written:
             if isinstance(argument, tree.AssociatedBinding):
-                actual = paths.associated_type(checker, subject, tree.Segment(argument.name, argument.span))
+                name, within = tree.Segment(argument.name, argument.span), Scope(impl.module, item=impl)
+                actual = paths.associated_type(checker, subject, name, within)
                 pairs.append((declared.resolve(checker, scope, argument.type), actual))
         if all(unify(pattern, actual, trial) for pattern, actual in pairs):
             found |= trial
@@ -109,7 +142,13 @@ def satisfies(checker: Checker, scope: Scope, subject: Type, bound: tree.Path, f
     return False
 
 
-def unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) -> tuple[tree.Generic, tree.Path] | None:
+class Unmet(NamedTuple):
+    name: str
+    subject: Type | Known
+    bound: tree.Path
+
+
+def unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) -> Unmet | None:
     """Also infers the generics that appear only in bounds, adding them to `bindings`."""
     waiting = [generic for generic in definition.item.generics if generic.bounds]
     while ready := [each for each in waiting if each.name in bindings and not is_unbound(bindings[each.name])]:
@@ -119,24 +158,30 @@ def unmet_bound(checker: Checker, definition: Definition, bindings: Bindings) ->
             scope = declared.item_scope(checker, definition, bindings)
             for bound in generic.bounds:
                 if isinstance(subject, Known) or not satisfies(checker, scope, subject, bound, bindings):
-                    return generic, bound
+                    return Unmet(generic.name, subject, bound)
+    for written, bounds in definition.item.predicates:
+        scope = declared.item_scope(checker, definition, bindings)
+        subject = declared.resolve(checker, scope, written)
+        for bound in bounds:
+            if not is_unbound(subject) and not satisfies(checker, scope, subject, bound, bindings):
+                return Unmet(written.span.text, subject, bound)
     return None
 
 
 def check_bounds(checker: Checker, definition: Definition, bindings: Bindings, span: Span) -> None:
     for each in filter(None, (definition.owner, definition)):
         if unmet := unmet_bound(checker, each, bindings):
-            generic, bound = unmet
-            message = f"`{generic.name}` of `{definition.name}` must be `{bound.span.text}`"
-            raise CompileError(f"{message}, and `{bindings[generic.name]}` is not", span)
+            message = f"`{unmet.name}` of `{definition.name}` must be `{unmet.bound.span.text}`"
+            raise CompileError(f"{message}, and `{unmet.subject}` is not", span)
 
 
 def _candidates(checker: Checker, subject: Type, name: str | None, span: Span) -> Iterator[tuple[Definition, Bound]]:
     """Each member, with the impl that brings it. Without a name, all of them."""
-    for impl in list(checker.program.impls):
-        trait = _trait_of(checker, impl)
-        members = (trait.members if trait else {}) | impl.members
-        if (name is None or name in members) and (found := _applied(checker, impl, subject, span)) is not None:
+    index = _index(checker)
+    for impl in list(index.traits if name is None else index.by_member.get(name, ())):
+        if (found := _applied(checker, impl, subject, span)) is not None:
+            trait = index.traits[impl]
+            members = (trait.members if trait else {}) | impl.members
             for member in members.values() if name is None else [members[name]]:
                 if trait and member.owner is trait:
                     yield impl, Bound(member, {"Self": subject} | _trait_bindings(checker, impl, found, trait))
@@ -144,13 +189,12 @@ def _candidates(checker: Checker, subject: Type, name: str | None, span: Span) -
                     yield impl, Bound(member, found)
 
 
-def promises(checker: Checker, scope: Scope, function: Definition, given: Sequence[Type]) -> tuple[Promise, ...]:
-    """What a function's bounds, its `impl Trait` parameters and its own trait say, supertraits included."""
-    item, owner = function.item, function.owner
-    assert isinstance(item, tree.Function)
+def promises(checker: Checker, scope: Scope, definition: Definition, given: Sequence[Type]) -> tuple[Promise, ...]:
+    """What an item's bounds, its `impl Trait` parameters and its own trait say, supertraits included."""
+    item, owner = definition.item, definition.owner
     found: list[Promise] = []
 
-    def add(subject: Meaning, trait: Definition, arguments: Bindings) -> None:
+    def add(subject: Meaning | None, trait: Definition, arguments: Bindings) -> None:
         assert isinstance(trait.item, tree.Trait)
         if isinstance(subject, Type) and (promise := Promise(subject, trait, arguments)) not in found:
             checker.count(1 + len(found), item.span)
@@ -158,17 +202,18 @@ def promises(checker: Checker, scope: Scope, function: Definition, given: Sequen
             for supertrait in trait.item.supertraits:
                 add_bound(declared.item_scope(checker, trait, {"Self": subject} | arguments), subject, supertrait)
 
-    def add_bound(within: Scope, subject: Meaning, bound: tree.Path) -> None:
-        if isinstance(trait := paths.resolve_trait(checker, within, bound), Definition):
-            add(subject, trait, _bound_arguments(checker, within, trait, bound))
+    def add_bound(within: Scope, subject: Meaning | None, bound: tree.Path) -> None:
+        if isinstance(trait := paths.resolve_trait(checker, within, bound), Definition) and isinstance(subject, Type):
+            add(subject, trait, _bound_arguments(checker, within, subject, trait, bound))
 
     for generic in (*(owner.item.generics if owner else ()), *item.generics):
         for bound in generic.bounds:
-            add_bound(scope, scope.names[generic.name], bound)
+            add_bound(scope, scope.find(generic.name, skip_variables=True), bound)
     if owner and isinstance(owner.item, tree.Trait):
-        own = {generic.name: scope.names[generic.name] for generic in owner.item.generics}
-        add(scope.names["Self"], owner, {name: each for name, each in own.items() if isinstance(each, Type | Known)})
-    for parameter, type_ in zip([each for each in item.parameters if not each.comptime], given, strict=True):
+        own = {generic.name: scope.find(generic.name, skip_variables=True) for generic in owner.item.generics}
+        add(scope.find("Self"), owner, {name: each for name, each in own.items() if isinstance(each, Type | Known)})
+    parameters = [each for each in item.parameters if not each.comptime] if isinstance(item, tree.Function) else []
+    for parameter, type_ in zip(parameters, given, strict=False):
         written = parameter.type.target if isinstance(parameter.type, tree.ReferenceType) else parameter.type
         if isinstance(written, tree.OpaqueType):
             add_bound(scope, type_.target if isinstance(type_, types.Reference) else type_, written.bound)
@@ -187,17 +232,28 @@ def promised(scope: Scope, subject: Type, name: str) -> list[Promise]:
 
 
 def find_member(
-    checker: Checker, scope: Scope, subject: Type, name: tree.Segment, trait: Definition | None = None
+    checker: Checker,
+    scope: Scope,
+    subject: Type,
+    name: tree.Segment,
+    trait: Definition | None = None,
+    fit: Callable[[Bound], int] | None = None,
 ) -> Bound | None:
-    """As in Rust, a bound's trait comes first, then the type's own members, then any other trait's."""
+    """As in Rust, a bound's trait comes first, then the type's own members, then any other trait's.
+
+    `fit` rates a method against a call's arguments, to tell apart impls such as `Mul<f32>` and `Mul<Complex>`.
+    """
     everything = list(_candidates(checker, subject, name.name, name.span))
     own = [each for each in everything if _trait_of(checker, each[0]) is None]
-    others = [each for each in everything if each not in own]
+    others = [each for each in everything if _trait_of(checker, each[0])]
     if trait:
         own, others = [], [each for each in others if _trait_of(checker, each[0]) is trait]
+    if trait and fit and len(others) > 1:
+        others = [each for each in others if fit(each[1])] or others[:1]
     bounds = promised(scope, subject, name.name)
     candidates = (
-        [each for each in others if any(_keeps(checker, each[0], bound, name.span) for bound in bounds)]
+        _nearest(checker, scope, subject, name, others)
+        or [each for each in others if any(_keeps(checker, each[0], bound, name.span) for bound in bounds)]
         or [each for each in own if each[1].definition.item.public or each[0].module.source is scope.module.source]
         # The library's traits and a user's may use one name for different things.
         or [each for each in others if each[0].module.is_library == scope.module.is_library]
@@ -205,11 +261,15 @@ def find_member(
     )
     if own and not candidates:
         raise CompileError(f"`{name.name}` is private to {own[0][0].module.source.name}", name.span, "declare it `pub`")
+    traits = [_trait_of(checker, impl) for impl, _ in candidates]
+    if fit and len(candidates) > 1 and traits[0] and len(set(traits)) == 1:
+        best = max(fit(member) for _, member in candidates)
+        # If none fits, the call of the first says why.
+        candidates = [each for each in candidates if fit(each[1]) == best] if best else candidates[:1]
     if len(candidates) > 1:
-        traits = [_trait_of(checker, impl) for impl, _ in candidates]
         hint = (
             f"name the trait, as in `{traits[0].name}::{name.name}(...)`"
-            if traits[0] and len(set(traits)) > 1
+            if traits[0] and len(set(traits)) > 1 and getattr(candidates[0][1].definition.item, "has_receiver", False)
             else None
         )
         error = CompileError(f"more than one impl gives `{subject}` a `{name.name}`", name.span, hint)
@@ -220,6 +280,20 @@ def find_member(
     return candidates[0][1] if candidates else None
 
 
+def _nearest(
+    checker: Checker, scope: Scope, subject: Type, name: tree.Segment, candidates: list[tuple[Definition, Bound]]
+) -> list[tuple[Definition, Bound]]:
+    """What `Self::Output` or `T::Output` means where several traits have one: the enclosing impl's, or the bound's."""
+    item = scope.item
+    if item is None or len(candidates) < 2 or not isinstance(candidates[0][1].definition.item, tree.TypeAlias):
+        return []
+    if enclosing := [each for each in candidates if each[0] in (item, item.owner)]:
+        return enclosing
+    # Without an item, so that a bound which is itself ambiguous does not come back here.
+    bounds = [each for each in promises(checker, replace(scope, item=None), item, ()) if each.subject == subject]
+    return [each for each in candidates if any(_keeps(checker, each[0], bound, name.span) for bound in bounds)]
+
+
 def member_names(checker: Checker, subject: Type, span: Span) -> list[str]:
     return [member.definition.name for _, member in _candidates(checker, subject, None, span)]
 
@@ -228,8 +302,8 @@ def implementors(checker: Checker, trait: Definition) -> list[Type]:
     """The types that have an impl of their own for the trait."""
     subjects = [
         declared.resolve(checker, declared.item_scope(checker, impl, {}), impl.item.subject)
-        for impl in list(checker.program.impls)
-        if isinstance(impl.item, tree.Impl) and _trait_of(checker, impl) is trait
+        for impl in _index(checker).by_trait.get(trait, [])[:]
+        if isinstance(impl.item, tree.Impl)
     ]
     return [subject for subject in subjects if not is_unbound(subject)]
 

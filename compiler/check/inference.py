@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cubec.compiler import types
 from cubec.compiler.types import Hole, Known, OpenSize, Scalar, Type
@@ -43,14 +43,15 @@ def current(type_: Type, settle: bool = False) -> Type:
 
 def _has_pending(type_: Type) -> bool:
     # Generic arguments are settled when they are bound, so a struct or an enum has none.
-    if isinstance(type_, types.Struct | types.Enum):
-        return False
-    return isinstance(type_, Pending) or any([_has_pending(part) for part in type_.parts])
+    if isinstance(type_, Scalar):
+        return isinstance(type_, Pending)
+    return not isinstance(type_, (types.Struct, types.Enum)) and any([_has_pending(part) for part in type_.parts])
 
 
 def settled(argument: Type | Known) -> Type | Known:
     if isinstance(argument, Known):
-        return Known(current(argument.type, settle=True), argument.value)
+        type_ = current(argument.type, settle=True)
+        return argument if type_ is argument.type else Known(type_, argument.value)
     return current(argument, settle=True)
 
 
@@ -76,7 +77,7 @@ def needs_value(type_: Type) -> bool:
 
 def unify(pattern: Type | Known, actual: Type | Known, found: Bindings | None = None) -> bool:
     """Whether the two can be one type. Named holes in `pattern` are recorded in `found`."""
-    if pattern is actual and isinstance(pattern, Scalar):
+    if pattern is actual:
         return True
     if isinstance(pattern, Hole):
         return _bind(pattern.name, actual, found)
@@ -106,6 +107,17 @@ def unify(pattern: Type | Known, actual: Type | Known, found: Bindings | None = 
         case _:
             agree = type(pattern) is type(actual) and len(pattern.parts) == len(actual.parts)
     return agree and all([unify(a, b, found) for a, b in zip(pattern.parts, actual.parts, strict=True)])
+
+
+def closeness(wanted: Type, given: Type) -> int:
+    """0 if a value cannot be passed, 1 if it can, 2 if it can with literals at their defaults. It pins nothing."""
+    if isinstance(wanted, types.Reference) and isinstance(given, types.Reference):
+        wanted, given = wanted.target, given.target
+    usual = types.rebuild(current(given), lambda part: types.SCALARS[part.name] if isinstance(part, Pending) else part)
+    if unify(wanted, usual):
+        return 2
+    fresh = types.rebuild(current(given), lambda part: replace(part, link=[]) if isinstance(part, Pending) else part)
+    return int(unify(wanted, fresh))
 
 
 def _bind(name: str, actual: Type | Known, found: Bindings | None) -> bool:

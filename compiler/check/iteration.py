@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cubec.compiler import limits, typed, types
-from cubec.compiler.check import calls, comptime, declared, expressions, operators, places
+from cubec.compiler import limits, ops, typed, types
+from cubec.compiler.check import calls, comptime, control, declared, expressions, operators, places
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, Span, did_you_mean
@@ -22,6 +22,45 @@ class Items(NamedTuple):
     lets: list[typed.Expression]
     length: typed.Expression
     at: Callable[[typed.Expression], typed.Expression]
+
+
+def is_iterator(written: tree.Expression) -> bool:
+    """Whether it is a range or an `.iter()`, with any adapters. A user's methods may have the adapters' names."""
+    while isinstance(written, tree.Call) and isinstance(written.callee, tree.Member):
+        name = written.callee.segment.name
+        if name not in ADAPTERS or name in ("iter", "iter_mut", "into_iter"):
+            return name in ADAPTERS
+        written = written.callee.base
+    return isinstance(written, tree.Range)
+
+
+def method(body: Body, callee: tree.Member, arguments: Sequence[tree.Expression], span: Span) -> typed.Expression:
+    """A call on an iterator, outside the head of a `for`."""
+    name, _, generics = callee.segment
+    if name == "contains" and isinstance(callee.base, tree.Range):
+        calls.require_count(name, arguments, 1, span)
+        return _contains(body, callee.base, arguments[0], span)
+    if name not in ("sum", "product", "count"):
+        hint = "an iterator stands in the head of a `for`, or before `.sum()`, `.product()` or `.count()`"
+        raise CompileError(f"`.{name}()` of an iterator cannot be used here", callee.segment.span, hint)
+    calls.require_count(name, arguments, 0, span)
+    result = control.reduction(body, callee.base, name, span)
+    for generic in generics:
+        expressions.coerce(result, declared.resolve(body.checker, body.scope, generic))
+    return result
+
+
+def _contains(body: Body, bounds: tree.Range, written: tree.Expression, span: Span) -> typed.Expression:
+    ends = {test: end for test, end in (("ge", bounds.start), ("le" if bounds.inclusive else "lt", bounds.end)) if end}
+    if isinstance(written, tree.Unary) and written.operator == "&":
+        written = written.operand
+    values = operators.broadcast(operators.operands(body, [*ends.values(), written], None), "compare", span)
+    lets, (*edges, value) = zip(*(places.hold(each, "value") for each in values), strict=True)
+    tests = [
+        expressions.coerce(operators.apply(ops.OPERATORS[test], [value, limit], "contains", span), types.BOOL)
+        for test, limit in zip(ends, edges, strict=True)
+    ]
+    return typed.Block(types.BOOL, span, lets, operators.joined(tests, "and", span))
 
 
 def items_of(body: Body, written: tree.Expression) -> Items:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from cubec.compiler import ops, typed, types
 from cubec.compiler.check import (
@@ -24,6 +25,10 @@ from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, NEVER, UNIT, Known, Type
+
+
+class _BindingAlternatives(CompileError):
+    pattern: tree.Alternatives
 
 
 @dataclass
@@ -71,15 +76,30 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
 
 def _separated(body: Body, arm: tree.Arm, subject: typed.Expression) -> list[tree.Arm]:
     """Alternatives that bind names, as in `A(x) | B(x)`, become an arm each."""
-    if not isinstance(arm.pattern, tree.Alternatives):
+    if "|" not in arm.pattern.span.text:
         return [arm]
-    names = []
-    for option in arm.pattern.options:
-        _analyse(body, option, subject, case := _Case())
-        names.append({name.path.name for name, _ in case.bindings})
-        if names[-1] != names[0]:
-            raise CompileError("each alternative must bind the same names", option.span)
-    return [arm._replace(pattern=option) for option in arm.pattern.options] if names[0] else [arm]
+    try:
+        _analyse(body, arm.pattern, subject, _Case())
+    except _BindingAlternatives as error:
+        found = error.pattern
+    else:
+        return [arm]
+    patterns = [_with_option(arm.pattern, found, option) for option in found.options]
+    return [each for pattern in patterns for each in _separated(body, arm._replace(pattern=pattern), subject)]
+
+
+def _with_option(pattern: tree.Pattern, found: tree.Alternatives, option: tree.Pattern) -> tree.Pattern:
+    change = partial(_with_option, found=found, option=option)
+    match pattern:
+        case tree.Alternatives():
+            return option if pattern is found else replace(pattern, options=tuple(map(change, pattern.options)))
+        case tree.NamingPattern() | tree.ReferencePattern():
+            return replace(pattern, inner=change(pattern.inner))
+        case tree.SequencePattern():
+            return replace(pattern, items=tuple(map(change, pattern.items)))
+        case tree.StructPattern():
+            return replace(pattern, fields=tuple((name, change(inner)) for name, inner in pattern.fields))
+    return pattern
 
 
 def _comptime_match(body: Body, written: tree.Match, subject: Known, hint: Type | None) -> typed.Expression:
@@ -171,8 +191,14 @@ def _analyse(body: Body, pattern: tree.Pattern, subject: typed.Expression, case:
             shapes = [
                 _analyse(body, option, subject, each) for option, each in zip(pattern.options, cases, strict=True)
             ]
-            if any(each.bindings for each in cases):
-                raise CompileError("only the outermost alternatives of an arm can bind names", pattern.span)
+            names = [{name.path.name for name, _ in each.bindings} for each in cases]
+            for option, bound in zip(pattern.options, names, strict=True):
+                if bound != names[0]:
+                    raise CompileError("each alternative must bind the same names", option.span)
+            if names[0]:
+                error = _BindingAlternatives("alternatives can bind names only in `match` and `if let`", pattern.span)
+                error.pattern = pattern
+                raise error
             tests = [operators.joined(each.tests, "and", pattern.span) for each in cases]
             case.tests.append(operators.joined(tests, "or", pattern.span))
             return coverage.AnyOf(shapes)

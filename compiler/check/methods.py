@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cubec.compiler import ops, typed, types
@@ -19,8 +20,8 @@ from cubec.compiler.check import (
     places,
     views,
 )
-from cubec.compiler.check.context import Body
-from cubec.compiler.check.inference import current
+from cubec.compiler.check.context import Body, Checker
+from cubec.compiler.check.inference import closeness, current
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import CompileError, Span, did_you_mean
 from cubec.compiler.syntax import tree
@@ -48,6 +49,8 @@ class _Call(NamedTuple):
 def call(
     body: Body, callee: tree.Member, arguments: Sequence[tree.Expression], hint: Type | None, span: Span
 ) -> typed.Expression:
+    if iteration.is_iterator(callee.base):
+        return iteration.method(body, callee, arguments, span)
     receiver, segment = places.dereferenced(expressions.check(body, callee.base)), callee.segment
     if special := views.method(body, receiver, segment, arguments, hint, span):
         return special
@@ -88,22 +91,28 @@ def call_member(
 ) -> typed.Expression:
     checker = body.checker
     subject = current(receiver.type, settle=True)
-    member = impls.find_member(checker, body.scope, subject, segment, trait)
+    arguments = list(arguments)
+    fit = partial(_fit, body, arguments)
+    member = impls.find_member(checker, body.scope, subject, segment, trait, fit)
     if member is None and isinstance(subject, types.Array):
-        member = impls.find_member(checker, body.scope, types.Buffer(subject.element), segment, trait)
+        member = impls.find_member(checker, body.scope, types.Buffer(subject.element), segment, trait, fit)
     if member is None and trait:
         raise CompileError(f"`{subject}` does not implement `{trait.name}`", receiver.span)
     if member is None and segment.name == "clone" and not arguments:
         return places.copied(expressions.as_value(receiver))
     if member is None and segment.name in iteration.ADAPTERS:
-        raise CompileError(f"`.{segment.name}()` can only stand in the head of a `for`", segment.span)
+        ends = "or before `.sum()`, `.product()` or `.count()`"
+        raise CompileError(f"`.{segment.name}()` can only stand in the head of a `for`", segment.span, ends)
     if member is None:
-        names = [*_builtin_methods(subject), *impls.member_names(checker, subject, span)]
-        raise CompileError(
-            f"`{subject}` has no method `{segment.name}`", segment.span, did_you_mean(segment.name, names)
-        )
+        if segment.name not in (spare := in_library(checker, subject)):
+            names = [*_builtin_methods(subject), *impls.member_names(checker, subject, span), *spare]
+            advice = did_you_mean(segment.name, names)
+            if isinstance(subject, types.Struct) and segment.name in subject.names:
+                advice = "it is a field: leave out the `()`"
+            raise CompileError(f"`{subject}` has no method `{segment.name}`", segment.span, advice)
+        member = impls.Bound(spare[segment.name], {})
     item = member.definition.item
-    if not (isinstance(item, tree.Function) and item.has_receiver):
+    if not (isinstance(item, tree.Function) and (item.has_receiver or not member.definition.owner)):
         raise CompileError(f"`{segment.name}` takes no `self`", segment.span, f"write `{subject}::{segment.name}`")
     wanted = item.parameters[0].type
     if isinstance(wanted, tree.ReferenceType):
@@ -113,6 +122,26 @@ def call_member(
     )
     callee = impls.Bound(member.definition, bindings)
     return calls.call_function(body, callee, [expressions.as_value(receiver), *arguments], hint, span)
+
+
+def in_library(checker: Checker, subject: Type) -> dict[str, Definition]:
+    """Rust's methods for built-in types. As plain functions they come after every impl, and load only when needed."""
+    if isinstance(subject, types.Scalar) and ops.accepts("number", subject):
+        module = "float" if subject.is_float else "integer"
+    elif isinstance(subject, types.Array | types.Buffer):
+        module = "slice"
+    else:
+        return {}
+    return {name: each for name, each in checker.program.library(module).definitions.items() if each.item.public}
+
+
+def _fit(body: Body, arguments: list[calls.Argument], member: impls.Bound) -> int:
+    """The `closeness` of the arguments to a method's parameters. It leaves the arguments checked."""
+    values = [each if isinstance(each, typed.Expression) else expressions.value(body, each) for each in arguments]
+    arguments[:] = values
+    scope, parameters = declared.item_scope(body.checker, *member), getattr(member.definition.item, "parameters", ())
+    wanted = [declared.resolve(body.checker, scope, parameter.type) for parameter in parameters[1:]]
+    return min(map(closeness, wanted, (value.type for value in values)), default=1)
 
 
 def _builtin_methods(type_: Type) -> dict[str, Callable[[_Call], typed.Expression]]:
@@ -250,6 +279,8 @@ def _atomic(it: _Call) -> typed.Expression:
 
 
 def _math(it: _Call) -> typed.Expression:
+    if it.name == "pow" and isinstance(it.receiver.type, types.Scalar) and it.receiver.type.is_integer:
+        return call_member(it.body, it.receiver, tree.Segment(it.name, it.span), it.arguments, None, it.span)
     return builtins.function(it.body, MATH[it.name], [it.receiver], it.arguments, None, it.span)
 
 

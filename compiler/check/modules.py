@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from cubec.compiler import types
 from cubec.compiler.errors import CompileError, Error, Source, Span, did_you_mean
 from cubec.compiler.syntax import tree
 
@@ -57,6 +58,15 @@ class Module:
         return Module(self.name, self.source, self.folder, self.root_folder, self)
 
 
+@dataclass
+class ImplIndex:
+    """The first of `Program.impls`, which grows as modules load. `impls.py` keeps this up with it."""
+
+    traits: dict[Definition, Definition | None] = field(default_factory=dict)
+    by_trait: dict[Definition | None, list[Definition]] = field(default_factory=dict)
+    by_member: dict[str, list[Definition]] = field(default_factory=dict)
+
+
 # The names that a search has reached, so that imports in a cycle end.
 Visited = set[tuple[Module, str]]
 
@@ -73,7 +83,11 @@ class Program:
     def __init__(self, source: Source, folder: Path, parse: Parser, path: Path | None = None) -> None:
         self.parse = parse
         self.impls: list[Definition] = []
+        self.index = ImplIndex()
         self._modules: dict[Path | None, Module] = {}
+        # Look-ups that succeeded, since each asks the file system.
+        self._libraries: dict[str, Module] = {}
+        self._found: dict[tuple[Module, str], Definition | Module | None] = {}
         self._unchecked: list[Module] = []
         self._root_folder = folder
         self._inner: dict[tree.Node, Module] = {}
@@ -102,10 +116,10 @@ class Program:
 
     def find(self, module: Module, name: str, prelude: bool = True) -> Definition | Module | None:
         """What a bare name means inside a module."""
-        entry = self._find(module, name, False, set())
-        while entry is None and module.parent:
-            module = module.parent
+        if (key := (module, name)) not in self._found:
             entry = self._find(module, name, False, set())
+            self._found[key] = entry or (module.parent and self.find(module.parent, name, prelude=False))
+        entry = self._found[key]
         if entry is None and prelude and name in PRELUDE:
             return self.library(PRELUDE[name]).definitions[name]
         return entry
@@ -120,6 +134,7 @@ class Program:
             inner = module.inner() if items else module
             if items:
                 inner.name += f"@{block.span.start}"
+                _check_inner_impls(items)
                 self._fill(inner, items)
                 self._unchecked.append(inner)
                 self._check_imports()
@@ -135,12 +150,15 @@ class Program:
         return names
 
     def library(self, name: str) -> Module:
-        module = self._load(f"std::{name}", LIBRARY / f"{name.replace('::', '/')}.cube", None)
-        self._check_imports()
-        return module
+        if name not in self._libraries:
+            module = self._load(f"std::{name}", LIBRARY / f"{name.replace('::', '/')}.cube", None)
+            self._check_imports()
+            self._libraries[name] = module
+        return self._libraries[name]
 
     def library_at(self, segment: tree.Segment) -> Module:
-        self._module_at(self.root, (segment._replace(name="std"), segment), segment.span)
+        if segment.name not in self._libraries:
+            self._module_at(self.root, (segment._replace(name="std"), segment), segment.span)
         return self.library(segment.name)
 
     def _add(self, name: str, source: Source, folder: Path, path: Path | None) -> Module:
@@ -183,7 +201,7 @@ class Program:
         while self._unchecked:
             module = self._unchecked.pop()
             for name in module.imports:
-                self._find(module, name, False, set())
+                self.find(module, name, prelude=False)
             self.names(module)
 
     def _find(self, module: Module, name: str, public_only: bool, visited: Visited) -> Definition | Module | None:
@@ -252,6 +270,8 @@ class Program:
         name = "::".join(segment.name for segment in path)
         if not _is_file(file):
             hint = did_you_mean(file.stem, (other.stem for other in file.parent.glob("*.cube")))
+            if path[0].name == "std" and path[1:] and path[1].name in types.SCALARS:
+                hint = f"constants belong to the type, as in `{path[1].name}::MAX` and `f32::PI`"
             place = f"module `{name}`" if path[0].name == "std" else f"file {file}"
             raise CompileError(f"there is no {place}", path[0].span.to(path[-1].span), hint)
         return self._load(name if path[0].name == "std" else f"{importer.name}/{name}", file, path[-1].span)
@@ -269,6 +289,16 @@ def _is_file(path: Path) -> bool:
         return path.is_file()
     except OSError:
         return False
+
+
+def _check_inner_impls(items: list[tree.Item]) -> None:
+    """A block's impls are found only once the block is checked, so nothing before that may need them."""
+    own = {item.name for item in items if isinstance(item, tree.Struct | tree.Enum)}
+    for item in items:
+        subject = item.subject if isinstance(item, tree.Impl) else None
+        if subject and not (isinstance(subject, tree.Path) and subject.segments[0].name in own):
+            message = "an impl inside a function must be for a type that is defined beside it"
+            raise CompileError(message, subject.span, "move it out of the function")
 
 
 def _refuse_twice(name: str, span: Span, taken: Iterable[str]) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
-from cubec.compiler import ops, typed, types
+from cubec.compiler import arithmetic, ops, typed, types
 from cubec.compiler.check import comptime, declared, impls, methods
 from cubec.compiler.check.context import Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import is_unbound
-from cubec.compiler.check.modules import PRELUDE, Definition, Module
+from cubec.compiler.check.modules import LIBRARY, PRELUDE, Definition, Module
 from cubec.compiler.errors import CompileError, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Hole, Known, Type
@@ -27,6 +28,10 @@ _FOREIGN = {
     "float": "f32", "double": "f64", "half": "f16", "int": "i32", "uint": "u32", "threadIdx": "UNIT_POS",
     "blockIdx": "CUBE_POS", "blockDim": "CUBE_DIM", "gridDim": "CUBE_COUNT", "__syncthreads": "sync_cube",
     "barrier": "sync_cube", "True": "true", "False": "false", "ln": "log", "powf": "pow",
+}  # fmt: skip
+_MATH_CONSTANTS = {
+    "PI": math.pi, "TAU": math.tau, "E": math.e, "SQRT_2": math.sqrt(2), "FRAC_1_SQRT_2": math.sqrt(0.5),
+    "LN_2": 0.6931471805599453, "LN_10": 2.302585092994046, "LOG2_E": 1.4426950408889634,
 }  # fmt: skip
 
 
@@ -53,7 +58,7 @@ class TraitMethod(NamedTuple):
 
 
 def resolve(
-    checker: Checker, scope: Scope, path: tree.Path, as_type: bool = False
+    checker: Checker, scope: Scope, path: tree.Path, as_type: bool = False, defaults: bool = False
 ) -> typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | TraitMethod | Module:
     first, *rest = path.segments
     entity: typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module
@@ -63,7 +68,7 @@ def resolve(
         _refuse_arguments(first)
         entity = local
     elif found := checker.program.find(scope.module, first.name):
-        entity = _item(checker, scope, found, first)
+        entity = _item(checker, scope, found, first, defaults)
     else:
         entity = _builtin(checker, scope, first, as_type or bool(rest))
     for segment in rest:
@@ -75,7 +80,7 @@ def resolve(
             if getattr(members[segment.name].item, "has_receiver", False):
                 return TraitMethod(entity.definition, segment)
         if isinstance(entity, Module):
-            entity = _item(checker, scope, checker.program.exported(entity, segment), segment)
+            entity = _item(checker, scope, checker.program.exported(entity, segment), segment, defaults)
         elif isinstance(entity, Type):
             entity = _associated(checker, scope, entity, segment)
         else:
@@ -85,7 +90,7 @@ def resolve(
 
 
 def resolve_type(checker: Checker, scope: Scope, path: tree.Path) -> Type:
-    entity = resolve(checker, scope, path, as_type=True)
+    entity = resolve(checker, scope, path, as_type=True, defaults=True)
     if not isinstance(entity, Type):
         hint = f"write `impl {path.span.text}`, or bound a generic by it" if isinstance(entity, Trait) else None
         raise CompileError(f"`{path.span.text}` is not a type", path.span, hint)
@@ -93,14 +98,32 @@ def resolve_type(checker: Checker, scope: Scope, path: tree.Path) -> Type:
 
 
 def resolve_trait(checker: Checker, scope: Scope, path: tree.Path) -> Definition | str:
-    entity = resolve(checker, Scope(scope.module), path, as_type=True)
-    if not isinstance(entity, Trait):
-        raise CompileError(f"`{path.span.text}` is not a trait", path.span)
-    return entity.definition
+    """It looks only through modules, since a look inside a type needs the traits of all impls."""
+    (first, *rest), program = path.segments, checker.program
+    found = program.library_at(rest.pop(0)) if first.name == "std" and rest else program.find(scope.module, first.name)
+    while rest and isinstance(found, Module):
+        found = program.exported(found, rest.pop(0))
+    if isinstance(found, Definition) and isinstance(found.item, tree.Trait) and not rest:
+        return found
+    if found is None and first.name in impls.BUILTIN_TRAITS and not rest:
+        return first.name
+    if found is None and first.name not in _TYPE_NAMES:
+        hint = _where_in_library(first.name) or did_you_mean(
+            first.name, [*program.names(scope.module), *PRELUDE, *impls.BUILTIN_TRAITS]
+        )
+        raise CompileError(f"cannot find the trait `{first.name}`", first.span, hint)
+    raise CompileError(f"`{path.span.text}` is not a trait", path.span)
 
 
-def associated_type(checker: Checker, owner: Type, name: tree.Segment) -> Type:
-    entity = _associated(checker, Scope(checker.program.root), owner, name)
+def _where_in_library(name: str) -> str | None:
+    for file in sorted(LIBRARY.rglob("*.cube")):
+        if re.search(rf"(?m)^pub \w+ {re.escape(name)}\b", file.read_text(encoding="utf-8")):
+            return f"write `use std::{'::'.join(file.relative_to(LIBRARY).with_suffix('').parts)}::{name};`"
+    return None
+
+
+def associated_type(checker: Checker, owner: Type, name: tree.Segment, scope: Scope | None = None) -> Type:
+    entity = _associated(checker, scope or Scope(checker.program.root), owner, name)
     if not isinstance(entity, Type):
         raise CompileError(f"`{name.name}` is not a type", name.span)
     return entity
@@ -112,7 +135,11 @@ def _refuse_arguments(segment: tree.Segment) -> None:
 
 
 def _item(
-    checker: Checker, scope: Scope, found: Definition | Module | impls.Bound, segment: tree.Segment
+    checker: Checker,
+    scope: Scope,
+    found: Definition | Module | impls.Bound,
+    segment: tree.Segment,
+    defaults: bool = False,
 ) -> Known | Type | impls.Bound | VariantOf | Trait | Module:
     if isinstance(found, Module):
         return found
@@ -124,7 +151,7 @@ def _item(
         enum = _item(checker, scope, definition.owner, segment)
         assert isinstance(enum, types.Enum)
         return VariantOf(enum, definition.item.position)
-    bindings = declared.explicit_arguments(checker, scope, definition, segment.arguments, outer, segment.span)
+    bindings = declared.explicit_arguments(checker, scope, definition, segment.arguments, outer, segment.span, defaults)
     if isinstance(definition.item, tree.Function):
         return impls.Bound(definition, bindings)
     if isinstance(definition.item, tree.Const):
@@ -152,6 +179,7 @@ def _builtin(
     known = [*scope.visible(), *checker.program.names(scope.module), *PRELUDE]
     known += [*_TYPE_NAMES, *impls.BUILTIN_TRAITS] if as_type else [*BUILTIN_FUNCTIONS, *BUILTIN_VALUES, "Some", "None"]
     hint = did_you_mean(_FOREIGN.get(name, name), [*known, "true", "false", *_TYPE_NAMES * (name in _FOREIGN)])
+    hint = (name not in _FOREIGN and len(name) > 3 and _where_in_library(name)) or hint
     raise CompileError(f"cannot find {'the type ' if as_type else ''}`{name}`", segment.span, hint)
 
 
@@ -190,6 +218,10 @@ def _associated(
         return _item(checker, scope, member, segment)
     if types.scalar_or_none(owner) and name in methods.MATH:
         return Builtin(segment, owner)
+    if isinstance(owner, types.Scalar) and owner.is_float and name in _MATH_CONSTANTS:
+        return Known(owner, arithmetic.round_to(owner, _MATH_CONSTANTS[name]))
+    if isinstance(owner, types.Scalar) and (method := methods.in_library(checker, owner).get(name)):
+        return impls.Bound(method, {method.item.generics[0].name: owner})
     if is_unbound(owner) and name[0].isupper() and not isinstance(owner, types.Enum):
         return Hole()
     hint = did_you_mean(name, [*own, *impls.member_names(checker, owner, segment.span)])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import builtins, comptime, expressions, views
+from cubec.compiler.check import builtins, comptime, expressions, operators, views
 from cubec.compiler.check.context import Body
+from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, Span, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Type
@@ -168,7 +169,11 @@ def _slice(body: Body, base: typed.Expression, bounds: tree.Range, span: Span) -
     if not isinstance(base.type, types.Array | types.Buffer):
         hint = "slice its `.buffer()`" if isinstance(base.type, types.Tensor) else None
         raise CompileError(f"`{base.type}` cannot be sliced", span, hint)
-    if bounds.inclusive:
-        raise CompileError("a slice leaves out its end", bounds.span, "write `a..b + 1`")
     start, end = (integer(position(body, bound)) if bound else None for bound in (bounds.start, bounds.end))
+    if bounds.inclusive and end:
+        # In a type that holds every length, so that saturating loses nothing.
+        scalar = types.scalar_of(current(end.type))
+        scalar = scalar if scalar.bits >= body.usize.bits else types.SIGNED[body.usize.bits]
+        operands = operators.convert(end, scalar, span), typed.Constant(scalar, span, 1)
+        end = typed.Apply(scalar, end.span, "saturating_add", operands)
     return typed.Slice(types.Buffer(base.type.element), span, base, start, end)

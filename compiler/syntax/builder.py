@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lark import Token, Transformer
 
@@ -19,6 +19,7 @@ KEYWORDS = frozenset(
     """.split()
 )
 
+AnyItem = TypeVar("AnyItem", bound=tree.Item)
 Children = list[Any]
 Suffix = Callable[[tree.Expression], tree.Expression]
 
@@ -77,8 +78,8 @@ class _Items(_Builder):
 
     def function(self, children: Children) -> tree.Function:
         kernel, name, generics, parameters, result, where, *body = children
-        generics = _with_predicates(generics, where)
-        return tree.Function(*self.named(name), generics, parameters, result, next(iter(body), None), bool(kernel))
+        function = tree.Function(*self.named(name), generics, parameters, result, next(iter(body), None), bool(kernel))
+        return _with_predicates(function, where)
 
     def plain_function(self, children: Children) -> tree.Function:
         return self.function([None, *children])
@@ -95,12 +96,13 @@ class _Items(_Builder):
         return tree.Parameter(pattern, tree.ReferenceType(span, own, mutable) if borrowed else own, False, None)
 
     def generic(self, children: Children) -> tree.Generic:
-        return tree.Generic(*self.segment(children[0])[:2], children[1] or (), None)
+        return tree.Generic(*self.segment(children[0])[:2], children[1] or (), None, children[2])
 
-    predicate = generic
+    def predicate(self, children: Children) -> tree.Predicate:
+        return tree.Predicate(*children)
 
     def const_generic(self, children: Children) -> tree.Generic:
-        return tree.Generic(*self.segment(children[0])[:2], (), children[1])
+        return tree.Generic(*self.segment(children[0])[:2], (), children[1], children[2])
 
     def constant(self, children: Children) -> tree.Const:
         return tree.Const(*self.named(children[0]), (), children[1], children[2])
@@ -109,7 +111,9 @@ class _Items(_Builder):
         return tree.TypeAlias(*self.named(children[0]), children[1], children[3])
 
     def struct(self, children: Children) -> tree.Struct:
-        return tree.Struct(*self.named(children[0]), children[1], children[2] if children[2:] else tree.Fields())
+        name, generics, *rest = children
+        struct = tree.Struct(*self.named(name), generics, rest[-1] if rest else tree.Fields())
+        return _with_predicates(struct, rest[0] if rest[1:] else None)
 
     def named_fields(self, children: Children) -> tree.Fields:
         return tree.Fields(tuple(name for name, _ in children), tuple(type_ for _, type_ in children))
@@ -138,7 +142,7 @@ class _Items(_Builder):
         if second is not None and not isinstance(first, tree.Path):
             raise CompileError("expected a trait's name", first.span)
         trait, subject = (None, first) if second is None else (first, second)
-        return tree.Impl(self.span(keyword), "impl", _with_predicates(generics, where), trait, subject, tuple(members))
+        return _with_predicates(tree.Impl(self.span(keyword), "impl", generics, trait, subject, tuple(members)), where)
 
     def use(self, children: Children) -> tree.Use:
         span = children[0][0].path[0].span if children[0] else Span(self.source, 0, 0)
@@ -163,17 +167,16 @@ class _Items(_Builder):
         return [each for group in children for each in group]
 
 
-def _with_predicates(
-    generics: tuple[tree.Generic, ...], where: tuple[tree.Generic, ...] | None
-) -> tuple[tree.Generic, ...]:
+def _with_predicates(item: AnyItem, where: tuple[tree.Predicate, ...] | None) -> AnyItem:
     for predicate in where or ():
-        if all(generic.name != predicate.name for generic in generics):
-            raise CompileError(f"`{predicate.name}` is not one of this item's generics", predicate.span)
-        generics = tuple(
-            generic._replace(bounds=generic.bounds + predicate.bounds) if generic.name == predicate.name else generic
-            for generic in generics
+        name = predicate.subject.name
+        if all(generic.name != name for generic in item.generics):
+            item.predicates += (predicate,)
+        item.generics = tuple(
+            generic._replace(bounds=generic.bounds + predicate.bounds) if generic.name == name else generic
+            for generic in item.generics
         )
-    return generics
+    return item
 
 
 class _GenericArguments(NamedTuple):
@@ -300,6 +303,14 @@ class _Statements(_Builder):
                 raise CompileError("the only attribute on a statement is `#[unroll]`, before `for`", attribute.span)
         return replace(loop, unrolled=True)  # type: ignore[no-any-return]
 
+    def attributed_item(self, children: Children) -> tree.Item:
+        item: tree.Item = children[-1]
+        item.attributes = tuple(children[:-1])
+        return item
+
+    def labelled_block(self, children: Children) -> tree.LabelledBlock:
+        return tree.LabelledBlock(self.span(children[0]).to(children[1].span), children[0].value, children[1])
+
     def labelled(self, children: Children) -> Any:
         return replace(children[1], label=children[0].value)
 
@@ -365,9 +376,14 @@ class _Expressions(_Builder):
 
     position_suffix = member_suffix
 
+    def question_suffix(self, children: Children) -> Suffix:
+        return lambda base: tree.Try(base.span.to(self.span(children[0])), base)
+
     def range(self, children: Children) -> tree.Range:
         start, dots, end = children
         span = (start.span if start else self.span(dots)).to(end.span if end else self.span(dots))
+        if dots == "..=" and not end:
+            raise CompileError("`..=` needs an end", span)
         return tree.Range(span, start, end, dots == "..=")
 
     def parenthesised(self, children: Children) -> Any:

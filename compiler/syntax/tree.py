@@ -179,6 +179,19 @@ class Block(Expression):
 
 
 @dataclass(eq=False, repr=False)
+class LabelledBlock(Expression):
+    label: str
+    block: Block
+
+
+@dataclass(eq=False, repr=False)
+class Try(Expression):
+    """`option?`."""
+
+    operand: Expression
+
+
+@dataclass(eq=False, repr=False)
 class If(Expression):
     condition: Expression
     then: Block
@@ -314,6 +327,12 @@ class Generic(NamedTuple):
     span: Span
     bounds: tuple[Path, ...]
     const_type: Node | None
+    default: Node | None = None
+
+
+class Predicate(NamedTuple):
+    subject: Path
+    bounds: tuple[Path, ...]
 
 
 class Parameter(NamedTuple):
@@ -349,6 +368,8 @@ class Item(Node):
     def __post_init__(self) -> None:
         self.public = False
         self.attributes: tuple[Attribute, ...] = ()
+        # What `where` says about types other than the item's own generics, which have their bounds with them.
+        self.predicates: tuple[Predicate, ...] = ()
 
 
 @dataclass(eq=False, repr=False)
