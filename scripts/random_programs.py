@@ -1,8 +1,9 @@
 """Compares the interpreter with devices and with the constant folder, on random programs.
 
-    python scripts/random_programs.py --count 10000 --device opencl --device wgpu --jobs 16
+    python scripts/random_programs.py --devices opencl,wgpu --count 10000 --jobs 16
 
-Batch n of a run has the seed `--seed` + n, so `--seed` with `--count 1` repeats one batch.
+Programs run in batches, one kernel each. Batch n has the seed `--seed` + n, so `--seed` with `--count 1` repeats one.
+A failing batch is shrunk and written to a folder of its own, which `--replay` runs again.
 """
 
 from __future__ import annotations
@@ -14,96 +15,146 @@ import tempfile
 import time
 from collections import Counter
 from multiprocessing import connection, get_context
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from random import Random
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import cubec
 from tests.random_programs import batch, compare
+
+# A batch that takes longer than this, shrinking aside, has met an endless loop.
+_LONGEST_SECONDS = 300
+# No kernel is ever seen twice, so caches would only fill up. PoCL would compile each once more, for its cube size.
+_ENVIRONMENT = {
+    "CUBEC_CACHE_MEGABYTES": "0",
+    "CUDA_CACHE_DISABLE": "1",
+    "MESA_SHADER_CACHE_DISABLE": "true",
+    "__GL_SHADER_DISK_CACHE": "0",
+    "POCL_WORK_GROUP_SPECIALIZATION": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class _Task(NamedTuple):
+    worker: BaseProcess
+    seed: int
+    deadline: float
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=int, default=200, help="programs to run")
-    parser.add_argument("--device", action="append", required=True, help="as in `cuda`, or `cuda=2000` for fewer")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--devices", type=lambda text: text.split(","), required=True, help="as in `cuda,wgpu`")
+    parser.add_argument("--count", type=int, default=200, help="programs for each device")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
-    parser.add_argument("--batch", type=int, default=4, help="programs in each kernel")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--batch", type=int, default=8, help="programs in each kernel")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop then, and report what was done")
-    parser.add_argument("--no-shrink", action="store_true", help="print a failing kernel at once, as it is")
-    parser.add_argument("--shrink-seconds", type=float, default=120, help="for each failure")
+    parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failure; 0 keeps it as it is")
+    parser.add_argument("--most-failures", type=int, default=20, help="stop after this many")
+    parser.add_argument("--failures", type=Path, default=Path("out/random-failures"), help="where they are written")
+    parser.add_argument("--replay", type=Path, nargs="+", metavar="FOLDER", help="run these failures, and no others")
     options = parser.parse_args()
-    pairs = [each.partition("=") for each in options.device]
-    options.counts = {name: int(count or options.count) for name, _, count in pairs}
+    if min(options.count, options.jobs, options.batch, options.most_failures) < 1:
+        parser.error("--count, --jobs, --batch and --most-failures must be at least 1")
     return options
 
 
-def _work(options: argparse.Namespace, pipe: connection.Connection) -> None:
-    """Answers each batch's number with the devices that ran it and a report of each failure."""
-    wide = compare.is_wide(list(options.counts))
-    while True:
-        number = pipe.recv()
-        # A device with a smaller count takes batches evenly from the whole run.
-        devices = [name for name, count in options.counts.items() if number * count % options.count < count]
-        programs = batch.generate(Random(options.seed + number), options.batch, wide)
+def _record(options: argparse.Namespace, seed: int, programs: batch.Batch, failure: compare.Failure) -> Path:
+    folder = options.failures / f"{seed}-{failure.device.replace(':', '-')}"
+    programs.save(folder)
+    (folder / "failure.txt").write_text(f"On {failure.device}: {failure.detail}\n", encoding="utf-8")
+    return folder
+
+
+def _run_seed(options: argparse.Namespace, seed: int) -> tuple[list[str], list[str]]:
+    """The devices that were compared, and those that failed."""
+    ran, failed = [], []
+    for programs, devices in batch.seeded(seed, options.batch, options.devices):
         failures = compare.check(programs, devices)
-        reports = [f"On {each.device}: {each.detail}" for each in failures[1:]]
+        ran += [] if any(each.device == "interp" and each.kind != "differs" for each in failures) else devices
+        failed += [each.device for each in failures]
+        # They are written before any shrinking, which could crash a driver or run out of time.
+        for each in failures:
+            print(f"{_record(options, seed, programs, each)}: {each.detail}", flush=True)
         if failures:
-            first = failures[0] if options.no_shrink else compare.shrink(programs, failures[0], options.shrink_seconds)
-            reports.insert(0, compare.describe(programs, first))
-        ran = [] if failures and failures[0][0] == "interp" and failures[0].kind != "differs" else devices
-        pipe.send((ran, [each.device for each in failures], "\n".join(reports)))
+            _record(options, seed, programs, compare.shrink(programs, failures[0], options.shrink_seconds))
+    return ran, failed
+
+
+def _work(options: argparse.Namespace, pipe: connection.Connection) -> None:
+    while True:
+        seed = pipe.recv()
+        try:
+            pipe.send(_run_seed(options, seed))
+        except cubec.DeviceError as error:
+            pipe.send(error.args[0])
 
 
 def _run(options: argparse.Namespace) -> tuple[Counter[str], Counter[str]]:
-    """Each worker has a pipe of its own, so that a driver that crashes costs one batch and is reported."""
-    context, deadline = get_context("spawn"), time.monotonic() + options.seconds
-    numbers = iter(range(-(-options.count // options.batch)))
-    ran, failed, busy, workers = Counter(), Counter(), {}, []
+    """Each worker has a pipe of its own, so that a driver that crashes or hangs costs one batch and is reported."""
+    context, end = get_context("spawn"), time.monotonic() + options.seconds
+    seeds = iter(range(options.seed, options.seed - (-options.count // options.batch)))
+    ran, failed, busy, workers = Counter(), Counter(), {}, {}
 
     def assign(pipe: connection.Connection | None) -> None:
-        if (number := next(numbers, None)) is None:
+        if (seed := next(seeds, None)) is None or failed.total() >= options.most_failures:
             return
         if pipe is None:
             pipe, theirs = context.Pipe()
-            workers.append((context.Process(target=_work, args=(options, theirs), daemon=True), pipe))
-            workers[-1][0].start()
+            workers[pipe] = context.Process(target=_work, args=(options, theirs), daemon=True)
+            workers[pipe].start()
             theirs.close()
-        pipe.send(number)
-        busy[pipe] = number
+        pipe.send(seed)
+        busy[pipe] = _Task(workers[pipe], seed, time.monotonic() + _LONGEST_SECONDS + 2 * options.shrink_seconds)
 
-    for _ in range(options.jobs):
-        assign(None)
-    while busy and time.monotonic() < deadline:
-        for pipe in connection.wait(list(busy), timeout=0.5):
-            seed = options.seed + busy.pop(pipe)
-            try:
-                devices, failures, report = pipe.recv()
-            except (EOFError, ConnectionError):
-                devices, failures, report, pipe = [], ["crashes"], "The worker died.", None
-            ran.update(dict.fromkeys(devices, options.batch))
-            failed.update(failures)
-            if report:
-                print(f"--- seed {seed}\n{report}\n", flush=True)
-            if ran or failed["crashes"] < 2 * options.jobs:
+    try:
+        for _ in range(options.jobs):
+            assign(None)
+        while busy and time.monotonic() < end:
+            for task in busy.values():
+                if time.monotonic() > task.deadline:
+                    task.worker.kill()
+            for pipe in connection.wait(list(busy), timeout=0.5):
+                seed = busy.pop(pipe).seed
+                try:
+                    answer = pipe.recv()
+                except (EOFError, ConnectionError):
+                    print(f"The worker died or hung on the seed {seed}.", flush=True)
+                    answer, pipe = ([], ["crashes"]), None
+                if isinstance(answer, str):
+                    sys.exit(f"error: {answer}")
+                ran.update(dict.fromkeys(answer[0], options.batch))
+                failed.update(answer[1])
                 assign(pipe)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        for worker in workers.values():
+            worker.kill()
+            worker.join()
     if busy:
-        print(f"Out of time, with the seeds {sorted(options.seed + number for number in busy.values())} unfinished.")
-    for worker, _ in workers:
-        worker.kill()
-        worker.join()
+        print(f"Stopped with the seeds {sorted(task.seed for task in busy.values())} unfinished.")
     return ran, failed
+
+
+def _replay(options: argparse.Namespace) -> int:
+    failures = {folder: compare.check(batch.Batch.load(folder), options.devices) for folder in options.replay}
+    for folder, found in failures.items():
+        print(f"{folder}:", "\n".join(f"on {each.device}: {each.detail}" for each in found) or "passes")
+    return int(any(failures.values()))
 
 
 def main() -> int:
     options, start = _options(), time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        # No kernel is ever seen twice, so caches would only fill up.
-        os.environ.update(CUBEC_CACHE_DIR=folder, CUBEC_CACHE_MEGABYTES="0", POCL_CACHE_DIR=folder)
-        os.environ.update(CUDA_CACHE_DISABLE="1", MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
+        os.environ.update({**_ENVIRONMENT, **os.environ, "CUBEC_CACHE_DIR": folder, "POCL_CACHE_DIR": folder})
+        if options.replay:
+            return _replay(options)
         ran, failed = _run(options)
-    for name in dict.fromkeys([*options.counts, *failed]):
-        print(f"{name}: {f'{ran[name]:,} programs, ' * (name in options.counts)}{failed[name]} failing batches")
+    for name in dict.fromkeys([*options.devices, *failed]):
+        print(f"{name}: {f'{ran[name]:,} programs, ' * (name in options.devices)}{failed[name]} failing batches")
     print(f"{time.monotonic() - start:.0f} s")
     return int(bool(failed) or not ran)
 

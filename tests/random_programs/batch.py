@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies
 
+import cubec
 from cubec.compiler import types
 from cubec.compiler.types import BOOL, Scalar, Type, lanes_of, scalar_of
 
@@ -18,6 +22,7 @@ from .statements import Statements
 from .tree import Code, Node, code, indented, joined, replaceable
 
 CUBES = 2
+WIDE = frozenset({"i64", "f64"})
 # The ways to compute a program: on run-time inputs, on the same inputs as literals, and in a `const`.
 FORMS = ("live", "folded", "const")
 _PARAMETERS = 3
@@ -47,16 +52,37 @@ class Batch:
     def source(self) -> str:
         return indented(str(self.tree))
 
+    def save(self, folder: Path) -> None:
+        """A NumPy file cannot name the types of `ml_dtypes`, so it holds bits, and the names stand beside it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        arrays = {name: each for name, each in self.arguments.items() if isinstance(each, np.ndarray)}
+        described = self.arguments | {name: each.dtype.name for name, each in arrays.items()}
+        (folder / "main.cube").write_text(self.source, encoding="utf-8")
+        (folder / "case.json").write_text(json.dumps([self.count, described]), encoding="utf-8")
+        np.savez(folder / "arrays.npz", **{name: each.view(f"u{each.itemsize}") for name, each in arrays.items()})
 
-def generate(random: Random, count: int, wide: bool = True) -> Batch:
-    """`wide` allows 64-bit types."""
+    @classmethod
+    def load(cls, folder: Path) -> Batch:
+        count, arguments = json.loads((folder / "case.json").read_text(encoding="utf-8"))
+        with np.load(folder / "arrays.npz") as arrays:
+            arguments |= {name: bits.view(arguments[name]) for name, bits in arrays.items()}
+        return cls(Node([(folder / "main.cube").read_text(encoding="utf-8")]), arguments, count)
+
+
+def generate(random: Random, count: int, wide: Set[str] = WIDE) -> Batch:
+    """`wide` says which of the features `i64` and `f64` it may use."""
     return _Assembler(random, count, wide).batch()
 
 
-@strategies.composite
-def batches(draw: strategies.DrawFn, wide: bool = True) -> Batch:
-    """One program, with every choice made by Hypothesis."""
-    return generate(draw(strategies.randoms(use_true_random=False)), 1, wide)
+def seeded(seed: int, count: int, devices: Sequence[str]) -> Iterator[tuple[Batch, list[str]]]:
+    """The batch of a seed, and the devices to run it. A device that lacks one of its types gets another batch.
+
+    Most seeds leave out `f64`, which WebGPU lacks, so that all devices can share the interpreter's work.
+    """
+    wanted, groups = WIDE if seed % 4 == 3 else WIDE - {"f64"}, defaultdict(list)
+    for name in devices:
+        groups[wanted & cubec.device(name).features].append(name)
+    return ((generate(Random(seed), count, wide), names) for wide, names in groups.items())
 
 
 def _decoded(scalar: Scalar, at: str) -> str:
@@ -69,7 +95,7 @@ def _decoded(scalar: Scalar, at: str) -> str:
 
 
 class _Assembler(Statements):
-    def __init__(self, random: Random, count: int, wide: bool) -> None:
+    def __init__(self, random: Random, count: int, wide: Set[str]) -> None:
         super().__init__(random, wide)
         self.count = count
         # At least the length of the shared arrays, so that every element of those is written.

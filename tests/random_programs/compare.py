@@ -27,10 +27,6 @@ class Failure(NamedTuple):
     detail: str
 
 
-def is_wide(devices: Sequence[str]) -> bool:
-    return all({"i64", "f64"} <= cubec.device(name).target.features for name in devices)
-
-
 def _run(module: cubec.Module, batch: Batch, device: str) -> Results:
     written = {name: batch.arguments[name].copy() for name in ("traces", "totals", "first", "second")}
     module.main.using(device=device)(**(batch.arguments | written))

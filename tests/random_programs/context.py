@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -54,10 +54,11 @@ class Scope:
 class Context:
     """Of every choice the first option is the simplest, which is what lets Hypothesis shrink."""
 
-    def __init__(self, random: Random, wide: bool) -> None:
+    def __init__(self, random: Random, wide: Set[str]) -> None:
         self.random = random
         self.all_scalars = [types.I32, types.U32, types.F32, USIZE]
-        self.all_scalars += [each for each in types.SCALARS.values() if each.bits < 32 or (wide and each.bits == 64)]
+        self.all_scalars += [each for each in types.SCALARS.values() if each.bits < 32]
+        self.all_scalars += [types.I64, types.U64] * ("i64" in wide) + [types.F64] * (2 * ("f64" in wide))
         self.scalars = self.all_scalars
         self.scope = Scope()
         self.items: list[Code] = []
