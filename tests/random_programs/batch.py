@@ -19,7 +19,7 @@ from cubec.compiler.types import BOOL, Scalar, Type, lanes_of, scalar_of
 from . import values
 from .context import Scope, Variable
 from .statements import Statements
-from .tree import Code, Node, code, indented, joined, replaceable
+from .tree import Node, code, indented, joined, replaceable
 
 CUBES = 2
 WIDE = frozenset({"i64", "f64"})
@@ -47,6 +47,8 @@ class Batch:
     tree: Node
     arguments: dict[str, Any]
     count: int
+    # Of each program: its items, and the kernel's statements that run it.
+    pieces: Sequence[tuple[Node, Node]] = ()
 
     @property
     def source(self) -> str:
@@ -126,12 +128,13 @@ class _Assembler(Statements):
         ]
 
     def batch(self) -> Batch:
-        calls = [self._program(number) for number in range(self.count)]
+        pieces = [self._program(number) for number in range(self.count)]
+        items, calls = (joined("", list(column)) for column in zip(*pieces, strict=True))
         memory = [f"{name}: {types.Reference(type_, mutable)}" for name, type_, mutable, _ in self._memory(0)]
         kernel = code(
             f"#[launch(cubes = {CUBES}, cube_dim = {self.cube_dim})]\nkernel fn main(inputs: &Array<u32>, "
             f"traces: &mut Array<u32>, totals: &mut Array<Atomic<u32>>, agreed: u32, {', '.join(memory)}) {{\n$}}\n",
-            joined("", calls),
+            calls,
         )
         owned = self.count * self.units * _OWN_ELEMENTS
         lanes = lanes_of(self.elements["grid"])
@@ -145,11 +148,10 @@ class _Assembler(Statements):
             "table": self._array("table", 3),
             "grid": self._array("grid", 3, 4)[:, : 3 * lanes],
         }
-        return Batch(code("$$$", _PRELUDE, joined("", self.items), kernel), arguments, self.count)
+        return Batch(code("$$$", _PRELUDE, items, kernel), arguments, self.count, pieces)
 
-    def _program(self, number: int) -> Code:
-        """Defines the program's items, and gives the statements of the kernel that run it."""
-        uses_memory, first_item = self.one_in(3), len(self.items)
+    def _program(self, number: int) -> tuple[Node, Node]:
+        uses_memory, self.items = self.one_in(3), []
         # With few types in each program, its values meet.
         self.scalars = [self.pick(self.all_scalars) for _ in range(3)]
         self.scalars.append(self.pick([each for each in self.all_scalars if each.is_integer]))
@@ -195,5 +197,5 @@ class _Assembler(Statements):
             # It costs as much as the program itself.
             if self.one_in(3):
                 forms.append(f"if ABSOLUTE_POS == 0 {{\nkeep(traces, {place('folded')}, {literal});\n}}\n")
-        self.items[first_item:] = [replaceable(joined("", self.items[first_item:]), "")]
-        return replaceable(joined("", [replaceable(form, "") for form in forms]), "")
+        calls = joined("", [replaceable(form, "") for form in forms])
+        return replaceable(joined("", self.items), ""), replaceable(calls, "")

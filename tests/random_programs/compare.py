@@ -92,7 +92,15 @@ def shrink(batch: Batch, failure: Failure, seconds: float) -> Failure:
         latest.extend(same)
         return bool(same)
 
-    tree.shrink(batch.tree, still_fails, lambda: time.monotonic() < deadline)
+    def has_time() -> bool:
+        return time.monotonic() < deadline
+
+    # One program nearly always fails alone, and then every later try is cheap. The one that was named goes first.
+    for number in sorted(range(len(batch.pieces)), key=lambda number: f"program{number}," not in failure.detail):
+        others = [node for at, pair in enumerate(batch.pieces) if at != number for node in pair]
+        if not has_time() or tree.attempt(others, "", still_fails):
+            break
+    tree.shrink(batch.tree, still_fails, has_time)
     return latest[-1]
 
 

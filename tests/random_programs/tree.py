@@ -47,6 +47,18 @@ def indented(source: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def attempt(nodes: list[Node], replacement: Code, still_fails: Callable[[], bool]) -> bool:
+    """Replaces the nodes, and puts them back unless the failure stays."""
+    before = [node.parts for node in nodes]
+    for node in nodes:
+        node.parts = [replacement]
+    if still_fails():
+        return True
+    for node, parts in zip(nodes, before, strict=True):
+        node.parts = parts
+    return False
+
+
 def shrink(root: Node, still_fails: Callable[[], bool], has_time: Callable[[], bool]) -> None:
     """Simplifies the tree in place. Later pieces go first, since they may use earlier ones."""
 
@@ -54,11 +66,8 @@ def shrink(root: Node, still_fails: Callable[[], bool], has_time: Callable[[], b
         for replacement in node.simpler:
             if not has_time():
                 return
-            if len(str(replacement)) < len(str(node)):
-                before, node.parts = node.parts, [replacement]
-                if still_fails():
-                    break
-                node.parts = before
+            if len(str(replacement)) < len(str(node)) and attempt([node], replacement, still_fails):
+                break
         for child in reversed(list(node.children())):
             visit(child)
 
