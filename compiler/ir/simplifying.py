@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cubec.compiler import types
+from cubec.compiler import ops, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir import ranges
 from cubec.compiler.ir.builder import Builder
@@ -29,6 +29,11 @@ def _is_exact(type_: Type) -> bool:
 def _operands(value: ir.Value, name: str) -> tuple[ir.Value, ...]:
     """The operands, if the value is that operation."""
     return value.operands if isinstance(value, ir.Operation) and value.operation == name else ()
+
+
+def _is_constant_line(value: ir.Value) -> bool:
+    lanes = _operands(value, "line") or _operands(value, "splat")
+    return bool(lanes) and all([isinstance(lane, ir.Constant) for lane in lanes])
 
 
 class SimplifyingBuilder(Builder):
@@ -154,6 +159,9 @@ class SimplifyingBuilder(Builder):
             return whole if in_order else None
         if name == "bitcast" and (inner := _operands(first, "bitcast")):
             return self.bitcast(inner[0], type_)
+        if isinstance(type_, types.Line) and name in ops.OPERATIONS and all(map(_is_constant_line, operands)):
+            # Left to WGSL, this could be a compile error: it refuses an overflow, and wgpu misfolds some vectors.
+            return self.line([self.apply(name, *lanes) for lanes in zip(*map(self.lanes, operands), strict=True)])
         if not _is_exact(first.type):
             return None
         if name in _CANONICAL:

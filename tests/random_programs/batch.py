@@ -181,7 +181,10 @@ class _Assembler(Statements):
             self.helper()
         self.fuel = _FUEL
         name, body = f"program{number}", self.body(12, first)
-        self.define(code("fn $($) -> u32 {\n$0\n}\n", name, ", ".join(parameters), body))
+        # After the last barrier, units may leave at different times.
+        self.scope.uniform, self.scope.result = False, types.U32
+        ending = code("$$", replaceable(self._exit(), ""), replaceable(self._if(), "")) if self.one_in(4) else ""
+        self.define(code("fn $($) -> u32 {\n$$0\n}\n", name, ", ".join(parameters), body, ending))
 
         def run(arguments: list[str]) -> str:
             return f"{{\nlet mut trace = blank();\ntrace.exact ^= {name}({', '.join(arguments)});\ntrace\n}}"

@@ -224,7 +224,9 @@ class Statements(Expressions):
             adapter = self.pick(["", ".rev()", ".step_by(2)"])
             prelude, counted = "#[unroll]\n", f"(0{scalar}..{1 + self.below(3)}){adapter}"
         elif items:
-            counted = code("($)", items[0])
+            adapter = self.pick(["", "", ".rev()", ".skip(1)", ".take(2).rev()", ".step_by(2)"])
+            is_plain = isinstance(items[1].type, types.Array) and not adapter
+            counted = code("($)" if is_plain else f"$.iter(){adapter}.copied()", items[0])
         elif kind < 6:
             prelude, counted = self._range(scalar)
         with self.nested(loops=(*self.scope.loops, label)):
@@ -280,14 +282,24 @@ class Statements(Expressions):
         self.scope.uniform_values += (f"({name} as u32)",) * (is_integer(type_) and isinstance(type_, types.Scalar))
         return code("let $ = cube_uniform($);\n", name, value)
 
+    def _uniform_body(self) -> Code:
+        """It may end in a branch, which then rejoins just where the uniform one does."""
+        with self.nested(uniform=True):
+            first = len(self.scope.variables)
+            body = code("$$", replaceable(self._exchange(), "") if self.below(2) else "", self.body(2, first))
+            return code("$$", body, replaceable(self._if(), "") if self.below(2) else "")
+
     def _uniform_control(self) -> Code | None:
         """A branch or a loop that may hold barriers. Only a uniform test may leave it before the last of them."""
         if not self.scope.uniform:
             return None
         value, counter, label = self.pick(self.scope.uniform_values), self.fresh("n"), self.fresh("'l")
-        if self.one_in(3):
-            with self.nested(uniform=True):
-                return code("if $ & 1 == $ {\n$}\n", value, self.below(2), self.body(2))
+        if self.one_in(2):
+            test = f"{value} & 1 == {self.below(2)}"
+            if self.one_in(3):
+                return code("if $ { return $; }\n", test, self.expression(U32, 1))
+            otherwise = replaceable(code(" else {\n$}", self._uniform_body()), "") if self.one_in(3) else ""
+            return code("if $ {\n$}$\n", test, self._uniform_body(), otherwise)
         with self.nested(uniform=True, uniform_values=(*self.scope.uniform_values, counter)):
             before, test = self.body(1), f"if {counter} == {self.below(3)} {{ {self.pick(['break', 'continue'])}; }}\n"
             middle, after = replaceable(self.pick(["", test]), ""), self.body(1)
