@@ -28,7 +28,7 @@ from cubec.runtime.interpreter.values import Array
 # Of arrivals, and of bytes.
 _LARGEST_COUNT = (1 << 20) - 1
 _NAMED_BARRIERS = 16
-_EXCESS = "the barrier gets more arrivals or bytes than it expects, or nothing waits for the phase before"
+_EXCESS = "check the counts; what is meant for the next phase must come after a wait for this one"
 
 
 class _Event(NamedTuple):
@@ -54,11 +54,12 @@ class Barrier:
     def phases_known_to(self, units: Array) -> int:
         return bisect_right(self.endings, int(self.batch.order.heard_from(units, self.agent).max()))
 
-    def count(self, units: Array, site: Site, deed: str, arrivals: int, expected: int) -> None:
+    def count(self, units: Array, site: Site, arrivals: int, expected: int) -> None:
         """`expected` bytes are negative when they land."""
         phase, who = len(self.endings), self.batch.name_units(units)
         if self.phases_known_to(units) < phase:
-            message = f"{deed} {self.name}, from {who}, may count on phase {phase - 1}, which needs no more"
+            deed = f"too many {'arrivals' if arrivals else 'bytes'} at {self.name}"
+            message = f"{deed}: phase {phase - 1} needs no more, and nothing holds {who} back until it has ended"
             raise site.fault(message, _EXCESS, ("it is initialised here", self.site))
         if arrivals > self.missing_arrivals:
             lack = f"its phase lacks {self.missing_arrivals} of {self.arrivals}"
@@ -169,7 +170,7 @@ def _invalidate(strand: Strand, call: typed.Primitive, place: Place) -> None:
 def _arrive(strand: Strand, call: typed.Primitive, place: Place, expected: Array | None = None) -> None:
     for barrier, units, chosen in _barriers(strand, place, call.span):
         total = 0 if expected is None else int(strand.of_active(expected)[chosen].sum())
-        barrier.count(units, strand.site(call.span), "one of too many arrivals at", len(units), total)
+        barrier.count(units, strand.site(call.span), len(units), total)
 
 
 @primitive("arrive_in_cube", apart=True)
@@ -177,7 +178,7 @@ def _arrive_in(strand: Strand, call: typed.Primitive, place: Place, rank: Array)
     for barrier, units, _ in _barriers(strand, place, call.span, strand.of_active(rank).astype(np.int64)):
         deed = f"an arrival from {strand.batch.name_units(units)} is on its way to {barrier.name}"
         must_outlive(strand, barrier.slot, units, call.span, deed, "end the kernel with `sync_cluster()`")
-        barrier.count(units, strand.site(call.span), "one of too many arrivals at", len(units), 0)
+        barrier.count(units, strand.site(call.span), len(units), 0)
 
 
 def _wait_for(strand: Strand, barrier: Barrier, units: Array, parity: int, span: Span) -> Steps:

@@ -107,7 +107,7 @@ def _load(
             window.memory.data[cells] = data.view(window.memory.data.dtype)
             deed, help = f"a TMA load copies into its shared `{window.name}`", "one of its units must wait for the load"
             must_outlive(strand, slot, np.array([barrier.agent]), call.span, deed, help)
-            barrier.count(box.unit, strand.site(call.span), "a load of too many bytes for", 0, -data.nbytes)
+            barrier.count(box.unit, strand.site(call.span), 0, -data.nbytes)
 
 
 class _Stores:

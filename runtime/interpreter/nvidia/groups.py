@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from cubec.compiler import typed
 from cubec.runtime.interpreter.batch import Steps
+from cubec.runtime.interpreter.nvidia.tiles import PLANE
 from cubec.runtime.interpreter.ordering import Clock
 from cubec.runtime.interpreter.primitives import constant, primitive
 from cubec.runtime.interpreter.strand import Strand
@@ -52,7 +53,9 @@ def _hand_over(strand: Strand, call: typed.Primitive) -> Steps:
             f"`{call.name}` needs `resident` in the kernel's `#[launch]`", "it fixes each unit's registers"
         )
     (slot, number), groups = _number(strand), -(-grid.cube_size // GROUP)
-    at_first = min(_PROCESSOR_REGISTERS // (groups * GROUP * grid.kernel.resident) // 8 * 8, _MOST_REGISTERS)
+    # Each quarter of a processor has registers of its own, for a quarter of the planes.
+    planes = -(-grid.cube_size // PLANE) * grid.kernel.resident
+    at_first = min(_PROCESSOR_REGISTERS // (-(-planes // 4) * GROUP) // 8 * 8, _MOST_REGISTERS)
     held = strand.batch.kept(("registers", slot), lambda: [at_first] * groups)
     before = yield from together(strand, call, lambda *_: held[number])
     if count != before and (count > before) != (call.name == "claim_registers"):
