@@ -8,7 +8,7 @@ It shares no arithmetic, lowering or pass with the compiler, so that it can judg
     arithmetic, floats, atomics the language's one meaning
     ordering, races             happens-before, and the record of accesses that is checked against it
     primitives, collectives     the table of operations that involve more than one unit, and the built-in rows
-    nvidia                      the rows for `std::ampere`, `std::tma` and `std::hopper`
+    nvidia, amd, matrices       the rows for the library's `#[primitive]` functions
 
 To add an instruction, read `primitives` first.
 """

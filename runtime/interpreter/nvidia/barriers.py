@@ -16,9 +16,10 @@ import numpy as np
 from cubec.compiler import typed
 from cubec.compiler.errors import Span, counted
 from cubec.runtime.interpreter.batch import Batch, Site, Steps
+from cubec.runtime.interpreter.matrices import require_full_planes
 from cubec.runtime.interpreter.memory import Window
 from cubec.runtime.interpreter.nvidia import groups
-from cubec.runtime.interpreter.nvidia.tiles import PLANE, require_full_planes, tile_at
+from cubec.runtime.interpreter.nvidia.tiles import PLANE, tile_at
 from cubec.runtime.interpreter.ordering import EMPTY, Clock, join, time_of
 from cubec.runtime.interpreter.places import Place
 from cubec.runtime.interpreter.primitives import constant, primitive

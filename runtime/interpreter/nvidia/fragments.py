@@ -6,28 +6,20 @@ import numpy as np
 
 from cubec.compiler import typed, types
 from cubec.runtime.interpreter import places
+from cubec.runtime.interpreter.matrices import add_to, require_full_planes, unpacked
 from cubec.runtime.interpreter.memory import Window
-from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, require_full_planes, tile_at
+from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, tile_at
 from cubec.runtime.interpreter.places import Place
 from cubec.runtime.interpreter.primitives import constant, primitive, scalar_in
 from cubec.runtime.interpreter.strand import Strand
-from cubec.runtime.interpreter.values import Array, dtype_of
+from cubec.runtime.interpreter.values import Array
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def numbers(bits: Array, scalar: types.Scalar) -> Array:
-    """What the tensor cores take the bytes along the last axis for. An f64 holds each product exactly."""
-    bits = np.ascontiguousarray(bits)
-    if scalar is types.F32:
-        bits = bits.view(np.uint32) & _TF32_BITS
-    return bits.view(dtype_of(scalar)).astype(np.float64)
-
-
-def added(sums: Array, products: Array) -> Array:
-    """Integers wrap. Floats are rounded once, where the hardware cuts off each term."""
-    total = sums + products
-    return np.asarray((total.astype(np.int64) if sums.dtype.kind == "i" else total).astype(sums.dtype))
+    """What the tensor cores take the bytes along the last axis for."""
+    return unpacked(np.ascontiguousarray(bits).view(np.uint32) & _TF32_BITS if scalar is types.F32 else bits, scalar)
 
 
 def rows_of_a(words: Array, scalar: types.Scalar) -> Array:
@@ -48,9 +40,7 @@ def _mma_sync(strand: Strand, call: typed.Primitive, sums: Place, a: Array, b: A
     require_full_planes(strand, call)
     scalar = scalar_in(call, "T")
     columns = numbers(strand.of_active(b).reshape(2, -1, 8, 4).transpose(1, 2, 0, 3).reshape(-1, 8, 8), scalar)
-    products = as_sums(rows_of_a(strand.of_active(a), scalar) @ columns.swapaxes(1, 2))
-    before = strand.of_active(places.read(strand, sums, call.span))
-    places.write(strand, sums, strand.from_active(added(before, products)), call.span)
+    add_to(strand, call, sums, as_sums(rows_of_a(strand.of_active(a), scalar) @ columns.swapaxes(1, 2)))
 
 
 def _words_of_rows(strand: Strand, call: typed.Primitive, place: Place, row: Array) -> tuple[Window, Array, Array]:

@@ -74,12 +74,6 @@ def swizzled(addresses: Array, swizzle: int) -> Array:
     return np.asarray(addresses ^ (addresses >> 7 & max(swizzle // PIECE - 1, 0)) << 4)
 
 
-def require_full_planes(strand: Strand, call: typed.Primitive) -> None:
-    if strand.batch.grid.cube_size % PLANE:
-        sizes = strand.of_active(strand.plane_sizes)
-        strand.require(sizes == PLANE, call.span, lambda at: f"calls `{call.name}` in a plane of {sizes[at]} units")
-
-
 @primitive("is_aligned")
 def _is_aligned(strand: Strand, call: typed.Primitive, place: Place) -> Array:
     tile, answers = _located(strand, place, call.span), np.zeros(strand.size, np.bool_)

@@ -11,9 +11,10 @@ from cubec.compiler import typed, types
 from cubec.compiler.errors import Span
 from cubec.runtime.interpreter import places
 from cubec.runtime.interpreter.batch import Site, Steps
+from cubec.runtime.interpreter.matrices import added
 from cubec.runtime.interpreter.memory import Register
 from cubec.runtime.interpreter.nvidia import fences
-from cubec.runtime.interpreter.nvidia.fragments import added, as_sums, numbers, rows_of_a
+from cubec.runtime.interpreter.nvidia.fragments import as_sums, numbers, rows_of_a
 from cubec.runtime.interpreter.nvidia.groups import GROUP, group_of, together
 from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, Tile, swizzled, tile_at
 from cubec.runtime.interpreter.places import Place
@@ -40,7 +41,9 @@ class _Watch:
 
     def part(self, strand: Strand, place: Place) -> Array:
         """The scalars that some active unit reaches."""
-        offsets = np.unique(spread(place.offset, strand.size)[strand.chosen(place.guard)])
+        offsets = place.offset
+        if len(offsets) > 1 or place.guard is not None:
+            offsets = np.unique(spread(offsets, strand.size)[strand.chosen(place.guard)])
         count = prod(self.shape[place.depth :])
         length = count if place.length is None else count * int(place.length.max())
         return np.asarray(offsets[:, None] * count + np.arange(length)).reshape(-1)

@@ -1,0 +1,34 @@
+"""The arithmetic that every vendor's matrix instructions share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubec.compiler import typed, types
+from cubec.runtime.interpreter import places
+from cubec.runtime.interpreter.places import Place
+from cubec.runtime.interpreter.strand import Strand
+from cubec.runtime.interpreter.values import Array, dtype_of
+
+
+def unpacked(bits: Array, scalar: types.Scalar) -> Array:
+    """The numbers whose bytes lie along the last axis, as f64, which holds each of their products exactly."""
+    return np.ascontiguousarray(bits).view(dtype_of(scalar)).astype(np.float64)
+
+
+def added(sums: Array, products: Array) -> Array:
+    """Integers wrap. Floats are rounded once, where hardware may round or cut off each term."""
+    total = sums + products
+    return np.asarray((total.astype(np.int64) if sums.dtype.kind == "i" else total).astype(sums.dtype))
+
+
+def add_to(strand: Strand, call: typed.Primitive, sums: Place, products: Array) -> None:
+    """`products` are (sum, active unit)."""
+    before = strand.of_active(places.read(strand, sums, call.span))
+    places.write(strand, sums, strand.from_active(added(before, products)), call.span)
+
+
+def require_full_planes(strand: Strand, call: typed.Primitive) -> None:
+    if strand.batch.grid.cube_size % (width := strand.batch.grid.plane_dim):
+        sizes = strand.of_active(strand.plane_sizes)
+        strand.require(sizes == width, call.span, lambda at: f"calls `{call.name}` in a plane of {sizes[at]} units")
