@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubec.runtime.autotune.scratch import Output, State
+from cubec.runtime.autotune.scratch import Place, State
 
 # f32 and f64 have room for a long sum in another order. The narrow types are summed in f32 and rounded once, so they
 # need only a few steps.
@@ -18,7 +18,7 @@ _CHUNK = 1 << 18
 _COINCIDENCE = 0.01
 
 
-def _widened(output: Output, bits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def _widened(output: Place, bits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     # A signalling NaN is a value like any other here.
     with np.errstate(invalid="ignore"):
         return output.values(bits).astype(np.float64)
@@ -27,7 +27,7 @@ def _widened(output: Output, bits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]
 class Expectation:
     """The plain result from one starting state."""
 
-    def __init__(self, outputs: Sequence[Output], start: State, result: State, tolerance: float | None) -> None:
+    def __init__(self, outputs: Sequence[Place], start: State, result: State, tolerance: float | None) -> None:
         self.outputs, self.start, self.result, self.tolerance = outputs, start, result, tolerance
 
     def difference(self, found: State) -> str | None:
@@ -41,7 +41,7 @@ class Expectation:
                 return f"it writes outside the elements of `{output.name}`"
         return None
 
-    def _difference_in(self, output: Output, found: State) -> str | None:
+    def _difference_in(self, output: Place, found: State) -> str | None:
         wanted, given = (output.within(state).reshape(-1) for state in (self.result, found))
         scalar, typical = output.region.dtype, None
         for start in range(0, wanted.size, _CHUNK):
@@ -61,7 +61,7 @@ class Expectation:
                 return f"`{output.name}[{index}]` is {one!s}, not {other!s}"
         return None
 
-    def _typical(self, output: Output, wanted: np.ndarray[Any, Any]) -> float:
+    def _typical(self, output: Place, wanted: np.ndarray[Any, Any]) -> float:
         """The median size of the values written. A sum that cancels is only as exact as its neighbours.
 
         Unlike the largest or the mean, it is not moved by a few huge values, nor by what the array held before.

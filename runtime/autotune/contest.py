@@ -71,7 +71,7 @@ class Contest:
                 for at, seconds in zip(fit, times, strict=True):
                     trials[at] = trials[at]._replace(seconds=seconds)
             step()
-        store.keep(result := Result(*self.subject, _ranked(trials)))
+        store.keep(result := Result(*self.subject, ranked(trials)))
         return result
 
     def _result_of(self, launch: Callable[[], None], start: State) -> State:
@@ -128,9 +128,9 @@ class Contest:
         return scratch.restorer(carried) if carried else None
 
 
-def _ranked(trials: list[Trial]) -> tuple[Trial, ...]:
+def ranked(trials: list[Trial]) -> tuple[Trial, ...]:
     fastest = min((trial.seconds for trial in trials if trial.seconds is not None), default=0.0)
     near = max(fastest * _MARGIN, fastest)
-    ranked = sorted(trials, key=lambda trial: (OUTCOMES.index(trial.outcome), max(trial.seconds or 0.0, near)))
+    in_order = sorted(trials, key=lambda trial: (OUTCOMES.index(trial.outcome), max(trial.seconds or 0.0, near)))
     # Taking away the prelude's time can leave noise below zero.
-    return tuple(trial._replace(seconds=trial.seconds and max(trial.seconds, 0.0)) for trial in ranked)
+    return tuple(trial._replace(seconds=trial.seconds and max(trial.seconds, 0.0)) for trial in in_order)

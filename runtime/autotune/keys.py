@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from cubec.compiler.types import Scalar
 from cubec.runtime.devices.base import Device
+from cubec.runtime.layout import WIDEST_ALIGNMENT
+from cubec.runtime.memory import Region
+from cubec.runtime.options import Options
+from cubec.runtime.signature import Signature
+from cubec.runtime.values import Constructor, NamedType, Record
+from cubec.runtime.views import LibraryLayout, View
 
 
 class Subject(NamedTuple):
@@ -47,3 +58,80 @@ def _toolchain(device: Any) -> str:
 
         parts += [f"wgpu {wgpu.__version__}", device.handle.adapter.info["description"]]
     return ", ".join(parts)
+
+
+def text(value: Any) -> str:
+    """A comptime value or a generic."""
+    if isinstance(value, Region):
+        value = value.host
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(text, value))})"
+    if isinstance(value, Constructor | NamedType):
+        return value.title if isinstance(value, Constructor) else value._definition.name
+    return value.__name__ if isinstance(value, type) else str(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array(dtype: Scalar, shape: tuple[int, ...], strides: tuple[int, ...], address: int) -> str:
+    """Its buckets, the order of its axes in memory, and how its rows are aligned, which limits their lines."""
+    axes = sorted((axis for axis, extent in enumerate(shape) if extent > 1), key=lambda axis: -abs(strides[axis]))
+    row = shape[axes[-1]] if axes and strides[axes[-1]] == 1 else 1
+    steps = row, *(strides[axis] for axis in axes[:-1])
+    alignment = math.gcd(WIDEST_ALIGNMENT, address, *(step * dtype.size for step in steps))
+    order = f" order {','.join(map(str, axes))}" * (axes != sorted(axes))
+    return f"{dtype}[{_buckets(shape)}]{order}" + f" align {alignment}" * (alignment < WIDEST_ALIGNMENT)
+
+
+def _buckets(sizes: tuple[int, ...]) -> str:
+    return ",".join([str(bucket(size)) for size in sizes])
+
+
+def _argument(name: str, value: Any, first_names: dict[Any, str]) -> str:
+    """Empty for a value with no array or layout in it."""
+    if isinstance(value, Region):
+        if value.host is not None:
+            place = value.host.__array_interface__["data"][0]
+        else:
+            place = value.address, None if value.device and value.device.has_pointers else value.allocation
+        # What is right out of place can be wrong in place.
+        twin = f" is {first_names[place]}" if place in first_names else ""
+        first_names.setdefault(place, name)
+        return _array(value.dtype, value.shape, value.strides, value.address % WIDEST_ALIGNMENT) + twin
+    if isinstance(value, tuple):
+        return " ".join(filter(None, [_argument(name, item, first_names) for item in value]))
+    if not isinstance(value, Record):
+        return ""
+    parts = [_argument(name, value._items, first_names), *(f"{key}={text(each)}" for key, each in value._constants)]
+    if isinstance(value, View):
+        parts += [item._definition.name for item in value._items if type(item) is Record]
+    elif isinstance(value, LibraryLayout):
+        parts.append(_buckets(value.shape))
+    return f"{value._definition.name}({' '.join(filter(None, parts))})" if any(parts) else ""
+
+
+def of_call(signature: Signature, given: Mapping[str, Any], sizes: Collection[str], options: Options) -> list[str]:
+    """`given` is as `Signature.adapt` gives it. Of the run-time numbers, only those in `sizes` count."""
+    key, first_names = [], dict[Any, str]()
+    for name in *signature.generics, *signature.names:
+        if name not in given:
+            continue
+        if name in signature.comptime or name in signature.generics:
+            key.append(f"{name}={text(given[name])}")
+        elif name in sizes:
+            key.append(f"{name}={size_bucket(given[name])}")
+        elif described := _argument(name, given[name], first_names):
+            key.append(f"{name}={described}")
+    if options.units is not None:
+        key.append(f"units={bucket(options.units)}")
+    if options.cubes is not None:
+        key.append(f"cubes={_buckets(options.cubes) if isinstance(options.cubes, tuple) else 'array'}")
+    return key + [
+        f"{name}={text(value)}" for name in ("line_size", "cube_dim", "debug") if (value := getattr(options, name))
+    ]
+
+
+def size_bucket(value: Any) -> int:
+    """Anything but an integer is left for the launch to refuse."""
+    return bucket(int(value)) if isinstance(value, int | np.integer) else 0

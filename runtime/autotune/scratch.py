@@ -56,10 +56,10 @@ def _copier() -> Any:
 
 
 @dataclass
-class Output:
-    """A written array, and where its stand-in lies."""
+class Place:
+    """Where an array's stand-in lies. Only a written one has a name."""
 
-    name: str
+    name: str | None
     region: Region
     area: int
     offset: int
@@ -94,7 +94,7 @@ class Scratch:
     ) -> None:
         self.device, self.stream = device, device.current_stream() if stream is None else stream
         self.stand_ins: dict[int, Tensor] = {}
-        self.outputs: list[Output] = []
+        self._places: dict[int, Place] = {}
         self.areas: list[Tensor] = []
         self.initial: State = []
         self._marker = device.allocate(types.U32, (1,))
@@ -113,10 +113,14 @@ class Scratch:
                 region, offset = regions[at], regions[at].address - start
                 moved = replace(region, address=area.address + offset, allocation=area.allocation, owner=None)
                 self.stand_ins[at] = Tensor(moved)
-                if at in written:
-                    self.outputs.append(Output(written[at], moved, len(self.areas), offset))
+                self._places[at] = Place(written.get(at), moved, len(self.areas), offset)
             self.areas.append(Tensor(area))
             self.initial.append(contents)
+        self.outputs = [place for place in self._places.values() if place.name]
+
+    def on_host(self, state: State) -> dict[int, np.ndarray[Any, Any]]:
+        """Like `stand_ins`, as NumPy arrays that share the state's memory."""
+        return {at: place.values(place.within(state)) for at, place in self._places.items()}
 
     def load(self, state: State) -> None:
         for area, contents in zip(self.areas, state, strict=True):

@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -111,7 +110,7 @@ def _read(path: Path) -> list[Result]:
 
 def _write(path: Path, results: Iterable[Result]) -> None:
     """Other processes see the whole file or none of it."""
-    draft = path.parent / f".{secrets.token_hex(8)}.unfinished"
+    draft = path.parent / f".{os.urandom(8).hex()}.unfinished"
     try:
         draft.write_text(encode(results), encoding="utf-8")
         draft.replace(path)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 # One sample is many launches and one wait, and lasts long enough for the wait's own cost not to count.
 SAMPLE_SECONDS = 0.003
@@ -35,7 +36,11 @@ class Stopwatch:
     def _count_for(self, launch: Callable[[], None]) -> int:
         """How many launches fill a sample. Finding out also warms the device."""
         count = 1
-        while count < MOST_LAUNCHES and (each := self._sample(launch, count)) * count < SAMPLE_SECONDS:
+        while count < MOST_LAUNCHES:
+            # One sample alone could be long only because the host was interrupted.
+            each = min(self._sample(launch, count), self._sample(launch, count))
+            if each * count >= SAMPLE_SECONDS:
+                break
             enough = math.ceil(1.25 * SAMPLE_SECONDS / each) if each > 0 else MOST_LAUNCHES
             count = min(enough, MOST_LAUNCHES)
         return count
@@ -50,7 +55,7 @@ class Stopwatch:
         running, prelude_alone = list(range(len(launches))), list(range(len(launches), len(rivals)))
         for round_ in range(MOST_ROUNDS):
             if round_ >= FEWEST_ROUNDS:
-                leader = min(statistics.median(samples[at]) for at in running)
+                leader = min(np.median(samples[at]) for at in running)
                 running = [at for at in running if min(samples[at]) <= _HOPELESS * leader]
                 if len(running) < 2 or self.clock() >= deadline:
                     break
@@ -59,5 +64,5 @@ class Stopwatch:
             order = running[turn:] + running[:turn] + prelude_alone
             for at in order[:: -1 if round_ % 2 else 1]:
                 samples[at].append(self._sample(rivals[at], counts[at]))
-        medians = [statistics.median(each) for each in samples]
+        medians = [float(np.median(each)) for each in samples]
         return [median - sum(medians[len(launches) :]) for median in medians[: len(launches)]]

@@ -2,6 +2,8 @@
 
 from cubec import layout, ops
 from cubec.compiler.errors import CompileError, DeviceError, Error, KernelError, LaunchError, UnsupportedError
+from cubec.runtime import autotune as tuning
+from cubec.runtime.autotune.tuned import TunedKernel, autotune
 from cubec.runtime.devices import device, devices
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
@@ -22,8 +24,10 @@ __all__ = [
     "Module",
     "QuantScheme",
     "Tensor",
+    "TunedKernel",
     "UnsupportedError",
     "View",
+    "autotune",
     "compile",
     "device",
     "devices",
@@ -32,5 +36,6 @@ __all__ = [
     "ops",
     "quantized",
     "tensor_map",
+    "tuning",
     "view",
 ]
