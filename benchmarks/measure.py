@@ -1,5 +1,6 @@
 """Timing and reporting that the benchmarks share. Rivals take turns within one run, since a GPU's speed drifts."""
 
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -65,3 +66,20 @@ def report(what, ours, theirs, ratio, bar, at_most=False):
 def report_bandwidth(what, moved, seconds, copied, copy_seconds, bar):
     ours, theirs = moved / seconds / 1e9, copied / copy_seconds / 1e9
     report(what, f"{ours:.0f} GB/s", f"copy {theirs:.0f} GB/s", ours / theirs, bar)
+
+
+@functools.cache
+def _past_the_cache():
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+
+def from_cold_cache(work, repeats):
+    """The median seconds of single calls, each after the L2 has been overwritten, which also hides the host's time."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        _past_the_cache().zero_()
+        start.record()
+        work()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cubec.compiler.targets import default_target
@@ -23,8 +24,12 @@ class Kernel:
 
     def __call__(self, /, *positional: Any, **named: Any) -> None:
         if not self._replays.attempt(positional, named):
-            device, planned = self._launcher.launch(positional, named, self._options)
-            self._replays.record(positional, named, device, planned)
+            self.launch_for_repeats(positional, named)
+
+    def launch_for_repeats(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Callable[..., bool] | None:
+        """For the library's operations, which key their calls themselves: see `Replays.record`."""
+        device, planned = self._launcher.launch(tuple(positional), named, self._options)
+        return self._replays.record(tuple(positional), named, device, planned)
 
     def using(self, **changes: Any) -> Kernel:
         """The same kernel with other options: device, line_size, units, cubes, cube_dim, stream, debug."""

@@ -24,6 +24,8 @@ def region_of(value: Any, name: str, stream: int | None) -> Region | None:
     """None if it is no array. `stream` is the one that the caller asked for, if any."""
     if isinstance(value, Tensor):
         return value.region
+    if isinstance(value, Region):
+        return value
     if isinstance(value, np.ndarray):
         return _of_numpy(value, name, value)
     if is_torch(value):

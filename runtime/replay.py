@@ -134,15 +134,18 @@ class Replays:
         self.attempt: Attempt = _decline
         self._forms: dict[Hashable, tuple[dict[Hashable, Any], Callable[..., Hashable]]] = {}
 
-    def record(self, positional: tuple[Any, ...], named: Mapping[str, Any], device: Device, planned: Planned) -> None:
+    def record(
+        self, positional: tuple[Any, ...], named: Mapping[str, Any], device: Device, planned: Planned
+    ) -> Callable[..., bool] | None:
+        """The result repeats the launch, given each array and its address. It trusts that nothing else has changed."""
         if (
             not isinstance(device, StreamedDevice)
             or not planned.geometry.units
             or planned.variant.generated.description.sites
         ):
-            return
+            return None
         if not (self.options.cubes is None or isinstance(self.options.cubes, tuple)):
-            return
+            return None
         values, names = [*positional, *named.values()], [*self.parameter_names[: len(positional)], *named]
         free, slots = _free_scalars(planned), {name: [at] for at, name in enumerate(names)}
         # The arrays inside structs and views count as further arguments.
@@ -157,7 +160,7 @@ class Replays:
         if None in kinds or not 0 < len(planned.layout.buffers) == len(arrays) == sum(
             map(kinds.count, ("torch", "tensor"))
         ):
-            return
+            return None
         form = len(positional), tuple(named), counts, kinds, tuple(map(type, values))
         if form not in self._forms:
             if len(self._forms) >= _MOST_FORMS:
@@ -173,6 +176,8 @@ class Replays:
         if depth <= _MOST_ALIAS_PATTERNS and (run := self._replayer(arrays, kinds, scalars, device, planned, earlier)):
             run.depth = depth  # type: ignore[attr-defined]
             records[key] = run
+            return run
+        return None
 
     def _add_form(
         self,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.ir.rewriter import Rewriter
-from cubec.compiler.passes.simplify import REGISTER_VALUES
+from cubec.compiler.passes.simplify import REGISTER_VALUES, simplify
 
 
 def split_arrays(body: ir.Block) -> ir.Block:
@@ -16,13 +18,23 @@ def split_arrays(body: ir.Block) -> ir.Block:
     }
     split = small - {each.memory for each in accesses if not isinstance(each.index, ir.Constant)}
     split -= {memory for memory in split if memory.addressed}
-    return _Splitter(split).run(body) if split else body
+    return simplify(_Splitter(split, set(_changed_in_inner_blocks(body))).run(body)) if split else body
+
+
+def _changed_in_inner_blocks(block: ir.Block) -> Iterator[ir.Memory]:
+    """The other arrays only carry values from one statement to the next, so their elements need no names."""
+    own = {each.memory for each in block if isinstance(each, ir.DeclareArray)}
+    for statement in block:
+        if isinstance(statement, ir.Store) and statement.memory not in own:
+            yield statement.memory
+        for inner in statement.blocks:
+            yield from _changed_in_inner_blocks(inner)
 
 
 class _Splitter(Rewriter):
-    def __init__(self, split: set[ir.Memory]) -> None:
+    def __init__(self, split: set[ir.Memory], named: set[ir.Memory]) -> None:
         super().__init__()
-        self.split = split
+        self.split, self.named = split, named
         self.homes: dict[ir.Memory, ir.Block] = {}
         self.elements: dict[tuple[ir.Memory, int], ir.Variable] = {}
 
@@ -39,7 +51,8 @@ class _Splitter(Rewriter):
             # A fresh builder, since nothing computed in the current block is visible in the array's.
             home = Builder()
             home.block = self.homes[memory]
-            self.elements[key] = home.declare(f"{memory.name}_{index}", home.constant(memory.element, 0))
+            name = f"{memory.name}_{index}" if memory in self.named else None
+            self.elements[key] = home.declare(name, home.constant(memory.element, 0))
         return self.elements[key]
 
     def load(self, old: ir.Load) -> ir.Value | None:

@@ -48,6 +48,11 @@ class Device(ABC):
 
     # Whether a region's address is absolute, which lets other libraries' arrays be used in place.
     has_pointers = False
+    is_cpu = False
+    # How many multiprocessors or cores it has. This stands where the API does not tell.
+    processors = 4
+    # The width of a CPU's vector registers.
+    vector_bytes = 16
 
     def __init__(
         self, api: str, index: int, description: str, target: Target, memory: int, largest_buffer: int

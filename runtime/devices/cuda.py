@@ -86,6 +86,7 @@ class CudaDevice(StreamedDevice):
         target = default_target("cuda", f"sm_{major}{minor}{'a' * (major == 9)}")
         target = replace(target, shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         memory = _checked(driver.cuDeviceTotalMem(self.handle), "opening the device")
+        self.processors = self.attribute("MULTIPROCESSOR_COUNT")
         super().__init__("cuda", index, adapter.description, target, memory, memory)
 
     def attribute(self, name: str) -> int:

@@ -126,6 +126,7 @@ class HipDevice(StreamedDevice):
         properties = adapter.handle
         # With its suffixes, such as `:xnack-`, which a code object must agree with.
         self.full_arch, memory = _text(properties.gcnArchName), properties.totalGlobalMem
+        self.processors = properties.multiProcessorCount
         super().__init__("hip", index, adapter.description, _target(properties), memory, memory)
 
     @contextmanager

@@ -68,6 +68,8 @@ class OpenClDevice(CompilingDevice):
         super().__init__(
             "opencl", index, adapter.description, target, handle.global_mem_size, handle.max_mem_alloc_size
         )
+        self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
+        self.vector_bytes = 4 * handle.native_vector_width_float
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT

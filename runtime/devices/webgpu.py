@@ -125,6 +125,8 @@ class WebGpuDevice(CompilingDevice):
         # A buffer is always bound whole.
         largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"]) // 256 * 256
         super().__init__("wgpu", index, adapter.description, _target(adapter.handle), _ASSUMED_MEMORY, largest)
+        # WebGPU does not tell. Too high a guess only splits work more finely.
+        self.is_cpu, self.processors = not adapter.is_gpu, 64 if adapter.is_gpu else 4
         features = sorted(_WANTED_FEATURES & set(adapter.handle.features))
         self.handle = adapter.handle.request_device_sync(required_features=features)
         self.queue = Queue(self.handle)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubec.compiler import limits
 from cubec.compiler.errors import DeviceError, UnsupportedConstructError, UnsupportedError
-from cubec.compiler.targets import FEATURES, Target, default_target
+from cubec.compiler.targets import Target, default_target
 from cubec.runtime.devices.base import Bytes, Device, Launch
 from cubec.runtime.interpreter.launch import Program, run
 from cubec.runtime.interpreter.survey import survey
@@ -23,6 +23,8 @@ _SHARED_BYTES = 227 * 1024
 # Sets how much freed memory is kept. What can be allocated is up to the system.
 _NOMINAL_MEMORY = 1 << 30
 _LARGEST_BUFFER = 1 << 40
+# Without an `arch`, library code must take its portable path.
+_PORTABLE_FEATURES = frozenset({"f64", "i64", "planes"})
 
 _opened: dict[Target, Interpreter] = {}
 
@@ -35,7 +37,7 @@ def interpreter(plane_dim: int | None = None, arch: str | None = None) -> Interp
     width = operator.index(plane_dim or _DEFAULT_PLANE_DIM)
     if arch is None:
         cubes = (2**31 - 1, 65535, 65535)
-        target = Target("interp", "", frozenset(FEATURES), width, width, 1024, cubes, _SHARED_BYTES, 256)
+        target = Target("interp", "", _PORTABLE_FEATURES, width, width, 1024, cubes, _SHARED_BYTES, 256)
     else:
         try:
             target = default_target("hip" if str(arch).startswith("gfx") else "cuda", str(arch) or repr(arch))

@@ -39,7 +39,7 @@ class hipStreamCaptureStatus(enum.IntEnum):
 
 class hipDeviceProp_t:
     name = gcnArchName = b""
-    warpSize = totalGlobalMem = sharedMemPerBlock = maxThreadsPerBlock = 0
+    warpSize = totalGlobalMem = multiProcessorCount = sharedMemPerBlock = maxThreadsPerBlock = 0
     maxGridSize = [0, 0, 0]  # noqa: RUF012
 
 
@@ -117,7 +117,7 @@ def hipGetDeviceCount():
 def hipGetDeviceProperties(prop, deviceId):
     device = machine.devices[deviceId]
     prop.name, prop.gcnArchName = b"host stand-in for " + device.arch, device.arch
-    prop.warpSize, prop.totalGlobalMem = device.wavefront, device.capacity
+    prop.warpSize, prop.totalGlobalMem, prop.multiProcessorCount = device.wavefront, device.capacity, 2
     prop.sharedMemPerBlock, prop.maxThreadsPerBlock, prop.maxGridSize = 65536, 1024, [2**31 - 1, 65536, 65536]
 
 

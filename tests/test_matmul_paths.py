@@ -1,0 +1,142 @@
+"""Every path of the matmul, on the interpreter as each architecture and on a GPU that has it. Results must be exact."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from conftest import DEVICES
+from numpy.testing import assert_array_equal
+
+import cubec
+from cubec.library.ops import matmul_choices
+from cubec.library.ops.matmul_launches import SUM_TYPES, Product, family_for
+from cubec.library.ops.matrices import Matrices
+from cubec.runtime import dtypes
+
+BOTH_ORDERS = [(True, True), (True, False), (False, True), (False, False)]
+
+
+@pytest.fixture(params=["interp", *(["cuda"] if "cuda" in DEVICES else [])])
+def device_as(request):
+    """A device that has the feature: the interpreter as that architecture, or the GPU."""
+
+    def opened(arch, feature):
+        device = cubec.device("interp", arch=arch) if request.param == "interp" else cubec.device("cuda")
+        if feature not in device.features:
+            pytest.skip(f"{device} has no {feature}")
+        return device
+
+    return opened
+
+
+def problem(device, name, shape, k_major, result=None, batch=()):
+    """A product with a bias and relu, and what it must give."""
+    (m, n, k), dtype, random = shape, dtypes.parse(name, "dtype"), np.random.default_rng(shape)
+    result = dtypes.parse(result, "result") if result else SUM_TYPES[dtype]
+    a, b, bias = (random.integers(-2, 3, each).astype("f4") for each in [(*batch, m, k), (*batch, k, n), (n,)])
+
+    def stored(array, scalar):
+        return Matrices.of("operand", device.tensor(array.astype(dtypes.to_numpy(scalar))))
+
+    left, right = (
+        stored(a if k_major[0] else a.swapaxes(-1, -2), dtype),
+        stored(b.swapaxes(-1, -2) if k_major[1] else b, dtype),
+    )
+    out, family = stored(np.full((*batch, m, n), 99, "f4"), result), family_for(device, dtype, tf32=True)
+    product = Product(device, left, right, out, stored(bias, SUM_TYPES[dtype]), k_major, dtype, "relu", family)
+    return product, np.maximum(a @ b + bias, 0).astype(dtypes.to_numpy(result))
+
+
+def check(product, expected, choice):
+    for step in product.steps(choice, product.device.empty):
+        step.kernel(*step.arguments, **step.settings)
+    assert_array_equal(product.out.source.numpy(), expected)
+
+
+def hopper(groups=2, strips=1, columns=128, cluster=1, splits=1):
+    shape = {"groups": groups, "strips": strips, "columns": columns, "stages": 2, "cluster": cluster}
+    return {"kernel": "hopper", **shape, "band": 2, "splits": splits}
+
+
+@pytest.mark.parametrize(
+    "name, k_major, result, choice",
+    [
+        *(("bf16", order, "bf16", hopper(cluster=2)) for order in BOTH_ORDERS),
+        ("f16", (True, False), "f16", hopper(columns=256, cluster=2)),
+        ("f16", (True, False), "f16", hopper(columns=192, cluster=2)),
+        ("f16", (False, True), "f32", hopper(strips=2)),
+        ("f16", (True, True), "f16", hopper(groups=1, columns=64, splits=2)),
+        ("f16", (True, True), "f64", hopper(groups=1)),
+        ("e4m3", (True, True), "bf16", hopper(strips=2, cluster=2)),
+        ("i8", (True, True), "i32", hopper()),
+        ("f32", (True, True), "f32", hopper(groups=1)),
+    ],
+)
+def test_hopper(device_as, monkeypatch, name, k_major, result, choice):
+    device = device_as("sm_90a", "wgmma")
+    # So that each cube takes several tiles.
+    monkeypatch.setattr(device, "processors", 2)
+    product, expected = problem(
+        device, name, (264, 200, 144 if name in ("f16", "bf16", "f32") else 272), k_major, result
+    )
+    assert product.is_boxed
+    check(product, expected, choice)
+
+
+def test_hopper_with_batches_and_rows_that_tma_cannot_store(device_as):
+    product, expected = problem(device_as("sm_90a", "wgmma"), "f16", (70, 37, 136), (True, True), "f16", batch=(2, 3))
+    check(product, expected, hopper(groups=1, columns=64))
+    check(product, expected, hopper(groups=1, columns=64, splits=3))
+
+
+def staged_choices(product):
+    return matmul_choices.choices(product.device, dataclasses.replace(product.facts, is_boxed=False))
+
+
+@pytest.mark.parametrize(
+    "name, k_major, shape",
+    [
+        *(("bf16", order, (72, 136, 168)) for order in BOTH_ORDERS),
+        ("f16", (True, False), (67, 70, 75)),
+        ("e4m3", (True, False), (48, 80, 112)),
+        ("i8", (True, True), (48, 80, 208)),
+        ("i8", (False, False), (48, 80, 208)),
+        ("f32", (True, False), (48, 80, 52)),
+    ],
+)
+def test_mma_sync(device_as, name, k_major, shape):
+    product, expected = problem(device_as("sm_80", "mma"), name, shape, k_major)
+    assert product.family == "MmaSync"
+    choices = staged_choices(product)
+    for choice in choices[:1] if product.device.api == "interp" else choices[:4]:
+        check(product, expected, choice)
+
+
+@pytest.mark.parametrize("family", ["MmaSync", "Registers"])
+def test_every_staged_tile(device_as, family):
+    product, expected = problem(device_as("sm_80", "mma"), "f16", (136, 72, 40), (True, False))
+    product = dataclasses.replace(product, family=family)
+    for choice in staged_choices(product):
+        check(product, expected, choice)
+
+
+@pytest.mark.parametrize("plane_dim", [1, 8, 64])
+def test_registers_at_any_plane_width(plane_dim):
+    product, expected = problem(cubec.device("interp", plane_dim=plane_dim), "f32", (37, 50, 70), (True, True))
+    check(product, expected, staged_choices(product)[0] | {"splits": 2})
+
+
+@pytest.mark.parametrize("k_major", [(True, False), (False, True)])
+def test_the_cpu_s_blocks(k_major):
+    product, expected = problem(cubec.device("interp"), "f32", (20, 36, 20), k_major)
+    choice = {"kernel": "blocked", "rows": 12, "columns": 16, "depth": 16, "strip": 6, "lanes": 4, "splits": 1}
+    check(product, expected, choice)
+
+
+@pytest.mark.parametrize(
+    "arch, name", [("gfx942", "f16"), ("gfx942", "i8"), ("gfx90a", "f32"), ("gfx1100", "bf16"), ("gfx1100", "i8")]
+)
+def test_amd_s_layouts_on_the_interpreter(arch, name):
+    product, expected = problem(cubec.device("interp", arch=arch), name, (40, 72, 80), (True, False))
+    assert product.family == ("Wmma" if arch == "gfx1100" else "Mfma")
+    check(product, expected, staged_choices(product)[0])
