@@ -143,7 +143,7 @@ class _WgslPrinter(Printer):
             return text.number(repr(value) if abs(value) == F32.largest_finite else text.float_digits(scalar, value))
         suffix = _SUFFIXES[scalar.name]
         if scalar.is_signed and value == scalar.lowest:
-            return Text(f"{scalar}({value})" if scalar is I32 else f"({value + 1}{suffix} - 1{suffix})")
+            return Text(f"{scalar}({value})" if scalar is I32 else f"{scalar}({value + 1} - 1)")
         return text.number(f"{value if scalar.is_signed else text.integer_digits(int(value))}{suffix}")
 
     def literal(self, constant: ir.Constant) -> Text:

@@ -140,9 +140,8 @@ def _first_call(
 ) -> tuple[Any, _Repeat | None]:
     if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
         names = [name for name in ACTIVATIONS if name]
-        raise LaunchError(
-            f"there is no activation {activation!r}; {did_you_mean(str(activation), names) or 'use ' + ', '.join(names)}"
-        )
+        advice = did_you_mean(str(activation), names) or f"use {', '.join(names)}"
+        raise LaunchError(f"there is no activation {activation!r}; {advice}")
     placement = Placement({"a": a, "b": b, "bias": bias, "out": out}, device)
     left, right = Matrices.of("a", placement.resident(a)), Matrices.of("b", placement.resident(b))
     added = None if bias is None else Matrices.of("bias", placement.resident(bias))
