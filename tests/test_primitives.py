@@ -165,7 +165,7 @@ def test_is_aligned(launch):
 
 
 def tile_order(box, dtype, swizzle):
-    """Where each element of a box lies in its tile: the 16 bytes number c of 128 go to number c ^ (that 128's number)."""
+    """Where each element of a box lies in its tile. In the nth 128 bytes, piece c of 16 bytes goes to c ^ n."""
     line, piece, byte = np.unravel_index(np.arange(np.prod(box)) * np.dtype(dtype).itemsize, (1 << 12, 8, 16))
     return (128 * line + 16 * (piece ^ line % max(swizzle // 16, 1)) + byte) // np.dtype(dtype).itemsize
 

@@ -217,7 +217,8 @@ class Batch:
         deed, site = self.grid.explain(int(access.stamps[conflict.position]))
         what = window.describe(int(access.addresses[conflict.position]))
         if not conflict.stamp:
-            return site.fault(f"{deed} {what}, which is unwritten", "shared memory starts with no value")
+            help = "shared memory starts with no value" + "; a barrier or a wait may be missing" * self.apart
+            return site.fault(f"{deed} {what}, which is unwritten", help)
         other_deed, other_site = self.grid.explain(conflict.stamp)
         if isinstance(window.memory.record, AtomicRecord):
             message = f"{deed} {what}, which may be unwritten: this races with its first store"

@@ -25,7 +25,14 @@ def added(sums: Array, products: Array) -> Array:
 def add_to(strand: Strand, call: typed.Primitive, sums: Place, products: Array) -> None:
     """`products` are (sum, active unit)."""
     before = strand.of_active(places.read(strand, sums, call.span))
-    places.write(strand, sums, strand.from_active(added(before, products)), call.span)
+    deliver(strand, call, sums, added(before, products))
+
+
+def deliver(strand: Strand, call: typed.Primitive, registers: Place, results: Array) -> None:
+    if registers.guard is not None:
+        problem = f"gives `{call.name}` an array whose index is out of range"
+        strand.require(strand.of_active(registers.guard), call.span, lambda _: problem, "the device does not check it")
+    places.write(strand, registers, strand.from_active(results), call.span)
 
 
 def require_full_planes(strand: Strand, call: typed.Primitive) -> None:

@@ -175,5 +175,8 @@ class Strand:
             del self.batch.state[key]
             offers = [meeting.offers[first] for first in sorted(meeting.offers)]
             meeting.result, meeting.is_over = finish(np.sort(np.concatenate(meeting.units)), offers), True
+            if len(offers) > 1:
+                # The strands go on in their order, so that reports start from the lowest unit.
+                yield from self.give_way(span)
         yield from self.wait(lambda: meeting.is_over, what, span)
         return meeting.result

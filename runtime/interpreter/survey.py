@@ -8,7 +8,7 @@ from cubec.compiler import typed, types
 from cubec.compiler.errors import Span, UnsupportedConstructError, blame_caller
 from cubec.runtime.interpreter.primitives import FORMS, name_of
 
-_NO_NATIVE = "with no `arch` it takes the portable branch of a `comptime if` on `TARGET`"
+_NO_NATIVE = "choose it with `comptime if` on `TARGET`, and give the interpreter no `arch`"
 
 
 @dataclass

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cubec.compiler import typed, types
-from cubec.runtime.interpreter import places
-from cubec.runtime.interpreter.matrices import add_to, require_full_planes, unpacked
+from cubec.runtime.interpreter.matrices import add_to, deliver, require_full_planes, unpacked
 from cubec.runtime.interpreter.memory import Window
 from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, tile_at
 from cubec.runtime.interpreter.places import Place
@@ -60,7 +59,14 @@ def _words_of_rows(strand: Strand, call: typed.Primitive, place: Place, row: Arr
         call.span,
         lambda at: f"gives a row past its tile's end, at {tile.describe(addresses[at])}",
     )
-    cells = tile.cells(strand.of_active(strand.slots)[~is_unused], addresses[~is_unused])
+    slots, used = strand.of_active(strand.slots), np.flatnonzero(~is_unused)
+    if call.name == "store_matrices":
+        is_first = is_unused.copy()
+        is_first[used[np.unique((slots * tile.variable_bytes + addresses)[used], return_index=True)[1]]] = True
+        strand.require(
+            is_first, call.span, lambda at: f"gives the same row as another, at {tile.describe(addresses[at])}"
+        )
+    cells = tile.cells(slots[used], addresses[used])
     units = np.repeat(strand.active.reshape(-1, 1, PLANE), count, 1).reshape(-1)
     if constant(call, "transposed"):
         units = _transposed(np.repeat(units, 2))
@@ -81,7 +87,7 @@ def _load_matrices(strand: Strand, call: typed.Primitive, words: Place, tile: Pl
     window, cells, units = _words_of_rows(strand, call, tile, row)
     count, found = constant(call, "COUNT"), _turned(call, strand.load(window, cells, units, call.span))
     by_unit = found.view(np.uint32).reshape(-1, count, PLANE).swapaxes(0, 1).reshape(count, -1)
-    places.write(strand, words, strand.from_active(by_unit), call.span)
+    deliver(strand, call, words, by_unit)
 
 
 @primitive("store_matrices", whole_planes=True)
