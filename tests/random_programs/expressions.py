@@ -14,12 +14,12 @@ from .tree import Code, code, joined, replaceable
 from .values import USIZE
 
 _EXACT_ON_FLOATS = ("min", "max", "clamp")
-_INTEGER_ROWS = [
+INTEGER_ROWS = [
     row
     for row in ops.OPERATIONS.values()
     if row.effect == "pure" and row.result == "same" and ops.accepts(row.domain, types.I32)
 ]
-_COMPARISONS = ("<", "==", "<=", ">", ">=", "!=")
+COMPARISONS = ("<", "==", "<=", ">", ">=", "!=")
 
 
 class Place(NamedTuple):
@@ -185,7 +185,7 @@ class Expressions(Context):
 
     def _operation(self, type_: Type, depth: int) -> Code | None:
         scalar = scalar_of(type_)
-        rows = [row for row in _INTEGER_ROWS if ops.accepts(row.domain, scalar)]
+        rows = [row for row in INTEGER_ROWS if ops.accepts(row.domain, scalar)]
         rows = [row for row in rows if row.name in _EXACT_ON_FLOATS or not scalar.is_float]
         # The operators are where the simplifier has the most rules.
         rows += [row for row in rows if row.name in ops.OPERATORS]
@@ -222,11 +222,11 @@ class Expressions(Context):
         if scalar_of(source) is BOOL:
             operator = self.pick(["==", "!="] if isinstance(type_, Line) else ["&&", "||", "&&", "||", "==", "!="])
         elif is_integer(source):
-            operator = self.pick(_COMPARISONS)
+            operator = self.pick(COMPARISONS)
         elif self.below(2):
             return code("$($)", self.pick(["is_nan", "is_inf"]), self.expression(source, depth))
         else:
-            return code("($ $ $)", self.small(source, 1)[0], self.pick(_COMPARISONS), self.small(source, 0)[0])
+            return code("($ $ $)", self.small(source, 1)[0], self.pick(COMPARISONS), self.small(source, 0)[0])
         return code("($ $ $)", self.expression(source, depth), operator, self.expression(source, depth))
 
     def _selection(self, type_: Type, depth: int) -> Code:

@@ -9,7 +9,7 @@ from cubec.compiler.types import BOOL, U32, Line, Type, scalar_of, scalar_or_non
 
 from . import values
 from .context import Helper, Scope, Variable, listed
-from .expressions import Expressions, applied, is_integer
+from .expressions import COMPARISONS, INTEGER_ROWS, Expressions, applied, is_integer
 from .tree import Code, code, joined, replaceable
 
 _DEEPEST = 3
@@ -185,11 +185,33 @@ class Statements(Expressions):
         limit = self.pick([f"{self.below(6)}{scalar}", self.expression(scalar, 0)])
         name, other = self.fresh("v"), self.fresh("v")
         self.scope.variables += [Variable(other, scalar, False), Variable(name, scalar, False)]
-        operators = ["<", "<=", ">", ">=", "==", "!="]
-        again = f"trace.exact += ({name} {self.pick(operators)} {other}) as u32 + min({name}, {other}) as u32;\n"
+        again = f"trace.exact += ({name} {self.pick(COMPARISONS)} {other}) as u32 + min({name}, {other}) as u32;\n"
         template = "let $ = $;\nlet $ = $;\nif $ $ $ {\n$$\n} else {\n$$\n}\n"
         branches = again, self.block(1), again, self.block(self.below(2))
-        return code(template, name, value, other, limit, name, self.pick(operators), other, *branches)
+        return code(template, name, value, other, limit, name, self.pick(COMPARISONS), other, *branches)
+
+    def _probed(self) -> Code:
+        """Tests values of a few possibilities each, so that units land on the very ends of what the compiler infers."""
+        scalar, names = self.integer_type(), [self.fresh("near"), self.fresh("near")]
+        base = self.pick([0, 0, -2 * scalar.is_signed, scalar.lowest, scalar.highest - 3])
+
+        def number(start: int = base) -> str:
+            return values.literal(scalar, (start + self.below(4)) % 2**scalar.bits)
+
+        def test() -> str:
+            return f"{self.pick(names)} {self.pick(COMPARISONS)} {self.pick([number(), number(), *names])}"
+
+        def probe() -> Code:
+            row = self.pick([each for each in INTEGER_ROWS if each.operands == 2])
+            value = applied(row, [self.pick(names), self.pick([number(0), *names])])
+            probed = self.pick([test(), f"{value} {self.pick(COMPARISONS)} {number(self.pick([0, base]))}"])
+            return replaceable(f"trace.exact = trace.exact * 3 + ({probed}) as u32;\n", "")
+
+        start = values.literal(scalar, base % 2**scalar.bits)
+        lets = [code("let $ = ($ & 3) + $;\n", name, self.expression(scalar, 1), start) for name in names]
+        condition = self.pick([test(), test(), f"{test()} && {test()}", f"{test()} || {test()}"])
+        branches = [joined("", [probe() for _ in range(3)]) for _ in range(2)]
+        return code("$$if $ {\n$} else {\n$}\n", *lets, condition, *branches)
 
     def _match(self) -> Code:
         return code("$\n", self.match(lambda: self.block(1)))
@@ -323,6 +345,7 @@ _RULES = (
     (4, Statements._exit),
     (4, Statements._if),
     (2, Statements._guarded),
+    (5, Statements._probed),
     (2, Statements._match),
     (9, Statements._loop),
     (5, Statements._exchange),
