@@ -1,0 +1,73 @@
+"""Shrunk cases of the faults that random programs and the operation tests have found."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cubec
+
+EXCHANGE = "s[UNIT_POS] = v; sync_cube(); v = v * 3 + s[(UNIT_POS + 1) % 8]; sync_cube();"
+DIVERGE = "if x[UNIT_POS] & 1 == 1 { v += x[UNIT_POS + 1]; }"
+
+
+@pytest.mark.parametrize(
+    ("statements", "exchanges"),
+    [
+        (f"if n > 1 {{ {EXCHANGE} {DIVERGE} }}", 1),
+        (f"if n < 1 {{ return; }} {EXCHANGE} {DIVERGE}", 1),
+        (f"for i in 0..n {{ if i != 2 {{ {EXCHANGE} {DIVERGE} }} }}", 4),
+    ],
+    ids=["branch", "return", "loop"],
+)
+def test_units_may_part_after_a_barrier_that_can_be_skipped(build, statements, exchanges):
+    """PoCL sent every unit the way of the first."""
+    x, out = np.arange(9, dtype="u4"), np.zeros(8, "u4")
+    build(f"""
+        #[launch(cubes = 1, cube_dim = 8)]
+        kernel fn main(x: &Array<u32>, out: &mut Array<u32>, n: u32) {{
+            shared s: [u32; 8];
+            let mut v = x[UNIT_POS];
+            {statements}
+            out[UNIT_POS] = v;
+        }}
+    """).main(x, out, 5)
+    expected = x[:8]
+    for _ in range(exchanges):
+        expected = expected * 3 + np.roll(expected, -1) + x[:8] % 2 * x[1:]
+    assert out.tolist() == expected.tolist()
+
+
+def test_arithmetic_on_constant_lines_beside_fma(build):
+    """`fma` brings an `override` into WGSL, and then wgpu folds vectors again, and wrongly."""
+    out = np.full(4, 2, "f4")
+    build("""
+        #[launch(units = 1)]
+        kernel fn main(out: &mut Array<Line<f32, 4>>) {
+            let one = Line::<f32, 4>::splat(1.0);
+            out[0] = fma(out[0], out[0], round((abs(one * one) - one) * 0.25 + 3.0));
+        }
+    """).main(out)
+    assert out.tolist() == [7.0] * 4
+
+
+def test_the_lowest_i64_in_a_table(build, device):
+    if "i64" not in cubec.device(device).features:
+        pytest.skip("this device has no i64")
+    out = np.zeros(2, "i8")
+    build("""
+        const TABLE: [i64; 2] = [5, i64::MIN];
+        #[launch(units = 2)]
+        kernel fn main(out: &mut Array<i64>) { out[ABSOLUTE_POS] = TABLE[ABSOLUTE_POS]; }
+    """).main(out)
+    assert out.tolist() == [5, -(2**63)]
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.float16, 2.0**-10), (ml_dtypes.bfloat16, 2.0**-7)])
+def test_a_narrow_fma_rounds_once(build, dtype, step):
+    """The product lies halfway between two floats, and the addend is too small for an `f32` sum to hold."""
+    x = np.array([-(2.0**-24), 2.0**-24], dtype)
+    build("""
+        #[launch(units = 2)]
+        kernel fn main<F: Float>(a: F, b: F, x: &mut Array<F>) { x[ABSOLUTE_POS] = fma(a, b, x[ABSOLUTE_POS]); }
+    """).main(3.0, 1 + step, x)
+    assert x.astype("f8").tolist() == [3 + 2 * step, 3 + 4 * step]
