@@ -27,6 +27,8 @@ class Buffer(NamedTuple):
     name: str
     region: Region
     type: types.Reference
+    # The layouts that the kernel sees it through, each with its scalars.
+    layouts: tuple[tuple[Type, tuple[Any, ...]], ...] = ()
 
     @property
     def element(self) -> Type:
@@ -179,6 +181,9 @@ def flatten(name: str, type_: Type, value: Any, leaves: Leaves) -> None:
             leaves.append(Buffer(name, value, type_))
         else:
             flatten(name, type_.target, value, leaves)
+    elif is_a(type_, "Layered"):
+        source, layout = parts(name, type_, value)[1]
+        _flatten_layer(source, layout, leaves)
     else:
         chosen, items = parts(name, type_, value)
         is_tagged = isinstance(type_, types.Enum) and not type_.holds_reference
@@ -188,6 +193,16 @@ def flatten(name: str, type_: Type, value: Any, leaves: Leaves) -> None:
         for item in items:
             flatten(*item, leaves)
         leaves += [zero for variant in variants[chosen + 1 :] for item in variant.items for zero in _zeros(item)]
+
+
+def _flatten_layer(source: tuple[str, Type, Any], layout: tuple[str, Type, Any], leaves: Leaves) -> None:
+    below: Leaves = []
+    fields: Leaves = []
+    flatten(*source, below)
+    flatten(*layout, fields)
+    layer = layout[1], tuple(leaf[1] for leaf in fields if not isinstance(leaf, Buffer))
+    leaves += [leaf._replace(layouts=(*leaf.layouts, layer)) if isinstance(leaf, Buffer) else leaf for leaf in below]
+    leaves += fields
 
 
 def _zeros(type_: Type) -> Iterator[tuple[Scalar, Any]]:

@@ -91,6 +91,13 @@ def _bindings(buffers: list[Buffer], twins: list[int], target: Target) -> list[i
 def lay_out(leaves: Leaves, limits: list[LineLimit], stated_line_size: int | None, target: Target) -> Layout:
     buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
     twins = aliasing.twins(buffers)
+    for buffer, twin in zip(buffers, twins, strict=True):
+        if buffer.layouts != buffers[twin].layouts:
+            reason = "only the very same view can be passed twice"
+            raise LaunchError(
+                f"`{buffer.name}` and `{buffers[twin].name}` see one array through different layouts, and the kernel "
+                f"writes it; {reason}"
+            )
     line_size, bindings = _line_size(buffers, limits, stated_line_size, target), _bindings(buffers, twins, target)
     for limit in limits:
         lanes = line_size if _is_open(limit.item) else types.lanes_of(limit.item)

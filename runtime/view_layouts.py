@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from dataclasses import replace
+from math import lcm, prod
 from typing import Any
-
-import numpy as np
 
 from cubec.compiler.errors import LaunchError
 from cubec.runtime.regions import region_of
 from cubec.runtime.values import LibraryStruct, Record, Size
-from cubec.runtime.views import LAYERED, STORAGE, LibraryLayout, View, coordinates, counts, library_layout
+from cubec.runtime.views import LAYERED, STORAGE, LibraryLayout, View, coordinates, count, counts, library_layout
 
 Shape = Sequence[int] | int
 
@@ -28,11 +27,18 @@ def _of_coordinates(name: str, extents: Sequence[int], **fields: Sequence[int]) 
     return library_layout(name, extents, {field: coordinates(numbers) for field, numbers in fields.items()})
 
 
+def _enlarging(source: tuple[int, ...], layout: LibraryLayout) -> LibraryLayout:
+    """For a layout that takes every one of its positions to the source."""
+    return replace(layout, made_for=source, repeats=prod(layout.shape) > prod(source) > 0)
+
+
 def divisor(value: int) -> Record:
     """A `std::divide::Divisor`, which divides by multiplying. As in the language, dividing by 0 is dividing by 1."""
-    number = max(counts("value", value)[0], 1)
+    number = max(count("value", value), 1)
     bits = (number - 1).bit_length()
     narrow, wide = ((2**width * (2**bits - number)) // number + 1 for width in (32, 64))
+    # A larger number makes the launch use 64 bits.
+    narrow = narrow if bits <= 32 else 0
     fields = {"value": Size(value), "multiplier": narrow, "wide_low": wide % 2**32, "wide_high": wide >> 32}
     fields |= {"first_shift": min(bits, 1), "second_shift": max(bits - 1, 0)}
     return Record(LibraryStruct("divide", "Divisor"), None, tuple(fields), tuple(fields.values()))
@@ -48,26 +54,23 @@ def strided(shape: Shape, strides: Shape, offset: int = 0) -> LibraryLayout:
     """A flat buffer with a stride for each axis."""
     extents = counts("shape", shape)
     steps = _per_axis("strides", strides, len(extents))
-    if (
-        counts("offset", offset)[0] + sum(step * (extent - 1) for step, extent in zip(steps, extents, strict=True))
-        >= 2**63
-    ):
+    spans = [step * (extent - 1) for step, extent in zip(steps, extents, strict=True) if extent > 1]
+    if count("offset", offset) + sum(spans) >= 2**63:
         raise LaunchError(f"the strides {steps} reach past any buffer")
     fields = {"shape": coordinates(extents), "strides": coordinates(steps), "offset": Size(offset)}
-    return library_layout("Strided", extents, fields)
+    repeats = 0 not in extents and (prod(extents) > sum(spans) + 1 or 0 in spans)
+    return replace(library_layout("Strided", extents, fields), repeats=repeats)
 
 
 def permuted(source_shape: Shape, axes: Shape) -> LibraryLayout:
     """Like `numpy.transpose`. The order is compiled in."""
-    extents, order = (
-        counts("source_shape", source_shape),
-        counts("axes", axes, -len(counts("source_shape", source_shape))),
-    )
-    order = tuple(axis + len(extents) * (axis < 0) for axis in order)
+    extents = counts("source_shape", source_shape)
+    order = tuple(axis + len(extents) * (axis < 0) for axis in counts("axes", axes, -len(extents)))
     if sorted(order) != list(range(len(extents))):
         raise LaunchError(f"`axes` must name each of {len(extents)} axes once, not {axes!r}")
     fields = {"source_shape": coordinates(extents)}
-    return library_layout("Permuted", [extents[axis] for axis in order], fields, AXES=coordinates(order))
+    shape = [extents[axis] for axis in order]
+    return replace(library_layout("Permuted", shape, fields, AXES=coordinates(order)), made_for=extents)
 
 
 def broadcast(source_shape: Shape, shape: Shape) -> LibraryLayout:
@@ -77,7 +80,7 @@ def broadcast(source_shape: Shape, shape: Shape) -> LibraryLayout:
         old not in (1, new) for old, new in zip(source[::-1], extents[::-1], strict=False)
     ):
         raise LaunchError(f"the shape {source} cannot be broadcast to {extents}")
-    return _of_coordinates("Broadcast", extents, shape=extents, source_shape=source)
+    return _enlarging(source, _of_coordinates("Broadcast", extents, shape=extents, source_shape=source))
 
 
 def slice(origin: Shape, shape: Shape, step: Shape = 1) -> LibraryLayout:
@@ -115,17 +118,17 @@ def padded(source_shape: Shape, before: Shape, after: Shape | None = None, mode:
     behind = ahead if after is None else _per_axis("after", after, len(source))
     extents = tuple(map(sum, zip(source, ahead, behind, strict=True)))
     if mode == "clamp":
-        return _of_coordinates("Clamped", extents, shape=extents, before=ahead, source_shape=source)
+        return _enlarging(source, _of_coordinates("Clamped", extents, shape=extents, before=ahead, source_shape=source))
     if mode != "zero":
         raise LaunchError(f'`mode` must be "zero" or "clamp", not {mode!r}')
-    return _of_coordinates("Padded", extents, shape=extents, before=ahead)
+    return replace(_of_coordinates("Padded", extents, shape=extents, before=ahead), made_for=source)
 
 
 def im2col(
     source_shape: Shape, kernel: Shape, stride: Shape = 1, padding: Shape = 0, dilation: Shape = 1
 ) -> LibraryLayout:
     """Images (batch, height, width, channels) as a matrix: a row for each patch, with its taps and their channels."""
-    batch, *image, channels = _per_axis("source_shape", tuple(counts("source_shape", source_shape)), 4)
+    batch, *image, channels = source = _per_axis("source_shape", counts("source_shape", source_shape), 4)
     taps, steps = _per_axis("kernel", kernel, 2, 1), _per_axis("stride", stride, 2, 1)
     borders, gaps = _per_axis("padding", padding, 2), _per_axis("dilation", dilation, 2, 1)
     output = [max((image[d] + 2 * borders[d] - gaps[d] * (taps[d] - 1) - 1) // steps[d] + 1, 0) for d in (0, 1)]
@@ -139,7 +142,11 @@ def im2col(
         "padding": coordinates(borders),
         "dilation": coordinates(gaps),
     }
-    return library_layout("Im2col", [batch * prod(output), prod(taps) * channels], fields)
+    # Patches meet where some steps between them are as long as some steps between taps.
+    periods = [lcm(steps[d], gaps[d]) for d in (0, 1)]
+    repeats = any(periods[d] < min(steps[d] * output[d], gaps[d] * taps[d]) for d in (0, 1))
+    layout = library_layout("Im2col", [batch * prod(output), prod(taps) * channels], fields)
+    return replace(layout, made_for=source, repeats=repeats)
 
 
 def linear(tensor: Any) -> Any:
@@ -157,7 +164,7 @@ def linear(tensor: Any) -> Any:
         elif extent != 1:
             axes.append((extent, stride))
     extents, strides = zip(*axes or [(1, 1)], strict=True)
-    if np.min(strides) < 0:
+    if min(strides) < 0:
         raise LaunchError("`tensor` has a negative stride, so it has no linear view; pass a copy")
     fields = {"len": Size(region.size), "extents": tuple(map(divisor, extents[1:])), "strides": coordinates(strides)}
     storage = View(STORAGE, None, ("tensor",), (tensor,))

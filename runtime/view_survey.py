@@ -10,7 +10,7 @@ from typing import Any
 
 from cubec.compiler import arithmetic, limits, typed, types
 from cubec.compiler.check import calls, comptime, views
-from cubec.compiler.check.context import Checker
+from cubec.compiler.check.context import Checker, OpenValueError
 from cubec.compiler.check.inference import is_open
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import LaunchError
@@ -21,10 +21,12 @@ from cubec.runtime import arguments
 from cubec.runtime.layout import LineLimit
 from cubec.runtime.memory import Region
 from cubec.runtime.signature import COMPILER_LOCK, Match, exact_key
-from cubec.runtime.views import Quantized, TensorMap
+from cubec.runtime.views import LibraryLayout, Quantized, TensorMap
 
 Shape = tuple[int, ...]
 _MOST_REMEMBERED = 1024
+# Functions of std/view.cube.
+_QUESTIONS = "shape_of", "line_size_of", "last_source_of"
 
 
 @dataclass
@@ -36,10 +38,6 @@ class Findings:
 @functools.lru_cache(maxsize=1024)
 def _holds_view(type_: Type) -> bool:
     return any(views.is_a(part, "View") for part in type_.walk())
-
-
-def _numbers(coordinates: Any) -> Shape:
-    return coordinates if isinstance(coordinates, tuple) else (coordinates,)
 
 
 class Surveyor:
@@ -83,6 +81,8 @@ class Surveyor:
         if not (isinstance(source, types.Struct) and views.is_a(source, "Layered")):
             return None
         self._source(name, item, source.items[0], value.source, findings)
+        if isinstance(value.layout, LibraryLayout) and value.layout.repeats and not views.why_read_only(source):
+            raise LaunchError(f"`{name}` repeats an element, as a broadcast does, and the kernel writes it")
         shape, widest, last = self._layout(name, source.items[1], value.layout)
         is_promised = source.arguments[2] == types.Known(types.BOOL, True)
         findings.limits.append(
@@ -113,15 +113,20 @@ class Surveyor:
             if len(self.known) >= _MOST_REMEMBERED:
                 self.known.clear()
             with COMPILER_LOCK, limits.deep_recursion():
-                shape, widest, last = self._run(name, layout, value)
-            self.known[key] = _numbers(shape), widest & -widest or 1, _numbers(last)
+                shape, widest, last = (self._ask(question, name, layout, value) for question in _QUESTIONS)
+            self.known[key] = shape, (widest[0] & -widest[0] or 1) if widest else 1, last or (0,)
         return self.known[key]
 
-    def _run(self, name: str, layout: Type, value: Any) -> Any:
+    def _ask(self, question: str, name: str, layout: Type, value: Any) -> Shape | None:
+        """None where only the device knows, as when the layout uses `CUBE_POS`."""
         checker = self.checker
         checker.steps = checker.expressions = 0
         wide = types.rebuild(layout, lambda part: checker.usize if part is types.USIZE[32] else part)
-        survey = checker.program.library("view").definitions["survey"]
-        function = calls.specialise(checker, survey, {"L": wide}, (wide,), span := survey.item.span)
-        argument = typed.Constant(wide, span, arguments.constant(name, wide, value))
-        return comptime.evaluate(checker, typed.Call(function.result, span, function, (argument,))).value
+        definition = checker.program.library("view").definitions[question]
+        argument = typed.Constant(wide, span := definition.item.span, arguments.constant(name, wide, value))
+        try:
+            function = calls.specialise(checker, definition, {"L": wide}, (wide,), span)
+            answer = comptime.evaluate(checker, typed.Call(function.result, span, function, (argument,))).value
+        except (comptime.NotConstantError, OpenValueError):
+            return None
+        return answer if isinstance(answer, tuple) else (answer,)

@@ -82,22 +82,24 @@ class ViewTypes:
         coordinates = pattern.arguments[1]
         if not isinstance(coordinates, Type) or not views.rank_of(coordinates):
             raise LaunchError(f"the coordinates of `{self.name}` must be an integer or a tuple of them: `{pattern}`")
-        return replace(pattern, items=(self.source(item, coordinates, "the kernel", False, value, mutable),))
+        return replace(pattern, items=(self.source(item, coordinates, None, value, mutable),))
 
-    def source(self, item: Type, wanted: Type, user: str, converts: bool, value: Any, mutable: bool) -> Type:
-        """What serves positions of the type `wanted`, which `user` gives."""
+    def source(self, item: Type, wanted: Type, above: Type | None, value: Any, mutable: bool) -> Type:
+        """What serves positions of the type `wanted`, which the layout `above` gives, or else the kernel."""
         given, layout = self.coordinates(value), self.top_layout(value)
-        is_flat = isinstance(value, Region) and views.rank_of(wanted) == 1 and len(value.shape) != 1 and user[0] == "`"
-        if is_flat:
+        if above and isinstance(value, Region) and views.rank_of(wanted) == 1 != len(value.shape):
             return self.memory(types.Buffer(item), value, mutable)
-        if not views.chains(wanted, given, converts or layout is None or views.is_library(layout)):
+        converts = layout is None or views.is_library(layout) or (above is not None and views.is_library(above))
+        if not views.chains(wanted, given, converts):
+            user = f"`{above}`" if above else "the kernel"
             below = f"`{layout}` takes `{given}`" if layout else f"its memory has rank {views.rank_of(given)}"
             raise LaunchError(f"the coordinates of `{self.name}` do not chain: {user} gives `{wanted}`, and {below}")
         if layout:
-            inner = self.layout_coordinates(layout)[1], f"`{layout}`", views.is_library(layout)
-            source = self.source(item, *inner, value.source, mutable)
+            source = self.source(item, self.layout_coordinates(layout)[1], layout, value.source, mutable)
             layout = self.matcher.concrete(self.name, layout, value.layout)
-            whole = Known(types.BOOL, views.declares(self.checker, layout, "line_size", self.span))
+            # The host cannot run a layout that reads a buffer, so there the kernel asks it.
+            declares = views.declares(self.checker, layout, "line_size", self.span)
+            whole = Known(types.BOOL, declares and not layout.holds_reference)
             return views.library_type(self.checker, "view", "Layered", source, layout, whole)
         if isinstance(value, Quantized):
             return self.quantized(item, value, mutable)

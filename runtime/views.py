@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -35,6 +35,12 @@ def counts(name: str, value: Any, lowest: int = 0) -> tuple[int, ...]:
     if not numbers or min(numbers) < lowest or max(numbers) >= 2**63:
         raise LaunchError(f"`{name}` must be a whole number from {lowest} up, or a sequence of them, not {value!r}")
     return numbers
+
+
+def count(name: str, value: Any) -> int:
+    if isinstance(value, Sequence):
+        raise LaunchError(f"`{name}` must be one whole number, not {value!r}")
+    return counts(name, value)[0]
 
 
 def coordinates(numbers: Sequence[int]) -> Any:
@@ -85,9 +91,13 @@ class QuantScheme:
 
 @dataclass(frozen=True, repr=False)
 class LibraryLayout(Record):
-    """A layout of `cubec.layout`."""
+    """A layout of `cubec.layout`, with what follows from its fields."""
 
-    shape: tuple[int, ...] = field(default=(), compare=False)
+    shape: tuple[int, ...] = ()
+    # The shape of the source that it was made for, if it names one.
+    made_for: tuple[int, ...] | None = None
+    # Whether two of its positions are known to be one of the source's.
+    repeats: bool = False
 
 
 def library_layout(name: str, shape: Sequence[int], fields: dict[str, Any], **constants: Any) -> LibraryLayout:
@@ -164,6 +174,15 @@ def _require_array(name: str, value: Any, or_view: bool) -> None:
         raise LaunchError(f"`{name}` must be an array{' or a view' * or_view}, not a {type(value).__name__}")
 
 
+def _require_source(layout: str, wanted: tuple[int, ...], source: Any) -> None:
+    shape = shape_of(source)
+    is_flattened = not isinstance(source, View) and wanted == (prod(shape or ()),)
+    if shape not in (None, wanted) and not is_flattened:
+        raise LaunchError(
+            f"this `{layout}` layout was made for a source of shape {wanted}, and stands on one of {shape}"
+        )
+
+
 def view(buffer: Any, *layouts: Record) -> Any:
     """An array, a tensor map or a view behind any number of layouts, the one nearest the memory first."""
     _require_array("buffer", buffer, or_view=True)
@@ -171,6 +190,8 @@ def view(buffer: Any, *layouts: Record) -> Any:
         if not isinstance(layout, Record) or isinstance(layout, View):
             advice = "make one with a module's struct or with `cubec.layout`"
             raise LaunchError(f"a view takes layouts, not a {type(layout).__name__}; {advice}")
+        if isinstance(layout, LibraryLayout) and layout.made_for:
+            _require_source(layout._definition.name, layout.made_for, buffer)
         buffer = View(LAYERED, None, ("source", "layout"), (buffer, layout))
     return buffer
 
@@ -190,7 +211,7 @@ def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None
     if words == () or (columns is not None and words is None):
         raise LaunchError("quantized `values` need a last axis whose length is known")
     if words and columns is not None:
-        unused = words[-1] * scheme.per_word - counts("columns", columns)[0]
+        unused = words[-1] * scheme.per_word - count("columns", columns)
         if not 0 <= unused < scheme.per_word:
             raise LaunchError(f"{columns} columns of {scheme.format} do not fill rows of {words[-1]} words")
     fields = ("values", "scales", "unused"), (values, scales, Size(unused))

@@ -1,4 +1,4 @@
-"""Tensor maps against NumPy. On Hopper, and in the interpreter as Hopper, these run on TMA wherever they can."""
+"""Tensor maps against NumPy. On Hopper they run on TMA wherever they can."""
 
 import numpy as np
 import pytest
@@ -75,6 +75,12 @@ def k():
     return cubec.compile(SOURCE)
 
 
+@pytest.fixture
+def device(device):
+    """The interpreter plays Hopper, and so checks the path through TMA."""
+    return cubec.device("interp", arch="sm_90a") if device == "interp" else device
+
+
 def numbered(shape, dtype):
     """With no zeros."""
     return (np.arange(np.prod(shape)) % (251 if dtype == "u1" else 2039) + 1).astype(dtype).reshape(shape)
@@ -142,7 +148,8 @@ def model(box):
     return (0,) * len(box) if box[1:] else 0
 
 
-def check_case(k, device, case):
+@pytest.mark.parametrize("case", CASES)
+def test_boxes_are_loaded_and_stored_past_every_edge(k, device, case):
     dtype, shape, box, swizzle = CASES[case]
     if dtype == "u8" and "i64" not in cubec.device(device).features:
         pytest.skip("the device has no 64-bit integers")
@@ -151,12 +158,7 @@ def check_case(k, device, case):
     check_stores(k, device, dtype, shape, box, swizzle, 16 // x.itemsize)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_boxes_are_loaded_and_stored_past_every_edge(k, device, case):
-    check_case(k, device, case)
-
-
-def check_strides(k, device):
+def test_any_address_and_strides_work(k, device):
     x = numbered((12, 48), "f4")
     tensor = cubec.device(device).tensor(x)
     for part in np.s_[:, 1:], np.s_[:, ::2], np.s_[::3, 4:], np.s_[:, :13], np.s_[:1], np.s_[:, :1]:
@@ -165,10 +167,6 @@ def check_strides(k, device):
     # TMA could load these rows, but its stores would spill past their ends.
     check_stores(k, device, "f4", (9, 13), (5, 16), 64, 4)
     check_stores(k, device, "f4", (9, 24), (5, 16), 64, 3)
-
-
-def test_any_address_and_strides_work(k, device):
-    check_strides(k, device)
 
 
 def test_an_empty_tensor_loads_zeros(k, device):

@@ -69,7 +69,7 @@ def chains(given: Type, wanted: Type, converts: bool) -> bool:
     return rank_of(given) == rank_of(wanted) if converts else given == wanted
 
 
-def _why_read_only(type_: Type) -> str | None:
+def why_read_only(type_: Type) -> str | None:
     while not isinstance(type_, types.Reference):
         if is_a(type_, "Quantized"):
             return "a quantized view cannot be written"
@@ -87,7 +87,7 @@ def _is_lent(view: typed.Expression) -> bool:
 def _for_writing(view: typed.Expression, span: Span) -> typed.Expression:
     if _is_lent(view):
         places.require_mutable(view)
-    if reason := _why_read_only(view.type):
+    if reason := why_read_only(view.type):
         raise CompileError(reason, span)
     return view if places.is_mutable(view) else places.copied(view)
 
@@ -176,7 +176,7 @@ def method(
         raise CompileError(f"`.shape()` is ambiguous for `{view.type}`", span, advice)
     elif name in _WRITERS:
         view = _for_writing(view, span)
-    elif name in ("slice", "as_slice") and (_is_lent(view) or _why_read_only(view.type)):
+    elif name in ("slice", "as_slice") and (_is_lent(view) or why_read_only(view.type)):
         view = _call(body, view, "read_only", [], span)
     elif name == "as_slice":
         view, segment = _for_writing(view, span), segment._replace(name="as_mut_slice")
@@ -205,7 +205,9 @@ def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, s
     elif (tensor := _tensor_in(subject)) and tensor.rank == rank_of(wanted):
         item, coordinates = tensor.element, types.Tuple((body.usize,) * (tensor.rank or 0))
     elif items := implements(checker, subject, "tensor", "VirtualTensor", span):
-        item, source = items[0], _library_call(body, "tensor", "as_source", {"T": items[0]}, [source], span)
+        trait = checker.program.library("tensor").definitions["VirtualTensor"]
+        flat = tree.Segment("flat_mut" if places.is_mutable(receiver) else "flat", span)
+        item, source = items[0], places.fields(methods.call_member(body, receiver, flat, [], None, span, trait))[0]
     else:
         hint = "a layout goes on an array, a slice, shared memory, a `VirtualTensor` or another view"
         raise CompileError(f"`{subject}` cannot be viewed", receiver.span, hint)
@@ -216,19 +218,13 @@ def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, s
             f"the coordinates do not chain: `{layout_type}` gives `{wanted}`, and `{subject}` takes `{coordinates}`"
         )
         raise CompileError(message, layout.span)
-    return _library_call(body, "view", "stack", {"T": item}, [source, layout], span)
+    stack = impls.Bound(checker.program.library("view").definitions["stack"], {"T": item})
+    return calls.call_function(body, stack, [source, layout], None, span)
 
 
 def _tensor_in(subject: Type) -> types.Tensor | None:
     inner = subject.parts[0].parts[0] if is_a(subject, "TensorMap") else subject
     return inner if isinstance(inner, types.Tensor) else None
-
-
-def _library_call(
-    body: Body, module: str, name: str, generics: dict[str, Type], arguments: Sequence[calls.Argument], span: Span
-) -> typed.Expression:
-    callee = impls.Bound(body.checker.program.library(module).definitions[name], dict(generics))
-    return calls.call_function(body, callee, arguments, None, span)
 
 
 def library_type(checker: Checker, module: str, name: str, *arguments: Type | types.Known) -> types.Struct:
