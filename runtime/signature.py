@@ -318,9 +318,18 @@ class Matcher:
             self.variants.append(variant)
         items = tuple([self.concrete(*part) for part in parts])
         if isinstance(type_, types.Enum):
-            variants = [each._replace(items=items) if at == variant else each for at, each in enumerate(type_.variants)]
+            variants = [
+                each._replace(items=items if at == variant else tuple([self.absent(name, item) for item in each.items]))
+                for at, each in enumerate(type_.variants)
+            ]
             return replace(type_, variants=tuple(variants))
         return replace(type_, items=items) if isinstance(type_, types.Struct | types.Tuple) else type_
+
+    def absent(self, name: str, type_: Type) -> Type:
+        """An item of a variant that was not passed."""
+        if any(views.is_a(part, "TensorMap") for part in type_.walk()):
+            raise LaunchError(f"`{name}` must have its tensor map, whose rank and box the kernel is compiled for")
+        return views.with_stand_ins(self.checker, type_, self.kernel.item.span)
 
     def container(self, name: str, container: types.Buffer | types.Tensor, value: Any) -> Type:
         if not isinstance(value, Region):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cubec.compiler import typed, types
 from cubec.compiler.check import calls, declared, expressions, impls, methods, operators, paths, places
@@ -233,6 +234,27 @@ def library_type(checker: Checker, module: str, name: str, *arguments: Type | ty
     type_ = declared.instantiate(checker, definition, bindings, definition.item.span)
     assert isinstance(type_, types.Struct)
     return type_
+
+
+def with_stand_ins(checker: Checker, type_: Type, span: Span) -> Type:
+    """Puts a tensor behind each view in an enum's variant that was not passed, since the arm for it is checked too."""
+
+    def tensor(item: Type | types.Known, coordinates: Type | types.Known) -> Type:
+        assert isinstance(item, Type) and isinstance(coordinates, Type)
+        return types.Reference(types.Tensor(item, rank_of(coordinates)), True)
+
+    def completed(part: Type) -> Type:
+        if isinstance(part, types.Struct) and is_a(part, "View"):
+            return replace(part, items=(tensor(*part.arguments),))
+        if isinstance(part, types.Struct) and is_a(part, "TypedView"):
+            (item, layout), view = part.arguments, part.items[0]
+            assert isinstance(layout, Type) and isinstance(view, types.Struct)
+            source = tensor(item, layout_coordinates(checker, layout, span)[1])
+            layered = library_type(checker, "view", "Layered", source, layout, types.Known(types.BOOL, False))
+            return replace(part, items=(replace(view, items=(layered,)),))
+        return part
+
+    return types.rebuild(type_, completed)
 
 
 def declares(checker: Checker, layout: Type, name: str, span: Span) -> bool:
