@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import TYPE_CHECKING, Any
 
-from cubec.compiler import types
+from cubec.compiler import arithmetic, types
 from cubec.runtime.memory import Region, contiguous_strides, phantom
 
 if TYPE_CHECKING:
@@ -85,6 +85,8 @@ def borrow(source: Any, device: Device | None, stream: int | None) -> Region | N
     address, read_only = (tensor.data or 0) + tensor.byte_offset, bool(flags & (_READ_ONLY | _COPIED))
     if scalar is None:
         return None
+    # CuPy divides a negative stride in bytes as if it were unsigned.
+    strides = tuple(arithmetic.wrap(types.I64, stride * scalar.size) // scalar.size for stride in strides)
     return Region(scalar, shape, strides, address, device, read_only=read_only, owner=(source, capsule))
 
 

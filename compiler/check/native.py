@@ -74,7 +74,7 @@ def _code(
     if not arguments:
         raise CompileError(f"`{language}` needs its code", span)
     values = [expressions.value(body, argument) for argument in arguments[1:]]
-    spliced = [_spliced(body, value) for value in values]
+    spliced = [_spliced(body, language, value) for value in values]
     operands = [value for value, text in zip(values, spliced, strict=True) if text is None]
     pieces: list[str | int] = []
     for at, piece in enumerate(re.split(r"\$([0-9]{1,6})", _text(body, arguments[0]))):
@@ -91,13 +91,14 @@ def _text(body: Body, written: tree.Expression) -> str:
     return "\n".join(builtins.text(body, line) for line in lines)
 
 
-def _spliced(body: Body, value: typed.Expression) -> str | None:
+def _spliced(body: Body, language: str, value: typed.Expression) -> str | None:
     """Text and comptime integers become part of the code. Anything else goes in registers."""
     type_ = current(value.type, settle=True)
     if type_ is types.TEXT:
         return str(comptime.evaluate(body.checker, value).value)
     if isinstance(type_, types.Scalar) and not type_.is_float and (known := comptime.attempt(body.checker, value)):
-        return str(int(known.value))
+        # In C, a minus could join the one before it.
+        return f"({known.value})" if known.value < 0 and language == "native" else str(int(known.value))
     is_written = isinstance(type_, types.Reference) and type_.mutable
     if not _fits_registers(type_.target if isinstance(type_, types.Reference) else type_, is_written):
         hint = "pack narrow values into `u32` with `bitcast`; for memory, pass `shared_address` or `buffer_address`"

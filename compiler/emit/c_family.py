@@ -167,6 +167,12 @@ class _CPrinter(Printer):
 
     def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
         if isinstance(statement, ir.Native):
+            for at, value in enumerate(statement.inputs):
+                # The user's code may name an operand many times, and after it has changed what the operand reads.
+                is_computed = isinstance(value, ir.Operation | ir.Load) and not operands[at].code.isidentifier()
+                if statement.language == "native" and is_computed:
+                    self.define(value, operands[at])
+                    operands[at] = self._named[value]
             for line in c_native.lines(statement, operands, self.memory_names):
                 self.line(line)
         elif isinstance(statement, ir.Descriptor):

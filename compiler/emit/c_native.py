@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from cubec.compiler import types
-from cubec.compiler.emit.text import Text
+from cubec.compiler.emit.text import SUM, Text
 from cubec.compiler.ir import nodes as ir
 
 _CONSTRAINTS = {types.F32: "f", types.F64: "d", types.I32: "r", types.U32: "r", types.I64: "l", types.U64: "l"}
@@ -29,7 +29,7 @@ def lines(native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str
         for value, code in zip(group, remaining, strict=False):
             if isinstance(value, ir.Address) and value.memory.space == "local":
                 start = value.index.value if isinstance(value.index, ir.Constant) else None
-                indices = [f"{code} + {at}" if start is None else start + at for at in range(value.count)]
+                indices = [f"{code.at(SUM)} + {at}" if start is None else start + at for at in range(value.count)]
                 constraint = "+" + _CONSTRAINTS[types.scalar_of(value.element)]
                 groups[-1] += [(constraint, f"{names[value.memory]}[{index}]") for index in indices]
             else:
@@ -45,6 +45,9 @@ def _assembly(pieces: tuple[str | int, ...], groups: list[list[tuple[str, str]]]
     outputs: list[str] = []
     inputs: list[str] = []
     numbers: dict[int, str] = {}
+    # Without `&`, an output and an input that start with the same value may be given one register.
+    read = {kind for group in groups for kind, _ in group}
+    groups = [[("+&" + kind[1:] if kind[1:] in read else kind, code) for kind, code in group] for group in groups]
     # The outputs are numbered first.
     for at in sorted(range(len(groups)), key=lambda at: groups[at][0][0][0] != "+"):
         first = len(outputs) + len(inputs)

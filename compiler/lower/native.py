@@ -38,7 +38,7 @@ def emit(places: Places, expression: typed.Native, operands: Sequence[Place]) ->
             groups.append(tuple(_registers(places, place)))
             continue
         first = _first(places, place)
-        if not (isinstance(first, Cell) and first.memory.space == "local" and first.guard is not ir.FALSE):
+        if not (isinstance(first, Cell) and first.memory.space == "local" and _is_direct(first, expression)):
             # Native code changes only local arrays, so anything else makes a round trip through one.
             holder = places.allocate(types.Array(type_, 1), "native")
             assert isinstance(holder, Run)
@@ -52,6 +52,11 @@ def emit(places: Places, expression: typed.Native, operands: Sequence[Place]) ->
     build.emit(ir.Native(expression.language, expression.pieces, tuple(groups)))
     for place, holder in copied:
         places.write(place, holder)
+
+
+def _is_direct(first: Cell, expression: typed.Native) -> bool:
+    """The library's primitives are unchecked, since nothing may copy the sums of a pending wgmma."""
+    return first.guard is ir.TRUE or (expression.span.in_library and first.guard is not ir.FALSE)
 
 
 def _registers(places: Places, place: Place) -> list[ir.Value]:

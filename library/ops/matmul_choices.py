@@ -32,6 +32,8 @@ class Facts:
     is_boxed: bool
     # Whether both can be copied by `cp.async`.
     is_asynchronous: bool
+    # Whether the rows of each start at multiples of 128 bytes.
+    aligned: tuple[bool, ...]
 
     def jobs(self, rows: int, columns: int) -> int:
         return self.batches * _ceiling(self.m, rows) * _ceiling(self.n, columns)
@@ -56,21 +58,23 @@ def choices(device: Device, facts: Facts) -> list[Choice]:
 
 def _hopper(device: Device, facts: Facts) -> _Costed:
     # With `e4m3` a unit holds a second set of sums.
-    widest = [(2, 2, 128)] if facts.dtype is types.E4M3 else [(2, 1, 256), (2, 2, 128), (1, 1, 256)]
+    widest = [(2, 2, 128)] if facts.dtype is types.E4M3 else [(2, 1, 256), (2, 2, 128), (3, 1, 192), (1, 1, 256)]
     for groups, strips, columns in [*widest, (2, 1, 192), (2, 1, 128), (2, 1, 64), (1, 1, 128), (1, 1, 64)]:
         rows = 64 * groups * strips
-        # Each plane has two boxes of 16 rows for its results, and the barriers take a little.
-        room = device.target.shared_bytes - groups * 8 * 16 * _ROW_BYTES - 1024
+        # The planes have boxes of 16 rows for their results, and the barriers take a little.
+        room = device.target.shared_bytes - (12 if groups == 3 else 8 * groups) * 16 * _ROW_BYTES - 1024
         stages = min(room // ((rows + columns) * _ROW_BYTES), 8)
         for cluster in 1, 2:
             jobs, slots = facts.jobs(rows * cluster, columns), device.processors // cluster
-            multiplying = rows * columns / 32 * (1 + 0.02 * strips)
+            multiplying = rows * columns / 32 * (1 + 0.02 * strips + 0.02 * (columns < 256) + 0.01 * cluster)
             reading = rows / 64 * (64 + columns) * 1.15
-            loading = (min(rows, facts.m) + columns / cluster) * _ROW_BYTES / 46
+            # A row that straddles two lines of the cache costs two requests.
+            left, right = (2.4 if is_aligned else 4.3 for is_aligned in facts.aligned)
+            loading = min(rows, facts.m) * left + columns / cluster * right
             step = max(multiplying, reading, loading) * (1.1 if groups == 1 else 1)
             for parts, steps, adding in facts.splits(jobs, slots, _ROW_BYTES // facts.dtype.size) if slots else ():
                 ending = strips * columns * 4 + 400
-                cost = _ceiling(jobs * parts, slots) * (steps * step + ending) + adding + 600 * (cluster - 1)
+                cost = _ceiling(jobs * parts, slots) * (steps * step + ending) + adding + 1200 * (cluster - 1)
                 shape: Choice = {"groups": groups, "strips": strips, "columns": columns, "stages": stages}
                 yield cost, {"kernel": "hopper", **shape, "cluster": cluster, "band": 16, "splits": parts}
 

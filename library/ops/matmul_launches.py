@@ -88,9 +88,9 @@ class Product:
     @property
     def facts(self) -> matmul_choices.Facts:
         outer, inner, m, n, k = self.sizes.values()
-        return matmul_choices.Facts(
-            outer * inner, m, n, k, self.dtype, self.family, self.is_boxed, all(self.asynchronous)
-        )
+        aligned = tuple(not each.strides or each.strides[-2] * self.dtype.size % 128 == 0 for each in (self.a, self.b))
+        paths = self.family, self.is_boxed, all(self.asynchronous), aligned
+        return matmul_choices.Facts(outer * inner, m, n, k, self.dtype, *paths)
 
     def parts_shape(self, splits: int) -> tuple[int, ...]:
         outer, inner, m, n, _ = self.sizes.values()

@@ -21,11 +21,8 @@ extern "C" __global__ void __launch_bounds__(256) colour_kernel(
     const bool t2 = row < times_shape0 && column < times_shape1;
     const float near = sqrtf((float)(t2 ? times[row * times_stride0 + column] : 0u) / (float)limit);
     const float t3 = 1.0f - near;
-    float light_0 = 3.0f * near * near;
-    float light_1 = 1.5f * near;
-    float light_2 = 4.5f * near * t3 * t3;
     const unsigned t4 = row * picture_stride0 + column * picture_stride1;
-    if (t2 && 0u < picture_shape2) { picture[t4] = (unsigned)min(max(__float2int_rz(255.0f * light_0), 0), 255); }
-    if (t2 && 1u < picture_shape2) { picture[t4 + 1u] = (unsigned)min(max(__float2int_rz(255.0f * light_1), 0), 255); }
-    if (t2 && 2u < picture_shape2) { picture[t4 + 2u] = (unsigned)min(max(__float2int_rz(255.0f * light_2), 0), 255); }
+    if (t2 && 0u < picture_shape2) { picture[t4] = (unsigned)min(max(__float2int_rz(255.0f * (3.0f * near * near)), 0), 255); }
+    if (t2 && 1u < picture_shape2) { picture[t4 + 1u] = (unsigned)min(max(__float2int_rz(255.0f * (1.5f * near)), 0), 255); }
+    if (t2 && 2u < picture_shape2) { picture[t4 + 2u] = (unsigned)min(max(__float2int_rz(255.0f * (4.5f * near * t3 * t3)), 0), 255); }
 }

@@ -10,7 +10,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void gelu_kernel(
 ) {
     const uint absolute_pos_x = (uint)get_group_id(0) * 256u + (uint)get_local_id(0);
     if (absolute_pos_x >= x_lines) { return; }
-    const float4 v = x[x_offset + absolute_pos_x];
-    const float4 t1 = v * (float4)(0.70710677f);
-    out[out_offset + absolute_pos_x] = (float4)(0.5f) * v * ((float4)(1.0f) + (float4)(erf(t1.x), erf(t1.y), erf(t1.z), erf(t1.w)));
+    const float4 t1 = x[x_offset + absolute_pos_x];
+    const float4 t2 = t1 * (float4)(0.70710677f);
+    out[out_offset + absolute_pos_x] = (float4)(0.5f) * t1 * ((float4)(1.0f) + (float4)(erf(t2.x), erf(t2.y), erf(t2.z), erf(t2.w)));
 }

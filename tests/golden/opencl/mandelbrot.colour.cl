@@ -29,11 +29,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void colour_kernel(
     const bool t2 = row < times_shape0 && column < times_shape1;
     const float near = sqrt((float)(t2 ? times[times_offset + (row * times_stride0 + column)] : 0u) / (float)limit);
     const float t3 = 1.0f - near;
-    float light_0 = 3.0f * near * near;
-    float light_1 = 1.5f * near;
-    float light_2 = 4.5f * near * t3 * t3;
     const uint t4 = row * picture_stride0 + column * picture_stride1;
-    if (t2 && 0u < picture_shape2) { picture[picture_offset + t4] = (uint)min(max(f32_to_i32(255.0f * light_0), 0), 255); }
-    if (t2 && 1u < picture_shape2) { picture[picture_offset + (t4 + 1u)] = (uint)min(max(f32_to_i32(255.0f * light_1), 0), 255); }
-    if (t2 && 2u < picture_shape2) { picture[picture_offset + (t4 + 2u)] = (uint)min(max(f32_to_i32(255.0f * light_2), 0), 255); }
+    if (t2 && 0u < picture_shape2) { picture[picture_offset + t4] = (uint)min(max(f32_to_i32(255.0f * (3.0f * near * near)), 0), 255); }
+    if (t2 && 1u < picture_shape2) { picture[picture_offset + (t4 + 1u)] = (uint)min(max(f32_to_i32(255.0f * (1.5f * near)), 0), 255); }
+    if (t2 && 2u < picture_shape2) { picture[picture_offset + (t4 + 2u)] = (uint)min(max(f32_to_i32(255.0f * (4.5f * near * t3 * t3)), 0), 255); }
 }

@@ -65,8 +65,8 @@ fn gelu_kernel(
 ) {
     let absolute_pos_x = cube.x * 256u + unit;
     if absolute_pos_x >= params.x_lines { return; }
-    let v = x[params.x_offset + absolute_pos_x];
-    let t1 = v * vec4<f32>(0.70710677);
-    let t2 = vec4<f32>(0.5) * v * (vec4<f32>(1.0) + vec4<f32>(erf_f32(t1.x), erf_f32(t1.y), erf_f32(t1.z), erf_f32(t1.w)));
-    out[params.out_offset + absolute_pos_x] = t2;
+    let t1 = x[params.x_offset + absolute_pos_x];
+    let t2 = t1 * vec4<f32>(0.70710677);
+    let t3 = vec4<f32>(0.5) * t1 * (vec4<f32>(1.0) + vec4<f32>(erf_f32(t2.x), erf_f32(t2.y), erf_f32(t2.z), erf_f32(t2.w)));
+    out[params.out_offset + absolute_pos_x] = t3;
 }

@@ -84,7 +84,9 @@ fn sqrt_f32(x: f32) -> f32 {
 }
 
 fn f32_to_i32(x: f32) -> i32 {
-    if magnitude_f32(x) < 0x4f000000u { return i32(x); }
+    if magnitude_f32(x) < 0x4f000000u {
+        return i32(x);
+    }
     return select(select(2147483647, i32(-2147483648), bitcast<i32>(x) < 0), i32(0), is_nan_f32(x));
 }
 
@@ -102,26 +104,23 @@ fn colour_kernel(
     let t3 = select(0u, times[select(0u, params.times_offset + (row * params.times_stride0 + column), t2)], t2);
     let near = sqrt_f32(div_f32(f32(t3), f32(params.limit)));
     let t4 = 1.0 - near;
-    var light_0 = 3.0 * near * near;
-    var light_1 = 1.5 * near;
-    var light_2 = 4.5 * near * t4 * t4;
     let t5 = t2 && 0u < params.picture_shape2;
     let t6 = row * params.picture_stride0 + column * params.picture_stride1;
     let t7 = params.picture_offset + t6;
     let t8 = t7 % 4u * 8u;
     let t9 = t7 / 4u;
     if t5 { atomicAnd(&picture[t9], ~(0xffu << t8)); }
-    if t5 { atomicOr(&picture[t9], u32(min(max(f32_to_i32(255.0 * light_0), 0), 255)) << t8); }
+    if t5 { atomicOr(&picture[t9], u32(min(max(f32_to_i32(255.0 * (3.0 * near * near)), 0), 255)) << t8); }
     let t10 = t2 && 1u < params.picture_shape2;
     let t11 = params.picture_offset + (t6 + 1u);
     let t12 = t11 % 4u * 8u;
     let t13 = t11 / 4u;
     if t10 { atomicAnd(&picture[t13], ~(0xffu << t12)); }
-    if t10 { atomicOr(&picture[t13], u32(min(max(f32_to_i32(255.0 * light_1), 0), 255)) << t12); }
+    if t10 { atomicOr(&picture[t13], u32(min(max(f32_to_i32(255.0 * (1.5 * near)), 0), 255)) << t12); }
     let t14 = t2 && 2u < params.picture_shape2;
     let t15 = params.picture_offset + (t6 + 2u);
     let t16 = t15 % 4u * 8u;
     let t17 = t15 / 4u;
     if t14 { atomicAnd(&picture[t17], ~(0xffu << t16)); }
-    if t14 { atomicOr(&picture[t17], u32(min(max(f32_to_i32(255.0 * light_2), 0), 255)) << t16); }
+    if t14 { atomicOr(&picture[t17], u32(min(max(f32_to_i32(255.0 * (4.5 * near * t4 * t4)), 0), 255)) << t16); }
 }
