@@ -1,0 +1,144 @@
+"""Runs an operation that is a fixed sequence of launches, and remembers it so that a repeated call costs little.
+
+An operation is a *planner*, `planner(call, *operands, *options)`. It asks the `Call` for its result and its scratch
+arrays, and launches kernels on them. What it does may depend on geometry and options, and never on contents.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cubec.compiler import types
+from cubec.compiler.types import Scalar
+from cubec.library.ops.geometry import Operand
+from cubec.library.ops.placement import Placement, described, torch_dtype
+from cubec.runtime import aliasing
+from cubec.runtime.arguments import Buffer
+from cubec.runtime.devices.base import Device
+from cubec.runtime.kernel import Kernel
+from cubec.runtime.regions import is_torch
+from cubec.runtime.tensor import Tensor
+
+_MOST_REMEMBERED = 1024
+# Takes the operands and `out`. Gives the result, or None if the call must be looked at anew.
+_Repeat = Callable[[list[Any]], Any]
+_repeats: dict[Hashable, _Repeat] = {}
+
+
+def perform(
+    planner: Callable[..., None],
+    names: Sequence[str],
+    arrays: Sequence[Any],
+    options: tuple[Any, ...],
+    out: Any,
+    device: str | Device | None,
+) -> Any:
+    """`arrays` are the operands that `names` names. Any but the first may be None."""
+    given = [*arrays, out]
+    try:
+        key = planner, *map(array_key, given), *options, *map(type, options)
+        repeat = _repeats.get(key)
+    except (TypeError, RuntimeError):
+        key = repeat = None
+    if repeat and (result := repeat(given)) is not None:
+        return result
+    call = Call(names, arrays, out, device)
+    planner(call, *call.operands, *options)
+    if key and (repeat := call.repeater()):
+        if len(_repeats) >= _MOST_REMEMBERED:
+            _repeats.clear()
+        _repeats[key] = repeat
+    return call.placement.deliver(call.arrays[len(arrays)], out)
+
+
+def array_key(array: Any) -> Hashable:
+    """All that a call's kernels depend on. Only device tensors have one."""
+    if array is None:
+        return None
+    if type(array) is Tensor:
+        return array.geometry, array.region.address & 127
+    torch = sys.modules.get("torch")
+    if not (torch and type(array) in (torch.Tensor, torch.nn.Parameter) and array.is_cuda):
+        raise TypeError
+    is_odd = (array.requires_grad and torch.is_grad_enabled()) or array.is_neg()
+    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 127, is_odd
+
+
+class Call:
+    """`arrays` holds the operands, then the result, then the scratch arrays. An `Operand` names one by its slot."""
+
+    def __init__(self, names: Sequence[str], arrays: Sequence[Any], out: Any, device: str | Device | None) -> None:
+        named = dict(zip(names, arrays, strict=True))
+        self._regions = {
+            name: described(name, array) for name, array in named.items() if array is not None or name == names[0]
+        }
+        self.placement = Placement(named | {"out": out}, device)
+        self.device, self._out = self.placement.device, out
+        self.arrays = [*map(self.placement.resident, arrays), None]
+        self.operands = [None if array is None else self._operand(slot) for slot, array in enumerate(self.arrays[:-1])]
+        self._made: list[tuple[int, tuple[int, ...], Scalar]] = []
+        self._launched: list[tuple[Callable[..., bool] | None, list[tuple[int, int]]]] = []
+
+    def _operand(self, slot: int) -> Operand:
+        region = described("operand", self.arrays[slot])
+        return Operand(slot, region.dtype, region.shape, region.strides, region.address // region.dtype.size)
+
+    def result(self, shape: tuple[int, ...], scalar: Scalar) -> Operand:
+        slot = len(self.operands)
+        self.arrays[slot] = self.placement.result(shape, scalar, self._out)
+        if self.arrays[slot] is self._out:
+            # Kernels see other geometries, in which an overlap could pass for work in place.
+            kind = types.Tensor(types.U8)
+            buffers = [Buffer(name, region, types.Reference(kind, False)) for name, region in self._regions.items()]
+            aliasing.twins([*buffers, Buffer("out", described("out", self._out), types.Reference(kind, True))])
+        else:
+            self._made.append((slot, shape, scalar))
+        return self._operand(slot)
+
+    def scratch(self, shape: tuple[int, ...], scalar: Scalar) -> Operand:
+        self._made.append((len(self.arrays), shape, scalar))
+        self.arrays.append(self.placement.empty(shape, scalar))
+        return self._operand(len(self.arrays) - 1)
+
+    def launch(self, kernel: Kernel, lanes: int, *arguments: Any, **settings: Any) -> None:
+        """Run-time numbers must be `Size`s or NumPy scalars, which a repeat takes as fixed."""
+        passed = [self._array(each) if isinstance(each, Operand) else each for each in arguments]
+        run = kernel.using(line_size=lanes).launch_for_repeats(passed, settings)
+        places = [(each.slot, each.offset * each.dtype.size) for each in arguments if isinstance(each, Operand)]
+        self._launched.append((run, places))
+
+    def _array(self, operand: Operand) -> Any:
+        source = self.arrays[operand.slot]
+        if is_torch(source):
+            return source.as_strided(operand.shape, operand.strides, source.storage_offset() + operand.offset)
+        region = described("operand", source)
+        address = region.address + operand.offset * region.dtype.size
+        region = replace(region, shape=operand.shape, strides=operand.strides, address=address)
+        return Tensor(region) if isinstance(source, Tensor) else region
+
+    def repeater(self) -> _Repeat | None:
+        launched = [(run, places) for run, places in self._launched if run]
+        if len(launched) < len(self._launched):
+            return None
+        device, is_ours, result = self.device, not is_torch(self.placement.model), len(self.operands)
+        made = [(slot, shape, scalar if is_ours else torch_dtype(scalar)) for slot, shape, scalar in self._made]
+        spare = [None] * (len(self.arrays) - result - 1)
+
+        def repeat(given: list[Any]) -> Any:
+            arrays = given + spare
+            empty: Any = device.empty if is_ours else given[0].new_empty
+            for slot, shape, dtype in made:
+                arrays[slot] = empty(shape, dtype=dtype)
+            for run, places in launched:
+                passed = []
+                for slot, offset in places:
+                    array = arrays[slot]
+                    passed += array, (array.region.address if type(array) is Tensor else array.data_ptr()) + offset
+                if not run(*passed):
+                    return None
+            return arrays[result]
+
+        return repeat

@@ -1,0 +1,62 @@
+"""`ops.contiguous`, and the copies that other operations make when strides defeat them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubec.library.ops import geometry
+from cubec.library.ops.calls import Call, perform
+from cubec.library.ops.geometry import Operand, div_ceil, power_of_two
+from cubec.library.ops.placement import kernels
+from cubec.runtime.devices.base import Device
+
+# WebGPU promises no more shared memory than this.
+_TILE_BYTES = 16384
+# A unit holds a square of this many elements a side, at most.
+_WIDEST_SQUARE = 8
+
+
+def contiguous(x: Any, *, out: Any = None, device: str | Device | None = None) -> Any:
+    """A copy in C order, whatever the strides of `x`. `out` may have any strides."""
+    return perform(_plan, ("x",), (x,), (), out, device)
+
+
+def _plan(call: Call, x: Operand) -> None:
+    copy(call, x, call.result(x.shape, x.dtype))
+
+
+def packed(call: Call, x: Operand) -> Operand:
+    copy(call, x, result := call.scratch(x.shape, x.dtype))
+    return result
+
+
+def copy(call: Call, x: Operand, out: Operand) -> None:
+    """It casts if their types differ."""
+    if not x.size:
+        return
+    axes = geometry.merged([x, out], geometry.in_memory_order(out, range(len(x.shape))))
+    x, out = geometry.along([x, out], axes)
+    last = len(axes) - 1
+    densest = geometry.in_memory_order(x, range(len(axes)))[-1]
+    if densest != last and x.strides[last] and x.dtype is out.dtype:
+        others = [axis for axis in range(last) if axis != densest]
+        return _transpose(call, x.transposed([*others, last, densest]), out.transposed([*others, densest, last]))
+    lanes = geometry.lanes_for(call.device, x, out)
+    lines = geometry.numbering((*x.shape[:-1], x.shape[-1] // lanes))
+    batch = min(8, 32 // (lanes * x.dtype.size))
+    call.launch(kernels("contiguous").copy, lanes, x, out, lines, units=geometry.cube_units(call.device), batch=batch)
+
+
+def _transpose(call: Call, x: Operand, out: Operand) -> None:
+    lanes = min(geometry.lanes_for(call.device, x, out), _WIDEST_SQUARE)
+    height, width = (extent // lanes for extent in x.shape[-2:])
+    units = geometry.cube_units(call.device)
+    # WGSL gives each narrow element a word of shared memory.
+    line_bytes = max(lanes * x.dtype.size, 4) if lanes * x.dtype.size >= 4 else 4 * lanes
+    squares = min(_TILE_BYTES // (lanes * line_bytes), units * 16)
+    # As near to a square as the shape lets it be.
+    rows = min(power_of_two(height), max(1 << squares.bit_length() // 2, squares // power_of_two(width)))
+    columns = squares // rows
+    tiles = geometry.numbering((*x.shape[:-2], div_ceil(width, columns), div_ceil(height, rows)))
+    kernel = kernels("contiguous").transpose
+    call.launch(kernel, lanes, x, out, tiles, units=min(units, squares), rows=rows, columns=columns)

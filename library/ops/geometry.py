@@ -1,0 +1,130 @@
+"""Shapes and strides as the memory-bound kernels take them, and the sizes of their cubes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+from typing import Any
+
+from cubec.compiler.errors import LaunchError
+from cubec.compiler.types import Scalar
+from cubec.runtime.devices.base import Device
+from cubec.runtime.values import LibraryStruct, Record
+from cubec.runtime.view_layouts import divisor
+from cubec.runtime.views import coordinates
+
+# An extent, and each operand's stride along it.
+Axis = tuple[int, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A way to look at one of a call's arrays. Everything counts elements."""
+
+    slot: int
+    dtype: Scalar
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    # Of the array's first element, and from there to this one's.
+    address: int
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def arranged(self, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> Operand:
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + offset)
+
+    def transposed(self, order: Sequence[int]) -> Operand:
+        return self.arranged((self.shape[axis] for axis in order), (self.strides[axis] for axis in order))
+
+
+def merged(operands: Sequence[Operand], axes: Iterable[int]) -> list[Axis]:
+    """These axes, in this order, as few as the strides allow and at least one. The first operand has the extents."""
+    result: list[Axis] = []
+    for axis in axes:
+        extent, strides = operands[0].shape[axis], tuple(each.strides[axis] for each in operands)
+        if extent == 0:
+            return [(0, (1,) * len(operands))]
+        if result and result[-1][1] == tuple(stride * extent for stride in strides):
+            result[-1] = result[-1][0] * extent, strides
+        elif extent > 1:
+            result.append((extent, strides))
+    return result or [(1, (1,) * len(operands))]
+
+
+def in_memory_order(operand: Operand, axes: Iterable[int]) -> list[int]:
+    """The densest comes last. An axis that repeats its elements comes first."""
+    return sorted(axes, key=lambda axis: (operand.strides[axis] != 0, -abs(operand.strides[axis])))
+
+
+def along(operands: Sequence[Operand], axes: Sequence[Axis]) -> list[Operand]:
+    shape = [extent for extent, _ in axes]
+    return [each.arranged(shape, (strides[at] for _, strides in axes)) for at, each in enumerate(operands)]
+
+
+def as_rows(x: Operand, out: Operand, axis: int) -> list[Operand]:
+    """With that axis last, after as few others as may be."""
+    others = merged([x, out], in_memory_order(x, (each for each in range(len(x.shape)) if each != axis)))
+    return along([x, out], [*others, (x.shape[axis], (x.strides[axis], out.strides[axis]))])
+
+
+def is_across_rows(rows: Operand) -> bool:
+    """Whether neighbours in memory lie in different rows."""
+    (count, length), (pitch, stride) = rows.shape[-2:], map(abs, rows.strides[-2:])
+    return count > 1 and pitch > 0 and (length == 1 or pitch < stride or stride == 0)
+
+
+def as_columns(rows: Operand) -> Operand:
+    return rows.transposed([-1, *range(len(rows.shape) - 1)])
+
+
+def lanes_for(device: Device, *operands: Operand) -> int:
+    """The widest line in which all can be read along their last axes. The first decides how wide is worth having."""
+    lanes = min(16, device.target.line_bytes // operands[0].dtype.size)
+    for each in operands:
+        steps = (stride for extent, stride in zip(each.shape[:-1], each.strides, strict=False) if extent > 1)
+        lanes = gcd(lanes, each.shape[-1], each.address + each.offset, *steps) if each.strides[-1] == 1 else 1
+    return lanes
+
+
+def checked_axis(axis: Any, rank: int) -> int:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise LaunchError(f"`axis` must be a whole number, not {axis!r}")
+    if not -rank <= operator.index(axis) < rank:
+        raise LaunchError(f"`x` has rank {rank}, so it has no axis {axis}")
+    return operator.index(axis) % rank
+
+
+def library_struct(module: str, name: str, **fields: Any) -> Record:
+    return Record(LibraryStruct(module, name), None, tuple(fields), tuple(fields.values()))
+
+
+def numbering(shape: Sequence[int]) -> Record:
+    return library_struct("numbering", "Numbering", shape=coordinates(shape), divisors=tuple(map(divisor, shape)))
+
+
+def teams(size: int, apart: int = 1) -> Record:
+    return library_struct("reduce", "Teams", size=size, apart=apart)
+
+
+def div_ceil(dividend: int, by: int) -> int:
+    return -(-dividend // by)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def cube_units(device: Device, most: int = 256) -> int:
+    """A CPU wants few units and long runs: one unit, or one vector's worth where it runs planes as vectors."""
+    if device.is_cpu:
+        return min(device.target.max_plane_dim, 16)
+    return min(most, 1 << device.target.max_cube_dim.bit_length() - 1)
+
+
+def units_to_fill(device: Device) -> int:
+    return device.processors * (4 * cube_units(device) if device.is_cpu else 2048)

@@ -1,0 +1,45 @@
+"""`ops.uniform` and `ops.normal`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from cubec.compiler.errors import LaunchError
+from cubec.library.ops.contiguous import contiguous
+from cubec.library.ops.placement import Placement, described, kernels
+from cubec.runtime import dtypes
+from cubec.runtime.devices.base import Device
+from cubec.runtime.views import counts
+
+Shape = int | Sequence[int]
+
+
+def uniform(shape: Shape, seed: int, dtype: Any = None, *, out: Any = None, device: str | Device | None = None) -> Any:
+    """From 0 up to but never 1. Each element depends only on the seed, the type and its place in C order.
+
+    `dtype` is that of `out`, or else f32. Without `out`, the result is a NumPy array.
+    """
+    return _fill(shape, seed, dtype, out, device, is_normal=False)
+
+
+def normal(shape: Shape, seed: int, dtype: Any = None, *, out: Any = None, device: str | Device | None = None) -> Any:
+    """With mean 0 and variance 1, and otherwise like `uniform`."""
+    return _fill(shape, seed, dtype, out, device, is_normal=True)
+
+
+def _fill(shape: Shape, seed: Any, dtype: Any, out: Any, device: str | Device | None, is_normal: bool) -> Any:
+    extents = () if isinstance(shape, Sequence) and not shape else counts("shape", shape)
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= operator.index(seed) < 2**64:
+        raise LaunchError(f"`seed` must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+    default = "f32" if out is None else described("out", out).dtype
+    scalar = dtypes.parse(default if dtype is None else dtype, "`dtype`")
+    if not scalar.is_float or scalar.bits == 8:
+        raise LaunchError(f"random numbers are f16, bf16, f32 or f64, not {scalar}")
+    place = Placement({"out": out}, device)
+    result = place.result(extents, scalar, out)
+    filled = result if described("out", result).is_contiguous else place.empty(extents, scalar)
+    high, low = divmod(operator.index(seed), 2**32)
+    kernels("random").fill(filled, low, high, is_normal=is_normal)
+    return place.deliver(result if filled is result else contiguous(filled, out=result), out)
