@@ -16,7 +16,7 @@ from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
-from cubec.compiler.passes.barriers import check_barriers, rejoin_at_barriers
+from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.simplify import simplify
@@ -87,7 +87,7 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
 def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
-        "lower": rejoin_at_barriers if target.name == "opencl" else lambda body: body,
+        "lower": lambda body: body,
         "unroll": lambda body: simplify(body, unroll=True),
         "split-arrays": split_arrays,
         "collectives": lambda body: expand_collectives(body, target, units),

@@ -43,7 +43,7 @@ def _decline(*_: Any) -> bool:
 def _compiled(source: str) -> Callable[..., Any]:
     """The source is made only of this module's own text and of numbers."""
     errors = struct.error, OverflowError, RuntimeError
-    namespace: dict[str, Any] = {"errors": errors, "static_key": _static_key, "opened": _open}
+    namespace: dict[str, Any] = {"errors": errors, "static_key": _static_key, "opened": opened}
     exec(source, namespace)
     make: Callable[..., Any] = namespace["make"]
     return make
@@ -69,12 +69,12 @@ def _static_key(value: Any) -> Hashable:
     return object() if _holds_array(value) else exact_key(tuple(value) if isinstance(value, list) else value)
 
 
-def _opened(value: Any, arrays: list[Any]) -> Hashable:
+def _split(value: Any, arrays: list[Any]) -> Hashable:
     """A key for all of a struct or a view but its arrays, which are added to `arrays` in the order of their leaves."""
     if isinstance(value, Record):
-        return value._definition, value._variant, value._constants, _opened(value._items, arrays)
+        return value._definition, value._variant, value._constants, _split(value._items, arrays)
     if isinstance(value, tuple | list):
-        return tuple([_opened(item, arrays) for item in value])
+        return tuple([_split(item, arrays) for item in value])
     if _holds_array(value):
         arrays.append(value)
         return None
@@ -95,12 +95,13 @@ class _Key:
         return isinstance(other, _Key) and self.key == other.key
 
 
-def _open(record: Record) -> tuple[Hashable, list[Any]]:
+def opened(record: Record) -> tuple[Hashable, list[Any]]:
+    """A key for all of it but its arrays, and those."""
     if "_opened" not in vars(record):
         arrays: list[Any] = []
-        vars(record)["_opened"] = _Key(_opened(record, arrays)), arrays
-    opened: tuple[Hashable, list[Any]] = record._opened
-    return opened
+        vars(record)["_opened"] = _Key(_split(record, arrays)), arrays
+    parts: tuple[Hashable, list[Any]] = record._opened
+    return parts
 
 
 def _bits_encoder(scalar: types.Scalar) -> Callable[[float], int]:
@@ -149,11 +150,11 @@ class Replays:
         values, names = [*positional, *named.values()], [*self.parameter_names[: len(positional)], *named]
         free, slots = _free_scalars(planned), {name: [at] for at, name in enumerate(names)}
         # The arrays inside structs and views count as further arguments.
-        counts = tuple(len(_open(value)[1]) if isinstance(value, Record) else 0 for value in values)
+        counts = tuple(len(opened(value)[1]) if isinstance(value, Record) else 0 for value in values)
         for at, name in enumerate(names):
             if counts[at]:
                 slots[name] = list(range(len(values), len(values) + counts[at]))
-                values += _open(values[at])[1]
+                values += opened(values[at])[1]
         fields = [*map(free.get, names), *[None] * sum(counts)]
         kinds = tuple(map(_kind, values, fields))
         arrays = [at for name in planned.match.names for at in slots[name] if kinds[at] in ("torch", "tensor")]
@@ -269,8 +270,8 @@ class Replays:
             else:
                 encoder, scalar = _ENCODERS.get(parameter.type), scalars[parameter.source]
                 block.append(f"{constants.name(encoder)}({scalar})" if encoder else scalar)
-        launch = device.launcher(planned.variant.loaded[device], description, planned.geometry.grid)
-        lines.append(f"{constants.name(launch)}(stream, {', '.join(block)})")
+        loaded, grid = planned.variant.loaded[device], planned.geometry.grid
+        lines += device.launch_source(loaded, description, grid, ", ".join(block), constants.name)
         written = [
             a
             for a, buffer in zip(variables, buffers, strict=True)

@@ -16,8 +16,9 @@ DIVERGE = "if x[UNIT_POS] & 1 == 1 { v += x[UNIT_POS + 1]; }"
         (f"if n > 1 {{ {EXCHANGE} {DIVERGE} }}", 1),
         (f"if n < 1 {{ return; }} {EXCHANGE} {DIVERGE}", 1),
         (f"for i in 0..n {{ if i != 2 {{ {EXCHANGE} {DIVERGE} }} }}", 4),
+        (f"if n > 1 {{ {EXCHANGE} if x[UNIT_POS] & 1 == 1 {{ for i in 4..n {{ v += x[UNIT_POS + 1]; }} }} }}", 1),
     ],
-    ids=["branch", "return", "loop"],
+    ids=["branch", "return", "loop", "inner loop"],
 )
 def test_units_may_part_after_a_barrier_that_can_be_skipped(build, statements, exchanges):
     """PoCL sent every unit the way of the first."""

@@ -6,10 +6,7 @@ between the units of a cube. Anything read from shared memory or a buffer is tak
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import zip_longest
-
-from cubec.compiler import ops, types
+from cubec.compiler import ops
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.ir import nodes as ir
 
@@ -25,40 +22,6 @@ def check_barriers(body: ir.Block, callers: dict[ir.Statement, list[Span]]) -> N
         _Analysis(callers).block(body, 0, None)
 
 
-def rejoin_at_barriers(body: ir.Block) -> ir.Block:
-    """Adds a barrier wherever a path with barriers meets one that skipped them.
-
-    Without it PoCL takes the first unit's side, for all units, of a branch that follows the last of those barriers.
-    """
-    if not any(map(is_barrier, ir.walk(body))):
-        return body
-    analysis = _Analysis({})
-    analysis.block(body, 0, None)
-    return _rejoined(body, analysis.leaves_units_apart)[0]
-
-
-def _rejoined(block: ir.Block, leaves_units_apart: set[ir.Statement]) -> tuple[ir.Block, bool]:
-    """The new block, and whether it holds a barrier."""
-    result: ir.Block = []
-    holds_any = False
-    for statement, following in zip_longest(block, block[1:]):
-        inner = [_rejoined(each, leaves_units_apart) for each in statement.blocks]
-        holds = any(each[1] for each in inner)
-        holds_any |= holds or is_barrier(statement)
-        if not holds:
-            result.append(statement)
-            continue
-        names = ("then", "otherwise") if isinstance(statement, ir.If) else ("body",)
-        result.append(replace(statement, **{name: each[0] for name, each in zip(names, inner, strict=True)}))
-        # PoCL itself does this for loops.
-        is_loop = isinstance(statement, ir.Loop | ir.For) or (
-            isinstance(statement, ir.Scope) and isinstance(statement.body[0], ir.Loop | ir.For)
-        )
-        if not (is_loop or statement in leaves_units_apart or is_barrier(following)):
-            result.append(ir.Collective(types.UNIT, "sync_cube", (), statement.span))
-    return result, holds_any
-
-
 class _Analysis:
     """The variables and local arrays that vary at a point are the bits of an integer, which is cheap to copy."""
 
@@ -70,7 +33,6 @@ class _Analysis:
         self.at_repeat: dict[ir.Statement, int] = {}
         # Scopes that some units have left while others carry on, and the branch that parted them.
         self.parted: dict[ir.Label, Span] = {}
-        self.leaves_units_apart: set[ir.Statement] = set()
 
     def bit(self, storage: object) -> int:
         return 1 << self.bits.setdefault(storage, len(self.bits))
@@ -78,8 +40,6 @@ class _Analysis:
     def block(self, block: ir.Block, state: int, branch: Span | None) -> int:
         for statement in block:
             state = self.statement(statement, state, branch)
-            if self.parted:
-                self.leaves_units_apart.add(statement)
         return state
 
     def statement(self, statement: ir.Statement, state: int, branch: Span | None) -> int:

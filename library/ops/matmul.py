@@ -14,13 +14,16 @@ from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import Scalar
 from cubec.library.ops import matmul_choices
 from cubec.library.ops.matmul_launches import ACTIVATIONS, SUM_TYPES, Product, Step, family_for
+from cubec.library.ops.matmul_thin import thin_step
 from cubec.library.ops.matrices import Matrices, collapsed
 from cubec.library.ops.placement import Placement, torch_dtype
 from cubec.runtime import aliasing, autotune, dtypes
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
+from cubec.runtime.replay import opened
 from cubec.runtime.tensor import Tensor
+from cubec.runtime.views import View
 
 _MOST_REMEMBERED = 1024
 # Takes a, b, bias and out. Gives the result, or None if the call must be looked at anew.
@@ -65,6 +68,9 @@ def _key(array: Any) -> Hashable:
         return None
     if type(array) is Tensor:
         return array.geometry, array.region.address & 63
+    if isinstance(array, View):
+        layers, arrays = opened(array)
+        return layers, *map(_key, arrays)
     torch = sys.modules.get("torch")
     if not (torch and type(array) in (torch.Tensor, torch.nn.Parameter)):
         raise TypeError
@@ -170,15 +176,15 @@ def _first_call(
         family, k_major = family_for(placement.device, operand_type, tf32), (not is_a_transposed, is_b_transposed)
         each = next(map(_as_vector, spread), None)
         product = Product(placement.device, left, right, result, each, k_major, operand_type, activation, family)
-        steps = product.steps(_chosen(product, placement), placement.empty)
+        thin = thin_step(product)
+        steps = [thin] if thin else product.steps(_chosen(product, placement), placement.empty)
         launched.append([(step, step.kernel.launch_for_repeats(step.arguments, step.settings)) for step in steps])
-    is_plain = all(
-        each is None or type(each) is Tensor or (is_torch(each) and each.is_cuda) for each in (a, b, bias, out)
-    )
+    # A repeat passes each array by its role, and so cannot pass a view.
+    arrays = [a, bias, out, *(opened(b)[1] if launched and thin else [b])]
+    is_plain = all(each is None or type(each) is Tensor or (is_torch(each) and each.is_cuda) for each in arrays)
     can_repeat = is_plain and len(launched) == 1 and all(run for _, run in launched[0])
-    return placement.deliver(written, out), _repeater(
-        placement, launched[0], shape, result_type
-    ) if can_repeat else None
+    repeat = _repeater(placement, launched[0], shape, result_type) if can_repeat else None
+    return placement.deliver(written, out), repeat
 
 
 def _as_vector(bias: Matrices) -> Matrices:
@@ -220,6 +226,8 @@ def _repeater(
     def repeat(a: Any, b: Any, bias: Any, out: Any) -> Any:
         empty: Any = device.empty if is_ours else a.new_empty
         arrays = {"a": a, "b": b, "bias": bias, "out": empty(shape, dtype=result_dtype) if out is None else out}
+        if isinstance(b, View):
+            arrays["values"], arrays["scales"] = opened(b)[1]
         if parts_shape:
             arrays["parts"] = empty(parts_shape, dtype=parts_dtype)
         for run, roles in runs:

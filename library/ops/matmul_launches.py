@@ -30,7 +30,7 @@ _LINE_BYTES = 16
 
 class Step(NamedTuple):
     kernel: Kernel
-    # For each array argument, in order: "a", "b", "out", "bias" or "parts".
+    # For each array argument, in order: "a", "b", "out", "bias", "parts", or the "values" and "scales" of `b`.
     roles: tuple[str, ...]
     arguments: list[Any]
     settings: dict[str, Any]

@@ -38,9 +38,7 @@ class Matrices:
             return Matrices(value, region.dtype, region.shape, region.strides)
         if not 2 <= len(value.shape) <= 4:
             raise LaunchError(f"`{name}` is a view of rank {len(value.shape)}, and a matmul takes views of rank 2 to 4")
-        memory = value
-        while isinstance(memory, views.View) and not isinstance(memory, views.Quantized):
-            memory = memory._items[0]
+        memory = views.memory_of(value)
         dtype = None if isinstance(memory, views.Quantized) else described(name, memory).dtype
         return Matrices(value, dtype, value.shape, None)
 
@@ -101,7 +99,8 @@ def collapsed(
 
     `rows_merge` is true for those with a row for each of the output's, which may take in a batch that the rest lack.
     """
-    if any(each.strides is None for each in operands):
+    pairs = zip(operands, rows_merge, strict=True)
+    if any(each.strides is None and (merges or len(each.shape) > 2) for each, merges in pairs):
         if len(batch) > 2:
             raise LaunchError(f"a matmul with a view takes at most two batch axes, not the batch {batch}")
         yield list(operands)
@@ -128,7 +127,9 @@ def collapsed(
     for position in product(*(range(extent) for extent, _ in looped)):
         group = []
         for at, each in enumerate(operands):
-            assert each.strides
+            if each.strides is None:
+                group.append(each)
+                continue
             height, stride = (rows, row_strides[at]) if rows_merge[at] else (each.shape[-2], each.strides[-2])
             shape = *(extent if strides[at] else 1 for extent, strides in kept), height, each.shape[-1]
             offset = sum(index * strides[at] for index, (_, strides) in zip(position, looped, strict=True))

@@ -26,7 +26,7 @@ from cubec.runtime.memory import Allocation, Block, OutOfMemoryError
 
 _Result = driver.CUresult
 # CUlaunchConfig (grid, block, shared bytes, stream, no attributes), then the size of the parameters that follow.
-_HEADER = "<7I4xQ16xQ"
+_GEOMETRY, _HEADER = struct.Struct("<7I4x"), "<32sQ16xQ"
 _SIZE_OFFSET, _BLOCK_OFFSET = struct.calcsize(_HEADER) - 8, struct.calcsize(_HEADER)
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 # As CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion number them. TMA only moves bits.
@@ -203,14 +203,36 @@ class CudaDevice(StreamedDevice):
     def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher:
         function, packer = loaded
         pack, launch_kernel, size = packer.pack_into, _bare(b"cuLaunchKernelEx"), packer.size - _BLOCK_OFFSET
-        (x, y, z), units, shared = grid, description.units_per_cube, description.dynamic_shared_bytes
+        geometry = _geometry(description, grid)
 
         def launch(stream: int, *block: Any) -> None:
             memory, config, extra = _scratch.parts
-            pack(memory, 0, x, y, z, units, 1, 1, shared, stream, size, *block)
+            pack(memory, 0, geometry, stream, size, *block)
             # It fails without running if the thread has another context or none, and that is rare.
             if launch_kernel(config, function, None, extra if size else None):
                 with self.current():
                     _checked((launch_kernel(config, function, None, extra if size else None),), "launching a kernel")
 
         return launch
+
+    def launch_source(
+        self,
+        loaded: Any,
+        description: abi.Description,
+        grid: tuple[int, int, int],
+        block: str,
+        name: Callable[[Any], str],
+    ) -> list[str]:
+        """The first try of `launcher`, written out, since a call with this many arguments is a tenth of the cost."""
+        function, packer = loaded
+        (retry,) = super().launch_source(loaded, description, grid, block, name)
+        header = f"{name(_geometry(description, grid))}, stream, {name(packer.size - _BLOCK_OFFSET)}"
+        return [
+            f"memory, config, extra = {name(_scratch)}.parts",
+            f"{name(packer.pack_into)}(memory, 0, {header}, {block})",
+            f"if {name(_bare(b'cuLaunchKernelEx'))}(config, {name(function)}, None, extra): {retry}",
+        ]
+
+
+def _geometry(description: abi.Description, grid: tuple[int, int, int]) -> bytes:
+    return _GEOMETRY.pack(*grid, description.units_per_cube, 1, 1, description.dynamic_shared_bytes)

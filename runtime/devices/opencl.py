@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import struct
 import threading
 import warnings
@@ -70,6 +72,9 @@ class OpenClDevice(CompilingDevice):
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
         self.vector_bytes = 4 * handle.native_vector_width_float
+        # After a barrier that a branch can skip, PoCL's usual method sends all units the way of the first.
+        pocl = re.search(r"PoCL (\d+)", handle.platform.version)
+        self.method = os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs") if pocl and int(pocl[1]) >= 4 else ""
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -119,7 +124,7 @@ class OpenClDevice(CompilingDevice):
 
         with _driver("building a generated kernel"):
             toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *self.options
-            binary = cache.remember(("opencl", generated.source, *toolchain), build)
+            binary = cache.remember(("opencl", generated.source, self.method, *toolchain), build)
             return cl.Kernel(fresh[0] if fresh else self._built([handle], [binary]), generated.description.entry)
 
     def dispatch(

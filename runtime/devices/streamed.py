@@ -33,6 +33,17 @@ class StreamedDevice(CompilingDevice):
     @abstractmethod
     def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher: ...
 
+    def launch_source(
+        self,
+        loaded: Any,
+        description: abi.Description,
+        grid: tuple[int, int, int],
+        block: str,
+        name: Callable[[Any], str],
+    ) -> list[str]:
+        """Python that launches on `stream`. `block` spells the parameters, and `name` makes a name for any object."""
+        return [f"{name(self.launcher(loaded, description, grid))}(stream, {block})"]
+
     def describer(self, buffer: Buffer, descriptor: abi.Descriptor) -> Callable[[int], Any]:
         """Gives the descriptor of a tensor like this one at any address. Only CUDA kernels have descriptors."""
         raise AssertionError(descriptor)

@@ -1,15 +1,20 @@
 """A GPU kernel language that compiles to CUDA, HIP, WGSL and OpenCL."""
 
-from cubec import layout, ops
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from cubec.compiler.errors import CompileError, DeviceError, Error, KernelError, LaunchError, UnsupportedError
-from cubec.runtime import autotune as tuning
-from cubec.runtime.autotune.tuned import TunedKernel, autotune
 from cubec.runtime.devices import device, devices
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.module import Module, compile, load
 from cubec.runtime.tensor import Tensor
 from cubec.runtime.views import QuantScheme, View, quantized, tensor_map, view
+
+if TYPE_CHECKING:
+    from cubec import layout, ops
+    from cubec.runtime import autotune as tuning
+    from cubec.runtime.autotune.tuned import TunedKernel, autotune
 
 __version__ = "0.1.0"
 
@@ -39,3 +44,19 @@ __all__ = [
     "tuning",
     "view",
 ]
+
+# Imported on first use, so that a process's first kernel does not wait for them.
+_MODULES = {"layout": "cubec.layout", "ops": "cubec.ops", "tuning": "cubec.runtime.autotune"}
+_MEMBERS = dict.fromkeys(("TunedKernel", "autotune"), "cubec.runtime.autotune.tuned")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(_MODULES[name])
+        if name in _MEMBERS:
+            return getattr(importlib.import_module(_MEMBERS[name]), name)
+        raise AttributeError(f"module 'cubec' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

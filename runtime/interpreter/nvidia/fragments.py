@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cubec.compiler import typed, types
+from cubec.runtime.interpreter import arithmetic
 from cubec.runtime.interpreter.matrices import add_to, deliver, require_full_planes, unpacked
 from cubec.runtime.interpreter.memory import Window
 from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, tile_at
@@ -40,6 +41,13 @@ def _mma_sync(strand: Strand, call: typed.Primitive, sums: Place, a: Array, b: A
     scalar = scalar_in(call, "T")
     columns = numbers(strand.of_active(b).reshape(2, -1, 8, 4).transpose(1, 2, 0, 3).reshape(-1, 8, 8), scalar)
     add_to(strand, call, sums, as_sums(rows_of_a(strand.of_active(a), scalar) @ columns.swapaxes(1, 2)))
+
+
+@primitive("subtract_pairs")
+def _subtract_pairs(strand: Strand, call: typed.Primitive, a: Array, b: Array) -> Array:
+    pair = types.Line(scalar_in(call, "T"), 2)
+    halves = [arithmetic.apply("bitcast", pair, types.U32, [word]) for word in (a, b)]
+    return arithmetic.apply("bitcast", types.U32, pair, [arithmetic.apply("sub", pair, pair, halves)])
 
 
 def _words_of_rows(strand: Strand, call: typed.Primitive, place: Place, row: Array) -> tuple[Window, Array, Array]:

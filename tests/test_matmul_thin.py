@@ -1,0 +1,61 @@
+"""A few rows times quantized weights. Inputs are small integers and scales powers of two, so results must be exact."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from conftest import DEVICES
+from numpy.testing import assert_array_equal
+
+import cubec
+from cubec import ops
+
+BF16 = ml_dtypes.bfloat16
+
+
+def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
+    random = np.random.default_rng(rows)
+    words = random.integers(0, 2**32, (columns, depth // scheme.per_word), "u4")
+    # Small floats only, and so no NaN.
+    words &= {"e4m3": 0xBCBCBCBC, "e5m2": 0xBFBFBFBF}.get(scheme.format, 0xFFFFFFFF)
+    words |= {"e4m3": 0x30303030, "e5m2": 0x38383838}.get(scheme.format, 0)
+    scales = 2.0 ** random.integers(-1, 2, scheme.scales_shape((columns, depth))).astype("f4")
+    weights = ops.dequantize(cubec.quantized(words, scales, scheme), device="interp")
+    q, bias = cubec.quantized(device.tensor(words), device.tensor(scales), scheme).T, np.arange(columns, dtype="f4")
+    for _ in range(2):
+        x = random.integers(-2, 3, (*batch, rows, depth)).astype("f4")
+        product = ops.matmul(device.tensor(x.astype(dtype)), q, device.tensor(bias), "relu", dtype="f32")
+        assert_array_equal(product.numpy(), np.maximum(x @ weights.T + bias, 0))
+
+
+@pytest.mark.parametrize("name", ["interp", *(["cuda"] if "cuda" in DEVICES else [])])
+@pytest.mark.parametrize(
+    "dtype, format_, block, rows, depth",
+    [
+        (BF16, "q4", (1, 128), 1, 1152),
+        ("f2", "q4s", (1, 256), 16, 416),
+        (BF16, "q4", (2, 32), 9, 160),
+        (BF16, "q8", (1, 128), 27, 208),
+        ("f2", "e4m3", None, 3, 128),
+        (BF16, "e2m1", (1, 16), 2, 128),
+        (BF16, "q2", (1, 256), 2, 320),
+    ],
+)
+def test_on_tensor_cores(name, dtype, format_, block, rows, depth):
+    device = cubec.device("interp", arch="sm_80") if name == "interp" else cubec.device(name)
+    check(device, dtype, cubec.QuantScheme(format_, block), rows, depth=depth)
+
+
+@pytest.mark.parametrize("format_, block, rows", [("q4", (1, 32), 1), ("q8s", (4, 8), 6)])
+def test_in_registers(device, format_, block, rows):
+    check(cubec.device(device), "f4", cubec.QuantScheme(format_, block), rows)
+
+
+@pytest.mark.parametrize("plane_dim", [1, 8, 64])
+def test_at_any_plane_width_and_with_a_batch(plane_dim):
+    check(cubec.device("interp", plane_dim=plane_dim), "f2", cubec.QuantScheme("q4", (1, 64)), 1, batch=(3,))
+
+
+def test_more_rows_and_odd_blocks_take_the_staged_kernel():
+    device = cubec.device("interp", arch="sm_80")
+    check(device, BF16, cubec.QuantScheme("q4", (1, 32)), 40, depth=64)
+    check(device, BF16, cubec.QuantScheme("q4", (1, 12)), 2, depth=48)
