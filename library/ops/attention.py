@@ -1,0 +1,241 @@
+"""`ops.attention`: checks a call, picks its kernels, and remembers them so that a repeated call costs little."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cubec.compiler import types
+from cubec.compiler.errors import LaunchError
+from cubec.compiler.types import Scalar
+from cubec.library.ops.attention_launches import Heads, Step
+from cubec.library.ops.matmul import _key
+from cubec.library.ops.matrices import Matrices
+from cubec.library.ops.placement import Placement, torch_dtype
+from cubec.runtime import aliasing
+from cubec.runtime.arguments import Buffer
+from cubec.runtime.devices.base import Device
+from cubec.runtime.regions import is_torch
+from cubec.runtime.tensor import Tensor
+
+_TYPES = (types.F16, types.BF16, types.F32)
+_LOG2_E = math.log2(math.e)
+_MOST_REMEMBERED = 1024
+# Takes q, k, v, key_length and out. Gives the result, or None if the call must be looked at anew.
+_Repeat = Callable[[Any, Any, Any, Any, Any], Any]
+_repeats: dict[Hashable, _Repeat] = {}
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    key_length: Any = None,
+    out: Any = None,
+    device: str | Device | None = None,
+) -> Any:
+    """`softmax(q @ k.mT * scale) @ v` over (..., heads, positions, size). `k` and `v` may have fewer heads than `q`.
+
+    `scale` is `size ** -0.5` by default. With `causal`, query `i` sees the keys up to `i`.
+
+    With `key_length`, `k` and `v` are a cache of which only that many keys count, and the queries are its last
+    positions. It is an integer, or an array of integers with one for each batch.
+    """
+    try:
+        lengths = int if type(key_length) is int else _key(key_length)
+        key = _key(q), _key(k), _key(v), _key(out), lengths, type(causal), causal, type(scale), scale
+        repeat = _repeats.get(key)
+    except (TypeError, RuntimeError):
+        key = repeat = None
+    if repeat and (result := repeat(q, k, v, key_length, out)) is not None:
+        return result
+    result, repeat = _first_call(q, k, v, causal, scale, key_length, out, device)
+    if repeat and key:
+        if len(_repeats) >= _MOST_REMEMBERED:
+            _repeats.clear()
+        _repeats[key] = repeat
+    return result
+
+
+def _checked(q: Matrices, k: Matrices, v: Matrices) -> tuple[Scalar, tuple[int, ...]]:
+    """The result's type and shape."""
+    if q.dtype not in _TYPES:
+        raise LaunchError(f"attention takes {', '.join(map(str, _TYPES))}, and `q` holds {q.dtype}")
+    for name, each in ("k", k), ("v", v):
+        if each.dtype is not q.dtype:
+            raise LaunchError(f"`q` holds {q.dtype} and `{name}` holds {each.dtype}; cast one of them")
+    shapes = f"`q` has the shape {q.shape}, `k` has {k.shape} and `v` has {v.shape}"
+    if not 2 <= len(q.shape) == len(k.shape) == len(v.shape):
+        raise LaunchError(f"{shapes}; each must be (..., positions, size), with the same number of axes")
+    if q.shape[-1] != k.shape[-1]:
+        raise LaunchError(f"{shapes}, so the head sizes of `q` and `k` differ")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise LaunchError(f"{shapes}; `k` and `v` may differ only in their last axis")
+    if len(q.shape) > 2 and (q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]):
+        raise LaunchError(f"{shapes}, so the heads of `k` do not divide those of `q`")
+    try:
+        batch = np.broadcast_shapes(q.shape[:-3], k.shape[:-3])
+    except ValueError:
+        raise LaunchError(f"{shapes}, so their batches do not broadcast") from None
+    assert q.dtype
+    return q.dtype, (*batch, *q.shape[-3:-1], v.shape[-1])
+
+
+def _exponent_scale(scale: Any, size: int) -> float:
+    """The kernels raise two, not e."""
+    if scale is None:
+        return _LOG2_E / math.sqrt(max(size, 1))
+    if not (isinstance(scale, numbers.Real) and abs(float(scale)) * _LOG2_E <= types.F32.largest_finite):
+        raise LaunchError(f"`scale` must be a finite number in the range of f32, not {scale!r}")
+    return float(scale) * _LOG2_E
+
+
+def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys: int) -> tuple[int, Matrices | None]:
+    """The most keys that count, and each batch's own number if there is one, as (*batch, 1, 1, 1)."""
+    if key_length is None:
+        return keys, None
+    if isinstance(key_length, numbers.Integral) and not isinstance(key_length, bool):
+        if not 0 <= int(key_length) <= keys:
+            raise LaunchError(f"`key_length` is {key_length}, and `k` has {keys} keys")
+        return int(key_length), None
+    given = _array("key_length", key_length)
+    if given.dtype not in (types.I32, types.U32, types.I64, types.U64) or given.shape not in (batch, (), (1,)):
+        wanted = f"integers of 32 or 64 bits, in the batch's shape {batch} or just one"
+        raise LaunchError(f"`key_length` must hold {wanted}, not {given.dtype} of shape {given.shape}")
+    if (host := given.region.host) is not None:
+        if (wrong := host[(host < 0) | (host > keys)]).size:
+            raise LaunchError(f"`key_length` holds {wrong[0]}, and `k` has {keys} keys")
+        given = _array("key_length", placement.resident(host.astype(np.uint32)))
+    assert given.strides is not None
+    strides = given.strides if given.shape == batch else (0,) * len(batch)
+    return keys, replace(given, shape=(*batch, 1, 1, 1), strides=(*strides, 0, 0, 0))
+
+
+def _array(name: str, value: Any) -> Matrices:
+    if not hasattr(value, "__dlpack__") and not hasattr(value, "__cuda_array_interface__"):
+        raise LaunchError(f"`{name}` must be an array, not a {type(value).__name__}")
+    return Matrices.of(name, value)
+
+
+def _refuse_overlap(out: Matrices, operands: dict[str, Matrices]) -> None:
+    """A kernel may work in place, but attention reads each element after it has written others."""
+    kind = types.Tensor(types.U8)
+    buffers = [Buffer("out", out.region, types.Reference(kind, True))]
+    buffers += [Buffer(name, each.region, types.Reference(kind, False)) for name, each in operands.items()]
+    for name, first in zip(operands, aliasing.twins(buffers)[1:], strict=True):
+        if first == 0:
+            raise LaunchError(f"`out` is the same memory as `{name}`, which attention cannot overwrite")
+
+
+def _of_rank_four(array: Matrices, position: tuple[int, ...], batches: int) -> Matrices:
+    """At one position of the axes before the last four, with its batch broadcast by a stride of zero."""
+    while len(array.shape) < 4:
+        array = array.with_axis(0)
+    assert array.strides
+    strides = [stride * (extent != 1) for extent, stride in zip(array.shape[:-3], array.strides, strict=False)]
+    offset = sum(index * stride for index, stride in zip(position, strides, strict=False))
+    return replace(array, shape=(batches, *array.shape[-3:]), strides=(strides[-1], *array.strides[-3:]), offset=offset)
+
+
+def _unrepeated(array: Matrices) -> Matrices:
+    """The kernels broadcast a batch or a head whose extent is 1, and TMA takes no stride of zero."""
+    assert array.strides
+    leading = (extent if stride else 1 for extent, stride in zip(array.shape[:2], array.strides, strict=False))
+    return replace(array, shape=(*leading, *array.shape[2:]))
+
+
+def _heads_as_rows(array: Matrices, group: int) -> Matrices:
+    """With one query a head, the heads that share keys can be the rows of one job, which reads those keys once."""
+    assert array.strides
+    (batches, heads, _, size), (batch, head, _, element) = array.shape, array.strides
+    return replace(array, shape=(batches, heads // group, group, size), strides=(batch, head * group, head, element))
+
+
+def _as_heads(device: Device, arrays: dict[str, Matrices], causal: bool, from_end: bool, scale: float) -> Heads:
+    q, k, v, out = (arrays[name] for name in ("q", "k", "v", "out"))
+    group = q.shape[1] // k.shape[1]
+    if q.shape[2] == 1 and (from_end or not causal) and group > 1:
+        q, out, group, causal = _heads_as_rows(q, group), _heads_as_rows(out, group), 1, False
+    is_positive = scale >= float(np.finfo(np.float32).tiny)
+    return Heads(device, q, _unrepeated(k), _unrepeated(v), out, group, causal, from_end, is_positive)
+
+
+def _first_call(
+    q: Any, k: Any, v: Any, causal: bool, scale: Any, key_length: Any, out: Any, device: str | Device | None
+) -> tuple[Any, _Repeat | None]:
+    if not isinstance(causal, bool | np.bool_):
+        raise LaunchError(f"`causal` must be True or False, not a {type(causal).__name__}")
+    given = {"q": q, "k": k, "v": v}
+    dtype, shape = _checked(*(_array(name, each) for name, each in given.items()))
+    placement = Placement({**given, "key_length": key_length, "out": out}, device)
+    arrays = {name: Matrices.of(name, placement.resident(each)) for name, each in given.items()}
+    scale = _exponent_scale(scale, arrays["q"].shape[-1])
+    keys = arrays["k"].shape[-2]
+    length, lengths = _lengths(key_length, placement, shape[:-3], keys)
+    written = placement.result(shape, dtype, out)
+    _refuse_overlap(result := Matrices.of("out", written), arrays)
+    arrays |= {"out": result} | ({"lengths": lengths} if lengths else {})
+
+    repeats = []
+    *looped, batches = shape[:-3] or (1,)
+    for position in itertools.product(*map(range, looped)) if 0 not in shape else ():
+        own = {name: _of_rank_four(each, position, batches) for name, each in arrays.items()}
+        heads = _as_heads(placement.device, own, bool(causal), key_length is not None, scale)
+        values = {name: getattr(heads, name).argument for name in ("q", "k", "v", "out")}
+        values |= {"totals": None, "lengths": (), "length": length, "scale": scale}
+        if each := own.get("lengths"):
+            values["lengths"] = replace(each, shape=each.shape[:1], strides=(each.strides or ())[:1]).argument
+        steps, scratch = heads.steps(choice := heads.choice()), heads.scratch(choice)
+        values |= {name: placement.empty(extents, types.F32) for name, extents in scratch.items()}
+        runs = [step.kernel.launch_for_repeats([values[role] for role in step.roles], step.settings) for step in steps]
+        repeats.append(_repeater(placement, steps, runs, values, scratch, shape, dtype, keys) if all(runs) else None)
+    is_plain = all(not is_torch(each) or each.is_cuda for each in (q, k, v, key_length, out))
+    return placement.deliver(written, out), repeats[0] if len(repeats) == 1 and is_plain else None
+
+
+def _repeater(
+    placement: Placement,
+    steps: list[Step],
+    runs: list[Any],
+    first: dict[str, Any],
+    scratch: dict[str, tuple[int, ...]],
+    shape: tuple[int, ...],
+    scalar: Scalar,
+    keys: int,
+) -> _Repeat:
+    device, scale, is_ours = placement.device, first["scale"], not is_torch(placement.model)
+    result_dtype, scratch_dtype = (each if is_ours else torch_dtype(each) for each in (scalar, types.F32))
+    # Each launch, its arrays, and whether the length and the scale follow them.
+    launches = [
+        (run, [role for role in step.roles if hasattr(first[role], "__dlpack__")], "scale" in step.roles)
+        for step, run in zip(steps, runs, strict=True)
+    ]
+
+    def repeat(q: Any, k: Any, v: Any, key_length: Any, out: Any) -> Any:
+        length = key_length if type(key_length) is int else keys
+        if not 0 <= length <= keys:
+            return None
+        empty: Any = device.empty if is_ours else q.new_empty
+        out = empty(shape, dtype=result_dtype) if out is None else out
+        arrays = {"q": q, "k": k, "v": v, "lengths": key_length, "out": out}
+        for name, extents in scratch.items():
+            arrays[name] = empty(extents, dtype=scratch_dtype)
+        for run, roles, takes_scalars in launches:
+            passed = []
+            for role in roles:
+                array = arrays[role]
+                passed += array, array.region.address if type(array) is Tensor else array.data_ptr()
+            if not (run(*passed, length, scale) if takes_scalars else run(*passed)):
+                return None
+        return out
+
+    return repeat
