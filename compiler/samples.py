@@ -169,10 +169,12 @@ class Arguments(ABC):
                 return replace(type_, items=each(range(len(type_.items)), type_.items))
             case types.Enum() if type_.holds_reference:
                 self.variants.append(chosen := self.variant(name, type_))
-                variants = list(type_.variants)
+                absent = views.with_stand_ins(self.checker, type_, span)
+                assert isinstance(absent, types.Enum)
+                variants = list(absent.variants)
                 # A plain function may be called with any variant, so there all of them are completed.
                 for at in [chosen] if kernels.function_of(self.definition).is_kernel else range(len(variants)):
-                    items = tuple([self._completed(name, item, span) for item in variants[at].items])
+                    items = tuple([self._completed(name, item, span) for item in type_.variants[at].items])
                     variants[at] = variants[at]._replace(items=items)
                 return replace(type_, variants=tuple(variants))
         return type_

@@ -362,10 +362,11 @@ def fingerprint(subject: Type | Known) -> str:
     """Text that tells apart any two types or values of one program, in any process."""
     if isinstance(subject, Known):
         return f"{subject.bits}:{fingerprint(subject.type)}"
-    inner = [fingerprint(part) for part in subject.parts]
+    # Joined, since a list's `repr` would double the escapes of its quotes at each level.
+    inner = ",".join(map(fingerprint, subject.parts))
     if isinstance(subject, Struct | Enum):
-        return f"{subject.declaration.qualified_name}{[fingerprint(each) for each in subject.arguments]}{inner}"
-    return f"{subject}#{subject.rank if isinstance(subject, Tensor) else ''}{inner}"
+        return f"{subject.declaration.qualified_name}[{','.join(map(fingerprint, subject.arguments))}][{inner}]"
+    return f"{subject}#{subject.rank if isinstance(subject, Tensor) else ''}[{inner}]"
 
 
 def rebuild(type_: Type, change: Callable[[Type], Type]) -> Type:

@@ -42,12 +42,17 @@ def limit_bytes() -> int:
 
 @functools.cache
 def compiler_digest() -> str:
+    return hashlib.sha256((sys.version + files_digest()).encode()).hexdigest()
+
+
+@functools.cache
+def files_digest() -> str:
     """Changes with any file that shapes what the compiler makes."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(sys.version.encode())
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
     for part in "compiler", "grammar", "library", "templates":
         for path in sorted((package / part).rglob("*.*")):
             if path.suffix != ".pyc":
-                digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
+                digest.update(f"{path.relative_to(package).as_posix()}\0".encode() + path.read_bytes())
     return digest.hexdigest()
 
 

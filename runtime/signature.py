@@ -20,7 +20,7 @@ from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
 from cubec.runtime import arguments, dtypes
 from cubec.runtime.memory import Region
-from cubec.runtime.values import Constructor, LibraryStruct, NamedType, Record
+from cubec.runtime.values import Constructor, LibraryStruct, NamedType, Record, plain_type
 from cubec.runtime.view_types import ViewTypes
 from cubec.runtime.views import TensorMap
 
@@ -194,7 +194,7 @@ class Matcher:
             return Known(type_, arguments.constant(generic.name, type_, value))
         if isinstance(value, Type):
             return value
-        if isinstance(value, Constructor | NamedType):
+        if isinstance(value := plain_type(value), Constructor | NamedType):
             definition = value.definition if isinstance(value, Constructor) else value._definition
             type_ = declared.instantiate(self.checker, self.own(definition), {}, definition.item.span)
             if is_unbound(type_):

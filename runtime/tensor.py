@@ -73,6 +73,10 @@ class Tensor:
             raise ValueError("a device tensor cannot be viewed from the host without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A contiguous copy, as for a NumPy array."""
+        return self.device.tensor, (self.numpy(),)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a tensor of rank 0 has no length")

@@ -122,6 +122,11 @@ def type_object(definition: Definition) -> Constructor | NamedType:
     return NamedType(definition)
 
 
+def plain_type(value: Any) -> Any:
+    """A class of a generated module stands for the type object that it was made from."""
+    return vars(value).get("_type", value) if isinstance(value, type) and issubclass(value, Record) else value
+
+
 def python_value(type_: types.Type, value: Any) -> Any:
     """A comptime value as a caller would write it."""
     if isinstance(type_, types.Scalar | types.Special):

@@ -72,3 +72,12 @@ def test_a_narrow_fma_rounds_once(build, dtype, step):
         kernel fn main<F: Float>(a: F, b: F, x: &mut Array<F>) { x[ABSOLUTE_POS] = fma(a, b, x[ABSOLUTE_POS]); }
     """).main(3.0, 1 + step, x)
     assert x.astype("f8").tolist() == [3 + 2 * step, 3 + 4 * step]
+
+
+def test_a_changed_file_that_only_a_body_imports_is_compiled_again(tmp_path):
+    (tmp_path / "main.cube").write_text(
+        "#[launch(units = 1)] kernel fn main(x: &mut Array<i32>) { if true { use parts::value; x[0] = value(); } }"
+    )
+    for value in 1234, 5678:
+        (tmp_path / "parts.cube").write_text(f"pub fn value() -> i32 {{ {value} }}")
+        assert str(value) in cubec.load(tmp_path / "main.cube").main.emit("cuda", np.zeros(1, "i4"))

@@ -126,6 +126,11 @@ def test_every_layout_keeps_wide_lines(device, case):
     assert check(device, *chained(*WIDE[case])) >= 4
 
 
+def test_fifty_layers():
+    steps = [(padded, (1, 0), (0, 0), "zero"), (permuted, (1, 0))] * 25
+    check("interp", *chained((2, 3), steps))
+
+
 @st.composite
 def chains(draw):
     def each(rank, *choices):

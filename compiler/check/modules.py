@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -79,9 +80,34 @@ def read_source(path: Path) -> Source:
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
+class Files:
+    """Where a program's imports are found: by default, on disk."""
+
+    def has(self, path: Path) -> bool:
+        try:
+            return path.is_file()
+        except OSError:
+            return False
+
+    def read(self, path: Path) -> Source:
+        return read_source(path)
+
+    def identity(self, path: Path) -> Path:
+        """The same for any two paths to one file."""
+        return path.resolve()
+
+
+DISK = Files()
+
+
 class Program:
-    def __init__(self, source: Source, folder: Path, parse: Parser, path: Path | None = None) -> None:
-        self.parse = parse
+    def __init__(
+        self, source: Source, folder: Path, parse: Parser, path: Path | None = None, files: Files = DISK
+    ) -> None:
+        self.parse, self._files = parse, files
+        # Each path by which a user's file was reached.
+        self.paths: dict[Path, Module] = {}
+        self._inner_imports: list[tuple[Module, tree.Import]] = []
         self.impls: list[Definition] = []
         self.index = ImplIndex()
         self._modules: dict[Path | None, Module] = {}
@@ -92,7 +118,9 @@ class Program:
         self._root_folder = folder
         self._inner: dict[tree.Node, Module] = {}
         self.root = self._add("crate", source, folder, path)
+        self.paths |= {path: self.root} if path else {}
         self._check_imports()
+        self._load_inner_imports()
         texts = [(module.name, module.source.name, module.source.text) for module in self.user_modules]
         self.digest = hashlib.sha256(ascii(texts).encode()).hexdigest()
 
@@ -163,10 +191,27 @@ class Program:
 
     def _add(self, name: str, source: Source, folder: Path, path: Path | None) -> Module:
         module = Module(name, source, folder, self._root_folder)
-        self._fill(module, self.parse(source))
-        self._modules[path and path.resolve()] = module
+        self._fill(module, items := self.parse(source))
+        self._modules[path and self._files_for(name).identity(path)] = module
+        if not module.is_library:
+            self._inner_imports += [(module, entry) for entry in _inner_imports(source, items)]
         self._unchecked.append(module)
         return module
+
+    def _files_for(self, module_name: str) -> Files:
+        return DISK if module_name.startswith("std::") else self._files
+
+    def _is_file(self, path: Path) -> bool:
+        return (DISK if path.is_relative_to(LIBRARY) else self._files).has(path)
+
+    def _load_inner_imports(self) -> None:
+        """A body is checked only at a launch, but the digest must cover the files that its `use` names."""
+        while self._inner_imports:
+            module, entry = self._inner_imports.pop()
+            for path in (entry.path[: end + 1] for end in range(len(entry.path))):
+                if path[0].name != "std" and self._is_file(_file(module, path)):
+                    self._module_at(module, path, path[-1].span)
+            self._check_imports()
 
     def _fill(self, module: Module, items: Iterable[tree.Item]) -> None:
         impls = []
@@ -187,10 +232,14 @@ class Program:
         self.impls += impls
 
     def _load(self, name: str, path: Path, wanted_at: Span | None) -> Module:
-        if module := self._modules.get(path.resolve()):
-            return module
+        module = self._modules.get(self._files_for(name).identity(path)) or self._read(name, path, wanted_at)
+        if not module.is_library:
+            self.paths[path] = module
+        return module
+
+    def _read(self, name: str, path: Path, wanted_at: Span | None) -> Module:
         try:
-            source = read_source(path)
+            source = self._files_for(name).read(path)
         except Error as error:
             raise (CompileError(str(error), wanted_at) if wanted_at else error) from None
         if name.startswith("std::"):
@@ -225,11 +274,15 @@ class Program:
             return self._exported(variants, last, visited)
         if last.name == "self" and parents:
             return self._module_at(module, tuple(parents), last.span)
-        if not parents or not _is_file(_file(module, parents)):
+        if not parents or not self._is_file(_file(module, parents)):
             folder_exists = not parents or _file(module, path).parent.is_dir()
             return self._module_at(module, path if folder_exists else tuple(parents), last.span)
         parent = self._module_at(module, tuple(parents), last.span)
-        if last.name not in parent.definitions and last.name not in parent.imports and _is_file(_file(module, path)):
+        if (
+            last.name not in parent.definitions
+            and last.name not in parent.imports
+            and self._is_file(_file(module, path))
+        ):
             return self._module_at(module, path, last.span)
         return self._exported(parent, last, visited)
 
@@ -247,12 +300,14 @@ class Program:
 
     def _variants_at(self, module: Module, path: tuple[tree.Segment, ...], visited: Visited) -> Module | None:
         """If the path names an enum, a module that holds its variants."""
-        if not path or _is_file(_file(module, path)):
+        if not path or self._is_file(_file(module, path)):
             return None
         name, found = path[-1].name, None
         owner: Module | None = module
         if len(path) > 1:
-            owner = self._module_at(module, path[:-1], path[-1].span) if _is_file(_file(module, path[:-1])) else None
+            owner = (
+                self._module_at(module, path[:-1], path[-1].span) if self._is_file(_file(module, path[:-1])) else None
+            )
         while owner and name not in owner.definitions and name not in owner.imports and owner.parent:
             owner = owner.parent
         if owner and (name in owner.definitions or name in owner.imports):
@@ -268,7 +323,7 @@ class Program:
             raise CompileError("`*` needs a module before it", span)
         file = _file(importer, path)
         name = "::".join(segment.name for segment in path)
-        if not _is_file(file):
+        if not self._is_file(file):
             hint = did_you_mean(file.stem, (other.stem for other in file.parent.glob("*.cube")))
             if path[0].name == "std" and path[1:] and path[1].name in types.SCALARS:
                 hint = f"constants belong to the type, as in `{path[1].name}::MAX` and `f32::PI`"
@@ -284,11 +339,17 @@ def _file(importer: Module, path: Iterable[tree.Segment]) -> Path:
     return Path(f"{stem}.cube")
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False
+def _inner_imports(source: Source, items: tuple[tree.Item, ...]) -> Iterator[tree.Import]:
+    """Those inside blocks. Few files have any, and counting the keyword spares the others a walk."""
+    waiting: list[object] = [item for item in items if not isinstance(item, tree.Use)]
+    if len(re.findall(r"\b(?:use|mod)\b", source.text)) <= len(items) - len(waiting):
+        return
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, tree.Use):
+            yield from node.imports
+        elif isinstance(node, tree.Node | tuple):
+            waiting += vars(node).values() if isinstance(node, tree.Node) else node
 
 
 def _check_inner_impls(items: list[tree.Item]) -> None:

@@ -187,5 +187,8 @@ class TunedKernel:
             self._configured.clear()
         return self._configured.get(kernel) or self._configured.setdefault(kernel, TunedKernel(kernel, self._rules))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TunedKernel, (self.kernel, self._rules)
+
     def __repr__(self) -> str:
         return f"<cubec tuned kernel {self.name}: {counted(len(self._forms), 'candidate')}>"

@@ -72,6 +72,12 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<cubec device {self.name}: {self.description}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, so that each process opens its own."""
+        from cubec.runtime.devices import device
+
+        return device, (self.name,)
+
     def tensor(self, array: Any) -> Tensor:
         """A contiguous copy of an array, on this device."""
         from cubec.runtime.regions import region_of

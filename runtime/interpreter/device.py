@@ -55,6 +55,9 @@ class Interpreter(Device):
         manner = f"as {target.arch}" if target.arch else f"with planes of {target.max_plane_dim}"
         super().__init__("interp", 0, f"the interpreter, {manner}", target, _NOMINAL_MEMORY, _LARGEST_BUFFER)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return interpreter, (self.target.max_plane_dim, self.target.arch or None)
+
     def check_process(self) -> None:
         """It has no driver, so it works after a fork."""
 

@@ -1,6 +1,28 @@
 """The kernel library. Each operation takes NumPy arrays, PyTorch tensors or `cubec.Tensor`s, and returns that kind."""
 
+from cubec.library.ops.contiguous import contiguous
+from cubec.library.ops.cumsum import cumsum
 from cubec.library.ops.matmul import matmul
+from cubec.library.ops.normalize import layer_norm, rms_norm, softmax
 from cubec.library.ops.quantize import dequantize, quantize
+from cubec.library.ops.random import normal, uniform
+from cubec.library.ops.reduce import argmax, argmin, max, mean, min, sum
 
-__all__ = ["dequantize", "matmul", "quantize"]
+__all__ = [
+    "argmax",
+    "argmin",
+    "contiguous",
+    "cumsum",
+    "dequantize",
+    "layer_norm",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "normal",
+    "quantize",
+    "rms_norm",
+    "softmax",
+    "sum",
+    "uniform",
+]
