@@ -1,0 +1,157 @@
+"""The variants of a kernel that an export holds, of which its launcher takes the first that suits the arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from cubec.compiler import abi, pipeline, types
+from cubec.compiler.check.context import OPEN_LINE_SIZE
+from cubec.compiler.check.modules import Program
+from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
+from cubec.compiler.export import forms
+from cubec.compiler.export.host_program import host_program
+from cubec.compiler.export.wording import documentation
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.specialisation import NARROW_EXTENT, Specialisation, leaves
+
+# As in a launch from Python.
+_WIDE_EXTENT = 2**56
+
+
+@dataclass
+class Variant:
+    accepted: pipeline.Accepted
+    parameters: forms.Parameters
+    program: ir.Block
+    code: pipeline.Generated
+    # For a grid past the target's limits, if a launch can ask for one.
+    folded: pipeline.Generated | None
+
+    @property
+    def demands(self) -> list[tuple[int, bool, int]]:
+        """Of each buffer: its lanes, whether its innermost stride must be 1, and the first that is the same array."""
+        wanted = self.accepted.specialisation.buffers
+        numbers = [each.binding for each in wanted]
+        pairs = zip(self.parameters.buffers, wanted, strict=True)
+        return [(buffer.lanes, form.dense, numbers.index(form.binding)) for buffer, form in pairs]
+
+    def buffer_of(self, binding: abi.Binding) -> int:
+        return [each.binding for each in self.accepted.specialisation.buffers].index(binding.number)
+
+
+@dataclass
+class Kernel:
+    name: str
+    documentation: tuple[str, ...]
+    variants: list[Variant]
+
+    @property
+    def accepted(self) -> pipeline.Accepted:
+        return self.variants[0].accepted
+
+    @property
+    def members(self) -> tuple[forms.Member, ...]:
+        return self.variants[0].parameters.members
+
+    @property
+    def stated_count(self) -> str | None:
+        """`units` or `cubes`, where the kernel has no `#[launch]` and the caller gives that."""
+        return self.accepted.specialisation.caller_mode
+
+    @property
+    def largest(self) -> int:
+        """The most that an extent or a count of units can be."""
+        return _largest(self.accepted)
+
+    def works_in_place(self, group: Collection[str]) -> bool:
+        return _sharing(self.variants[0], group) is not None
+
+    @property
+    def notes(self) -> list[str]:
+        """The doc comment, and then what a caller cannot see in the signature."""
+        settings = ", ".join(f"{name} = {value}" for name, value in self.accepted.specialisation.bindings)
+        facts = [f"Compiled with {settings}."] * bool(settings)
+        facts += [f"Requires `{each.text}`." for each in self.accepted.plan.requirements]
+        return [*self.documentation, *[""] * bool(self.documentation and facts), *facts]
+
+
+def exported(
+    program: Program, accepted: pipeline.Accepted, keeps_line_size: bool, in_place: Sequence[Collection[str]]
+) -> Kernel:
+    """`in_place` are groups of buffers, by name, for which a caller may pass one array."""
+    wanted, target = accepted.specialisation, accepted.target
+    variants = [first := _variant(program, accepted)]
+    # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.
+    with suppress(LocatedError):
+        if (general := _most_general(first, keeps_line_size)) != wanted:
+            second = _variant(program, pipeline.accept(program, target, general))
+            if second.parameters.members == first.parameters.members and second.demands != first.demands:
+                variants.append(second)
+    separate = list(variants)
+    for group in in_place:
+        for variant in separate:
+            if shared := _sharing(variant, group):
+                variants.append(_variant(program, pipeline.accept(program, target, shared)))
+    return Kernel(wanted.kernel, documentation(program.kernels[wanted.kernel]), variants)
+
+
+def _largest(accepted: pipeline.Accepted) -> int:
+    return NARROW_EXTENT if accepted.specialisation.index_bits == 32 else _WIDE_EXTENT
+
+
+def _variant(program: Program, accepted: pipeline.Accepted) -> Variant:
+    if sites := accepted.lowered.sites:
+        raise UnsupportedConstructError(
+            "an exported kernel cannot print; run it from Python to debug it", sites[0].span
+        )
+    parameters, code, folded = forms.Parameters(accepted), pipeline.generate(accepted), None
+    if _may_need_folding(accepted):
+        wanted = replace(accepted.specialisation, folded=True)
+        folded = pipeline.generate(pipeline.accept(program, accepted.target, wanted))
+    return Variant(accepted, parameters, host_program(program, accepted, parameters), code, folded)
+
+
+def _may_need_folding(accepted: pipeline.Accepted) -> bool:
+    plan, limits = accepted.plan, accepted.target.max_cubes
+    counts: Sequence[ir.Value | None] = plan.program[-1].inputs[len(plan.requirements) :] or [None] * 3
+    for count, limit in zip(counts if plan.mode == "cubes" else [None], limits, strict=False):
+        most = count.value if isinstance(count, ir.Constant) else _largest(accepted) // plan.units_per_cube
+        if most > limit:
+            return plan.cluster == 1
+    return False
+
+
+def _most_general(first: Variant, keeps_line_size: bool) -> Specialisation:
+    """For any address, length and strides, except that a line and a row that TMA moves are always dense."""
+    wanted = first.accepted.specialisation
+    line_size, variants = wanted.line_size if keeps_line_size else 1, iter(wanted.variants)
+    passed = [leaf for type_ in wanted.parameters for _, leaf in leaves("", type_, variants)]
+    containers = [leaf.target for leaf in passed if isinstance(leaf, types.Reference)]
+    described = {each.buffer for each in first.code.description.descriptors}
+    buffers = list(wanted.buffers)
+    for at, container in enumerate(containers):
+        if isinstance(container, types.Tensor) and container.rank and at not in described:
+            lanes = types.lanes_of(container.element)
+            buffers[at] = buffers[at]._replace(dense=(line_size if lanes == OPEN_LINE_SIZE else lanes) > 1)
+    return replace(wanted, buffers=tuple(buffers), line_size=line_size)
+
+
+def _sharing(variant: Variant, group: Collection[str]) -> Specialisation | None:
+    """The variant with one binding for these buffers. None if the kernel lacks one of them, or writes none."""
+    wanted, buffers = variant.accepted.specialisation, variant.parameters.buffers
+    chosen = [at for at, buffer in enumerate(buffers) if buffer.name in group]
+    if len(chosen) < len(group) or not any(buffers[at].form.written for at in chosen):
+        return None
+    subject = f"{' and '.join(f'`{each}`' for each in group)} of `{wanted.kernel}` cannot be one array"
+    if len({buffers[at].form.element for at in chosen}) > 1:
+        raise Error(f"{subject}: they hold different types")
+    if any(buffers[at].has_layout for at in chosen):
+        raise Error(f"{subject}: a view with a layout is never exported to work in place")
+    numbers: dict[int, int] = {}
+    shared = [
+        form._replace(binding=numbers.setdefault(chosen[0] if at in chosen else at, len(numbers)))
+        for at, form in enumerate(wanted.buffers)
+    ]
+    return replace(wanted, buffers=tuple(shared))
