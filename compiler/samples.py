@@ -199,8 +199,10 @@ class Arguments(ABC):
                 f"the coordinates of `{name}` are `{coordinates}`, and `{layout}` takes `{taken}`", span
             )
         memory = types.Reference(types.Tensor(item, views.rank_of(given)), mutable)
-        whole = Known(types.BOOL, views.declares(self.checker, layout, "line_size", span))
+        declares = views.declares(self.checker, layout, "line_size", span)
         layout = self._completed(f"{name}_layout", layout, span)
+        # The host cannot run a layout that reads a buffer, so there the kernel asks it.
+        whole = Known(types.BOOL, declares and not layout.holds_reference)
         return replace(type_, items=(views.library_type(self.checker, "view", "Layered", memory, layout, whole),))
 
     def _tensor_map(self, name: str, type_: types.Struct, item: Type, span: Span, mutable: bool) -> Type:

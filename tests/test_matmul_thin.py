@@ -32,12 +32,13 @@ def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
     "dtype, format_, block, rows, depth",
     [
         (BF16, "q4", (1, 128), 1, 1152),
-        ("f2", "q4s", (1, 256), 16, 416),
-        (BF16, "q4", (2, 32), 9, 160),
-        (BF16, "q8", (1, 128), 27, 208),
+        ("f2", "q4s", (1, 256), 16, 384),
+        (BF16, "q4", (2, 32), 9, 128),
+        (BF16, "q8", (1, 128), 27, 192),
         ("f2", "e4m3", None, 3, 128),
         (BF16, "e2m1", (1, 16), 2, 128),
-        (BF16, "q2", (1, 256), 2, 320),
+        (BF16, "q4", (1, 8), 2, 128),
+        (BF16, "q2", (1, 256), 2, 512),
     ],
 )
 def test_on_tensor_cores(name, dtype, format_, block, rows, depth):

@@ -18,7 +18,13 @@ _MOST_ROWS, _MOST_ROWS_IN_REGISTERS = 32, 8
 def thin_step(product: Product, **overrides: Any) -> Step | None:
     """None if the product is not of this kind."""
     weights, x, (outer, inner, m, n, k) = product.b.source, product.a, product.sizes.values()
-    if not isinstance(weights, views.Quantized) or not all(product.k_major) or outer * inner > 1 or x.strides is None:
+    if (
+        not isinstance(weights, views.Quantized)
+        or not all(product.k_major)
+        or outer * inner > 1
+        or not k
+        or x.strides is None
+    ):
         return None
     if (
         isinstance(weights.values, views.View)
@@ -28,14 +34,27 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         return None
     words, scales, scheme = Matrices.of("values", weights.values), Matrices.of("scales", weights.scales), weights.scheme
     block = scheme.block_for(len(words.shape)) or (0, 0)
-    if len(x.shape) != 2 or len(words.shape) != 2 or weights.unused or words.lanes(4) < 4 or block[1] % scheme.per_word:
+    if (
+        len(x.shape) != 2
+        or len(words.shape) != 2
+        or weights.unused
+        or words.lanes(4) < 4
+        or min(words.strides or ()) < 0
+        or block[1] % scheme.per_word
+    ):
         return None
     module, device = kernels("matmul_thin"), product.device
     settings: dict[str, Any] = {"format": getattr(module.Format, scheme.format.capitalize()), "block": block}
-    if "mma" in device.features and product.dtype is not types.F32 and m <= _MOST_ROWS and x.lanes(8) == 8:
+    if (
+        "mma" in device.features
+        and product.dtype is not types.F32
+        and m <= _MOST_ROWS
+        and x.lanes(scheme.per_word) == scheme.per_word
+        and words.shape[1] % 16 == 0
+    ):
         kernel = module.on_tensor_cores
         shape = _planes(device.processors, m, n, k // (16 * scheme.per_word)) | overrides
-        settings |= {"resident": shape.pop("resident"), "planes": module.Planes(**shape)}
+        settings |= {"N": scheme.per_word, "resident": shape.pop("resident"), "planes": module.Planes(**shape)}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
         kernel = module.in_registers
         settings |= {"units": 1, "team": 1} if device.is_cpu else {"units": 128, "team": 16}
@@ -52,4 +71,4 @@ def _planes(processors: int, m: int, n: int, steps: int) -> dict[str, int]:
     tiles = 2 if n >= 32 * processors else 1
     while parts < 8 and 4 * parts <= steps and n // (16 * tiles) * parts * 2 <= 16 * processors:
         parts *= 2
-    return {"tiles": tiles, "groups": groups, "across": 1, "parts": parts, "ahead": 2, "resident": 16 // parts}
+    return {"tiles": tiles, "groups": groups, "across": 1, "parts": parts, "stages": 2, "resident": 16 // parts}

@@ -1,5 +1,6 @@
 """The kernel library. Each operation takes NumPy arrays, PyTorch tensors or `cubec.Tensor`s, and returns that kind."""
 
+from cubec.library.ops.attention import attention
 from cubec.library.ops.contiguous import contiguous
 from cubec.library.ops.cumsum import cumsum
 from cubec.library.ops.matmul import matmul
@@ -11,6 +12,7 @@ from cubec.library.ops.reduce import argmax, argmin, max, mean, min, sum
 __all__ = [
     "argmax",
     "argmin",
+    "attention",
     "contiguous",
     "cumsum",
     "dequantize",

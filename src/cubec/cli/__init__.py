@@ -9,11 +9,19 @@ import sys
 from collections.abc import Sequence
 
 import cubec
-from cubec.cli import build, cache, check, devices, run, tuning
+from cubec.cli import build, cache, check, devices, export, run, tuning
 from cubec.cli.failure import FAILED, WRONG_CALL, UsageError, report
 from cubec.compiler.errors import did_you_mean
 
-_COMMANDS = {"check": check, "build": build, "run": run, "devices": devices, "cache": cache, "tuning": tuning}
+_COMMANDS = {
+    "check": check,
+    "build": build,
+    "run": run,
+    "export": export,
+    "devices": devices,
+    "cache": cache,
+    "tuning": tuning,
+}
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
