@@ -38,6 +38,7 @@ def perform(
 ) -> Any:
     """`arrays` are the operands that `names` names. Any but the first may be None."""
     given = [*arrays, out]
+    key: Hashable
     try:
         key = planner, *map(array_key, given), *options, *map(type, options)
         repeat = _repeats.get(key)
@@ -77,7 +78,7 @@ class Call:
         }
         self.placement = Placement(named | {"out": out}, device)
         self.device, self._out = self.placement.device, out
-        self.arrays = [*map(self.placement.resident, arrays), None]
+        self.arrays: list[Any] = [*map(self.placement.resident, arrays), None]
         self.operands = [None if array is None else self._operand(slot) for slot, array in enumerate(self.arrays[:-1])]
         self._made: list[tuple[int, tuple[int, ...], Scalar]] = []
         self._launched: list[tuple[Callable[..., bool] | None, list[tuple[int, int]]]] = []
@@ -133,7 +134,7 @@ class Call:
             for slot, shape, dtype in made:
                 arrays[slot] = empty(shape, dtype=dtype)
             for run, places in launched:
-                passed = []
+                passed: list[Any] = []
                 for slot, offset in places:
                     array = arrays[slot]
                     passed += array, (array.region.address if type(array) is Tensor else array.data_ptr()) + offset

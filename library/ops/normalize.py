@@ -15,8 +15,13 @@ from cubec.library.ops.placement import kernels
 from cubec.library.ops.reduce_launches import accumulator
 from cubec.runtime import dtypes
 from cubec.runtime.devices.base import Device
+from cubec.runtime.values import Size
 
 _NAMES = "x", "weight", "bias"
+# Fewer rows do not pay for the launch that makes shifted copies of the weights.
+_FEWEST_SHIFTED_ROWS = 16
+# The most shared memory that a team's reductions take.
+_TEAM_BYTES = 16384
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, device: str | Device | None = None) -> Any:
@@ -49,15 +54,22 @@ def _plan(call: Call, x: Operand, weight: Operand | None, bias: Operand | None, 
     if not out.size:
         return
     x, out = geometry.as_rows(x, out, axis)
-    weight, bias = (packed(call, each) if each and each.strides != (1,) else each for each in (weight, bias))
-    module, sums = kernels("normalize"), accumulator(x.dtype)
-    lanes = geometry.lanes_for(call.device, x, out, *filter(None, (weight, bias)))
+    module = kernels("normalize")
+    lanes, widest = geometry.lanes_for(call.device, x, out), _ragged_lanes(call.device, x, out)
+    arguments: list[Any]
+    if widest > lanes and (x.shape[0] >= _FEWEST_SHIFTED_ROWS or not (weight or bias)):
+        kernel, lanes = module.ragged, widest
+        weight, bias = (each and _shifted_copies(call, each, lanes) for each in (weight, bias))
+        arguments = [*_lines_and_tail(x, lanes), *_lines_and_tail(out, lanes), weight, bias, *map(Size, x.shape)]
+    else:
+        weight, bias = (packed(call, each) if each and each.strides != (1,) else each for each in (weight, bias))
+        kernel, lanes = module.strided, geometry.lanes_for(call.device, x, out, *filter(None, (weight, bias)))
+        arguments = [x, out, weight, bias, geometry.numbering((*x.shape[:-1], 1))]
     call.launch(
-        module.strided,
+        kernel,
         lanes,
-        *(x, out, weight, bias),
-        geometry.numbering((*x.shape[:-1], 1)),
-        dtypes.to_numpy(sums).type(eps),
+        *arguments,
+        dtypes.to_numpy(accumulator(x.dtype)).type(eps),
         W=(weight or x).dtype,
         B=(bias or x).dtype,
         kind=getattr(module.Kind, kind),
@@ -65,12 +77,37 @@ def _plan(call: Call, x: Operand, weight: Operand | None, bias: Operand | None, 
     )
 
 
+def _ragged_lanes(device: Device, x: Operand, out: Operand) -> int:
+    """The width of the lines in which the `ragged` kernel would work, or 0 if it cannot serve."""
+    lanes, length = device.target.line_bytes // x.dtype.size, x.shape[-1]
+    is_flat = all(
+        each.strides[-1] == 1 and each.address % lanes == 0 and (each.size == length or each.strides == (length, 1))
+        for each in (x, out)
+    )
+    # In WGSL, one narrow access to a buffer makes all of them narrow.
+    is_worthwhile = not device.is_cpu and device.target.name != "wgsl" and length >= 8 * lanes * lanes
+    return lanes if is_flat and is_worthwhile else 0
+
+
+def _lines_and_tail(array: Operand, lanes: int) -> tuple[Operand, Operand]:
+    rest = array.size % lanes
+    return array.arranged([array.size - rest], [1]), array.arranged([rest], [1], array.size - rest)
+
+
+def _shifted_copies(call: Call, weight: Operand, lanes: int) -> Operand:
+    copies = call.scratch((lanes, div_ceil(weight.size, lanes) * lanes), weight.dtype)
+    call.launch(kernels("normalize").shifted_copies, 1, weight, copies)
+    return copies
+
+
 def _holding(device: Device, x: Operand, lanes: int) -> dict[str, Any]:
     lines, usual = x.shape[-1] // lanes, geometry.cube_units(device, 128)
-    kept = 4 if lanes > 1 else 8
+    kept, batch = 4 if lanes > 1 else 8, 4
     width = min(power_of_two(x.shape[-2]), 32, usual) if geometry.is_across_rows(x) else 1
     team = min(power_of_two(div_ceil(lines, kept)), geometry.cube_units(device, 1024) // width)
-    units = max(team * width, usual)
-    kept = min(kept, div_ceil(lines, team))
-    teams = geometry.teams(team, units // team if width > 1 else 1)
-    return {"units": units, "teams": teams, "kept": kept, "stashed": 0, "batch": 4, "has_rest": lines > team * kept}
+    units, share = max(team * width, usual), div_ceil(lines, team)
+    kept = min(kept, share)
+    room = (device.target.shared_bytes - _TEAM_BYTES) // (units * max(lanes * x.dtype.size, 4))
+    stashed = 0 if device.is_cpu else batch * min(div_ceil(share - kept, batch), room // batch)
+    teams, has_rest = geometry.teams(team, units // team if width > 1 else 1), share > kept + stashed
+    return {"units": units, "teams": teams, "kept": kept, "stashed": stashed, "batch": batch, "has_rest": has_rest}
