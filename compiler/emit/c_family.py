@@ -222,6 +222,8 @@ class _CPrinter(Printer):
             verb, format_, *pair = name.split("_")
             macro = "encode_pair" if pair else verb
             return text.call(self.helper(macro, f"{macro}_{format_}", types.SCALARS[format_]), *operands)
+        if operation.fast_math and operation.type is F32 and dialect.name == "cuda" and name in ("exp", "exp2"):
+            return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
         if operation.fast_math and operation.type is F32 and name in dialect.fast_spellings:
             return self.spelled(dialect.fast_spellings[name], operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
