@@ -95,7 +95,7 @@ class Heads:
             "cluster": 1,
             "splits": splits,
             "turns": int(groups > 1),
-            "lazy": 0,
+            "lazy": 1,
         }
 
     def _by_rows(self, is_cpu: bool) -> Choice:
