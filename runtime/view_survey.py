@@ -84,7 +84,7 @@ class Surveyor:
         if isinstance(value.layout, LibraryLayout) and value.layout.repeats and not views.why_read_only(source):
             raise LaunchError(f"`{name}` repeats an element, as a broadcast does, and the kernel writes it")
         shape, widest, last = self._layout(name, source.items[1], value.layout)
-        is_promised = source.arguments[2] == types.Known(types.BOOL, True)
+        is_promised = source.arguments[1] == types.Known(types.BOOL, True)
         findings.limits.append(
             LineLimit(name, item, widest, f"its layout `{source.items[1]}`" if is_promised else None)
         )

@@ -118,11 +118,9 @@ class ViewTypes:
         box = Known(self.sizes(len(value.box)), value.box if len(value.box) > 1 else value.box[0])
         is_described = "tma" in checker.target.features and constants["storable" if mutable else "loadable"]
         settings = box.type, box, Known(checker.usize, value.swizzle), Known(types.BOOL, is_described)
-        items = (
-            self.memory(types.Tensor(item), value.tensor, mutable),
-            views.library_type(checker, "tensor_map", "Boxing", *settings),
-        )
-        return replace(views.library_type(checker, "tensor_map", "TensorMap", item), items=items)
+        tensor = self.memory(types.Tensor(item), value.tensor, mutable)
+        boxing = views.library_type(checker, "tensor_map", "Boxing", *settings)
+        return views.library_type(checker, "tensor_map", "TensorMap", tensor, boxing, item)
 
     def quantized(self, item: Type, value: Quantized, mutable: bool) -> Type:
         checker, scheme = self.checker, value.scheme
@@ -142,9 +140,7 @@ class ViewTypes:
             Known(self.sizes(rank), block if rank > 1 else block[0]),
         )
         generics = values.arguments[1], *scales.arguments, self.sizes(rank), *settings
-        return replace(
-            views.library_type(checker, "quant", "Quantized", *generics), items=(values, scales, checker.usize)
-        )
+        return views.library_type(checker, "quant", "Quantized", values, scales, *generics)
 
     def part(self, value: Any, title: str, allowed: list[Scalar]) -> types.Struct:
         memory = memory_of(value)

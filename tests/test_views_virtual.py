@@ -85,7 +85,8 @@ SOURCE = """
     }
 
     #[launch(units = values.lines())]
-    kernel fn write(values: &Array<Line<f32>>, origin: (usize, usize), out: &mut Tensor<Line<f16>>, comptime tiling: Tiling) {
+    kernel fn write(values: &Array<Line<f32>>, origin: (usize, usize), out: &mut Tensor<Line<f16>>,
+                    comptime tiling: Tiling) {
         let mut writer = TensorWriter::<Line<f16>, tiling>::new(out, origin, out.stride(0));
         let (tile, number) = (ABSOLUTE_POS / (32 / LINE_SIZE), ABSOLUTE_POS % (32 / LINE_SIZE));
         writer.write_in_tile((tile / 2, tile % 2), number, values[ABSOLUTE_POS]);

@@ -229,11 +229,14 @@ def _tensor_in(subject: Type) -> types.Tensor | None:
 
 
 def library_type(checker: Checker, module: str, name: str, *arguments: Type | types.Known) -> types.Struct:
+    """The last arguments are its generics. Any before those fill in what `impl` leaves open in its first fields."""
     definition = checker.program.library(module).definitions[name]
-    bindings = dict(zip(declared.generic_names(definition), arguments, strict=True))
+    names = declared.generic_names(definition)
+    fields = tuple(each for each in arguments[: len(arguments) - len(names)] if isinstance(each, Type))
+    bindings = dict(zip(names, arguments[len(fields) :], strict=True))
     type_ = declared.instantiate(checker, definition, bindings, definition.item.span)
     assert isinstance(type_, types.Struct)
-    return type_
+    return replace(type_, items=fields + type_.items[len(fields) :])
 
 
 def with_stand_ins(checker: Checker, type_: Type, span: Span) -> Type:
