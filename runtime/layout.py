@@ -93,10 +93,9 @@ def lay_out(leaves: Leaves, limits: list[LineLimit], stated_line_size: int | Non
     twins = aliasing.twins(buffers)
     for buffer, twin in zip(buffers, twins, strict=True):
         if buffer.layouts != buffers[twin].layouts:
-            reason = "only the very same view can be passed twice"
             raise LaunchError(
                 f"`{buffer.name}` and `{buffers[twin].name}` see one array through different layouts, and the kernel "
-                f"writes it; {reason}"
+                "writes it; only the very same view can be passed twice"
             )
     line_size, bindings = _line_size(buffers, limits, stated_line_size, target), _bindings(buffers, twins, target)
     for limit in limits:

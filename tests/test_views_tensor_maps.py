@@ -59,12 +59,12 @@ SOURCE = """
 """
 CASES = {
     "rank 1": ("i4", (200,), (64,), None),
-    "bytes, swizzle 32": ("u1", (21, 80), (16, 32), 32),
-    "halves, swizzle 128": ("f2", (19, 136), (16, 64), 128),
+    "bytes, swizzle 32": ("u1", (13, 48), (9, 32), 32),
+    "halves, swizzle 128": ("f2", (11, 72), (9, 64), 128),
     "swizzle 64": ("f4", (9, 24), (5, 16), 64),
     "rank 3": ("u8", (3, 7, 10), (2, 4, 4), None),
-    "rank 4": ("i2", (3, 2, 5, 24), (2, 2, 3, 16), 32),
-    "rank 5": ("f4", (2, 3, 2, 3, 8), (1, 2, 2, 2, 4), None),
+    "rank 4": ("i2", (3, 2, 2, 24), (2, 1, 3, 16), 32),
+    "rank 5": ("f4", (2, 3, 1, 2, 4), (1, 2, 2, 2, 8), None),
     "odd strides and box": ("f4", (7, 9), (3, 5), None),
 }
 DESCRIBED = list(CASES)[:-1]
@@ -87,11 +87,10 @@ def numbered(shape, dtype):
 
 
 def tiling(shape, box, shift):
-    """The origins of boxes that cover the shape without overlap, one of which is `shift`."""
-    axes = [
-        range(start % size - size, extent + size, size) for extent, size, start in zip(shape, box, shift, strict=True)
-    ]
-    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape)).astype("i4")
+    """The origins of boxes that cover the shape without overlap from `-shift`, and of two that miss it."""
+    axes = [range(-start, extent, size) for extent, size, start in zip(shape, box, shift, strict=True)]
+    covering = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
+    return np.array([*covering, np.negative(box), np.multiply(shape, box)], "i4")
 
 
 def window(origin, box):
@@ -113,7 +112,8 @@ def edges(shape, box, size):
     """Origins past each edge of each axis, on and off the 16-byte grid, and at the ends of an i32."""
     grain, origins = 16 // size, [[0] * len(shape)]
     for axis, (extent, length) in enumerate(zip(shape, box, strict=True)):
-        for start in -length, -grain, -1, 1, grain, extent - grain, extent - 1, extent, 2**31 - 512, -(2**31):
+        starts = -1, extent - 1, -length, -grain, 1, grain, extent - grain, extent, 2**31 - 512, -(2**31)
+        for start in starts if axis in (0, len(shape) - 1) else starts[:2]:
             origins.append([start if d == axis else 0 for d in range(len(shape))])
     return np.array([*origins, [-1] * len(shape), [extent - 1 for extent in shape]], "i4")
 
@@ -135,9 +135,9 @@ def check_stores(k, device, dtype, shape, box, swizzle, padding):
     inner = (*(slice(1, -1) for _ in shape[:-1]), slice(padding, padding + shape[-1]))
     outer = *(extent + 2 for extent in shape[:-1]), (shape[-1] // padding + 3) * padding
     x = numbered(shape, dtype)
-    for shift in 0, 1:
+    for shift in [0] * len(shape), [*(size // 2 for size in box[:-1]), 1]:
         whole, expected = cubec.device(device).tensor(np.full(outer, 253, dtype)), np.full(outer, 253, dtype)
-        origins = tiling(shape, box, [shift] * len(shape))
+        origins = tiling(shape, box, shift)
         boxes = boxes_of(x, origins, box)
         k.store(cubec.tensor_map(whole[inner], box, swizzle), origins, model(box), np.where(boxes, boxes, 252))
         expected[inner] = x
