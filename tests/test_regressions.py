@@ -81,3 +81,15 @@ def test_a_changed_file_that_only_a_body_imports_is_compiled_again(tmp_path):
     for value in 1234, 5678:
         (tmp_path / "parts.cube").write_text(f"pub fn value() -> i32 {{ {value} }}")
         assert str(value) in cubec.load(tmp_path / "main.cube").main.emit("cuda", np.zeros(1, "i4"))
+
+
+def test_an_optional_tensor_may_be_absent(build):
+    kernel = build("""
+        #[launch(units = 1)]
+        kernel fn main(extra: Option<&Tensor<i32>>, out: &mut Array<i32>) {
+            if let Some(extra) = extra { out[0] = extra[1, extra.shape(1) - 1]; }
+        }
+    """).main
+    for extra, expected in (None, -1), (np.arange(6, dtype="i4").reshape(2, 3), 5):
+        kernel(extra, out := np.full(1, -1, "i4"))
+        assert out[0] == expected

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from cubec.compiler import ops, typed, types
+from cubec.compiler import limits, ops, typed, types
 from cubec.compiler.check import (
     builtins,
     calls,
@@ -195,7 +195,8 @@ def _length(it: _Call) -> typed.Expression:
 
 def _rank_of(it: _Call) -> int:
     assert isinstance(it.receiver.type, types.Tensor)
-    return it.receiver.type.rank or 0
+    # An absent tensor has none, and may be asked about any axis.
+    return limits.TENSOR_RANK if it.receiver.type.rank is None else it.receiver.type.rank
 
 
 def _innermost(it: _Call) -> int:

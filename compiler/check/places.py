@@ -143,7 +143,8 @@ def element(
     rank = container.rank if isinstance(container, types.Tensor) else 1
     if isinstance(container, types.Tensor) and len(indices) == 1 and isinstance(indices[0].type, types.Tuple):
         indices = _spread(indices[0])
-    if len(indices) != rank:
+    # A tensor has no rank in an `Option` that was given `None`, where no access to it can run.
+    if rank is not None and len(indices) != rank:
         given = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}"
         if isinstance(container, types.Tensor):
             raise RankError(f"this tensor has rank {rank}, but is given {given}", span, "give one index for each axis")

@@ -10,6 +10,7 @@ from cubec.library.ops.matmul_launches import Product, Step
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
 from cubec.runtime import views
+from cubec.runtime.devices.base import Device
 
 # Past these, staging the weights in shared memory pays.
 _MOST_ROWS, _MOST_ROWS_IN_REGISTERS = 32, 8
@@ -53,8 +54,8 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         and words.shape[1] % 16 == 0
     ):
         kernel = module.on_tensor_cores
-        shape = _planes(device.processors, m, n, k // (16 * scheme.per_word)) | overrides
-        settings |= {"N": scheme.per_word, "resident": shape.pop("resident"), "planes": module.Planes(**shape)}
+        planes = module.Planes(**_planes(device, m, n, k, scheme.per_word) | overrides)
+        settings |= {"N": scheme.per_word, "planes": planes}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
         kernel = module.in_registers
         settings |= {"units": 1, "team": 1} if device.is_cpu else {"units": 128, "team": 16}
@@ -65,10 +66,15 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
     return product.step(kernel, module, {"a": x, "values": words, "scales": scales}, product.sizes, 1, **settings)
 
 
-def _planes(processors: int, m: int, n: int, steps: int) -> dict[str, int]:
-    """Enough planes to keep the memory busy, and few enough that all are resident at once."""
-    groups, parts = -(-m // 8), 1
-    tiles = 2 if n >= 32 * processors else 1
-    while parts < 8 and 4 * parts <= steps and n // (16 * tiles) * parts * 2 <= 16 * processors:
-        parts *= 2
-    return {"tiles": tiles, "groups": groups, "across": 1, "parts": parts, "stages": 2, "resident": 16 // parts}
+def _planes(device: Device, m: int, n: int, k: int, per_word: int) -> dict[str, int]:
+    """About one cube for each processor, with up to 16 planes and as many stages as fit."""
+    groups, tiles = -(-m // 8), 2 if n >= 32 * device.processors else 1
+    columns = -(-n // (16 * tiles))
+    waves = -(-columns // (8 * device.processors))
+    across = -(-columns // (waves * device.processors))
+    for parts in 8, 4, 2, 1:
+        inputs, sums = 32 * groups * (16 * parts + 4) * per_word, 512 * groups * tiles * across * parts
+        stages = (device.target.shared_bytes - inputs - sums - 1024) // (256 * tiles * across * (4 * parts + 1))
+        if across * parts <= 16 and stages >= 3 and 32 * per_word * parts <= k:
+            break
+    return {"tiles": tiles, "groups": groups, "across": across, "parts": parts, "stages": min(stages, 5)}
