@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+from cubec.compiler.errors import Error
 from cubec.compiler.targets import default_target
+from cubec.runtime.devices.base import Device
 from cubec.runtime.launcher import Launcher
 from cubec.runtime.options import Options
+from cubec.runtime.programs import MOST_RESTORED, Snapshot, restored, snapshot_of
 from cubec.runtime.replay import Replays
 
 _MOST_CONFIGURATIONS = 256
@@ -19,7 +23,7 @@ class Kernel:
     def __init__(self, launcher: Launcher, options: Options) -> None:
         self._launcher, self._options = launcher, options
         self._replays = Replays(launcher.signature.names, options)
-        self._configured: dict[Options, Kernel] = {}
+        self._configured: dict[Options, Self] = {}
         self.name = self.__name__ = launcher.name
 
     def __call__(self, /, *positional: Any, **named: Any) -> None:
@@ -33,18 +37,47 @@ class Kernel:
 
     def using(self, **changes: Any) -> Kernel:
         """The same kernel with other options: device, line_size, units, cubes, cube_dim, stream, debug."""
-        options = self._options.changed(changes)
+        return self._with(self._options.changed(changes))
+
+    def _with(self, options: Options) -> Self:
         if not (options.cubes is None or isinstance(options.cubes, tuple)):
-            return Kernel(self._launcher, options)
+            return self._sibling(options)
         if len(self._configured) >= _MOST_CONFIGURATIONS:
             self._configured.clear()
         # Kept, so that calling `using` in a loop still finds the recorded launches.
-        return self._configured.get(options) or self._configured.setdefault(options, Kernel(self._launcher, options))
+        return self._configured.get(options) or self._configured.setdefault(options, self._sibling(options))
+
+    def _sibling(self, options: Options) -> Self:
+        return type(self)(self._launcher, options)
 
     def emit(self, target: str, /, *positional: Any, **named: Any) -> str:
         """The source for these arguments. `target` is cuda, hip, wgsl or opencl, or as in `"cuda:sm_90a"`."""
         name, _, arch = str(target).partition(":")
         return self._launcher.emit(default_target(name, arch or None), positional, named, self._options)
 
+    def _options_to_pickle(self) -> Options:
+        if self._options.stream is not None:
+            advice = "send it without, and call `.using(stream=...)` there"
+            raise Error(f"`{self.name}` is set to a stream, which means nothing to another process; {advice}")
+        return self._options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        launcher = self._launcher
+        place = snapshot_of(launcher.program), launcher.lookup_name, launcher.default_device
+        return _restore, (*place, self._options_to_pickle())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<cubec kernel {self.name}({', '.join(self._launcher.signature.names)})>"
+
+
+def _restore(snapshot: Snapshot, name: str, device: str | Device | None, options: Options) -> Kernel:
+    return _kept(snapshot, name, device)._with(options)
+
+
+@functools.lru_cache(maxsize=MOST_RESTORED)
+def _kept(snapshot: Snapshot, name: str, device: str | Device | None) -> Kernel:
+    program = restored(snapshot)
+    return Kernel(Launcher(program, program.kernels[name], device), Options())

@@ -17,6 +17,7 @@ from cubec.compiler.targets import Target
 from cubec.runtime import arguments, devices, geometry, regions
 from cubec.runtime.arguments import Buffer, Leaves
 from cubec.runtime.devices.base import Device, Launch
+from cubec.runtime.embedded import Embedded
 from cubec.runtime.layout import Layout, lay_out
 from cubec.runtime.memory import Region
 from cubec.runtime.options import Options
@@ -40,7 +41,14 @@ class Planned:
 class Launcher:
     """One for each kernel, shared by all its `using` forms."""
 
-    def __init__(self, program: Program, kernel: Definition, default_device: str | Device | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        kernel: Definition,
+        default_device: str | Device | None,
+        embedded: Embedded | None = None,
+    ) -> None:
+        self._embedded = embedded
         self.program, self.name, self.default_device = program, kernel.name, default_device
         self.lookup_name = next(name for name, each in program.kernels.items() if each is kernel)
         self.signature = Signature(program, kernel)
@@ -114,7 +122,7 @@ class Launcher:
             key = match.bindings_key, target, *shape, options.debug, options.line_information
             if key not in self._variants:
                 wanted = Specialisation(self.lookup_name, match.bindings, match.parameters, match.variants, *key[2:])
-                self._variants.setdefault(key, Variant(self.program, target, wanted))
+                self._variants.setdefault(key, Variant(self.program, target, wanted, self._embedded))
             return self._variants[key]
 
         is_wide = layout.is_wide or match.is_wide or findings.is_wide

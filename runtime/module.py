@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from cubec.compiler import limits
-from cubec.compiler.check import comptime, validation
+from cubec.compiler.check import comptime
 from cubec.compiler.check.context import Checker
 from cubec.compiler.check.modules import Definition, Program, read_source
 from cubec.compiler.errors import Error, Source
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import default_target
-from cubec.runtime import cache, devices
+from cubec.runtime import devices
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.launcher import Launcher
 from cubec.runtime.options import Options
+from cubec.runtime.programs import MOST_RESTORED, Snapshot, restored, snapshot_of
+from cubec.runtime.programs import load_program as load_program
 from cubec.runtime.signature import COMPILER_LOCK
 from cubec.runtime.values import missing_attribute, python_value, type_object
-
-
-def _parse(source: Source) -> tuple[tree.Item, ...]:
-    def build() -> tuple[tree.Item, ...]:
-        # Imported here, since Lark and its tables are slow to load and a warm cache never needs them.
-        from cubec.compiler.syntax.parser import parse
-
-        return parse(source)
-
-    return cache.remember(("syntax", source.name, source.text, str(source.in_library)), build)
-
-
-def load_program(source: Source, folder: Path, path: Path | None = None) -> Program:
-    with COMPILER_LOCK, limits.deep_recursion():
-        program = Program(source, folder, _parse, path)
-        validation.validate(program)
-    return program
 
 
 class Module:
@@ -78,8 +64,16 @@ class Module:
             *(name for name, each in found.items() if isinstance(each, Definition) and isinstance(each.item, kinds)),
         ]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (snapshot_of(self._program), self._device)
+
     def __repr__(self) -> str:
         return f"<cubec module {self._program.root.source.name}: {', '.join(self._program.kernels)}>"
+
+
+@functools.lru_cache(maxsize=MOST_RESTORED)
+def _restore(snapshot: Snapshot, device: Device | None) -> Module:
+    return Module(restored(snapshot), device)
 
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Module:

@@ -14,14 +14,19 @@ from cubec.runtime.signature import COMPILER_LOCK
 
 if TYPE_CHECKING:
     from cubec.runtime.devices.base import Device
+    from cubec.runtime.embedded import Embedded
 
 
 class Variant:
-    def __init__(self, program: Program, target: Target, specialisation: Specialisation) -> None:
+    def __init__(
+        self, program: Program, target: Target, specialisation: Specialisation, embedded: Embedded | None = None
+    ) -> None:
         self.program, self.target, self.specialisation = program, target, specialisation
         # What each device has made of it.
         self.loaded: dict[Device, Any] = {}
         self._key = program.digest, target.fingerprint, specialisation.fingerprint
+        if found := embedded and embedded.find(program.digest, target, specialisation):
+            self.plan, self.generated = found
 
     @cached_property
     def accepted(self) -> pipeline.Accepted:

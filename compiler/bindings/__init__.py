@@ -1,0 +1,1 @@
+"""Writes the typed Python module of a .cube file."""

@@ -1,0 +1,97 @@
+"""The language's types as Python annotations."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+from cubec.compiler import types
+from cubec.compiler.bindings.surface import Surface
+from cubec.compiler.check import views
+from cubec.compiler.check.modules import Definition
+from cubec.compiler.types import Scalar, Type
+
+ANY = "_typing.Any"
+_NUMBERS = {"Int": "int", "Float": "float", "Numeric": "float", "Scalar": "float"}
+_NUMPY = {types.BOOL: "bool_", types.F16: "float16", types.F32: "float32", types.F64: "float64"}
+_NUMPY |= {each: f"int{bits}" for bits, each in types.SIGNED.items()}
+_NUMPY |= {each: f"uint{bits}" for bits, each in types.UNSIGNED.items()}
+
+
+def alias_of(class_name: str) -> str:
+    """For use in a class where a field or a variant has the same name."""
+    return f"_class_{class_name}"
+
+
+def declarations(type_: Type) -> list[Definition]:
+    """Of the structs and enums that a caller makes for a value of this type."""
+    if views.is_handle(type_):
+        assert isinstance(type_, types.Struct)
+        return [each for part in type_.arguments if isinstance(part, Type) for each in declarations(part)]
+    if isinstance(type_, types.Struct) or (isinstance(type_, types.Enum) and not type_.is_option):
+        assert isinstance(type_.declaration, Definition)
+        inner = [each for part in type_.arguments if isinstance(part, Type) for each in declarations(part)]
+        return [type_.declaration, *inner]
+    return [each for part in type_.parts for each in declarations(part)]
+
+
+class Annotations:
+    """For the types in one item. `hidden` are the names that mean something else where the annotations stand."""
+
+    def __init__(self, surface: Surface, classes: Mapping[Definition, str], hidden: Collection[str] = ()) -> None:
+        self.surface, self.classes, self.hidden = surface, classes, hidden
+
+    def of(self, type_: Type) -> str:
+        match type_:
+            case Scalar():
+                return "bool" if type_ is types.BOOL else "float" if type_.is_float else "int"
+            case types.Reference():
+                return self.of(type_.target)
+            case types.Buffer(element) | types.Tensor(element):
+                scalar = element.element if isinstance(element, types.Line | types.Atomic) else element
+                is_numpy = isinstance(scalar, Scalar) and scalar in _NUMPY
+                return f"_cubec.Array[{f'_numpy.{_NUMPY[types.scalar_of(scalar)]}' if is_numpy else ANY}]"
+            case types.Array() | types.Line():
+                return f"_cubec.Items[{self.of(type_.element)}]"
+            case types.Tuple():
+                return f"tuple[{', '.join(map(self.of, type_.items)) or '()'}]"
+            case types.Enum() if type_.is_option:
+                return f"{self.of(type_.parts[0])} | None"
+            case types.Struct() if views.is_handle(type_):
+                if views.is_a(type_, "View"):
+                    return f"_cubec.Array[{ANY}] | _cubec.View"
+                return "_cubec.TensorMap" if views.is_a(type_, "TensorMap") else "_cubec.View"
+            case types.Struct() if views.is_library(type_):
+                # `cubec.layout` makes these too.
+                return "_cubec.Record"
+            case types.Struct() | types.Enum():
+                return self.class_of(type_.declaration) or ANY
+            case types.Hole():
+                traits = self.surface.traits(type_.name)
+                numbers = [name for trait, name in _NUMBERS.items() if trait in traits]
+                return numbers[0] if numbers else _union(self._implementors(type_.name)) or ANY
+        return "str" if type_ is types.TEXT else ANY
+
+    def class_of(self, declaration: object) -> str | None:
+        name = self.classes.get(declaration) if isinstance(declaration, Definition) else None
+        return alias_of(name) if name and name in self.hidden else name
+
+    def of_generic(self, name: str, aliases: bool) -> str:
+        """Of the keyword that names a type."""
+        if any(trait in _NUMBERS for trait in self.surface.traits(name)):
+            return "_cubec.DType"
+        classes = [f"type[{each}]" for each in self._implementors(name)]
+        return _union([*classes, *["_cubec.NamedType"] * aliases]) if classes else "_cubec.AnyType"
+
+    def _implementors(self, generic: str) -> list[str]:
+        """Empty unless a user's trait bounds it, and each type that has the trait has a class."""
+        for trait in self.surface.traits(generic):
+            if isinstance(trait, Definition) and not trait.module.is_library:
+                found = self.surface.implementors(trait) or []
+                names = [self.class_of(getattr(each, "declaration", None)) for each in found]
+                if all(names):
+                    return list(filter(None, names))
+        return []
+
+
+def _union(names: Iterable[str]) -> str:
+    return " | ".join(dict.fromkeys(names))

@@ -1,0 +1,278 @@
+"""Works out a program's functions, classes and constants, and renders templates/python."""
+
+from __future__ import annotations
+
+import ast
+import re
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from cubec.compiler import limits
+from cubec.compiler.bindings import comments
+from cubec.compiler.bindings.annotations import Annotations, alias_of, declarations
+from cubec.compiler.bindings.naming import python_names
+from cubec.compiler.bindings.surface import Surface, place_of
+from cubec.compiler.check import comptime, kernels
+from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.emit import templating
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+
+# What the module's own text needs. Any other name in it starts with `_class_`.
+_RESERVED = {"bool", "float", "int", "str", "tuple", "type", "staticmethod", "annotations"}
+_RESERVED |= {"_cubec", "_numpy", "_typing", "_module"}
+# The attributes of the classes' base.
+_RESERVED_MEMBERS = _RESERVED | {"self", "_type", "_spellings", "_opened", "_variant_name"}
+_RESERVED_MEMBERS |= {"_definition", "_variant", "_names", "_items", "_constants"}
+_OMITTED = "_cubec.OMITTED"
+_WIDTH = 120
+
+
+class Parameter(NamedTuple):
+    name: str
+    annotation: str
+    doc: str = ""
+    default: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.annotation}" + (f" = {self.default}" if self.default else "")
+
+
+class Function(NamedTuple):
+    """A kernel, or a variant of an enum."""
+
+    name: str
+    original: str
+    doc: str
+    # With "*" before those that go by name alone.
+    parameters: Sequence[Parameter | str]
+    # For each name that had to change, the one in the .cube file.
+    spellings: dict[str, str]
+
+
+class Class(NamedTuple):
+    name: str
+    place: tuple[str, str]
+    doc: str
+    fields: list[Parameter]
+    variants: list[Function]
+    spellings: dict[str, str]
+    # How its own body names it.
+    inner_name: str
+
+
+class Constant(NamedTuple):
+    """Or an alias."""
+
+    name: str
+    original: str
+    annotation: str
+    doc: str
+
+
+class Binder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._comments: dict[str, dict[int, str]] = {}
+        found = {name: program.find(program.root, name) for name in program.names(program.root)}
+        kinds = tree.Struct | tree.Enum | tree.TypeAlias | tree.Const
+        items = {
+            name: each for name, each in found.items() if isinstance(each, Definition) and isinstance(each.item, kinds)
+        }
+        self.kernels = program.kernels
+        visible = {name: each for name, each in items.items() if _has_class(each)}
+        reached = self._reached([*self.kernels.values(), *visible.values()])
+        taken = _RESERVED | {alias_of(name) for name in [*visible, *(each.name for each in reached)]}
+        self.names = python_names([*self.kernels, *items], taken)
+        self.classes = {each: self.names[name] for name, each in reversed(visible.items())}
+        for each in reached:
+            if each not in self.classes:
+                others = {*taken, *self.names.values(), *self.classes.values()}
+                self.classes[each] = python_names([each.name], others)[each.name]
+        self.classes = {each: self.classes[each] for each in reached}
+        # A class that the file imports under several names.
+        self.synonyms = {self.names[name]: self.classes[each] for name, each in visible.items()}
+        self.synonyms = {name: other for name, other in self.synonyms.items() if name != other}
+        self.values = {name: each for name, each in items.items() if isinstance(each.item, tree.Const | tree.TypeAlias)}
+
+    def _reached(self, start: list[Definition]) -> list[Definition]:
+        """The structs and enums among these, and all that their signatures lead to."""
+        waiting = list(dict.fromkeys(start))
+        for definition in waiting:
+            surface = Surface(self.program, definition)
+            found = [surface.type_of(each) for each in _written_types(definition.item)]
+            for generic in definition.item.generics:
+                for trait in surface.traits(generic.name):
+                    if isinstance(trait, Definition) and not trait.module.is_library:
+                        found += surface.implementors(trait) or []
+            for each in (each for type_ in found for each in declarations(type_)):
+                waiting += [each] * (each not in waiting)
+        return list(filter(_has_class, waiting))
+
+    def doc(self, span: Span, start: int | None = None) -> str:
+        text = span.source.text
+        if text not in self._comments:
+            self._comments[text] = comments.doc_comments(text)
+        return self._comments[text].get(span.start if start is None else start, "")
+
+    def function(self, name: str, kernel: Definition) -> Function:
+        surface, item = Surface(self.program, kernel), kernels.function_of(kernel)
+        annotations = Annotations(surface, self.classes)
+        names = python_names([*(each.name for each in item.parameters), *(each.name for each in item.generics)])
+        parameters: list[Parameter | str] = []
+        for each in item.parameters:
+            annotation = annotations.of(surface.type_of(each.type))
+            default = _default(each.default, annotation) if each.default else None
+            # Python has no required parameter after one with a default, unless it goes by name.
+            if not default and "*" not in parameters and any(getattr(one, "default", None) for one in parameters):
+                parameters.append("*")
+            parameters.append(Parameter(names[each.name], annotation, self.doc(each.pattern.span), default))
+        parameters += ["*"] * bool(item.generics and "*" not in parameters)
+        has_aliases = any(isinstance(each.item, tree.TypeAlias) for each in self.values.values())
+        for generic in item.generics:
+            if generic.const_type:
+                annotation = annotations.of(surface.type_of(generic.const_type))
+            else:
+                annotation = annotations.of_generic(generic.name, has_aliases)
+            default = _OMITTED if surface.is_inferred(generic.name) else None
+            parameters.append(Parameter(names[generic.name], annotation, self.doc(generic.span), default))
+        doc = _with_parameters(self.doc(item.span), parameters)
+        return Function(self.names[name], name, doc, parameters, _changed(names))
+
+    def class_(self, definition: Definition) -> Class:
+        surface, item, name = Surface(self.program, definition), definition.item, self.classes[definition]
+        assert isinstance(item, tree.Struct | tree.Enum)
+        reserved = _RESERVED_MEMBERS | set(map(alias_of, self.classes.values()))
+        variants = item.variants if isinstance(item, tree.Enum) else ()
+        every = [item.fields] if isinstance(item, tree.Struct) else [each.fields for each in variants]
+        names = python_names([each.name for each in variants], reserved)
+        field_names = python_names([each.name for one in every for each in one.names], {*reserved, *names.values()})
+        annotations = Annotations(surface, self.classes, {*names.values(), *field_names.values()})
+
+        def fields(written: tree.Fields) -> list[Parameter]:
+            return [
+                Parameter(field_names[each.name], annotations.of(surface.type_of(type_)), self.doc(each.span))
+                for each, type_ in zip(*written, strict=True)
+            ]
+
+        functions = []
+        for each in variants:
+            doc = _with_parameters(self.doc(each.span), parameters := fields(each.fields))
+            functions.append(Function(names[each.name], each.name, doc, parameters, {}))
+        own = fields(item.fields) if isinstance(item, tree.Struct) else []
+        inner_name = str(annotations.class_of(definition))
+        return Class(name, place_of(definition), self.doc(item.span), own, functions, _changed(field_names), inner_name)
+
+    def constants(self) -> Iterable[Constant]:
+        """Without those that only a launch can work out."""
+        for name, definition in self.values.items():
+            annotation, span = "_cubec.NamedType", definition.item.span
+            if isinstance(definition.item, tree.Const):
+                surface = Surface(self.program, definition)
+                try:
+                    with limits.deep_recursion():
+                        type_ = comptime.named_constant(surface.checker, definition, {}, span).type
+                except CompileError:
+                    continue
+                annotation = Annotations(surface, self.classes).of(type_)
+            yield Constant(self.names[name], name, annotation, self.doc(span))
+
+    def render(self, **context: Any) -> str:
+        """`context` has what the runtime needs to load the program."""
+        classes, constants = list(map(self.class_, self.classes)), list(self.constants())
+        functions = [self.function(*each) for each in self.kernels.items()]
+        annotations = [field.annotation for each in classes for field in each.fields] + [
+            *(each.inner_name for each in classes if each.variants),
+            *(str(field) for each in classes for variant in each.variants for field in variant.parameters),
+        ]
+        used = set(re.findall(r"\w+", " ".join(annotations)))
+        exported = [each.name for each in classes] + [each.name for each in constants] + list(self.synonyms)
+        exported += [each.name for each in functions]
+        root = self.program.root.source
+        return templating.render(
+            "python/module.j2",
+            doc=self.doc(Span(root, 0, 0), comments.FILE) or f"The kernels of {root.name}.",
+            classes=classes,
+            aliases={alias_of(name): name for name in self.classes.values() if alias_of(name) in used} | self.synonyms,
+            constants=constants,
+            functions=functions,
+            exported=map(_quoted, sorted(exported)),
+            quoted=_quoted,
+            block=_block,
+            docstring=_docstring,
+            call=_call,
+            **context,
+        )
+
+
+def _has_class(definition: Definition) -> bool:
+    is_handle = definition.module.is_library and definition.name in ("Option", "View", "TypedView", "TensorMap")
+    return isinstance(definition.item, tree.Struct | tree.Enum) and not is_handle
+
+
+def _written_types(item: tree.Item) -> list[tree.Node]:
+    match item:
+        case tree.Function():
+            constants = [each.const_type for each in item.generics if each.const_type]
+            return [*(each.type for each in item.parameters), *constants]
+        case tree.Struct():
+            return list(item.fields.types)
+        case tree.Enum():
+            return [each for variant in item.variants for each in variant.fields.types]
+    return []
+
+
+def _changed(names: dict[str, str]) -> dict[str, str]:
+    return {spelled: name for name, spelled in names.items() if spelled != name}
+
+
+def _default(written: tree.Expression, annotation: str) -> str:
+    """It is only shown. A launch that leaves the parameter out takes the value from the .cube file."""
+    text = {"true": "True", "false": "False"}.get(written.span.text, written.span.text)
+    is_plain = re.fullmatch(r"True|False|None|-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?", text)
+    fits = is_plain and re.search(rf"^({type(ast.literal_eval(text)).__name__}|float)\b|None$", annotation)
+    return text if fits else _OMITTED
+
+
+def _with_parameters(doc: str, parameters: Iterable[Parameter | str]) -> str:
+    notes = [f"{each.name}: {each.doc}" for each in parameters if isinstance(each, Parameter) and each.doc]
+    listed = "".join(f"\n    {note.replace(chr(10), chr(10) + ' ' * 8)}" for note in notes)
+    return f"{doc}\n\nArgs:{listed}".lstrip() if notes else doc
+
+
+def _escaped(text: str, kept: Collection[str] = "") -> str:
+    """Without backslashes of its own, and with nothing that cannot be seen."""
+    return "".join(
+        each if each in kept or (each.isprintable() and each != "\\") else each.encode("unicode_escape").decode()
+        for each in text
+    )
+
+
+def _quoted(value: str | Sequence[str] | dict[str, str]) -> str:
+    if isinstance(value, str):
+        return '"' + _escaped(value).replace('"', '\\"') + '"'
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_quoted(key)}: {_quoted(each)}" for key, each in value.items()) + "}"
+    return ", ".join(map(_quoted, value))
+
+
+def _block(text: str) -> str:
+    """A literal of several lines."""
+    inner = re.sub(r'"(?="|\Z)', r'\\"', _escaped(text, "\n"))
+    # mypy takes its settings from such a line even inside a string.
+    return '"""' + re.sub(r"(?m)^#(?= mypy:)", r"\\x23", inner) + '"""'
+
+
+def _docstring(text: str, depth: int) -> str:
+    margin = " " * 4 * depth
+    literal = _block(text + "\n" * ("\n" in text))
+    return textwrap.indent(literal, margin)
+
+
+def _call(head: str, items: Iterable[object], tail: str, depth: int) -> str:
+    """A list in brackets: on one line if it fits, and else with a line for each item."""
+    margin, listed = " " * 4 * depth, list(map(str, items))
+    if len(line := f"{margin}{head}{', '.join(listed)}{tail}") <= _WIDTH:
+        return line
+    return "\n".join([margin + head, *(f"{margin}    {each}," for each in listed), margin + tail])

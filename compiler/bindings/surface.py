@@ -1,0 +1,55 @@
+"""What a signature says before any launch has filled in its generics."""
+
+from __future__ import annotations
+
+import re
+
+from cubec.compiler import limits, types
+from cubec.compiler.check import declared, impls, kernels, paths
+from cubec.compiler.check.context import Checker
+from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.errors import CompileError
+from cubec.compiler.syntax import tree
+from cubec.compiler.targets import default_target
+from cubec.compiler.types import Type
+
+
+class Surface:
+    """Of one kernel, struct or enum."""
+
+    def __init__(self, program: Program, definition: Definition) -> None:
+        self.checker, self.definition = Checker(program, default_target("cuda")), definition
+        self.scope = declared.item_scope(self.checker, definition, {})
+
+    def type_of(self, written: tree.Node) -> Type:
+        """With holes for generics. A type that needs their values is one hole: the launch will check it."""
+        try:
+            with limits.deep_recursion():
+                return declared.resolve(self.checker, self.scope, written)
+        except CompileError:
+            if isinstance(written, tree.ReferenceType):
+                return types.Reference(types.Hole(), written.mutable)
+            return types.Hole()
+
+    def traits(self, name: str) -> list[Definition | str]:
+        """The bounds of a generic. Those that are built in are given by name."""
+        bounds = [bound for each in self.definition.item.generics if each.name == name for bound in each.bounds]
+        return [paths.resolve_trait(self.checker, self.scope, bound) for bound in bounds]
+
+    def implementors(self, trait: Definition) -> list[Type] | None:
+        """None if a generic impl leaves the list open."""
+        with limits.deep_recursion():
+            found = impls.implementors(self.checker, trait)
+        return found if len(found) == len(self.checker.program.index.by_trait.get(trait, [])) else None
+
+    def is_inferred(self, generic: str) -> bool:
+        """Whether an argument may decide this generic of the kernel, so that a call need not name it."""
+        written = [each.type for each in kernels.function_of(self.definition).parameters]
+        written += [bound for each in self.definition.item.generics for bound in each.bounds]
+        return any(generic in re.findall(r"\w+", each.span.text) for each in written)
+
+
+def place_of(definition: Definition) -> tuple[str, str]:
+    """Its module and its name, which find it in any load of the same program."""
+    module = definition.module
+    return module.name if module.is_library else module.source.name, definition.name

@@ -1,0 +1,154 @@
+"""`cubec bindings`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import cubec
+from cubec.cli import files, phrases, settings
+from cubec.cli.failure import UsageError
+from cubec.compiler import pipeline, targets, types
+from cubec.compiler.check.builtins import StaticAssertionError
+from cubec.compiler.check.modules import Program
+from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
+from cubec.compiler.syntax import tree
+from cubec.runtime import cache
+from cubec.runtime.embedded import Embedded, Prebuilt
+from cubec.runtime.programs import snapshot_of
+
+SUMMARY = "write a typed Python module for a file's kernels"
+DESCRIPTION = """\
+Writes a Python module with a typed function for each kernel, a class for each
+struct and enum, and the doc comments. It holds a copy of the .cube files, and
+refuses to load beside files that have changed.
+
+With --set it also holds generated code, and never needs the parser. The settings
+are those of `cubec build`, and a name that is repeated gives each combination.
+
+  cubec bindings saxpy.cube -o saxpy_kernels.py
+  cubec bindings saxpy.cube -o saxpy_kernels.py --set F=f32 F=bf16 --target cuda:sm_90a"""
+
+_MARKER = "# Written by `cubec bindings`. Edit the .cube file and run that again."
+_TARGETS = "cuda:sm_80", "cuda:sm_90a", "hip:gfx942", "wgsl", "opencl"
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a .cube file")
+    add("-o", "--output", type=Path, required=True, metavar="MODULE.py", help="the module to write")
+    add("--set", action="append", nargs="?", metavar="NAME=VALUE", help="embed generated code; more may follow")
+    parser.set_defaults(more_words="set")
+    add("--kernel", action="append", metavar="NAME", help="embed only this kernel; may be repeated")
+    add("--target", action="append", metavar="NAME[:ARCH]", help=f"may be repeated (default: {', '.join(_TARGETS)})")
+    add(
+        "--line-size", action="append", type=int, choices=types.LINE_SIZES, help="may be repeated (default: the widest)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    # Imported here, since Jinja is slow to load and other commands may not need it.
+    from cubec.compiler.bindings.python import Binder
+
+    output = options.output
+    if output.suffix != ".py":
+        raise UsageError(f"-o takes the name of a Python module, such as kernels.py, not {output}")
+    if output.is_file() and output.stat().st_size and _MARKER.encode() not in output.read_bytes().splitlines():
+        raise Error(f"{output} was not written by `cubec bindings`, so it is left alone; choose another name")
+    snapshot, embedded = snapshot_of(files.load(options.file)).relative(), Embedded()
+    embeds = any(each is not None for each in (options.set, options.kernel, options.target, options.line_size))
+
+    def parse(source: Source) -> tuple[tree.Item, ...]:
+        # Not from the cache, so that the module's bytes never depend on what is in it.
+        from cubec.compiler.syntax import parser
+
+        return embedded.trees.setdefault((source.name, source.text), parser.parse(source))
+
+    program = snapshot.load(parse) if embeds else snapshot.load()
+    binder = Binder(program)
+    if embeds:
+        _embed(program, options, embedded)
+        # For the library's files that they need.
+        list(binder.constants())
+    text = binder.render(
+        marker=_MARKER,
+        made_by=f"cubec {cubec.__version__}",
+        folder=Path(os.path.relpath(options.file.parent.resolve(), output.parent.resolve())).as_posix(),
+        snapshot=snapshot,
+        compiler=cache.files_digest(),
+        sources=embedded.sources,
+        packed=embedded.packed() if embeds else None,
+    )
+    files.write_all(output.parent, {output.name: files.text_writer(text)})
+    return 0
+
+
+def _target(word: str) -> targets.Target:
+    name, _, arch = word.partition(":")
+    try:
+        return targets.default_target(name, arch or None)
+    except UnsupportedError as error:
+        raise UsageError(str(error)) from None
+
+
+class _Combination(settings.Settings):
+    """Notes which of its words a kernel reads."""
+
+    def __init__(self, words: Sequence[str], line_size: int | None) -> None:
+        super().__init__(words, line_size)
+        self.read: set[tuple[str, str]] = set()
+
+    def get(self, name: str) -> str | None:
+        if (text := super().get(name)) is not None:
+            self.read.add((name, text))
+        return text
+
+
+def _combinations(words: list[str], line_sizes: list[int | None]) -> list[_Combination]:
+    choices: dict[str, list[str]] = {}
+    for word in dict.fromkeys(words):
+        (name,) = phrases.by_name([word])
+        choices.setdefault(name, []).append(word)
+    return [_Combination(each, size) for each in itertools.product(*choices.values()) for size in line_sizes]
+
+
+def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) -> None:
+    """A kernel or a target that was not asked for by name may be left out, with a note. Each value must serve."""
+    for name in options.kernel or ():
+        files.require_kernel(program, name)
+    chosen = {word: _target(word) for word in options.target or _TARGETS}
+    every = _combinations(list(filter(None, options.set or ())), options.line_size or [None])
+    found: dict[tuple[targets.Target, str], tuple[Prebuilt, str]] = {}
+    served: set[tuple[str, str]] = set()
+    refusals: list[tuple[str, str, Error, set[tuple[str, str]]]] = []
+    for name, stated, word in itertools.product(options.kernel or program.kernels, every, chosen):
+        stated.read = set()
+        try:
+            accepted = settings.accept(program, name, chosen[word], stated)
+            if (key := (chosen[word], accepted.specialisation.fingerprint)) not in found:
+                generated = pipeline.generate(accepted)
+                found[key] = Prebuilt(program.digest, *key, accepted.plan, generated.description), generated.source
+            served |= stated.read
+        except (UsageError, UnsupportedError, StaticAssertionError) as error:
+            if options.kernel and (options.target or isinstance(error, UsageError)):
+                raise
+            refusals.append((name, word, error, stated.read))
+    notes: dict[tuple[str, str], dict[str, None]] = {}
+    for name, word, refusal, read in refusals:
+        if not found or read - served:
+            raise refusal
+        notes.setdefault((name, refusal.message if isinstance(refusal, LocatedError) else str(refusal)), {})[word] = (
+            None
+        )
+    if not found:
+        raise Error(f"{options.file} has no `kernel fn` to embed")
+    for (name, why), words in notes.items():
+        where = f" for {', '.join(words)}" * (len(words) < len(chosen))
+        print(f"note: `{name}` is not embedded{where}: {why}", file=sys.stderr)
+    for stated in every:
+        stated.refuse_unused()
+    embedded.variants, embedded.sources = [each for each, _ in found.values()], [text for _, text in found.values()]
