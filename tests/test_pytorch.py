@@ -1,0 +1,245 @@
+"""Kernels as PyTorch operators, and what `cubec.ops` does with a tensor that needs a gradient."""
+
+import importlib
+import inspect
+import runpy
+import weakref
+from pathlib import Path
+
+import pytest
+
+import cubec
+
+torch = pytest.importorskip("torch")
+register = importlib.import_module("cubec.torch").register
+HOME = "cuda" if torch.cuda.is_available() else "cpu"
+KERNELS = """
+    struct Pair { a: f32, b: f32 }
+    #[launch(units = y.len())]
+    kernel fn saxpy<F: Float>(a: F, x: &Array<F>, y: &mut Array<F>) { y[ABSOLUTE_POS] += a * x[ABSOLUTE_POS]; }
+
+    #[launch(units = x.len())]
+    kernel fn affine<F: Float>(x: &Array<F>, gain: &Array<F>, bias: Option<&Array<F>>, out: &mut Array<F>) {
+        let i = ABSOLUTE_POS;
+        out[i] = x[i] * gain[i] + match bias { Some(b) => b[i], None => 0.0 };
+    }
+    #[launch(units = grad_x.len())]
+    kernel fn affine_back<F: Float>(
+        grad_out: &Array<F>, gain: &Array<F>, grad_x: &mut Array<F>, grad_bias: Option<&mut Array<F>>,
+    ) {
+        let i = ABSOLUTE_POS;
+        grad_x[i] = grad_out[i] * gain[i];
+        if let Some(b) = grad_bias { b[i] = grad_out[i]; }
+    }
+
+    #[launch(units = 1)]
+    kernel fn mixed<T: Int, const N: usize>(
+        like: &View<f32, usize>, out: &mut Array<i32>, count: &mut Array<T>, lambda: (i32, i32), flag: bool, pair: Pair,
+        comptime more: i32 = 7,
+    ) {
+        out[0] = lambda.0 * lambda.1 + flag as i32 + pair.b as i32 + more + N as i32;
+        count[0] += 1;
+    }
+"""
+
+
+@pytest.fixture(scope="module")
+def k():
+    return cubec.compile(KERNELS, device="interp")
+
+
+@pytest.fixture(scope="module")
+def example():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUBEC_DEVICE", "interp")
+        yield runpy.run_path(str(Path(__file__).parents[1] / "examples/pytorch/train.py"))
+
+
+@pytest.fixture
+def affine(k):
+    return register("tests::affine", k.affine, outputs={"out": "x"}, backward=k.affine_back)
+
+
+def random(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(*shape, dtype=dtype, device=HOME, requires_grad=grad)
+
+
+def test_the_example_trains_as_plain_pytorch_does(example, capsys):
+    example["main"](HOME, "inductor" if HOME == "cuda" else "aot_eager")
+    manners = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert manners == ["compiled"] * 3 + ["replayed"] * 3 * (HOME == "cuda")
+
+
+def test_opcheck_passes(example, k):
+    arguments = random(3, 8, grad=True), random(3, 8, grad=True), random(8, grad=True), 1e-6
+    assert set(torch.library.opcheck(example["add_rms_norm"], arguments).values()) == {"SUCCESS"}
+    saxpy = register("tests::saxpy", k.saxpy)
+    assert set(torch.library.opcheck(saxpy, (2.0, random(4), random(4))).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2.0**-6)])
+def test_the_norm_and_its_gradients_match(example, dtype, tolerance):
+    """With a transposed input, a row longer than a cube, and a gradient that is one number repeated."""
+    torch.manual_seed(0)
+    inputs = random(1030, 35, dtype=dtype).T, random(35, 1030, dtype=dtype), random(1030, dtype=dtype)
+    mix, results = random(35, 1030, dtype=dtype), []
+    for function, precision in (example["fused"], dtype), (example["plain"], torch.float64):
+        leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
+        out, total = function(*leaves)
+        results.append([out, total, *torch.autograd.grad((out * mix).sum() + total.sum(), leaves)])
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == dtype
+        torch.testing.assert_close(ours.double(), theirs, rtol=tolerance, atol=tolerance * theirs.abs().mean().item())
+
+
+def test_a_mutation_survives_compiling(k):
+    saxpy = register("tests::saxpy", k.saxpy)
+    assert str(saxpy._schema) == "tests::saxpy(float a, Tensor x, Tensor(a2!) y, ScalarType? F=None) -> ()"
+
+    def twice(x, y):
+        before = y + 0
+        saxpy(2.0, x, y)
+        torch.ops.tests.saxpy(1.0, before, y)
+        return y - before
+
+    x, y = torch.arange(4.0, device=HOME), torch.ones(4, device=HOME)
+    compiled = torch.compile(twice, fullgraph=True, backend="inductor" if HOME == "cuda" else "aot_eager")
+    assert (compiled(x, y).tolist(), y.tolist()) == ([1, 3, 5, 7], [2, 4, 6, 8])
+
+
+@pytest.mark.skipif(HOME != "cuda", reason="needs a CUDA device")
+def test_the_compiler_captures_its_own_graphs(example):
+    compiled = torch.compile(example["fused"], fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        leaves = random(64, 256, grad=True), random(64, 256, grad=True), random(256, grad=True)
+        ours, theirs = (torch.autograd.grad(each(*leaves)[0].sum(), leaves) for each in (compiled, example["plain"]))
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_every_kind_of_argument(k):
+    mixed = register("tests::mixed", k.mixed, outputs={"out": "like"}, fixed={"pair": k.Pair(1.0, 20.0)})
+    like, count = random(3), torch.zeros(1, dtype=torch.int8, device=HOME)
+    assert mixed(like, count, (2, 3), True, N=100).tolist() == [134, 0, 0]
+    assert mixed(like, count, lambda_=[2, 3], flag=False, more=0, T=torch.int8, N=0).tolist() == [26, 0, 0]
+    with pytest.raises(cubec.LaunchError, match="nothing says what `N`"):
+        mixed(like, count, (2, 3), True)
+    assert count.item() == 2
+    fake = mixed(like.to("meta"), count.to("meta"), (2, 3), True, N=1)
+    assert (fake.shape, fake.dtype, fake.device.type) == ((3,), torch.int32, "meta")
+
+
+def test_a_tuned_kernel_is_an_operator_too(k):
+    tuned = cubec.autotune(k.mixed, {"more": [1], "N": [2]})
+    mixed = register("tests::tuned", tuned, outputs={"out": "like"}, fixed={"pair": k.Pair(1.0, 20.0)})
+    assert mixed(random(1), torch.zeros(1, dtype=torch.int32, device=HOME), (2, 3), False).tolist() == [29]
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_gradcheck_passes(affine, has_bias):
+    x, bias = (random(2, 2, dtype=torch.float64, grad=True) for _ in range(2))
+    gain = random(2, 2, dtype=torch.float64)
+    assert torch.autograd.gradcheck(lambda x, bias: affine(x.T, gain, bias), (x, bias if has_bias else None))
+
+
+def test_only_what_the_backward_kernel_reads_is_saved(affine):
+    leaf, gain = random(4, grad=True), random(4)
+    x = leaf + 1
+    out, alive = affine(x, gain), weakref.ref(x)
+    del x
+    assert alive() is None
+    assert torch.equal(torch.autograd.grad(out.sum(), leaf, retain_graph=True)[0], gain)
+    gain += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_no_gradient_is_dropped(affine, k):
+    saxpy, x, y = register("tests::saxpy", k.saxpy), random(4, grad=True), random(4)
+    before = y.clone()
+    with pytest.raises(cubec.UnsupportedError, match="`x` needs a gradient, which `tests::saxpy` does not give"):
+        saxpy(2.0, x, y)
+    assert torch.equal(y, before)
+    with pytest.raises(cubec.UnsupportedError, match="`gain` needs a gradient"):
+        affine(y, x)
+    with pytest.raises(cubec.UnsupportedError, match="no second gradient"):
+        torch.autograd.grad(affine(x, y).sum(), x, create_graph=True)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(cubec.UnsupportedError, match="`x` has a tangent"):
+        affine(torch.autograd.forward_ad.make_dual(y, y), y)
+    with torch.no_grad():
+        saxpy(1.0, x, y)
+    with torch.inference_mode():
+        assert torch.equal(affine(y, y), (before + x) ** 2)
+
+
+@pytest.mark.parametrize(
+    "name, kernel, options, message",
+    [
+        ("saxpy", "saxpy", {}, "as in .my_project::saxpy."),
+        ("aten::add", "saxpy", {}, "already has an operator `aten::add`"),
+        ("tests::bad", "Pair", {}, "made of kernels"),
+        ("tests::bad", "mixed", {}, "`pair` of `mixed` is a `Pair`, which no operator takes"),
+        ("tests::bad", "saxpy", {"fixed": {"z": 1}}, "`fixed` cannot name `z`"),
+        ("tests::bad", "saxpy", {"outputs": {"x": "y"}}, "`outputs` cannot name `x`; it may name y"),
+        ("tests::bad", "affine", {"outputs": {"out": "gian"}}, "did you mean `gain`"),
+        ("tests::bad", "affine", {"outputs": {"out": "bias"}}, "may be None"),
+        ("tests::bad", "affine", {"outputs": {"out": lambda y: y}}, "cannot name `y`"),
+        ("tests::bad", "affine", {"outputs": {"out": (2, 3)}}, "the name of a tensor or a function"),
+        ("tests::bad", "affine", {"backward": "affine_back"}, "cannot write `out` in place"),
+        ("tests::bad", "affine", {"outputs": {"out": "x"}, "backward": "saxpy"}, "`saxpy` cannot name `a`"),
+    ],
+)
+def test_a_wrong_registration_is_refused(k, name, kernel, options, message):
+    options = {key: getattr(k, value) if key == "backward" else value for key, value in options.items()}
+    with pytest.raises(cubec.Error, match=message):
+        register(name, getattr(k, kernel), **options)
+    assert not hasattr(torch.ops.tests, "bad")
+
+
+def test_an_output_must_be_new(k):
+    affine = register("tests::aliased", k.affine, outputs={"out": lambda x: x.view(-1)})
+    with pytest.raises(cubec.LaunchError, match="must give a new tensor"):
+        affine(random(2), random(2))
+
+
+def arguments_for(name):
+    """By the names of the operation's parameters, with every optional tensor too."""
+    scheme = cubec.QuantScheme("q8", block=(1, 8))
+    shape = (1, 1, 8, 8) if name in ("attention", "conv2d") else (8, 8)
+    known = {"equation": "ij,jk->ik", "scheme": scheme, "shape": shape, "seed": 1, "device": "interp"}
+    known |= {each: random(*shape) for each in ("a", "b", "x", "w", "q", "k", "v")}
+    known |= {"weight": random(8), "bias": random(1 if name == "conv2d" else 8)}
+    if name == "dequantize":
+        known["q"] = cubec.ops.quantize(known["x"], scheme, device="interp")
+    return {each: known[each] for each in inspect.signature(getattr(cubec.ops, name)).parameters if each in known}
+
+
+@pytest.mark.parametrize("name", cubec.ops.__all__)
+def test_an_operation_gives_a_gradient_or_raises(name):
+    operation, arguments = getattr(cubec.ops, name), arguments_for(name)
+
+    def floats(values):
+        tensors = [each.scales if isinstance(each, cubec.View) else each for each in values]
+        return [each for each in tensors if isinstance(each, torch.Tensor) and each.is_floating_point()]
+
+    def check(given):
+        for tensor in floats(given.values()):
+            tensor.requires_grad_()
+            with pytest.raises(cubec.UnsupportedError, match="needs a gradient"):
+                operation(**given)
+            tensor.requires_grad_(False)
+
+    check(arguments)
+    result = operation(**arguments)
+    if not floats(arguments.values()):
+        # It takes no tensor, so it gave an array of NumPy's.
+        result = torch.from_numpy(result).to(HOME)
+    for given in arguments, arguments | {"out": result}:
+        # A call that is remembered, even one with the same tensors, must look again.
+        with torch.no_grad():
+            for tensor in floats(given.values()):
+                tensor.requires_grad_()
+            operation(**given)
+            for tensor in floats(given.values()):
+                tensor.requires_grad_(False)
+        operation(**given)
+        check(given)
