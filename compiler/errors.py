@@ -92,13 +92,13 @@ class LocatedError(Error):
         half = _MOST_NOTES // 2
         notes = self.notes if len(self.notes) <= _MOST_NOTES else self.notes[:half] + self.notes[-half:]
         margin = " " * max(len(str(span.line)) for span in [self.span, *(span for _, span in notes)])
-        lines = [f"error: {self.message}", *_excerpt(self.span, margin)]
+        lines = [f"error: {_printable(self.message)}", *_excerpt(self.span, margin)]
         if self.help:
-            lines.append(f"{margin} = help: {self.help}")
+            lines.append(f"{margin} = help: {_printable(self.help)}")
         for position, (note, span) in enumerate(notes):
             if position == half and len(notes) < len(self.notes):
                 lines.append(f"note: {len(self.notes) - len(notes)} more are left out here")
-            lines += [f"note: {note}", *_excerpt(span, margin)]
+            lines += [f"note: {_printable(note)}", *_excerpt(span, margin)]
         return "\n".join(lines)
 
 
@@ -123,10 +123,22 @@ def blame_caller(error: LocatedError, call: Span) -> None:
         error.notes.append(("needed by this call", call))
 
 
+def keep_out_of_library(error: LocatedError, use: Span) -> None:
+    """Like `blame_caller`, for a use that is no call and so adds no note of its own."""
+    if error.span.in_library:
+        blame_caller(error, use)
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str | None:
     known = sorted(set(candidates))
     close = [other for other in known if other.lower() == name.lower()] or difflib.get_close_matches(name, known, 1)
     return f"did you mean `{close[0]}`?" if close else None
+
+
+def brief(span: Span) -> str:
+    """Its text on one short line, to quote in a message."""
+    text = " ".join(span.text.split())
+    return text if len(text) <= 40 else text[:37] + "..."
 
 
 def counted(number: int, noun: str) -> str:

@@ -245,6 +245,10 @@ def _check_body(body: Body, item: tree.Function, function: typed.Function) -> No
         raise CompileError(
             f"`{item.name}` ends without a result of type `{wanted}`", (item.result or item).span, advice
         )
+    if item.result is None and item.body.result and block.type not in (types.UNIT, types.NEVER):
+        found = current(block.type)
+        advice = "end it with `;`" + ("" if item.is_kernel else f", or declare the result with `-> {found}`")
+        raise CompileError(f"`{item.name}` has no result, but this gives `{found}`", item.body.result.span, advice)
     if block.type is not types.NEVER:
         block = statements.fitted(block, wanted)
         body.returns.type = statements.agreed(body.returns.type, block)

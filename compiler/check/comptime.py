@@ -11,7 +11,7 @@ from cubec.compiler.check import declared, expressions
 from cubec.compiler.check.context import Checker, Scope, in_two_passes
 from cubec.compiler.check.inference import Bindings, current
 from cubec.compiler.check.modules import Definition
-from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.errors import CompileError, Span, brief
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Choice, Known, Type
 
@@ -150,10 +150,12 @@ class _Evaluator:
             case typed.Extent() if isinstance(expression.base.type, types.Buffer):
                 return len(self.value(expression.base))
             case typed.Assert():
-                if not self.value(expression.condition):
+                # A view's own check of its bounds is for debugging. Here the read gives zero, as for an array.
+                is_written = expression.condition.span != expression.span
+                if is_written and not self.value(expression.condition):
                     raise CompileError(f"assertion failed at compile time: {expression.message}", expression.span)
             case _:
-                raise NotConstantError(f"`{_brief(expression.span)}` is not known at compile time", expression.span)
+                raise NotConstantError(f"`{brief(expression.span)}` is not known at compile time", expression.span)
         return ()
 
     def block(self, block: typed.Block) -> Any:
@@ -224,8 +226,3 @@ class _Evaluator:
 
 def _is_pure(name: str) -> bool:
     return ops.FUNCTIONS[name].effect == "pure"
-
-
-def _brief(span: Span) -> str:
-    text = " ".join(span.text.split())
-    return text if len(text) <= 40 else text[:37] + "..."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from cubec.compiler import limits, typed, types
 from cubec.compiler.check.inference import Bindings, Pending, current
 from cubec.compiler.check.modules import Definition, Module, Program
-from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.errors import CompileError, LocatedError, Span, keep_out_of_library
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
 from cubec.compiler.types import Known, Scalar, Type
@@ -50,6 +50,9 @@ class Checker:
             self.active.add(key)
             try:
                 self.memo[key] = compute()
+            except LocatedError as error:
+                keep_out_of_library(error, span)
+                raise
             finally:
                 self.active.remove(key)
         result: Result = self.memo[key]

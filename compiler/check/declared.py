@@ -9,7 +9,7 @@ from cubec.compiler.check import comptime, impls, paths
 from cubec.compiler.check.context import Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, current, is_open, settled
 from cubec.compiler.check.modules import Definition
-from cubec.compiler.errors import CompileError, Span, counted
+from cubec.compiler.errors import CompileError, LocatedError, Span, counted, keep_out_of_library
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Hole, Known, OpenSize, Type
 
@@ -21,6 +21,9 @@ def resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
         if checker.depth > limits.EXPRESSION_DEPTH:
             raise CompileError(f"types nest more than {limits.TYPE_DEPTH} deep", written.span)
         return within_limits(_resolve(checker, scope, written), written.span)
+    except LocatedError as error:
+        keep_out_of_library(error, written.span)
+        raise
     finally:
         checker.depth -= 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +22,11 @@ from cubec.compiler.check import (
 )
 from cubec.compiler.check.context import Body, OpenValueError
 from cubec.compiler.check.inference import Bindings, Pending, current, is_open, unify
-from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.errors import CompileError, LocatedError, Span, brief, keep_out_of_library
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
+
+TAKE_OUT = "take its value out with `if let`, `match` or `.unwrap_or(x)`"
 
 _Rule = Callable[[Body, Any, Type | None], typed.Expression]
 _RULES: dict[type, _Rule] = {}
@@ -38,6 +41,9 @@ def check(body: Body, written: tree.Node, hint: Type | None = None) -> typed.Exp
         if checker.depth > limits.EXPRESSION_DEPTH:
             raise CompileError(f"expressions nest more than {limits.EXPRESSION_DEPTH:,} deep", written.span)
         return (_RULES or _rules())[type(written)](body, written, hint)
+    except LocatedError as error:
+        keep_out_of_library(error, written.span)
+        raise
     finally:
         checker.depth -= 1
 
@@ -80,7 +86,11 @@ def value(body: Body, written: tree.Node, hint: Type | None = None) -> typed.Exp
 def as_value(expression: typed.Expression) -> typed.Expression:
     if not expression.type.is_value:
         is_atomic = isinstance(expression.type, types.Atomic)
-        hint = "use `.load()` and `.store(v)`" if is_atomic else "borrow it with `&` or `&mut`"
+        hint = (
+            "use `.load()`, `.store(v)` or an update such as `.fetch_add(v)`"
+            if is_atomic
+            else "borrow it with `&` or `&mut`"
+        )
         raise CompileError(f"`{expression.type}` cannot be used as a value", expression.span, hint)
     return expression
 
@@ -122,6 +132,12 @@ def mismatch(wanted: Type, given: Type, span: Span) -> CompileError:
         hint = f"compare it, as in `{quoted(span)} != 0`"
     elif isinstance(wanted, types.Line) and isinstance(given, types.Scalar):
         hint = f"write `Line::splat({span.text})`" if "\n" not in span.text else None
+    elif isinstance(given, types.Line) and given.element is wanted:
+        hint = "take one lane with `[i]`, or combine them with `.sum()`"
+    elif isinstance(given, types.Enum) and given.is_option and given.parts == (wanted,):
+        hint = TAKE_OUT
+    elif isinstance(wanted, types.Enum) and wanted.is_option and wanted.parts == (given,):
+        hint = f"write `Some({brief(span)})`"
     elif (element := types.scalar_or_none(wanted)) and types.scalar_or_none(given):
         hint = f"write `{quoted(span)} as {element}`" if types.lanes_of(wanted) == types.lanes_of(given) else None
     elif str(wanted) == str(given):
@@ -134,7 +150,10 @@ def quoted(span: Span) -> str:
     text = span.text
     if "\n" in text or len(text) > 40:
         return "(...)"
-    return f"({text})" if " " in text and text[-1] not in ")]" else text
+    outside = text
+    while (shorter := re.sub(r"\([^()]*\)|\[[^][]*\]", "", outside)) != outside:
+        outside = shorter
+    return text if re.fullmatch(r"[-!*]*[\w.:]*", outside) else f"({text})"
 
 
 def known(constant: Known, span: Span) -> typed.Expression:

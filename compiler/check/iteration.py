@@ -34,6 +34,14 @@ def is_iterator(written: tree.Expression) -> bool:
     return isinstance(written, tree.Range)
 
 
+def misplaced(segment: tree.Segment) -> CompileError:
+    problem = f"`.{segment.name}()` gives an iterator, which is not a value"
+    if segment.name not in ADAPTERS:
+        problem = f"an iterator has no `.{segment.name}()`"
+    hint = "use it in the head of a `for`, or end it with `.sum()`, `.product()` or `.count()`"
+    return CompileError(problem, segment.span, hint)
+
+
 def method(body: Body, callee: tree.Member, arguments: Sequence[tree.Expression], span: Span) -> typed.Expression:
     """A call on an iterator, outside the head of a `for`."""
     name, _, generics = callee.segment
@@ -41,8 +49,7 @@ def method(body: Body, callee: tree.Member, arguments: Sequence[tree.Expression]
         calls.require_count(name, arguments, 1, span)
         return _contains(body, callee.base, arguments[0], span)
     if name not in ("sum", "product", "count"):
-        hint = "an iterator stands in the head of a `for`, or before `.sum()`, `.product()` or `.count()`"
-        raise CompileError(f"`.{name}()` of an iterator cannot be used here", callee.segment.span, hint)
+        raise misplaced(callee.segment)
     calls.require_count(name, arguments, 0, span)
     result = control.reduction(body, callee.base, name, span)
     for generic in generics:

@@ -101,14 +101,14 @@ def call_member(
     if member is None and segment.name == "clone" and not arguments:
         return places.copied(expressions.as_value(receiver))
     if member is None and segment.name in iteration.ADAPTERS:
-        ends = "or before `.sum()`, `.product()` or `.count()`"
-        raise CompileError(f"`.{segment.name}()` can only stand in the head of a `for`", segment.span, ends)
+        raise iteration.misplaced(segment)
     if member is None:
         if segment.name not in (spare := in_library(checker, subject)):
-            names = [*_builtin_methods(subject), *impls.member_names(checker, subject, span), *spare]
-            advice = did_you_mean(segment.name, names)
+            advice = did_you_mean(segment.name, names_of(checker, subject, span))
             if isinstance(subject, types.Struct) and segment.name in subject.names:
                 advice = "it is a field: leave out the `()`"
+            elif segment.name in _ATOMIC and isinstance(subject, types.Scalar):
+                advice = f"declare the memory's items as `Atomic<{subject}>`"
             raise CompileError(f"`{subject}` has no method `{segment.name}`", segment.span, advice)
         member = impls.Bound(spare[segment.name], {})
     item = member.definition.item
@@ -122,6 +122,10 @@ def call_member(
     )
     callee = impls.Bound(member.definition, bindings)
     return calls.call_function(body, callee, [expressions.as_value(receiver), *arguments], hint, span)
+
+
+def names_of(checker: Checker, subject: Type, span: Span) -> list[str]:
+    return [*_builtin_methods(subject), *impls.member_names(checker, subject, span), *in_library(checker, subject)]
 
 
 def in_library(checker: Checker, subject: Type) -> dict[str, Definition]:

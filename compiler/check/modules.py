@@ -226,7 +226,11 @@ class Program:
             elif isinstance(item, tree.Impl):
                 impls.append(_define(item, module, None))
             else:
-                if item.name in module.definitions or item.name in module.imports:
+                if earlier := module.definitions.get(item.name):
+                    error = CompileError(f"`{item.name}` is defined twice", item.span)
+                    error.notes.append(("the first is here", earlier.item.span))
+                    raise error
+                if item.name in module.imports:
                     _refuse_twice(item.name, item.span, [item.name])
                 module.definitions[item.name] = _define(item, module, None)
         self.impls += impls

@@ -149,6 +149,8 @@ def _overloaded(body: Body, name: str, values: list[typed.Expression], span: Spa
     if not impls.is_overloaded(body.checker, subject, trait, span):
         generic = f"<{others[0]}>" if others and others[0] != subject else ""
         advice = f"write `impl std::ops::{name}{generic} for {subject}`"
+        if any(isinstance(value.type, types.Enum) and value.type.is_option for value in values):
+            raise CompileError("an `Option` has no arithmetic", span, expressions.TAKE_OUT)
         raise CompileError(f"`{subject}` does not implement `{name}{generic}`", span, advice)
     return methods.call_member(body, values[0], tree.Segment(method, span), values[1:], None, span, trait)
 

@@ -180,6 +180,8 @@ def _builtin(
     known += [*_TYPE_NAMES, *impls.BUILTIN_TRAITS] if as_type else [*BUILTIN_FUNCTIONS, *BUILTIN_VALUES, "Some", "None"]
     hint = did_you_mean(_FOREIGN.get(name, name), [*known, "true", "false", *_TYPE_NAMES * (name in _FOREIGN)])
     hint = (name not in _FOREIGN and len(name) > 3 and _where_in_library(name)) or hint
+    if isinstance(own := scope.find("Self"), types.Struct) and name in own.names:
+        hint = f"did you mean `self.{name}`?"
     raise CompileError(f"cannot find {'the type ' if as_type else ''}`{name}`", segment.span, hint)
 
 

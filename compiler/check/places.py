@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import builtins, comptime, expressions, operators, views
+from cubec.compiler.check import builtins, comptime, expressions, methods, operators, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, Span, did_you_mean
@@ -103,8 +103,8 @@ def member(body: Body, written: tree.Member, hint: Type | None) -> typed.Express
     elif isinstance(base.type, types.Tuple):
         names = tuple(map(str, range(len(base.type.items))))
     if name not in names:
-        is_container = isinstance(base.type, types.Buffer | types.Tensor | types.Array)
-        advice = f"call it, as in `.{name}()`" if is_container else did_you_mean(name, names)
+        is_method = name in methods.names_of(body.checker, current(base.type, settle=True), span)
+        advice = f"call it, as in `.{name}()`" if is_method else did_you_mean(name, names)
         raise CompileError(f"`{base.type}` has no field `{name}`", span, advice)
     return typed.Field(base.type.parts[names.index(name)], written.span, base, names.index(name))
 
@@ -116,7 +116,8 @@ def position(body: Body, written: tree.Expression) -> typed.Expression:
 
 def integer(index: typed.Expression) -> typed.Expression:
     if not (isinstance(index.type, types.Scalar) and index.type.is_integer):
-        raise CompileError(f"an index must be an integer, not `{index.type}`", index.span)
+        hint = f"write `{expressions.quoted(index.span)} as i32`" if isinstance(index.type, types.Scalar) else None
+        raise CompileError(f"expected an integer, found `{current(index.type)}`", index.span, hint)
     return index
 
 
@@ -139,7 +140,8 @@ def element(
             raise CompileError(f"`{container}` has no item {at}", span)
         return typed.Field(container.items[at], span, base, at)
     if not isinstance(container, types.Array | types.Buffer | types.Tensor | types.Line):
-        raise CompileError(f"`{container}` cannot be indexed", span)
+        is_nested = isinstance(base, typed.Index) and isinstance(base.base.type, types.Tensor)
+        raise CompileError(f"`{container}` cannot be indexed", span, "write `t[i, j]`" if is_nested else None)
     rank = container.rank if isinstance(container, types.Tensor) else 1
     if isinstance(container, types.Tensor) and len(indices) == 1 and isinstance(indices[0].type, types.Tuple):
         indices = _spread(indices[0])

@@ -342,6 +342,11 @@ class _Expressions(_Builder):
     def chain(self, children: Children) -> Any:
         if len(children) == 1:
             return children[0]
+        for token, operand in zip(children[1::2], children[2::2], strict=True):
+            # A literal cannot be dereferenced, so this is never Rust.
+            is_power = isinstance(operand, tree.Unary) and isinstance(operand.operand, tree.Number)
+            if is_power and self.source.text.startswith("**", token.start_pos):
+                raise CompileError("there is no `**`", self.span(token), "write `pow(x, y)`")
         return operators.associate(children[::2], [token.value for token in children[1::2]])
 
     def operand(self, children: Children) -> Any:

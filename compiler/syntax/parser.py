@@ -6,8 +6,8 @@ from importlib import resources
 
 import lark
 
-from cubec.compiler.errors import CompileError, Source, Span
-from cubec.compiler.syntax import tree
+from cubec.compiler.errors import CompileError, Source, Span, brief
+from cubec.compiler.syntax import habits, tree
 from cubec.compiler.syntax.builder import TreeBuilder
 
 _builder = TreeBuilder()
@@ -29,13 +29,9 @@ _WANTED = {
     "LPAR": "`(`",
     "EQUAL": "`=`",
     "MORETHAN": "`>`",
-}
-
-_HABITS = {
-    "!": "there are no macros: leave out the `!`",
-    "|": "there are no closures: pass a struct that implements a trait",
-    "||": "there are no closures: pass a struct that implements a trait",
-    "+": "to add one, write `+= 1`",
+    "LSQB": "`[`",
+    "FN": "`fn`",
+    "FOR": "`for`",
 }
 
 
@@ -74,9 +70,9 @@ def _explain(source: Source, error: lark.UnexpectedInput) -> CompileError:
     previous = (error.token_history or [None])[-1]
     if "SEMICOLON" in accepted and previous is not None and previous.end_line < token.line:
         span = Span(source, previous.start_pos, previous.end_pos)
-        return CompileError(f"expected `;` after `{previous}`", span)
-    hint = "there are no lifetimes: leave it out" if token.type == "LABEL" else _HABITS.get(token)
-    return CompileError(f"expected {wanted}, found `{token}`", Span(source, start, start + len(token)), hint)
+        return CompileError(f"expected `;` after `{brief(span)}`", span)
+    span = Span(source, start, start + len(token))
+    return CompileError(f"expected {wanted}, found `{brief(span)}`", span, habits.advice(span))
 
 
 def _accepted(error: lark.UnexpectedToken) -> set[str]:

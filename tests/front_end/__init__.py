@@ -20,7 +20,7 @@ def behaviours():
 pub kernel fn main(n: i32, out: &mut Array<i32>) { for (i, x) in run(n).into_iter().enumerate() { out[i] = x; } }
 """
     found = {}
-    for heading, text in programs("items", "statements", "comptime").items():
+    for heading, text in programs("items", "statements", "comptime", "views").items():
         title, expected = heading.split(" => ")
         found[title] = text.replace("fn run(", "pub fn run(") + kernel, [int(each) for each in expected.split(",")]
     return found
