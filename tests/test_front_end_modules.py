@@ -94,7 +94,8 @@ def test_a_tensors_extents_and_strides_count_elements():
         kernel fn main(t: &Tensor<i32>, axis: i32, out: &mut Array<i32>) {
             const RANK = t.rank();
             let (rows, cols) = t.shape();
-            let facts = [RANK, rows, cols, t.shape(-1), t.shape(axis), t.stride(0), t.stride(-1), t.len(), t.buffer().len()];
+            let span = t.buffer().len();
+            let facts = [RANK, rows, cols, t.shape(-1), t.shape(axis), t.stride(0), t.stride(-1), t.len(), span];
             for (i, fact) in facts.into_iter().enumerate() { out[i] = fact as i32; }
             out[9] = t[1, 2] * 100 + t[(2, 1)];
             out[10] = t[0, 4] + t[-1, 0] + t[3, 0];
@@ -129,7 +130,8 @@ def test_attributes_see_scalars_comptime_values_and_functions():
         #[fast_math]
         kernel fn main(width: usize, out: &mut Array<u32>, comptime side: usize = 4) {
             static_assert(CUBE_DIM == side && CUBE_DIM_Y == 1);
-            if ABSOLUTE_POS_X < width { out[ABSOLUTE_POS_Y * width + ABSOLUTE_POS_X] = (CUBE_POS * 10 + UNIT_POS) as u32; }
+            let (x, y) = (ABSOLUTE_POS_X, ABSOLUTE_POS_Y);
+            if x < width { out[y * width + x] = (CUBE_POS * 10 + UNIT_POS) as u32; }
         }
     """)
     out = np.zeros(12, "u4")
@@ -203,7 +205,8 @@ def test_rusts_float_methods_at_the_edges(dtype):
         #[launch(units = x.len())]
         kernel fn main<F: Float>(x: &Array<F>, out: &mut Tensor<F>) {
             let (i, a) = (ABSOLUTE_POS, x[ABSOLUTE_POS]);
-            let all = [a.signum(), F::copysign(3.0, a), a.is_finite() as F, a.is_sign_negative() as F, a.powi(-3), a.powi(0)];
+            let (finite, negative) = (a.is_finite() as F, a.is_sign_negative() as F);
+            let all = [a.signum(), F::copysign(3.0, a), finite, negative, a.powi(-3), a.powi(0)];
             for row in 0..6 { out[row, i] = all[row]; }
         }
     """)

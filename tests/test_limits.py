@@ -50,6 +50,7 @@ SHAPES = {
     "adapters": (f"for x in out.iter(){'.skip(1)' * 40} {{}}", "", "more than 32 adapters"),
     "digits": (f"out[0] = {'9' * 5000};", "", "digits"),
 }
+EITHER = "".join(f"(a{at}, 0) | (0, a{at}), " for at in range(30))
 # Work that is counted. It runs against a limit a twentieth of the real one, which saves the suite seconds each.
 WORK = {
     "an endless loop": ("const X = loop {};", "", "COMPTIME_STEPS"),
@@ -65,7 +66,7 @@ WORK = {
         "CHECKED_EXPRESSIONS",
     ),
     "alternatives that bind": (
-        f"match ({'(n, n), ' * 30}) {{ ({''.join(f'(a{at}, 0) | (0, a{at}), ' for at in range(30))}) => {{}} _ => {{}} }}",
+        f"match ({'(n, n), ' * 30}) {{ ({EITHER}) => {{}} _ => {{}} }}",
         "",
         "CHECKED_EXPRESSIONS",
     ),
