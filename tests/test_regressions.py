@@ -93,3 +93,17 @@ def test_an_optional_tensor_may_be_absent(build):
     for extra, expected in (None, -1), (np.arange(6, dtype="i4").reshape(2, 3), 5):
         kernel(extra, out := np.full(1, -1, "i4"))
         assert out[0] == expected
+
+
+def test_a_comptime_one_or_true_is_not_taken_for_the_line_size():
+    source = """
+        struct Flagged<const ON: bool> { x: f32 }
+        impl<const ON: bool> Flagged<ON> { fn value(&self) -> f32 { self.x * ON as u32 as f32 } }
+        #[launch(units = y.lines())]
+        kernel fn fill(y: &mut Array<Line<f32>>, flagged: Flagged<true>, comptime scale: f32, comptime on: bool) {
+            y[ABSOLUTE_POS] = Line::splat(scale + on as u32 as f32 * 10.0 + flagged.value());
+        }
+    """
+    kernels, y = cubec.compile(source, device="interp"), np.zeros(4, "f4")
+    kernels.fill(y, kernels.Flagged(x=100.0), scale=1.0, on=True)
+    assert y.tolist() == [111] * 4

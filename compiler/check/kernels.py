@@ -150,11 +150,16 @@ def _tuned(checker: Checker, scope: Scope, name: str, written: tree.Expression) 
     return number
 
 
+def _is_line_size(value: object) -> bool:
+    """An open size is the integer 1 underneath, so Python finds `True` and `1.0` equal to it."""
+    return isinstance(value, types.OpenSize) and value == OPEN_LINE_SIZE
+
+
 def _concrete(checker: Checker, part: Type) -> Type:
     """Signatures are read before the launch has picked LINE_SIZE and the width of `usize`."""
 
     def size(number: int) -> int:
-        return checker.line_size if number == OPEN_LINE_SIZE else number
+        return checker.line_size if _is_line_size(number) else number
 
     match part:
         case types.Line():
@@ -169,7 +174,7 @@ def _concrete(checker: Checker, part: Type) -> Type:
 
 def _concrete_argument(checker: Checker, argument: Type | Known) -> Type | Known:
     argument = types.rebuild_argument(argument, lambda part: _concrete(checker, part))
-    if isinstance(argument, Known) and argument.value == OPEN_LINE_SIZE:
+    if isinstance(argument, Known) and _is_line_size(argument.value):
         return Known(argument.type, checker.line_size)
     return argument
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import cubec
-from cubec.cli import build, cache, check, devices, export, run, tuning
+from cubec.cli import bindings, build, cache, check, devices, export, run, tuning
 from cubec.cli.failure import FAILED, WRONG_CALL, UsageError, report
 from cubec.compiler.errors import did_you_mean
 
@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": check,
     "build": build,
     "run": run,
+    "bindings": bindings,
     "export": export,
     "devices": devices,
     "cache": cache,
