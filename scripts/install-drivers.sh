@@ -4,8 +4,10 @@
 #   .tools/pocl     PoCL, which runs OpenCL on the CPU
 #   .tools/vulkan   lavapipe and a Vulkan loader, which run WGSL on the CPU
 #   .tools/rocm     hiprtc, which compiles HIP
-#   .tools/dawn     Dawn, which checks WGSL as Chrome does
+#   .tools/dawn     Dawn, which checks WGSL as Chrome does, and TypeScript, which checks exported declarations
 #   .venv           NVRTC, which compiles CUDA, and the Python bindings of NVRTC and hiprtc
+#
+# Chromium, which runs exported JavaScript, is a system package. It is installed only for root, and only with apt.
 #
 # `make test` then finds them through .tools/env.sh, which a shell may source too. Running this again installs only
 # what is missing.
@@ -49,8 +51,18 @@ from_conda_forge rocm "hip-runtime-amd=$rocm"
 # The tests load PoCL and lavapipe into one process, in either order.
 .venv/bin/python scripts/unshare_symbols.py "$tools"/vulkan/lib/libLLVM.so.*
 
-echo "installing Dawn"
-npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6
+echo "installing Dawn and TypeScript"
+npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6 typescript@5
+
+if ! command -v chromium >/dev/null; then
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        echo "installing Chromium"
+        apt-get update --quiet=2
+        DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --yes --no-install-recommends chromium
+    else
+        echo "note: the browser tests are skipped until \`chromium\` is on PATH; install it from your system's packages" >&2
+    fi
+fi
 
 echo "installing NVRTC and hip-python"
 .venv/bin/python -m pip install --quiet --editable '.[cuda]' "hip-python==$hip_python"

@@ -112,7 +112,7 @@ class _Checks:
         """Checks it as the runtime's survey does, and gives its shape if the host can know it."""
         build, lanes, layout = self.build, view.buffer.lanes, layered.items[1]
         shape = self._answer("shape_of", view, layout)
-        if lanes > 1 and layered.arguments[2] == types.Known(types.BOOL, True):
+        if lanes > 1 and layered.arguments[-1] == types.Known(types.BOOL, True):
             (widest,) = self._answer("line_size_of", view, layout) or (build.constant(U64, 1),)
             holds = build.apply("eq", build.apply("rem", build.apply("max", widest, 1), lanes), 0)
             start = f"`{view.name}` cannot be read in lines of {lanes}: its layout `{layout}` allows "
