@@ -60,12 +60,12 @@ def array_key(array: Any) -> Hashable:
     if array is None:
         return None
     if type(array) is Tensor:
-        return array.geometry, array.region.address & 127
+        return array.geometry, array.region.address & 63
     torch = sys.modules.get("torch")
     if not (torch and type(array) in (torch.Tensor, torch.nn.Parameter) and array.is_cuda):
         raise TypeError
     is_odd = (array.requires_grad and torch.is_grad_enabled()) or array.is_neg()
-    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 127, is_odd
+    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63, is_odd
 
 
 class Call:
