@@ -1,0 +1,23 @@
+"""Tile operands: name the axes of a problem, cut it into levels, and bind each array to those axes."""
+
+from cubec.runtime.tile.builder import Arg, Launcher
+from cubec.runtime.tile.operand import Operand, Spec
+from cubec.runtime.tile.refusal import Reason, Refusal
+from cubec.runtime.tile.space import Level, Projection, Space, axis, cubes, loop, planes, units
+
+__all__ = [
+    "Arg",
+    "Launcher",
+    "Level",
+    "Operand",
+    "Projection",
+    "Reason",
+    "Refusal",
+    "Space",
+    "Spec",
+    "axis",
+    "cubes",
+    "loop",
+    "planes",
+    "units",
+]
