@@ -68,6 +68,18 @@ def report_bandwidth(what, moved, seconds, copied, copy_seconds, bar):
     report(what, f"{ours:.0f} GB/s", f"copy {theirs:.0f} GB/s", ours / theirs, bar)
 
 
+def in_rotation(works):
+    """A rival that takes each of `works` in turn, so that no call finds its data in the L2. The calls are replayed
+    from a graph, which hides the host's time."""
+    graph = torch.cuda.CUDAGraph()
+    for work in works:
+        work()
+    with torch.cuda.graph(graph):
+        for work in works:
+            work()
+    return graph.replay, lambda replay, repeats: on_stream(replay, repeats) / len(works)
+
+
 @functools.cache
 def _past_the_cache():
     return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")

@@ -3,8 +3,10 @@
 Needs an NVIDIA GPU and PyTorch. Run: python benchmarks/quantized.py
 """
 
+from functools import partial
+
 import torch
-from measure import alternate, from_cold_cache, report
+from measure import alternate, in_rotation, report
 
 import cubec
 from cubec import ops
@@ -22,14 +24,14 @@ CASES = [
 
 def main():
     print(torch.cuda.get_device_name())
-    weights = torch.randn(28672, 8192, device="cuda").bfloat16()
+    layers = [torch.randn(28672, 8192, device="cuda").bfloat16() for _ in range(4)]
     for format_, block, rows, bar in CASES:
-        q = ops.quantize(weights, cubec.QuantScheme(format_, (1, block)))
-        x, transposed = torch.randn(rows, 8192, device="cuda").bfloat16(), q.T
-        expected = x.double() @ ops.dequantize(q).double().T
-        assert (ops.matmul(x, transposed) - expected).norm() / expected.norm() < 3e-3
-        works = {"ours": lambda x=x, b=transposed: ops.matmul(x, b), "cuBLAS": lambda x=x: x @ weights.T}
-        times = alternate({name: (work, from_cold_cache) for name, work in works.items()})
+        quantized = [ops.quantize(weights, cubec.QuantScheme(format_, (1, block))) for weights in layers]
+        x = torch.randn(rows, 8192, device="cuda").bfloat16()
+        expected = x.double() @ ops.dequantize(quantized[0]).double().T
+        assert (ops.matmul(x, quantized[0].T) - expected).norm() / expected.norm() < 3e-3
+        ours = in_rotation([partial(ops.matmul, x, q.T) for q in quantized])
+        times = alternate({"ours": ours, "cuBLAS": in_rotation([partial(torch.mm, x, each.T) for each in layers])})
         shown = f"{times['ours'] * 1e6:.1f} us", f"cuBLAS {times['cuBLAS'] * 1e6:.1f} us"
         report(f"{rows} x 8192 x 28672, {format_} in blocks of {block}", *shown, times["cuBLAS"] / times["ours"], bar)
 

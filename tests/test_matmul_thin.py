@@ -32,6 +32,7 @@ def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
     "dtype, format_, block, rows, depth",
     [
         (BF16, "q4", (1, 128), 1, 1152),
+        (BF16, "q4", (1, 64), 3, 9344),
         ("f2", "q4s", (1, 256), 16, 384),
         (BF16, "q4", (2, 32), 9, 128),
         (BF16, "q8", (1, 128), 27, 192),

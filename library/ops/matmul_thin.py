@@ -44,18 +44,18 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         or block[1] % scheme.per_word
     ):
         return None
-    module, device = kernels("matmul_thin"), product.device
+    module, device, lanes = kernels("matmul_thin"), product.device, min(scheme.per_word, 8)
     settings: dict[str, Any] = {"format": getattr(module.Format, scheme.format.capitalize()), "block": block}
     if (
         "mma" in device.features
         and product.dtype is not types.F32
         and m <= _MOST_ROWS
-        and x.lanes(scheme.per_word) == scheme.per_word
+        and x.lanes(lanes) == lanes
         and words.shape[1] % 16 == 0
     ):
         kernel = module.on_tensor_cores
         planes = module.Planes(**_planes(device, m, n, k, scheme.per_word) | overrides)
-        settings |= {"N": scheme.per_word, "planes": planes}
+        settings |= {"N": lanes, "planes": planes}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
         kernel = module.in_registers
         settings |= {"units": 1, "team": 1} if device.is_cpu else {"units": 128, "team": 16}
@@ -73,8 +73,8 @@ def _planes(device: Device, m: int, n: int, k: int, per_word: int) -> dict[str, 
     waves = -(-columns // (8 * device.processors))
     across = -(-columns // (waves * device.processors))
     for parts in 8, 4, 2, 1:
-        inputs, sums = 32 * groups * (16 * parts + 4) * per_word, 512 * groups * tiles * across * parts
-        stages = (device.target.shared_bytes - inputs - sums - 1024) // (256 * tiles * across * (4 * parts + 1))
+        inputs, sums = 16 * groups * (16 * parts + 4) * per_word, 512 * groups * tiles * across * parts
+        stages = (device.target.shared_bytes - sums - 1024) // (256 * tiles * across * (4 * parts + 1) + inputs)
         if across * parts <= 16 and stages >= 3 and 32 * per_word * parts <= k:
             break
     return {"tiles": tiles, "groups": groups, "across": across, "parts": parts, "stages": min(stages, 5)}
