@@ -192,8 +192,9 @@ class Loaded:
         def declared(function: Callable[Parameters, None]) -> TypedKernel[Parameters]:
             # A kernel takes over its function's attributes.
             vars(function)["_spellings"] = spellings
-            kind: type[TypedKernel[...]] = _Respelled if spellings else TypedKernel
-            return kind._standing_for(function, launcher, Options())
+            kind: Any = _Respelled if spellings else TypedKernel
+            kernel: TypedKernel[Parameters] = kind._standing_for(function, launcher, Options())
+            return kernel
 
         return declared
 

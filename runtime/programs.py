@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from cubec.compiler import limits
 from cubec.compiler.bindings.surface import place_of
 from cubec.compiler.check import validation
-from cubec.compiler.check.modules import DISK, Definition, Files, Module, Parser, Program
+from cubec.compiler.check.modules import DISK, LIBRARY, Definition, Files, Module, Parser, Program
 from cubec.compiler.errors import Source
 from cubec.compiler.syntax import tree
 from cubec.runtime import cache
@@ -67,7 +67,9 @@ class Snapshot(Files):
             return Path(path).relative_to(self.folder).as_posix()
 
         texts = tuple((short(name), text) for name, text in self.texts)
-        return Snapshot(texts, tuple((short(path), short(name)) for path, name in self.links))
+        # A file of the library that is loaded as a user's is also reached as `std::`.
+        links = [link for link in self.links if not Path(link[0]).is_relative_to(LIBRARY)]
+        return Snapshot(texts, tuple((short(path), short(name)) for path, name in links))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.texts, self.links, self.folder)

@@ -6,6 +6,7 @@ wanted, and it drops the gradient of an operator that only writes in place.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -27,7 +28,8 @@ Maker = Callable[[Values], Any]
 
 _GRADIENT = "grad_"
 # An operator lasts as long as its library.
-_libraries: dict[str, Any] = {}
+_libraries: list[Any] = []
+_current: dict[str, _Operator] = {}
 
 
 def register(
@@ -59,22 +61,34 @@ def register(
     require_passable(kernel.name, inputs.values())
     makers = {each: _maker(launch.arguments[each], how, inputs, zeroed) for each, how in outputs.items()}
     forward = _Operator(name, inputs, makers, [launch])
-    gradient = _Gradient(forward, launches, zeroed) if launches else None
-    library = _new_library(name, [name, gradient.operator.name] if gradient else [name])
-    if gradient:
-        gradient.operator.define(library, None)
-    forward.define(library, gradient)
+    forward.gradient = _Gradient(forward, launches, zeroed) if launches else None
+    operators = [forward, forward.gradient.operator] if forward.gradient else [forward]
+    for each in operators:
+        _require_free(each)
+    for each in operators:
+        _current[each.name] = each
+        each.overload = _overload(each.name, each.schema)
     return forward.overload
 
 
-def _new_library(owner: str, names: list[str]) -> Any:
-    """Registering a name again replaces it, as a notebook needs. Another library's operator is left alone."""
-    if earlier := _libraries.pop(owner, None):
-        earlier._destroy()
-    for name in names:
-        if torch._C._jit_get_schemas_for_operator(name):
-            raise LaunchError(f"PyTorch already has an operator `{name}`; choose another name")
-    return _libraries.setdefault(owner, torch.library.Library(owner.partition("::")[0], "FRAGMENT"))
+def _require_free(operator: _Operator) -> None:
+    """A name may be registered again, as in a notebook. Its schema stays, since graphs and callers hold on to it."""
+    name, earlier = operator.name, _current.get(operator.name)
+    if earlier and earlier.schema != operator.schema:
+        raise LaunchError(f"`{name}` is registered as `{earlier.schema}`, and cannot change; choose another name")
+    if not earlier and torch._C._jit_get_schemas_for_operator(name):
+        raise LaunchError(f"PyTorch already has an operator `{name}`; choose another name")
+
+
+@functools.cache
+def _overload(name: str, schema: str) -> Any:
+    namespace, _, short = name.partition("::")
+    _libraries.append(library := torch.library.Library(namespace, "FRAGMENT"))
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(short, lambda *arguments: _current[name].run(arguments), "CompositeExplicitAutograd")
+    library.impl(short, lambda *arguments: _current[name].with_autograd(arguments), "Autograd")
+    torch.library.register_fake(name, lambda *arguments: _current[name].run(arguments, is_fake=True), lib=library)
+    return getattr(getattr(torch.ops, namespace), short).default
 
 
 def _require_known(owner: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -150,50 +164,38 @@ class _Operator:
         self.name, self.inputs, self.makers, self.launches = name, inputs, makers, launches
         self.schema = schema(name.partition("::")[2], inputs, ["Tensor"] * len(makers))
         self.overload: Any = None
+        self.gradient: _Gradient | None = None
 
     def values(self, arguments: Sequence[Any]) -> Values:
         """The dispatcher leaves out the last arguments if they have their defaults."""
         return dict.fromkeys(self.inputs) | dict(zip(self.inputs, arguments, strict=False))
 
-    def fake(self, *arguments: Any, launches: Sequence[_Launch] = ()) -> Any:
+    def run(self, arguments: Sequence[Any], is_fake: bool = False) -> Any:
         values = self.values(arguments)
         for name, make in self.makers.items():
             values[name] = make(values)
-        for launch in launches:
+        for launch in () if is_fake else self.launches:
             launch(values)
         # A schema has no optional results, so an empty tensor stands for the gradient of a None.
         results = tuple([torch.empty(0) if values[name] is None else values[name] for name in self.makers])
         return results[0] if len(results) == 1 else results or None
 
-    def run(self, *arguments: Any) -> Any:
-        return self.fake(*arguments, launches=self.launches)
-
-    def without_gradient(self, *arguments: Any) -> Any:
+    def without_gradient(self, arguments: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*arguments)
 
-    def define(self, library: Any, gradient: _Gradient | None) -> None:
-        def with_autograd(*arguments: Any) -> Any:
-            if torch.autograd.forward_ad._current_level >= 0:
-                self._refuse_tangents(arguments)
-            if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-                return self.without_gradient(*arguments)
-            values = self.values(arguments)
-            for name, value in values.items():
-                if getattr(value, "requires_grad", False) and not (gradient and name in gradient.gives):
-                    advice = (
-                        "pass `.detach()`, call it under `torch.no_grad()`, or register a backward kernel that does"
-                    )
-                    raise UnsupportedError(f"`{name}` needs a gradient, which `{self.name}` does not give; {advice}")
-            assert gradient
-            return gradient.function.apply(*values.values())
-
-        namespace, _, short = self.name.partition("::")
-        library.define(self.schema, tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(short, self.run, "CompositeExplicitAutograd")
-        library.impl(short, with_autograd, "Autograd")
-        torch.library.register_fake(self.name, self.fake, lib=library)
-        self.overload = getattr(getattr(torch.ops, namespace), short).default
+    def with_autograd(self, arguments: Sequence[Any]) -> Any:
+        if torch.autograd.forward_ad._current_level >= 0:
+            self._refuse_tangents(arguments)
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return self.without_gradient(arguments)
+        values, gradient = self.values(arguments), self.gradient
+        for name, value in values.items():
+            if getattr(value, "requires_grad", False) and not (gradient and name in gradient.gives):
+                advice = "pass `.detach()`, call it under `torch.no_grad()`, or register a backward kernel that does"
+                raise UnsupportedError(f"`{name}` needs a gradient, which `{self.name}` does not give; {advice}")
+        assert gradient
+        return gradient.function.apply(*values.values())
 
     def _refuse_tangents(self, arguments: Sequence[Any]) -> None:
         for name, value in self.values(arguments).items():
@@ -241,7 +243,7 @@ class _Gradient:
         self.function: Any = type(forward.name.replace("::", "_"), (torch.autograd.Function,), methods)
 
     def _forward(self, context: Any, *arguments: Any) -> Any:
-        returned = self.forward.without_gradient(*arguments)
+        returned = self.forward.without_gradient(arguments)
         results = _named(self.forward.makers, returned)
         context.mark_non_differentiable(*(tensor for name, tensor in results.items() if name not in self.takes))
         values = self.forward.values(arguments) | results

@@ -195,6 +195,25 @@ def test_a_wrong_registration_is_refused(k, name, kernel, options, message):
     assert not hasattr(torch.ops.tests, "bad")
 
 
+def test_a_name_that_is_registered_again_gets_the_new_kernel(k):
+    first = register("tests::again", k.saxpy)
+    changed = cubec.compile(KERNELS.replace("+= a *", "-= a *"), device="interp")
+    assert register("tests::again", changed.saxpy) is first
+    with pytest.raises(cubec.LaunchError, match=r"is registered as `again\(float a, .*cannot change"):
+        register("tests::again", k.affine)
+    first(2.0, torch.ones(1, device=HOME), y := torch.zeros(1, device=HOME))
+    assert y.item() == -2
+
+
+def test_one_graph_serves_every_size(example):
+    compiled = torch.compile(example["fused"], fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in (3, "default"), (5, "fail_on_recompile"):
+        leaves = random(rows, 8, grad=True), random(rows, 8, grad=True), random(8, grad=True)
+        with torch.compiler.set_stance(stance):
+            ours = torch.autograd.grad(compiled(*leaves)[0].sum(), leaves)
+        torch.testing.assert_close(ours, torch.autograd.grad(example["plain"](*leaves)[0].sum(), leaves))
+
+
 def test_an_output_must_be_new(k):
     affine = register("tests::aliased", k.affine, outputs={"out": lambda x: x.view(-1)})
     with pytest.raises(cubec.LaunchError, match="must give a new tensor"):
