@@ -22,7 +22,7 @@ from cubec.runtime.layout import Layout, lay_out
 from cubec.runtime.memory import Region
 from cubec.runtime.options import Options
 from cubec.runtime.signature import Match, Signature
-from cubec.runtime.values import Record
+from cubec.runtime.values import Record, Settled
 from cubec.runtime.variant import Variant
 from cubec.runtime.view_survey import Findings, Surveyor
 
@@ -78,6 +78,8 @@ class Launcher:
         for name, value in waiting:
             if isinstance(value, Region) and value.device:
                 found.setdefault(value.device, name)
+            elif isinstance(value, Settled):
+                found.setdefault(value._device, name)
             elif isinstance(value, Record | tuple):
                 waiting += [(name, item) for item in (value._items if isinstance(value, Record) else value)]
         if len(found) > 1:

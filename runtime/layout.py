@@ -43,6 +43,10 @@ def _is_open(item: types.Type) -> bool:
     return isinstance(types.lanes_of(item), types.OpenSize)
 
 
+def lanes_in(item: types.Type, line_size: int) -> int:
+    return line_size if _is_open(item) else types.lanes_of(item)
+
+
 def _why_not(buffer: Buffer, lanes: int, target: Target) -> str | None:
     """What keeps the buffer from being read in lines of this width."""
     region, size = buffer.region, buffer.region.dtype.size
@@ -99,7 +103,7 @@ def lay_out(leaves: Leaves, limits: list[LineLimit], stated_line_size: int | Non
             )
     line_size, bindings = _line_size(buffers, limits, stated_line_size, target), _bindings(buffers, twins, target)
     for limit in limits:
-        lanes = line_size if _is_open(limit.item) else types.lanes_of(limit.item)
+        lanes = lanes_in(limit.item, line_size)
         if limit.cause and lanes > limit.widest:
             raise LaunchError(f"`{limit.name}` cannot be read in lines of {lanes}: {limit.cause} allows {limit.widest}")
     forms: list[BufferForm] = []
@@ -111,7 +115,7 @@ def lay_out(leaves: Leaves, limits: list[LineLimit], stated_line_size: int | Non
             inputs.append(leaf[1])
             is_wide |= leaf[0].name == "usize" and leaf[1] > types.U32.highest
             continue
-        region, lanes = leaf.region, line_size if _is_open(leaf.element) else types.lanes_of(leaf.element)
+        region, lanes = leaf.region, lanes_in(leaf.element, line_size)
         if not leaf.is_tensor and not region.is_contiguous:
             advice = "pass a contiguous copy, or take a `Tensor` in the kernel"
             raise LaunchError(

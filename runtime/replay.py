@@ -1,4 +1,4 @@
-"""The fast path of a launch on CUDA or HIP.
+"""The fast path of a launch, on every device but the interpreter.
 
 The launcher's decisions depend only on each array's dtype, shape, strides and alignment, on which arrays overlap, and
 on the scalars that the host looks at. So they are recorded under those, and a later call that agrees in all of them
@@ -9,6 +9,7 @@ would cost more than the launch itself. Whatever it is unsure of goes to the lau
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 import sys
 from collections.abc import Callable, Hashable, Mapping
@@ -16,16 +17,18 @@ from typing import Any
 
 from cubec.compiler import abi, arithmetic, types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.runtime import arguments, regions
 from cubec.runtime.aliasing import byte_range
-from cubec.runtime.devices.base import Device, passed
+from cubec.runtime.arguments import Buffer
+from cubec.runtime.devices.base import CompilingDevice, Device, Launch, passed
 from cubec.runtime.devices.streamed import StreamedDevice
 from cubec.runtime.launcher import Planned
-from cubec.runtime.layout import WIDEST_ALIGNMENT
+from cubec.runtime.layout import WIDEST_ALIGNMENT, lanes_in
 from cubec.runtime.options import Options
 from cubec.runtime.signature import exact_key
 from cubec.runtime.tensor import Tensor
-from cubec.runtime.values import Record
+from cubec.runtime.values import Record, Settled
 
 # Launches the call and returns True, or does nothing and returns False.
 Attempt = Callable[[tuple[Any, ...], Mapping[str, Any]], bool]
@@ -42,7 +45,7 @@ def _decline(*_: Any) -> bool:
 @functools.lru_cache(maxsize=512)
 def _compiled(source: str) -> Callable[..., Any]:
     """The source is made only of this module's own text and of numbers."""
-    errors = struct.error, OverflowError, RuntimeError
+    errors = struct.error, OverflowError, RuntimeError, AttributeError
     namespace: dict[str, Any] = {"errors": errors, "static_key": _static_key, "opened": opened}
     exec(source, namespace)
     make: Callable[..., Any] = namespace["make"]
@@ -104,6 +107,16 @@ def opened(record: Record) -> tuple[Hashable, list[Any]]:
     return parts
 
 
+def _is_ready(value: Any) -> bool:
+    """PyTorch can give a tensor other memory after it has been bound."""
+    _, array, address = value._ready if isinstance(value, Settled) else Settled._ready
+    return array is not None and (type(array) is Tensor or array.data_ptr() == address)
+
+
+def _arrays_of(value: Any) -> list[Any]:
+    return [value._ready[1]] if _is_ready(value) else opened(value)[1] if isinstance(value, Record) else []
+
+
 def _bits_encoder(scalar: types.Scalar) -> Callable[[float], int]:
     @functools.lru_cache(maxsize=64)
     def encode(value: float) -> int:
@@ -140,7 +153,7 @@ class Replays:
     ) -> Callable[..., bool] | None:
         """The result repeats the launch, given each array and its address. It trusts that nothing else has changed."""
         if (
-            not isinstance(device, StreamedDevice)
+            not isinstance(device, CompilingDevice)
             or not planned.geometry.units
             or planned.variant.generated.description.sites
         ):
@@ -150,11 +163,11 @@ class Replays:
         values, names = [*positional, *named.values()], [*self.parameter_names[: len(positional)], *named]
         free, slots = _free_scalars(planned), {name: [at] for at, name in enumerate(names)}
         # The arrays inside structs and views count as further arguments.
-        counts = tuple(len(opened(value)[1]) if isinstance(value, Record) else 0 for value in values)
+        counts = tuple(len(_arrays_of(value)) for value in values)
         for at, name in enumerate(names):
             if counts[at]:
                 slots[name] = list(range(len(values), len(values) + counts[at]))
-                values += opened(values[at])[1]
+                values += _arrays_of(values[at])
         fields = [*map(free.get, names), *[None] * sum(counts)]
         kinds = tuple(map(_kind, values, fields))
         arrays = [at for name in planned.match.names for at in slots[name] if kinds[at] in ("torch", "tensor")]
@@ -172,9 +185,10 @@ class Replays:
             records.clear()
         key = key_of(*values)
         earlier = records.get(key, _decline)
-        depth = getattr(earlier, "depth", 0) + 1
+        if (depth := getattr(earlier, "depth", 0) + 1) > _MOST_ALIAS_PATTERNS:
+            earlier, depth = _decline, 1
         scalars = {field.source: at for at, field in enumerate(fields) if field and kinds[at] == "scalar"}
-        if depth <= _MOST_ALIAS_PATTERNS and (run := self._replayer(arrays, kinds, scalars, device, planned, earlier)):
+        if run := self._replayer(arrays, kinds, scalars, device, planned, earlier):
             run.depth = depth  # type: ignore[attr-defined]
             records[key] = run
             return run
@@ -194,8 +208,14 @@ class Replays:
         following, find = constants.name(self.attempt), constants.name(records.get)
         variables = [f"a{at}" for at in range(len(kinds))]
         addresses, key = [], []
+        # A ready record vouches for its array, which spares a second look at the shape and the strides.
+        firsts = itertools.accumulate(array_counts, initial=len(array_counts))
+        owners = {f"a{first}": a for a, kind, first in zip(variables, kinds, firsts, strict=False) if kind == "ready"}
         for a, kind, class_ in zip(variables, kinds, classes, strict=True):
-            if kind == "torch":
+            if a in owners:
+                addresses.append(f"k{a}, {a}, p{a} = {owners[a]}._ready")
+                key.append(f"k{a}" + f", {a}.data_ptr() == p{a}" * (kind == "torch"))
+            elif kind == "torch":
                 addresses.append(f"p{a} = {a}.data_ptr()")
                 key.append(f"{a}.dtype, {a}.shape, {a}.stride(), {a}.get_device(), {a}.is_neg(), p{a} & {mask}")
             elif kind == "tensor":
@@ -216,12 +236,13 @@ class Replays:
         decline, given = f"return {following}(positional, named)", len(array_counts)
         differs = [f"type({a}) is not {constants.name(each)}" for a, each in zip(variables, classes, strict=True)]
         lines.append(f"if {' or '.join(differs[:given])}: {decline}")
-        inner = iter(variables[given:])
+        inner = (a for a in variables[given:] if a not in owners)
         for a, arrays in zip(variables, array_counts, strict=False):
-            if arrays:
+            if arrays and a not in owners.values():
                 lines += [f"arrays = opened({a})[1]", f"if len(arrays) != {arrays}: {decline}"]
                 lines.append(f"{', '.join(next(inner) for _ in range(arrays))}, = arrays")
-        lines += [f"if {' or '.join(differs[given:])}: {decline}"] * any(array_counts)
+        unvouched = [test for a, test in zip(variables[given:], differs[given:], strict=True) if a not in owners]
+        lines += [f"if {' or '.join(unvouched)}: {decline}"] * bool(unvouched)
         lines += ["try:", *(f"    {line}" for line in addresses)]
         lines += [f"    record = {find}(({', '.join(key)},))"]
         lines += [f"    if record is not None and record({_passed_on(kinds)}): return True", "except errors: pass"]
@@ -233,7 +254,7 @@ class Replays:
         arrays: list[int],
         kinds: tuple[str | None, ...],
         free: dict[int, int],
-        device: StreamedDevice,
+        device: CompilingDevice,
         planned: Planned,
         earlier: Callable[..., bool],
     ) -> Callable[..., bool] | None:
@@ -245,6 +266,26 @@ class Replays:
         if conditions is None:
             return None
         lines = [f"if not ({' and '.join(conditions)}): return {constants.name(earlier)}({header})"] * bool(conditions)
+        scalars = {source: f"a{at}" for source, at in free.items()}
+        inputs = planned.layout.inputs + planned.geometry.inputs
+
+        def field(each: abi.Field) -> str:
+            if each.source not in scalars:
+                return constants.name(passed(each.type, inputs[each.source]))
+            encoder, scalar = _ENCODERS.get(each.type), scalars[each.source]
+            return f"{constants.name(encoder)}({scalar})" if encoder else scalar
+
+        if not isinstance(device, StreamedDevice):
+            fits, offsets = _offsets(planned, variables, constants)
+            scalars |= offsets
+            lines.append(f"if not ({fits}): return {constants.name(earlier)}({header})")
+            bound = {form.binding: f"{a}.region" for form, a in zip(planned.layout.forms, variables, strict=True)}
+            launch = Launch(planned.variant, [], [], [], planned.geometry, None)
+            given = constants.name(planned.variant.loaded[device]), constants.name(description)
+            lists = f"[{', '.join(bound.values())}], [{', '.join(map(field, description.fields))}]"
+            lines.append(f"{constants.name(device.check_process)}()")
+            lines.append(f"{constants.name(device.dispatch)}({', '.join(given)}, {lists}, {constants.name(launch)})")
+            return _function(header, [*lines, "return True"], constants)
         if self.options.stream is not None:
             lines.append(f"stream = {constants.name(self.options.stream)}")
         elif "torch" in kinds:
@@ -256,20 +297,13 @@ class Replays:
             if kind == "tensor":
                 lines.append(f"if a{at}.block.stream != stream: {constants.name(device.order)}(a{at}.block, stream)")
         pointers = {form.binding: f"p{a}" for form, a in zip(planned.layout.forms, variables, strict=True)}
-        scalars = {source: f"a{at}" for source, at in free.items()}
-        inputs = planned.layout.inputs + planned.geometry.inputs
         block = [
             f"{constants.name(device.describer(buffers[each.buffer], each))}(p{variables[each.buffer]})"
             for each in description.descriptors
         ]
-        for parameter in description.parameters:
-            if isinstance(parameter, abi.Binding):
-                block.append(pointers[parameter.number])
-            elif parameter.source not in scalars:
-                block.append(constants.name(passed(parameter.type, inputs[parameter.source])))
-            else:
-                encoder, scalar = _ENCODERS.get(parameter.type), scalars[parameter.source]
-                block.append(f"{constants.name(encoder)}({scalar})" if encoder else scalar)
+        block += [
+            pointers[each.number] if isinstance(each, abi.Binding) else field(each) for each in description.parameters
+        ]
         loaded, grid = planned.variant.loaded[device], planned.geometry.grid
         lines += device.launch_source(loaded, description, grid, ", ".join(block), constants.name)
         written = [
@@ -289,7 +323,7 @@ def _passed_on(kinds: tuple[str | None, ...]) -> str:
 
 def _kind(value: Any, field: abi.Field | None) -> str | None:
     if isinstance(value, Record):
-        return "record"
+        return "ready" if _is_ready(value) else "record"
     if type(value) is Tensor:
         return "tensor"
     if regions.is_torch(value):
@@ -323,6 +357,20 @@ def _free_scalars(planned: Planned) -> dict[str, abi.Field]:
     return {name: fields[source] for name, source in sources.items() if source not in seen}
 
 
+def _offsets(planned: Planned, variables: list[str], constants: _Constants) -> tuple[str, dict[int, str]]:
+    """Where a buffer is bound whole: what must hold of the addresses, and by input the offsets that they give."""
+    layout, conditions, offsets = planned.layout, [], {}
+    sources = [source for source, leaf in zip(layout.sources, planned.leaves, strict=True) if isinstance(leaf, Buffer)]
+    for buffer, source, a in zip(layout.buffers, sources, variables, strict=True):
+        size = buffer.region.dtype.size
+        step = constants.name(lanes_in(buffer.element, layout.line_size) * size)
+        conditions.append(f"not p{a} % {step}")
+        if not layout.is_wide:
+            conditions.append(f"p{a} <= {constants.name((NARROW_EXTENT - buffer.region.reach[1]) * size)}")
+        offsets[source] = f"p{a} // {step}"
+    return " and ".join(conditions), offsets
+
+
 def _aliasing_conditions(planned: Planned, variables: list[str], constants: _Constants) -> list[str] | None:
     """What must hold of the addresses for the arrays to meet as they do now. None if that is not simple."""
     buffers, twins, conditions = planned.layout.buffers, planned.layout.twins, []
@@ -333,9 +381,16 @@ def _aliasing_conditions(planned: Planned, variables: list[str], constants: _Con
         for first in range(second):
             one, other = f"p{variables[first]}", f"p{variables[second]}"
             (low, high), (other_low, other_high) = ranges[first], ranges[second]
+            is_written = buffers[first].type.mutable or buffers[second].type.mutable
+            if is_written and not planned.variant.target.has_pointers:
+                # An address counts from the start of its block.
+                is_shared = buffers[first].region.allocation is buffers[second].region.allocation
+                conditions.append(f"({variables[first]}.block is {variables[second]}.block) is {is_shared}")
+                if not is_shared:
+                    continue
             if twins[first] == twins[second]:
                 conditions.append(f"{one} == {other}")
-            elif buffers[first].type.mutable or buffers[second].type.mutable:
+            elif is_written:
                 before, after = other_low - other_high, high - low
                 if before < other_low - low < after:
                     return None

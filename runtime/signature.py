@@ -20,7 +20,7 @@ from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
 from cubec.runtime import arguments, dtypes
 from cubec.runtime.memory import Region
-from cubec.runtime.values import Constructor, LibraryStruct, NamedType, Record, plain_type
+from cubec.runtime.values import Constructor, LibraryStruct, NamedType, Record, Settled, plain_type
 from cubec.runtime.view_types import ViewTypes
 from cubec.runtime.views import TensorMap
 
@@ -227,6 +227,8 @@ class Matcher:
             return
         before = set(found)
         match pattern:
+            case _ if isinstance(value, Settled) and not isinstance(pattern, types.Enum):
+                value._infer(self, name, pattern, found, with_numbers)
             case types.Reference(types.Buffer(element) | types.Tensor(element)):
                 if isinstance(value, Region):
                     unify(
@@ -298,6 +300,10 @@ class Matcher:
     def concrete(self, name: str, type_: Type, value: Any) -> Type:
         """Checks the value's kind, and fills in what a declared type leaves to it."""
         match type_:
+            case _ if isinstance(value, Settled) and not isinstance(type_, types.Enum):
+                return value._concrete(self, name, type_)
+            case types.Reference(target) if views.is_a(target, "Tile"):
+                raise arguments.refusal(name, target, value, "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`")
             case Scalar() | types.Special():
                 return type_
             case types.Reference(types.Buffer() | types.Tensor() as container):

@@ -57,6 +57,23 @@ class Record:
         return f"{title}({', '.join(fields)})" if fields or not is_enum else title
 
 
+class Settled(Record):
+    """A record that the library made for one device, and that works out its own type: a tile operand."""
+
+    # Where it holds one device array: a key for all that a launch depends on, that array, and its address.
+    _ready: tuple[object, Any, int] = None, None, 0
+
+    @property
+    def _device(self) -> Any:
+        raise NotImplementedError
+
+    def _infer(self, matcher: Any, name: str, pattern: types.Type, found: dict[str, Any], with_numbers: bool) -> None:
+        raise NotImplementedError
+
+    def _concrete(self, matcher: Any, name: str, pattern: types.Type) -> types.Type:
+        raise NotImplementedError
+
+
 def _frozen(value: Any) -> Any:
     """A launch remembers a struct's fields, so they must not change."""
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

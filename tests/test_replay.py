@@ -1,6 +1,6 @@
-"""A warm launch on CUDA or HIP takes a fast path, which must refuse and specialise exactly as a first launch does.
+"""A warm launch takes a fast path, which must refuse and specialise exactly as a first launch does.
 
-Without such a GPU, test_hip.py runs these against the shim.
+test_hip.py also runs these against the shim.
 """
 
 import math
@@ -13,9 +13,9 @@ from conftest import DEVICES
 
 import cubec
 
-REPLAYING = [name for name in DEVICES if name.startswith(("cuda", "hip"))]
+REPLAYING = [name for name in DEVICES if name != "interp"]
 if not REPLAYING:
-    pytest.skip("test_hip.py runs these", allow_module_level=True)
+    pytest.skip("the interpreter has no fast path", allow_module_level=True)
 pytestmark = pytest.mark.parametrize("device", REPLAYING, indirect=True)
 
 SOURCE = """
@@ -92,14 +92,14 @@ def refused(words, kernel, *positional, **named):
 
 
 def python_calls(kernel, *positional, **named):
-    """How many of cubec's Python functions a launch enters."""
+    """How many of cubec's Python functions a launch enters, apart from the work of OpenCL's and WebGPU's APIs."""
     modules = []
     sys.setprofile(lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__name__", "")))
     try:
         kernel(*positional, **named)
     finally:
         sys.setprofile(None)
-    return sum(name.startswith("cubec") for name in modules)
+    return sum(name.startswith("cubec") and not name.endswith(("opencl", "webgpu", "webgpu_queue")) for name in modules)
 
 
 def test_a_warm_launch_does_little_work_with_new_tensors_and_numbers(k, gpu):
@@ -219,6 +219,8 @@ NOT_NUMBERS = [True, "1", None]
     ids=lambda each: "" if isinstance(each, list) else np.dtype(each).name,
 )
 def test_another_number(k, gpu, dtype, fitting, unfit):
+    if np.dtype(dtype) == "f8" and "f64" not in gpu.features:
+        pytest.skip("it has no f64")
     out = gpu.tensor(np.zeros(1, dtype))
     for value in fitting * 2:
         k.store(value, out)

@@ -105,7 +105,10 @@ class _Evaluator:
             case typed.Constant():
                 return expression.value
             case typed.Local() | typed.Field() | typed.Payload() | typed.Index() | typed.Slice() | typed.Deref():
-                return self.place(expression).read()
+                place = self.place(expression)
+                # A reference from run time can be passed on, as long as nothing reads through it.
+                is_lent = isinstance(place, _Unknown) and isinstance(expression.type, types.Reference)
+                return place if is_lent else place.read()
             case typed.Apply() if expression.operation not in ops.FUNCTIONS or _is_pure(expression.operation):
                 values = [self.value(operand) for operand in expression.operands]
                 source = current(expression.operands[-1].type)

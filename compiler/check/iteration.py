@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cubec.compiler import limits, ops, typed, types
-from cubec.compiler.check import calls, comptime, control, declared, expressions, operators, places
+from cubec.compiler.check import calls, comptime, control, declared, expressions, methods, operators, places, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, Span, did_you_mean
@@ -154,6 +154,8 @@ class _Chain:
     def container(self, value: typed.Expression) -> _Run:
         """As in Rust, a borrowed container gives references, and an array gives copies."""
         body, span, container = self.body, value.span, places.dereferenced(value).type
+        if views.is_a(container, "Walk"):
+            return self.walk(value)
         if not isinstance(container, types.Array | types.Buffer):
             raise CompileError(f"cannot loop over `{container}`", span, "use a range, such as `0..n`")
         if not value.type.is_value:
@@ -168,6 +170,15 @@ class _Chain:
             return places.borrow(element, reference.mutable, span) if reference else element
 
         return self.size(container.length) if isinstance(container, types.Array) else length, at
+
+    def walk(self, value: typed.Expression) -> _Run:
+        """The regions of a level of `std::tile`, by the walk's own `len` and `get`."""
+        walk = places.dereferenced(self.once(value, "walk"))
+
+        def member(name: str, *arguments: typed.Expression) -> typed.Expression:
+            return methods.call_member(self.body, walk, tree.Segment(name, self.span), arguments, None, self.span)
+
+        return self.once(member("len"), "count"), lambda position: member("get", position)
 
     def range(self, written: tree.Range) -> _Run:
         body, span = self.body, written.span

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from cubec.compiler import abi
+from cubec.compiler import abi, types
 from cubec.compiler.errors import DeviceError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
@@ -28,6 +28,9 @@ from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
+
+# With a stated byte order, a float that is too large is refused.
+_PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
 
 
 @contextmanager
@@ -134,7 +137,7 @@ class OpenClDevice(CompilingDevice):
         with self.lock, _driver("launching a kernel"):
             for position, parameter in enumerate(description.parameters):
                 if isinstance(parameter, abi.Field):
-                    loaded.set_arg(position, struct.pack(abi.PACK_CODES[abi.passed_as(parameter.type)], next(values)))
+                    loaded.set_arg(position, _PACKERS[parameter.type].pack(next(values)))
                 elif allocation := bindings[parameter.number].allocation:
                     loaded.set_arg(position, allocation.block.handle)
             event = cl.enqueue_nd_range_kernel(self.queue, loaded, (x * units, y, z), (units, 1, 1))

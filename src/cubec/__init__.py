@@ -12,7 +12,7 @@ from cubec.runtime.tensor import Tensor
 from cubec.runtime.views import QuantScheme, View, quantized, tensor_map, view
 
 if TYPE_CHECKING:
-    from cubec import layout, ops
+    from cubec import layout, ops, tile
     from cubec.runtime import autotune as tuning
     from cubec.runtime.autotune.tuned import TunedKernel, autotune
 
@@ -41,12 +41,13 @@ __all__ = [
     "ops",
     "quantized",
     "tensor_map",
+    "tile",
     "tuning",
     "view",
 ]
 
 # Imported on first use, so that a process's first kernel does not wait for them.
-_MODULES = {"layout": "cubec.layout", "ops": "cubec.ops", "tuning": "cubec.runtime.autotune"}
+_MODULES = {"layout": "cubec.layout", "ops": "cubec.ops", "tile": "cubec.tile", "tuning": "cubec.runtime.autotune"}
 _MEMBERS = dict.fromkeys(("TunedKernel", "autotune"), "cubec.runtime.autotune.tuned")
 
 if not TYPE_CHECKING:
