@@ -1,5 +1,7 @@
 """Shrunk cases of the faults that random programs and the operation tests have found."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -36,6 +38,21 @@ def test_units_may_part_after_a_barrier_that_can_be_skipped(build, statements, e
     for _ in range(exchanges):
         expected = expected * 3 + np.roll(expected, -1) + x[:8] % 2 * x[1:]
     assert out.tolist() == expected.tolist()
+
+
+def test_units_may_differ_in_the_rounds_of_an_outer_loop(build):
+    """PoCL gave every unit the same count."""
+    x = np.arange(35, dtype="i4")
+    build("""
+        #[launch(cubes = 1, cube_dim = 35)]
+        kernel fn main(x: &mut Array<i32>) {
+            let mut v = 1;
+            for i in 100 - (x[UNIT_POS] & 3)..101 { for j in 0..4 { v = v * 3 ^ j; } }
+            x[UNIT_POS] = v;
+        }
+    """).main(x)
+    steps = list(itertools.accumulate(range(16), lambda v, j: v * 3 ^ j % 4, initial=1))
+    assert x.tolist() == [steps[unit % 4 * 4 + 4] for unit in range(35)]
 
 
 def test_arithmetic_on_constant_lines_beside_fma(build):

@@ -231,6 +231,10 @@ class _CPrinter(Printer):
                 return text.call(self.helper("ordered_extreme", f"{name}_{source}", source, name), *operands)
             if dialect.name == "opencl" and name == "tanh":
                 return text.call(self.helper("saturating_tanh", f"tanh_{source}", source), *operands)
+            if dialect.name == "opencl" and name == "pow":
+                return text.call(self.helper("exact_power", f"pow_{source}", source), *operands)
+            if dialect.name == "cuda" and name == "hypot" and source is types.F64:
+                return text.call(self.helper("bounded_hypot", "hypot_f64"), *operands)
             if dialect.name == "opencl" and name in ("exp", "sinh", "cosh") and source is types.F64:
                 return text.call(self.helper("up_to_overflow", f"{name}_{source}", name), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is F32), *operands)

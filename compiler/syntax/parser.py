@@ -2,12 +2,11 @@
 
 import functools
 import threading
-from importlib import resources
 
 import lark
 
 from cubec.compiler.errors import CompileError, Source, Span, brief
-from cubec.compiler.syntax import habits, tree
+from cubec.compiler.syntax import habits, tables, tree
 from cubec.compiler.syntax.builder import TreeBuilder
 
 _builder = TreeBuilder()
@@ -37,8 +36,7 @@ _WANTED = {
 
 @functools.cache
 def _parser() -> lark.Lark:
-    grammar = resources.files("cubec").joinpath("grammar/cube.lark").read_text(encoding="utf-8")
-    return lark.Lark(grammar, parser="lalr", transformer=_builder)
+    return tables.parser(_builder)
 
 
 def parse(source: Source) -> tuple[tree.Item, ...]:

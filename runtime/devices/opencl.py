@@ -28,6 +28,9 @@ from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
+# By default PoCL sends all units of a cube the way of one of them: at a branch after a barrier that can be skipped,
+# and in a loop that holds another loop with a fixed count.
+_POCL_SETTINGS = {"POCL_WORK_GROUP_METHOD": "cbs", "POCL_FORCE_PARALLEL_OUTER_LOOP": "0"}
 
 # With a stated byte order, a float that is too large is refused.
 _PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
@@ -75,9 +78,9 @@ class OpenClDevice(CompilingDevice):
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
         self.vector_bytes = 4 * handle.native_vector_width_float
-        # After a barrier that a branch can skip, PoCL's usual method sends all units the way of the first.
         pocl = re.search(r"PoCL (\d+)", handle.platform.version)
-        self.method = os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs") if pocl and int(pocl[1]) >= 4 else ""
+        settings = _POCL_SETTINGS if pocl and int(pocl[1]) >= 4 else {}
+        self.settings = [os.environ.setdefault(name, value) for name, value in settings.items()]
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -127,7 +130,7 @@ class OpenClDevice(CompilingDevice):
 
         with _driver("building a generated kernel"):
             toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *self.options
-            binary = cache.remember(("opencl", generated.source, self.method, *toolchain), build)
+            binary = cache.remember(("opencl", generated.source, *self.settings, *toolchain), build)
             return cl.Kernel(fresh[0] if fresh else self._built([handle], [binary]), generated.description.entry)
 
     def dispatch(
