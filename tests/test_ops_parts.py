@@ -1,5 +1,6 @@
 """`std::reduce` and `std::scan` in a user's kernel."""
 
+import dawn
 import numpy as np
 from numpy.testing import assert_array_equal
 from ops_cases import at_each_plane_width, integers
@@ -55,6 +56,11 @@ def check(device):
 
 def test_on_each_device(device):
     check(device)
+
+
+def test_browsers_accept_them():
+    source = cubec.compile(SOURCE).main.emit("wgsl", np.zeros(256, "i4"), np.zeros((9, 256), "i4"))
+    assert dawn.check([source]) == [""]
 
 
 @at_each_plane_width

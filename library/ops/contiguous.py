@@ -22,23 +22,22 @@ def contiguous(x: Any, *, out: Any = None, device: str | Device | None = None) -
 
 
 def _plan(call: Call, x: Operand) -> None:
-    copy(call, x, call.result(x.shape, x.dtype))
+    _copy(call, x, call.result(x.shape, x.dtype))
 
 
 def packed(call: Call, x: Operand) -> Operand:
-    copy(call, x, result := call.scratch(x.shape, x.dtype))
+    _copy(call, x, result := call.scratch(x.shape, x.dtype))
     return result
 
 
-def copy(call: Call, x: Operand, out: Operand) -> None:
-    """It casts if their types differ."""
+def _copy(call: Call, x: Operand, out: Operand) -> None:
     if not x.size:
         return
     axes = geometry.merged([x, out], geometry.in_memory_order(out, range(len(x.shape))))
     x, out = geometry.along([x, out], axes)
     last = len(axes) - 1
     densest = geometry.in_memory_order(x, range(len(axes)))[-1]
-    if densest != last and x.strides[last] and x.dtype is out.dtype:
+    if densest != last and x.strides[last]:
         others = [axis for axis in range(last) if axis != densest]
         return _transpose(call, x.transposed([*others, last, densest]), out.transposed([*others, densest, last]))
     lanes = geometry.lanes_for(call.device, x, out)
@@ -52,7 +51,7 @@ def _transpose(call: Call, x: Operand, out: Operand) -> None:
     height, width = (extent // lanes for extent in x.shape[-2:])
     units = geometry.cube_units(call.device)
     # WGSL gives each narrow element a word of shared memory.
-    line_bytes = max(lanes * x.dtype.size, 4) if lanes * x.dtype.size >= 4 else 4 * lanes
+    line_bytes = lanes * x.dtype.size if lanes * x.dtype.size >= 4 else 4 * lanes
     squares = min(_TILE_BYTES // (lanes * line_bytes), units * 16)
     # As near to a square as the shape lets it be.
     rows = min(power_of_two(height), max(1 << squares.bit_length() // 2, squares // power_of_two(width)))
