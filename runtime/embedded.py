@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import base64
+import io
 import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cubec.compiler import abi, limits, pipeline
 from cubec.compiler.errors import Source
@@ -49,7 +50,22 @@ class Embedded:
 
     def packed(self) -> str:
         with limits.deep_recursion():
-            return base64.b64encode(zlib.compress(pickle.dumps((self.trees, self.variants), _PROTOCOL), 9)).decode()
+            _SteadyPickler(file := io.BytesIO(), _PROTOCOL).dump((self.trees, self.variants))
+        return base64.b64encode(zlib.compress(file.getvalue(), 9)).decode()
+
+
+class _SteadyPickler(pickle.Pickler):
+    """Gives the same bytes in every process, where the order of a set would not."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Target):
+            return _target, (vars(value) | {"features": sorted(value.features)},)
+        return NotImplemented
+
+
+def _target(fields: dict[str, Any]) -> Target:
+    fields["features"] = frozenset(fields["features"])
+    return Target(**fields)
 
 
 def unpacked(packed: str, sources: Sequence[str]) -> Embedded:

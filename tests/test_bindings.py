@@ -146,6 +146,12 @@ def test_the_module_is_as_recorded(golden):
     golden("python/filters.py", write())
 
 
+def test_embedded_code_is_the_same_in_every_process():
+    first = write(options=(options := "--set F=f32 A=Relu --target cuda:sm_90a"))
+    python("-m", "cubec", "bindings", "filters.cube", "-o", "filters.py", *options.split(), PYTHONHASHSEED="1")
+    assert Path("filters.py").read_text() == first
+
+
 def test_the_example_runs(capsys):
     write()
     exec(Path("main.py").read_text())
