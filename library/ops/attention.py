@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
 from cubec.library.ops.attention_launches import Heads, Step
-from cubec.library.ops.matmul import _key
+from cubec.library.ops.calls import array_key
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import Placement, torch_dtype
 from cubec.runtime import aliasing
@@ -51,8 +51,8 @@ def attention(
     positions. It is an integer, or an array of integers with one for each batch.
     """
     try:
-        lengths = int if type(key_length) is int else _key(key_length)
-        key = _key(q), _key(k), _key(v), _key(out), lengths, type(causal), causal, type(scale), scale
+        lengths = int if type(key_length) is int else array_key(key_length)
+        key = *map(array_key, (q, k, v, out)), lengths, type(causal), causal, type(scale), scale
         repeat = _repeats.get(key)
     except (TypeError, RuntimeError):
         key = repeat = None
@@ -107,7 +107,7 @@ def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys
         if not 0 <= int(key_length) <= keys:
             raise LaunchError(f"`key_length` is {key_length}, and `k` has {keys} keys")
         return int(key_length), None
-    given = _array("key_length", key_length)
+    given = _array("key_length", key_length, "an integer or an array")
     if given.dtype not in (types.I32, types.U32, types.I64, types.U64) or given.shape not in (batch, (), (1,)):
         wanted = f"integers of 32 or 64 bits, in the batch's shape {batch} or just one"
         raise LaunchError(f"`key_length` must hold {wanted}, not {given.dtype} of shape {given.shape}")
@@ -120,9 +120,9 @@ def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys
     return keys, replace(given, shape=(*batch, 1, 1, 1), strides=(*strides, 0, 0, 0))
 
 
-def _array(name: str, value: Any) -> Matrices:
+def _array(name: str, value: Any, wanted: str = "an array") -> Matrices:
     if not hasattr(value, "__dlpack__") and not hasattr(value, "__cuda_array_interface__"):
-        raise LaunchError(f"`{name}` must be an array, not a {type(value).__name__}")
+        raise LaunchError(f"`{name}` must be {wanted}, not a {type(value).__name__}")
     return Matrices.of(name, value)
 
 
@@ -196,29 +196,56 @@ def _first_call(
             values["lengths"] = replace(each, shape=each.shape[:1], strides=(each.strides or ())[:1]).argument
         steps, scratch = heads.steps(choice := heads.choice()), heads.scratch(choice)
         values |= {name: placement.empty(extents, types.F32) for name, extents in scratch.items()}
-        runs = [step.kernel.launch_for_repeats([values[role] for role in step.roles], step.settings) for step in steps]
-        repeats.append(_repeater(placement, steps, runs, values, scratch, shape, dtype, keys) if all(runs) else None)
-    is_plain = all(not is_torch(each) or each.is_cuda for each in (q, k, v, key_length, out))
-    return placement.deliver(written, out), repeats[0] if len(repeats) == 1 and is_plain else None
+        launches = [_launched(step, values) for step in steps]
+        is_known = all(launch.run for launch in launches)
+        repeats.append(_repeater(placement, launches, scratch, shape, dtype, keys, scale) if is_known else None)
+    return placement.deliver(written, out), repeats[0] if len(repeats) == 1 else None
+
+
+class _Launch(NamedTuple):
+    # Takes each array and its address, and then the length and the scale if the kernel does.
+    run: Any
+    arrays: list[str]
+    takes_scalars: bool
+
+
+def _launched(step: Step, values: dict[str, Any]) -> _Launch:
+    """Launches a step, and gives the way to launch it again."""
+    run = step.kernel.launch_for_repeats([values[role] for role in step.roles], step.settings)
+    arrays = [role for role in step.roles if hasattr(values[role], "__dlpack__")]
+    if not run and all(type(values[role]) is Tensor for role in arrays):
+        run = _through_kernel(step, {role: (values[role].shape, values[role].strides) for role in arrays})
+    return _Launch(run, arrays, "scale" in step.roles)
+
+
+def _through_kernel(step: Step, geometries: dict[str, tuple[Any, Any]]) -> Callable[..., bool]:
+    """Where the device records no launches, a repeat still saves the planning."""
+
+    def run(*passed: Any) -> bool:
+        values: dict[str, Any] = {"totals": None, "lengths": ()}
+        values.update(zip(("length", "scale"), passed[2 * len(geometries) :], strict=False))
+        for (role, (shape, strides)), array in zip(geometries.items(), passed[::2], strict=False):
+            values[role] = Tensor(replace(array.region, shape=shape, strides=strides))
+        places = {role: (values[role].block, values[role].region.address) for role in geometries}
+        if places.pop("out", None) in places.values():
+            return False
+        step.kernel(*(values[role] for role in step.roles), **step.settings)
+        return True
+
+    return run
 
 
 def _repeater(
     placement: Placement,
-    steps: list[Step],
-    runs: list[Any],
-    first: dict[str, Any],
+    launches: list[_Launch],
     scratch: dict[str, tuple[int, ...]],
     shape: tuple[int, ...],
     scalar: Scalar,
     keys: int,
+    scale: float,
 ) -> _Repeat:
-    device, scale, is_ours = placement.device, first["scale"], not is_torch(placement.model)
+    device, is_ours = placement.device, not is_torch(placement.model)
     result_dtype, scratch_dtype = (each if is_ours else torch_dtype(each) for each in (scalar, types.F32))
-    # Each launch, its arrays, and whether the length and the scale follow them.
-    launches = [
-        (run, [role for role in step.roles if hasattr(first[role], "__dlpack__")], "scale" in step.roles)
-        for step, run in zip(steps, runs, strict=True)
-    ]
 
     def repeat(q: Any, k: Any, v: Any, key_length: Any, out: Any) -> Any:
         length = key_length if type(key_length) is int else keys

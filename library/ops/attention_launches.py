@@ -131,11 +131,11 @@ class Heads:
         rows = 1 if self.q.shape[2] == 1 else 4
         lines = _power_of_two(self.v.shape[3] // _lanes(self._row_lanes(is_lone), self.v, self.out))
         if is_lone:
-            shape = {"keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8)}
+            shape = {"keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
         else:
-            units = min(max(lines, 8), 128)
-            shape = {"keys": 128, "teams": 128 // units, "team_units": units, "lines": 1}
-        return Choice("by_rows", {"rows": rows, **shape}, self._splits(rows, 256, 8))
+            units, loads = min(max(lines, 8), 128), 1 if self.device.is_cpu else 8 if rows == 1 else 4
+            shape = {"keys": 128, "teams": 128 // units, "team_units": units, "lines": 1, "loads": loads}
+        return Choice("by_rows", {"rows": rows, **shape}, self._splits(rows, 256 if self.device.is_cpu else 128, 8))
 
     def _row_lanes(self, is_lone: bool) -> int:
         return 16 if is_lone else _LINE_BYTES // self.dtype.size
