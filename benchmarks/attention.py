@@ -42,16 +42,17 @@ def race(arrays, causal, timer):
     return {name: statistics.mean(times[name] for times in orders) for name in rivals}
 
 
-def show(what, times, speed, bars):
+def show(what, times, amount, unit, bars):
+    speeds = {name: f"{amount / seconds:.0f} {unit}" for name, seconds in times.items()}
     for peer, bar in zip(PEERS, bars, strict=True):
-        report(what, speed(times["ours"]), f"{peer} {speed(times[peer])}", times[peer] / times["ours"], bar)
+        report(what, speeds["ours"], f"{peer} {speeds[peer]}", times[peer] / times["ours"], bar)
 
 
 def prefill(shape, causal, bars=(1, 1), dtype=torch.bfloat16):
     q, k, v = operands(*shape, dtype)
     operations = 4 * q.numel() * k.shape[2] / (1 + causal)
     what = f"{shape} {str(dtype)[6:]}{' causal' * causal}"
-    show(what, race((q, k, v), causal, on_stream), lambda seconds: f"{operations / seconds / 1e12:.0f} TFLOP/s", bars)
+    show(what, race((q, k, v), causal, on_stream), operations / 1e12, "TFLOP/s", bars)
 
 
 def bars():
@@ -71,7 +72,7 @@ def decode():
     for shape in (8, 32, 8, 1, 8192, 128), (1, 32, 8, 1, 32768, 128):
         q, k, v = operands(*shape)
         times = race((q, k, v), False, from_cold_cache)
-        show(f"{shape}", times, lambda seconds, moved=4 * k.numel(): f"{moved / seconds / 1e9:.0f} GB/s", (1, 1))
+        show(f"{shape}", times, 4 * k.numel() / 1e9, "GB/s", (1, 1))
     q, k, v = operands(1, 32, 8, 1, 2048, 128)
     ops.attention(q, k, v, True, key_length=1)
     start = time.perf_counter()

@@ -50,6 +50,7 @@ def attention(
     With `key_length`, `k` and `v` are a cache of which only that many keys count, and the queries are its last
     positions. It is an integer, or an array of integers with one for each batch.
     """
+    key: Hashable
     try:
         lengths = int if type(key_length) is int else array_key(key_length)
         key = *map(array_key, (q, k, v, out)), lengths, type(causal), causal, type(scale), scale
@@ -257,7 +258,7 @@ def _repeater(
         for name, extents in scratch.items():
             arrays[name] = empty(extents, dtype=scratch_dtype)
         for run, roles, takes_scalars in launches:
-            passed = []
+            passed: list[Any] = []
             for role in roles:
                 array = arrays[role]
                 passed += array, array.region.address if type(array) is Tensor else array.data_ptr()

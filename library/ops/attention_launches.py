@@ -153,8 +153,8 @@ class Heads:
             needed = size * (rows * (keys + depth) + keys * max(depth, columns)) + rows * 17 * 4
             return bool(needed <= min(self.device.target.shared_bytes, _MOST_TILE_BYTES))
 
-        # The last fits the least shared memory that a device has.
         shapes = [(*tile, depth, columns) for tile in tiles] + [(*tiles[-1], 32, columns), (*tiles[-1], 32, 32)]
+        # The default fits the least shared memory that a device has.
         chosen = next(filter(fits, shapes), (32, 32, (8, 8), 16, 32))
         shape = dict(zip(("rows", "keys", "teams", "depth", "columns"), chosen, strict=True))
         return Choice("in_tiles", shape, self._splits(chosen[0], 256, 2))
