@@ -29,8 +29,8 @@ _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
 # By default PoCL sends all units of a cube the way of one of them: at a branch after a barrier that can be skipped,
-# and in a loop that holds another loop with a fixed count.
-_POCL_SETTINGS = {"POCL_WORK_GROUP_METHOD": "cbs", "POCL_FORCE_PARALLEL_OUTER_LOOP": "0"}
+# and in a loop that holds another loop with a fixed count. Each setting is beside the first release that has it.
+_POCL_SETTINGS = [(4, "POCL_WORK_GROUP_METHOD", "cbs"), (0, "POCL_FORCE_PARALLEL_OUTER_LOOP", "0")]
 
 # With a stated byte order, a float that is too large is refused.
 _PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
@@ -78,9 +78,13 @@ class OpenClDevice(CompilingDevice):
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
         self.vector_bytes = 4 * handle.native_vector_width_float
-        pocl = re.search(r"PoCL (\d+)", handle.platform.version)
-        settings = _POCL_SETTINGS if pocl and int(pocl[1]) >= 4 else {}
-        self.settings = [os.environ.setdefault(name, value) for name, value in settings.items()]
+        pocl = re.search(r"PoCL (\d+)", handle.platform.version, re.IGNORECASE)
+        release = int(pocl[1]) if pocl else -1
+        self.settings = [
+            os.environ.setdefault(name, value) for first, name, value in _POCL_SETTINGS if release >= first
+        ]
+        # Without `cbs`, the fault at barriers shows only in optimised code.
+        self.barrier_options = ["-cl-opt-disable"] * (0 <= release < 4)
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -116,22 +120,25 @@ class OpenClDevice(CompilingDevice):
         with _driver("waiting for the device"):
             self.queue.finish()
 
-    def _built(self, *code: Any) -> Any:
+    def _built(self, options: list[str], *code: Any) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            return cl.Program(self.context, *code).build(self.options, cache_dir=False)
+            return cl.Program(self.context, *code).build(options, cache_dir=False)
 
     def load(self, generated: Generated) -> Any:
         handle, fresh = self.handle, []
+        options = self.options + self.barrier_options * ("barrier(" in generated.source)
 
         def build() -> bytes:
-            fresh.append(self._built(generated.source))
+            fresh.append(self._built(options, generated.source))
             return bytes(fresh[0].binaries[0])
 
         with _driver("building a generated kernel"):
-            toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *self.options
+            toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *options
             binary = cache.remember(("opencl", generated.source, *self.settings, *toolchain), build)
-            return cl.Kernel(fresh[0] if fresh else self._built([handle], [binary]), generated.description.entry)
+            return cl.Kernel(
+                fresh[0] if fresh else self._built(options, [handle], [binary]), generated.description.entry
+            )
 
     def dispatch(
         self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
