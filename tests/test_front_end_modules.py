@@ -72,6 +72,8 @@ def test_imports(evaluate, imports, expression, expected):
             "{ f(1u8); 0 }",
             "`T::I`",
         ),
+        ("trait A {}", "{ struct Inner; impl A for Inner { fn extra() {} } 0 }", "declares no such `extra`"),
+        ("", "i32::from(1u8)", "convert with `as`"),
         ("", "Some(1)?", "needs a function whose result is an `Option`"),
         ("", "'a: { continue 'a; }", "cannot be continued"),
         ("", "{ let (mut a, mut b) = (1, 2); (a, b) = (1, 2, 3); a }", r"expected `\(_, _\)`"),

@@ -70,6 +70,11 @@ WORK = {
         "",
         "CHECKED_EXPRESSIONS",
     ),
+    "constants that are each checked twice": (
+        nested("const C = { let a = 1; ", "", "a };", 40),
+        "",
+        "CHECKED_EXPRESSIONS",
+    ),
     "doubling calls": (
         "f40(out);",
         doubling("fn f0(o: &mut [i32]) { o[0] += 1; }", "fn f{this}(o: &mut [i32]) {{ f{last}(o); f{last}(o); }}", 40),

@@ -41,6 +41,8 @@ class Checker:
     steps: int = 0
     depth: int = 0
     calls: int = 0
+    # Work that was done twice and counted once, as a share of the limits.
+    forgiven: float = 0
 
     def once(self, key: Any, name: str, span: Span, compute: Callable[[], Result]) -> Result:
         """Memoises a type, constant or impl look-up, and refuses one that needs itself."""
@@ -168,8 +170,10 @@ def in_two_passes(checker: Checker, scope: Scope, check: Callable[[Body], Result
     result = check(first)
     if not first.pending:
         return result
-    # Most of the work repeats, and a limit should not depend on that. A sixteenth stays, which bounds nested repeats.
-    checker.expressions = counts[0] + (checker.expressions - counts[0]) // 16
-    checker.steps = counts[1] + (checker.steps - counts[1]) // 16
+    # The work repeats, and a limit should not depend on that. But repeats can nest, so only so much is forgiven.
+    share = (checker.expressions - counts[0]) / limits.CHECKED_EXPRESSIONS
+    checker.forgiven += max(share, (checker.steps - counts[1]) / limits.COMPTIME_STEPS)
+    if checker.forgiven <= 1:
+        checker.expressions, checker.steps = counts
     pins = {key: types.scalar_of(current(pending, settle=True)) for key, pending in first.pending.items()}
     return check(Body(checker, scope.child(), pins))

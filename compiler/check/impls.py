@@ -11,7 +11,7 @@ from cubec.compiler.check import declared, paths
 from cubec.compiler.check.context import Checker, Meaning, Promise, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.check.modules import Definition, ImplIndex, is_abstract
-from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
+from cubec.compiler.errors import CompileError, Span, counted, did_you_mean, keep_out_of_library
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
 
@@ -266,6 +266,8 @@ def find_member(
         best = max(fit(member) for _, member in candidates)
         # If none fits, the call of the first says why.
         candidates = [each for each in candidates if fit(each[1]) == best] if best else candidates[:1]
+    if len(candidates) > 1 and is_unbound(subject) and isinstance(candidates[0][1].definition.item, tree.TypeAlias):
+        return None
     if len(candidates) > 1:
         hint = (
             f"name the trait, as in `{traits[0].name}::{name.name}(...)`"
@@ -325,7 +327,11 @@ def validate(checker: Checker, impl: Definition) -> None:
         if is_abstract(member.item) and name not in impl.members:
             raise CompileError(f"this impl of `{trait.name}` lacks `{name}`", impl.item.subject.span)
     for name, member in impl.members.items():
-        _compare_signatures(checker, member, trait.members[name], subject)
+        try:
+            _compare_signatures(checker, member, trait.members[name], subject)
+        except CompileError as error:
+            keep_out_of_library(error, member.item.span)
+            raise
     for supertrait in trait.item.supertraits:
         scope = declared.item_scope(checker, trait, {"Self": subject} | _trait_bindings(checker, impl, {}, trait))
         if not is_unbound(subject) and not satisfies(checker, scope, subject, supertrait, {}):

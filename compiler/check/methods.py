@@ -104,7 +104,7 @@ def call_member(
         raise iteration.misplaced(segment)
     if member is None:
         if segment.name not in (spare := in_library(checker, subject)):
-            advice = did_you_mean(segment.name, names_of(checker, subject, span))
+            advice = LEFT_OUT.get(segment.name) or did_you_mean(segment.name, names_of(checker, subject, span))
             if isinstance(subject, types.Struct) and segment.name in subject.names:
                 advice = "it is a field: leave out the `()`"
             elif segment.name in _ATOMIC and isinstance(subject, types.Scalar):
@@ -302,6 +302,13 @@ def _reduction(it: _Call) -> typed.Expression:
     it.takes(0)
     return operators.apply(ops.LINE_REDUCTIONS[f"line_{it.name}"], [it.receiver], it.name, it.span)
 
+
+# Advice for what Rust has and this language does not.
+LEFT_OUT = dict.fromkeys(("from", "into", "try_from", "try_into"), "convert with `as`")
+LEFT_OUT |= dict.fromkeys(
+    ("map", "and_then", "unwrap_or_else", "map_or"), "there are no closures: use `match` or `for`"
+)
+LEFT_OUT |= {"default": "`Default` is not derived: write a function that builds the value"}
 
 _RUST_NAMES = {
     "ln": "log", "ln_1p": "log1p", "exp_m1": "expm1", "powf": "pow", "mul_add": "fma", "is_infinite": "is_inf",

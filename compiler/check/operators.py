@@ -15,6 +15,7 @@ from cubec.compiler.types import BOOL, Line, Type, scalar_of, scalar_or_none
 
 _VERBS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "divide", "<<": "shift", ">>": "shift"}
 _VERBS |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), "compare")
+_COMPARED_WITHOUT_LOOP = 16
 _TRAITS = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "%": "Rem"}
 _DOMAINS = {
     "number": "numbers",
@@ -190,14 +191,24 @@ def equal(body: Body, left: typed.Expression, right: typed.Expression, span: Spa
                 tests.append(equal(body, one, other, span))
             cases.append(joined(tests, "and", span))
         return typed.Block(BOOL, span, lets, joined(cases, "or", span))
+    if isinstance(type_, types.Array) and type_.length > _COMPARED_WITHOUT_LOOP:
+        return typed.Block(BOOL, span, lets, _all_equal(body, sides, type_.length, span))
     if isinstance(type_, types.Array):
-        body.checker.count(type_.length, span)
         indices = [typed.Constant(body.usize, span, position) for position in range(type_.length)]
         parts = [[places.element(body, side, [index], span) for index in indices] for side in sides]
     else:
         parts = [places.fields(side) for side in sides]
     tests = [equal(body, one, other, span) for one, other in zip(*parts, strict=True)]
     return typed.Block(BOOL, span, lets, joined(tests, "and", span))
+
+
+def _all_equal(body: Body, arrays: Sequence[typed.Expression], length: int, span: Span) -> typed.Expression:
+    same, at = typed.Variable("same", BOOL, True, span), typed.Variable("at", body.usize, False, span)
+    one, other = (places.element(body, array, [places.local(at)], span) for array in arrays)
+    step = typed.Assign(types.UNIT, span, places.local(same), equal(body, one, other, span), "and")
+    start, end, by = (typed.Constant(body.usize, span, number) for number in (0, length, 1))
+    loop = typed.For(types.UNIT, span, at, start, end, by, False, step)
+    return typed.Block(BOOL, span, (typed.Let(types.UNIT, span, same, boolean(True, span)), loop), places.local(same))
 
 
 def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:

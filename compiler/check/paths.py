@@ -224,7 +224,8 @@ def _associated(
         return Known(owner, arithmetic.round_to(owner, _MATH_CONSTANTS[name]))
     if isinstance(owner, types.Scalar) and (method := methods.in_library(checker, owner).get(name)):
         return impls.Bound(method, {method.item.generics[0].name: owner})
-    if is_unbound(owner) and name[0].isupper() and not isinstance(owner, types.Enum):
+    names = [*own, *impls.member_names(checker, owner, segment.span)]
+    if is_unbound(owner) and name[0].isupper() and (name in names or not isinstance(owner, types.Enum)):
         return Hole()
-    hint = did_you_mean(name, [*own, *impls.member_names(checker, owner, segment.span)])
+    hint = methods.LEFT_OUT.get(name) or did_you_mean(name, names)
     raise CompileError(f"`{owner}` has no `{name}`", segment.span, hint)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import comptime, declared, expressions, matching, places
+from cubec.compiler.check import comptime, declared, expressions, impls, matching, places
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, is_open, needs_value, unify
 from cubec.compiler.errors import CompileError, Span
@@ -85,6 +85,9 @@ def _statement(body: Body, written: tree.Node) -> list[typed.Expression]:
                 raise CompileError("inside a function, write `type Name = Type;` with no generics", written.span)
             scope.names[written.name] = declared.resolve(checker, scope, written.type)
             return []
+        case tree.Impl():
+            impls.validate(checker, next(impl for impl in checker.program.impls if impl.item is written))
+            return []
         case tree.Item():
             return []
     expression = expressions.value(body, written)
@@ -101,7 +104,7 @@ def _let(body: Body, written: tree.Let) -> list[typed.Expression]:
         return matching.bind_irrefutable(body, written.pattern, value)
     pattern = written.pattern
     if not (wanted and isinstance(pattern, tree.NamePattern) and pattern.path.name):
-        raise CompileError("a variable without a value needs a name and a type", written.span)
+        raise CompileError("a variable without a value needs a name and a type", written.span, "write `let x: f32;`")
     if is_open(wanted) or needs_value(wanted) or wanted.holds_reference or not wanted.is_value:
         raise CompileError(f"a variable of type `{wanted}` needs a value", written.span)
     zero = typed.Constant(storable(wanted, written.span), written.span, types.zero_of(wanted))
