@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from cubec.compiler import limits, pipeline, targets, types
+from cubec.compiler import limits, pipeline, targets, typed, types
 from cubec.compiler.check import calls, comptime, declared, impls, kernels, validation
 from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.context import Checker, OpenValueError
@@ -24,6 +24,7 @@ from cubec.compiler.check.modules import Definition, Program, is_abstract
 from cubec.compiler.check.places import RankError
 from cubec.compiler.errors import LocatedError, UnsupportedConstructError
 from cubec.compiler.samples import NoSampleError, Picks, Question, Samples
+from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree
 
 # An attempt that runs into one of the compiler's limits takes seconds, and must not be repeated for every sample.
@@ -252,6 +253,20 @@ def sample_kernel(program: Program, name: str, target: targets.Target) -> pipeli
     return accepted[0]
 
 
+def sample_function(program: Program, definition: Definition) -> tuple[typed.Function, str] | None:
+    """A kernel or a function, checked with the first sample that fits it, and that sample in words."""
+    checked: list[typed.Function | None] = []
+
+    def attempt(picks: Picks) -> None:
+        if kernels.function_of(definition).is_kernel:
+            checked.append(kernels.check_kernel(program, *_kernel_sample(program, definition.name, picks)).function)
+        else:
+            checked.append(_try_item(program, definition, picks))
+
+    outcome = Search(definition, attempt).best({})
+    return (checked[0], outcome.sample) if checked and checked[0] else None
+
+
 def _mentions(program: Program, pattern: str) -> bool:
     return any(re.search(rf"\b(?:{pattern})\b", module.source.text) for module in program.user_modules)
 
@@ -274,14 +289,20 @@ def _cube_dim(program: Program, definition: Definition, picks: Picks) -> tuple[i
 
 
 def _try_kernel(program: Program, name: str, picks: Picks, target: targets.Target | None = None) -> pipeline.Accepted:
+    return pipeline.accept(program, *_kernel_sample(program, name, picks, target))
+
+
+def _kernel_sample(
+    program: Program, name: str, picks: Picks, target: targets.Target | None = None
+) -> tuple[targets.Target, Specialisation]:
     kernel, (target, line_size) = program.kernels[name], _surroundings(program, picks, target)
     wanted = replace(Samples(Checker(program, target), kernel, picks).specialisation(name), line_size=line_size)
     if kernels.launch_of(kernel) is None:
         wanted = replace(wanted, caller_mode="cubes", cube_dim=_cube_dim(program, kernel, picks))
-    return pipeline.accept(program, target, wanted)
+    return target, wanted
 
 
-def _try_item(program: Program, definition: Definition, picks: Picks) -> None:
+def _try_item(program: Program, definition: Definition, picks: Picks) -> typed.Function | None:
     checker = Checker(program, *_surroundings(program, picks), cube_dim=_cube_dim(program, definition, picks))
     if _mentions(program, "POS"):
         rank = picks.rank("POS")
@@ -291,14 +312,14 @@ def _try_item(program: Program, definition: Definition, picks: Picks) -> None:
     if isinstance(item, tree.Function):
         given = tuple(samples.parameter_types().values())
         try:
-            calls.specialise(checker, definition, samples.bindings, given, item.span)
+            return calls.specialise(checker, definition, samples.bindings, given, item.span)
         except LocatedError as error:
             # There was no call.
             error.notes = [(note, span) for note, span in error.notes if span is not item.span]
             raise
-        return
     samples.bind_generics(definition, samples.bindings)
     if isinstance(item, tree.Const):
         comptime.named_constant(checker, definition, samples.bindings, item.span)
     else:
         declared.instantiate(checker, definition, samples.bindings, item.span)
+    return None

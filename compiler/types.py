@@ -38,7 +38,9 @@ class Type:
 
     @cached_property
     def part_count(self) -> int:
-        return 1 + sum(part.part_count for part in self.parts)
+        # Hashing and comparing visit the generic arguments too, which doubles the work at each level of `W<W<T>>`.
+        arguments = self.arguments if isinstance(self, Struct | Enum) else ()
+        return 1 + sum(part.part_count for part in (*self.parts, *arguments) if isinstance(part, Type))
 
     @cached_property
     def value_count(self) -> int:

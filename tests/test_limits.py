@@ -38,6 +38,11 @@ SHAPES = {
         doubling("type T0 = i32;", "type T{this} = (T{last}, T{last});", 30),
         "parts",
     ),
+    "a bound that grows": (
+        "n.m();",
+        "trait A { fn m(&self) {} } struct W<T>(T); impl<T> A for T where W<T>: A {}",
+        "parts",
+    ),
     "a struct in itself": ("let x: List;", "struct List { next: Option<List> }", "in terms of itself"),
     "a constant in itself": ("out[0] = A;", "const A: i32 = B; const B: i32 = A;", "in terms of itself"),
     "endless specialising": ("down(0);", "fn down(comptime n: i32) { down(n - 1); }", "calls nest more than 200"),

@@ -16,7 +16,7 @@ from cubec.compiler.types import BOOL, UNIT, Line, Type, scalar_or_none
 
 Arguments = Sequence[tree.Expression]
 
-_TARGET_FIELDS = ("name", "arch", "min_plane_dim", "max_plane_dim", "max_cube_dim", "shared_bytes", "line_bytes")
+TARGET_FIELDS = ("name", "arch", "min_plane_dim", "max_plane_dim", "max_cube_dim", "shared_bytes", "line_bytes")
 _TYPE_ARGUMENTS = {"bitcast": 1, "size_of": 1, "same_type": 2}
 
 
@@ -46,8 +46,8 @@ def builtin_value(body: Body, segment: tree.Segment) -> typed.Expression:
 
 
 def target_field(body: Body, segment: tree.Segment) -> typed.Expression:
-    if segment.name not in _TARGET_FIELDS:
-        hint = did_you_mean(segment.name, _TARGET_FIELDS)
+    if segment.name not in TARGET_FIELDS:
+        hint = did_you_mean(segment.name, TARGET_FIELDS)
         raise CompileError(f"`TARGET` has no field `{segment.name}`", segment.span, hint)
     value = getattr(body.checker.target, segment.name)
     return typed.Constant(types.TEXT if isinstance(value, str) else body.usize, segment.span, value)

@@ -22,14 +22,14 @@ BUILTIN_FUNCTIONS = frozenset(
     {*ops.FUNCTIONS, "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type", *NATIVE_FUNCTIONS}
 )
 _CONTAINERS = ("Line", "Array", "Tensor", "Atomic")
-_TYPE_NAMES = (*types.SCALARS, "usize", "str", *_CONTAINERS)
+TYPE_NAMES = (*types.SCALARS, "usize", "str", *_CONTAINERS)
 # Names from CUDA, OpenCL and Python that a newcomer may reach for.
 _FOREIGN = {
     "float": "f32", "double": "f64", "half": "f16", "int": "i32", "uint": "u32", "threadIdx": "UNIT_POS",
     "blockIdx": "CUBE_POS", "blockDim": "CUBE_DIM", "gridDim": "CUBE_COUNT", "__syncthreads": "sync_cube",
     "barrier": "sync_cube", "True": "true", "False": "false", "ln": "log", "powf": "pow",
 }  # fmt: skip
-_MATH_CONSTANTS = {
+MATH_CONSTANTS = {
     "PI": math.pi, "TAU": math.tau, "E": math.e, "SQRT_2": math.sqrt(2), "FRAC_1_SQRT_2": math.sqrt(0.5),
     "LN_2": 0.6931471805599453, "LN_10": 2.302585092994046, "LOG2_E": 1.4426950408889634,
 }  # fmt: skip
@@ -107,7 +107,7 @@ def resolve_trait(checker: Checker, scope: Scope, path: tree.Path) -> Definition
         return found
     if found is None and first.name in impls.BUILTIN_TRAITS and not rest:
         return first.name
-    if found is None and first.name not in _TYPE_NAMES:
+    if found is None and first.name not in TYPE_NAMES:
         hint = _where_in_library(first.name) or did_you_mean(
             first.name, [*program.names(scope.module), *PRELUDE, *impls.BUILTIN_TRAITS]
         )
@@ -173,19 +173,19 @@ def _builtin(
         return VariantOf(option, [variant.name for variant in option.variants].index(name))
     if name in impls.BUILTIN_TRAITS:
         return Trait(name)
-    if name in _TYPE_NAMES:
+    if name in TYPE_NAMES:
         _refuse_arguments(segment)
         return checker.usize if name == "usize" else types.TEXT if name == "str" else types.SCALARS[name]
     known = [*scope.visible(), *checker.program.names(scope.module), *PRELUDE]
-    known += [*_TYPE_NAMES, *impls.BUILTIN_TRAITS] if as_type else [*BUILTIN_FUNCTIONS, *BUILTIN_VALUES, "Some", "None"]
-    hint = did_you_mean(_FOREIGN.get(name, name), [*known, "true", "false", *_TYPE_NAMES * (name in _FOREIGN)])
+    known += [*TYPE_NAMES, *impls.BUILTIN_TRAITS] if as_type else [*BUILTIN_FUNCTIONS, *BUILTIN_VALUES, "Some", "None"]
+    hint = did_you_mean(_FOREIGN.get(name, name), [*known, "true", "false", *TYPE_NAMES * (name in _FOREIGN)])
     hint = (name not in _FOREIGN and len(name) > 3 and _where_in_library(name)) or hint
     if isinstance(own := scope.find("Self"), types.Struct) and name in own.names:
         hint = f"did you mean `self.{name}`?"
     raise CompileError(f"cannot find {'the type ' if as_type else ''}`{name}`", segment.span, hint)
 
 
-def _scalar_constants(checker: Checker, scalar: types.Scalar) -> dict[str, Known]:
+def scalar_constants(checker: Checker, scalar: types.Scalar) -> dict[str, Known]:
     values: dict[str, float] = {}
     if scalar.is_integer:
         values = {"MIN": scalar.lowest, "MAX": scalar.highest}
@@ -208,7 +208,7 @@ def _associated(
     if isinstance(owner, types.Enum):
         own |= {variant.name: VariantOf(owner, position) for position, variant in enumerate(owner.variants)}
     elif isinstance(owner, types.Scalar):
-        own |= _scalar_constants(checker, owner)
+        own |= scalar_constants(checker, owner)
     elif isinstance(owner, types.Line):
         own |= {constructor: Builtin(segment, owner) for constructor in ("splat", "new")}
     if name in own and not impls.promised(scope, owner, name):
@@ -220,8 +220,8 @@ def _associated(
         return _item(checker, scope, member, segment)
     if types.scalar_or_none(owner) and name in methods.MATH:
         return Builtin(segment, owner)
-    if isinstance(owner, types.Scalar) and owner.is_float and name in _MATH_CONSTANTS:
-        return Known(owner, arithmetic.round_to(owner, _MATH_CONSTANTS[name]))
+    if isinstance(owner, types.Scalar) and owner.is_float and name in MATH_CONSTANTS:
+        return Known(owner, arithmetic.round_to(owner, MATH_CONSTANTS[name]))
     if isinstance(owner, types.Scalar) and (method := methods.in_library(checker, owner).get(name)):
         return impls.Bound(method, {method.item.generics[0].name: owner})
     names = [*own, *impls.member_names(checker, owner, segment.span)]

@@ -68,6 +68,11 @@ def array_key(array: Any) -> Hashable:
     return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63, is_odd
 
 
+def _transposed(arrays: list[Any], slot: int, axes: list[int]) -> Any:
+    array = arrays[slot]
+    return array.transpose(*axes) if type(array) is Tensor else array.permute(axes)
+
+
 class Call:
     """`arrays` holds the operands, then the result, then the scratch arrays. An `Operand` names one by its slot."""
 
@@ -79,16 +84,24 @@ class Call:
         self.placement = Placement(named | {"out": out}, device)
         self.device, self._out = self.placement.device, out
         self.arrays: list[Any] = [*map(self.placement.resident, arrays), None]
-        self.operands = [None if array is None else self._operand(slot) for slot, array in enumerate(self.arrays[:-1])]
+        self.operands = [None if array is None else self.operand(slot) for slot, array in enumerate(self.arrays[:-1])]
         self._made: list[tuple[int, tuple[int, ...], Scalar]] = []
+        # Where the result is a transpose of a scratch array: its slot, and the axes.
+        self._transposed: tuple[int, list[int]] | None = None
         self._launched: list[tuple[Callable[..., bool] | None, list[tuple[int, int]]]] = []
 
-    def _operand(self, slot: int) -> Operand:
+    def operand(self, slot: int) -> Operand:
         region = described("operand", self.arrays[slot])
         return Operand(slot, region.dtype, region.shape, region.strides, region.address // region.dtype.size)
 
-    def result(self, shape: tuple[int, ...], scalar: Scalar) -> Operand:
+    def result(self, shape: tuple[int, ...], scalar: Scalar, order: Sequence[int] | None = None) -> Operand:
+        """Without an `out`, its axes lie in memory in this order, the densest last."""
         slot = len(self.operands)
+        if self._out is None and order and list(order) != sorted(order):
+            stored = self.scratch(tuple(shape[axis] for axis in order), scalar)
+            self._transposed = stored.slot, [list(order).index(axis) for axis in range(len(shape))]
+            self.arrays[slot] = _transposed(self.arrays, *self._transposed)
+            return self.operand(slot)
         self.arrays[slot] = self.placement.result(shape, scalar, self._out)
         if self.arrays[slot] is self._out:
             # Kernels see other geometries, in which an overlap could pass for work in place.
@@ -97,19 +110,25 @@ class Call:
             aliasing.twins([*buffers, Buffer("out", described("out", self._out), types.Reference(kind, True))])
         else:
             self._made.append((slot, shape, scalar))
-        return self._operand(slot)
+        return self.operand(slot)
 
     def scratch(self, shape: tuple[int, ...], scalar: Scalar) -> Operand:
         self._made.append((len(self.arrays), shape, scalar))
         self.arrays.append(self.placement.empty(shape, scalar))
-        return self._operand(len(self.arrays) - 1)
+        return self.operand(len(self.arrays) - 1)
 
     def launch(self, kernel: Kernel, lanes: int, *arguments: Any, **settings: Any) -> None:
         """Run-time numbers must be `Size`s or NumPy scalars, which a repeat takes as fixed."""
         passed = [self._array(each) if isinstance(each, Operand) else each for each in arguments]
-        run = kernel.using(line_size=lanes).launch_for_repeats(passed, settings)
-        places = [(each.slot, each.offset * each.dtype.size) for each in arguments if isinstance(each, Operand)]
-        self._launched.append((run, places))
+        operands = [each for each in arguments if isinstance(each, Operand)]
+        self.launch_over(operands, kernel.using(line_size=lanes), passed, settings)
+
+    def launch_over(
+        self, operands: Sequence[Operand], kernel: Kernel, arguments: Sequence[Any], settings: dict[str, Any]
+    ) -> None:
+        """For arguments that already hold their arrays, which are those of `operands`, in order."""
+        places = [(each.slot, each.offset * each.dtype.size) for each in operands]
+        self._launched.append((kernel.launch_for_repeats(arguments, settings), places))
 
     def _array(self, operand: Operand) -> Any:
         source = self.arrays[operand.slot]
@@ -126,13 +145,15 @@ class Call:
             return None
         device, is_ours, result = self.device, not is_torch(self.placement.model), len(self.operands)
         made = [(slot, shape, scalar if is_ours else torch_dtype(scalar)) for slot, shape, scalar in self._made]
-        spare = [None] * (len(self.arrays) - result - 1)
+        spare, transposed = [None] * (len(self.arrays) - result - 1), self._transposed
 
         def repeat(given: list[Any]) -> Any:
             arrays = given + spare
             empty: Any = device.empty if is_ours else given[0].new_empty
             for slot, shape, dtype in made:
                 arrays[slot] = empty(shape, dtype=dtype)
+            if transposed:
+                arrays[result] = _transposed(arrays, *transposed)
             for run, places in launched:
                 passed: list[Any] = []
                 for slot, offset in places:

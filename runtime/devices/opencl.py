@@ -136,21 +136,24 @@ class OpenClDevice(CompilingDevice):
         with _driver("building a generated kernel"):
             toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *options
             binary = cache.remember(("opencl", generated.source, *self.settings, *toolchain), build)
-            return cl.Kernel(
-                fresh[0] if fresh else self._built(options, [handle], [binary]), generated.description.entry
-            )
+            program = fresh[0] if fresh else self._built(options, [handle], [binary])
+            # With the scalars that it was last given, by position. It keeps them, and setting one is slow.
+            return cl.Kernel(program, generated.description.entry), {}
 
     def dispatch(
         self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
     ) -> None:
+        kernel, scalars = loaded
         values, units, (x, y, z) = iter(fields), description.units_per_cube, launch.geometry.grid
         with self.lock, _driver("launching a kernel"):
             for position, parameter in enumerate(description.parameters):
                 if isinstance(parameter, abi.Field):
-                    loaded.set_arg(position, _PACKERS[parameter.type].pack(next(values)))
+                    if (packed := _PACKERS[parameter.type].pack(next(values))) != scalars.get(position):
+                        kernel.set_arg(position, packed)
+                        scalars[position] = packed
                 elif allocation := bindings[parameter.number].allocation:
-                    loaded.set_arg(position, allocation.block.handle)
-            event = cl.enqueue_nd_range_kernel(self.queue, loaded, (x * units, y, z), (units, 1, 1))
+                    kernel.set_arg(position, allocation.block.handle)
+            event = cl.enqueue_nd_range_kernel(self.queue, kernel, (x * units, y, z), (units, 1, 1))
             self.queue.flush()
             self.launches += 1
             if self.launches % _LAUNCHES_IN_FLIGHT == 0:
