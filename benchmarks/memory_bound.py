@@ -7,6 +7,7 @@ turns on the GPU. Bandwidth counts one read of the input and one write of the re
 """
 
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -126,6 +127,8 @@ def run_part(part, ready, turn):
 def main(parts):
     if unknown := set(parts) - {*PARTS, "wgpu"}:
         sys.exit(f"there is no part {', '.join(unknown)}; use {', '.join(PARTS)} or wgpu")
+    # Otherwise each part starts a pool of compilers.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context = multiprocessing.get_context("spawn")
     ready, turn = context.Barrier(len(parts)), context.Lock()
     processes = [context.Process(target=run_part, args=(part, ready, turn)) for part in parts]

@@ -45,7 +45,7 @@ def _cut(device: Device, x: Operand, out: Operand, axis: int) -> Cut:
     is_busy = 8 * team * (x.size // lanes // extent) >= geometry.units_to_fill(device)
     rounds = div_ceil(extent, team * batch)
     if rounds > (LONGEST_RUN if is_busy else 8):
-        rounds = LONGEST_RUN // batch if device.is_cpu else 2 if axis else 8
+        rounds = LONGEST_RUN // batch if device.is_cpu else 1 if axis else 8
     length = team * batch * rounds
     return Cut(axis, lanes, units, team, 1, batch, length, div_ceil(extent, length))
 

@@ -104,10 +104,14 @@ def _holding(device: Device, x: Operand, lanes: int) -> dict[str, Any]:
     lines, usual = x.shape[-1] // lanes, geometry.cube_units(device, 128)
     kept, batch = 4 if lanes > 1 else 8, 4
     width = min(power_of_two(x.shape[-2]), 32, usual) if geometry.is_across_rows(x) else 1
-    team = min(power_of_two(div_ceil(lines, kept)), geometry.cube_units(device, 1024) // width)
+    line_bytes, room = max(lanes * x.dtype.size, 4), device.target.shared_bytes - _TEAM_BYTES
+    # Two cubes on a multiprocessor overlap one's reads with the other's writes, so half of it is best if that will do.
+    fits_half = (lines * width - 512 * kept) * line_bytes <= room // 2
+    team = min(power_of_two(div_ceil(lines, kept)), geometry.cube_units(device, 512 if fits_half else 1024) // width)
     units, share = max(team * width, usual), div_ceil(lines, team)
-    kept = min(kept, share)
-    room = (device.target.shared_bytes - _TEAM_BYTES) // (units * max(lanes * x.dtype.size, 4))
-    stashed = 0 if device.is_cpu else batch * min(div_ceil(share - kept, batch), room // batch)
+    stashed = (
+        0 if device.is_cpu else batch * min(div_ceil(max(share - kept, 0), batch), room // (units * line_bytes * batch))
+    )
+    kept = min(kept, share - stashed)
     teams, has_rest = geometry.teams(team, units // team if width > 1 else 1), share > kept + stashed
     return {"units": units, "teams": teams, "kept": kept, "stashed": stashed, "batch": batch, "has_rest": has_rest}
