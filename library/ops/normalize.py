@@ -106,7 +106,7 @@ def _holding(device: Device, x: Operand, lanes: int) -> dict[str, Any]:
     width = min(power_of_two(x.shape[-2]), 32, usual) if geometry.is_across_rows(x) else 1
     line_bytes, room = max(lanes * x.dtype.size, 4), device.target.shared_bytes - _TEAM_BYTES
     # Two cubes on a multiprocessor overlap one's reads with the other's writes, so half of it is best if that will do.
-    fits_half = (lines * width - 512 * kept) * line_bytes <= room // 2
+    fits_half = div_ceil(lines * width, 512) <= kept + room // 2 // (512 * line_bytes * batch) * batch
     team = min(power_of_two(div_ceil(lines, kept)), geometry.cube_units(device, 512 if fits_half else 1024) // width)
     units, share = max(team * width, usual), div_ceil(lines, team)
     stashed = (
