@@ -27,7 +27,7 @@ def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
         assert_array_equal(product.numpy(), np.maximum(x @ weights.T + bias, 0))
 
 
-@pytest.mark.parametrize("name", ["interp", *(["cuda"] if "cuda" in DEVICES else [])])
+@pytest.mark.parametrize("name", ["sm_80", "sm_90a", *(["cuda"] if "cuda" in DEVICES else [])])
 @pytest.mark.parametrize(
     "dtype, format_, block, rows, depth",
     [
@@ -43,7 +43,7 @@ def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
     ],
 )
 def test_on_tensor_cores(name, dtype, format_, block, rows, depth):
-    device = cubec.device("interp", arch="sm_80") if name == "interp" else cubec.device(name)
+    device = cubec.device(name) if name == "cuda" else cubec.device("interp", arch=name)
     check(device, dtype, cubec.QuantScheme(format_, block), rows, depth=depth)
 
 

@@ -285,11 +285,15 @@ def find_member(
 def _nearest(
     checker: Checker, scope: Scope, subject: Type, name: tree.Segment, candidates: list[tuple[Definition, Bound]]
 ) -> list[tuple[Definition, Bound]]:
-    """What `Self::Output` or `T::Output` means where several traits have one: the enclosing impl's, or the bound's."""
+    """What `Self::Output` or `T::SIZE` means where several traits have one: the enclosing impl's, or the bound's."""
     item = scope.item
-    if item is None or len(candidates) < 2 or not isinstance(candidates[0][1].definition.item, tree.TypeAlias):
+    if item is None or len(candidates) < 2:
         return []
-    if enclosing := [each for each in candidates if each[0] in (item, item.owner)]:
+    is_type = isinstance(candidates[0][1].definition.item, tree.TypeAlias)
+    # A function's scope holds its bounds already. That of a constant or a type does not.
+    if not is_type and scope.promises:
+        return []
+    if is_type and (enclosing := [each for each in candidates if each[0] in (item, item.owner)]):
         return enclosing
     # Without an item, so that a bound which is itself ambiguous does not come back here.
     bounds = [each for each in promises(checker, replace(scope, item=None), item, ()) if each.subject == subject]

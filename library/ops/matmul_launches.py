@@ -61,7 +61,7 @@ class Product:
         return (
             is_possible
             and (self.dtype.bits == 16 or all(self.k_major))
-            and all(_is_described(each, stores=False) for each in (self.a, self.b))
+            and all(is_described(each, stores=False) for each in (self.a, self.b))
         )
 
     @property
@@ -121,7 +121,7 @@ class Product:
         return Step(kernel, tuple(arrays), [*arguments, module.Problem(**sizes, splits=splits)], settings)
 
 
-def _is_described(matrices: Matrices, stores: bool) -> bool:
+def is_described(matrices: Matrices, stores: bool = False) -> bool:
     return matrices.strides is not None and not descriptors.why_undescribed(matrices.region, (_LINE_BYTES,), stores)
 
 
@@ -134,7 +134,7 @@ def _hopper_step(product: Product, choice: Mapping[str, Any], sizes: dict[str, i
         "k_major": product.k_major,
         "band": choice["band"],
     }
-    is_boxed = out.dtype is not None and out.dtype.size in (2, 4) and _is_described(out, stores=True)
+    is_boxed = out.dtype is not None and out.dtype.size in (2, 4) and is_described(out, stores=True)
     kernel = module.through_boxes if is_boxed else module.direct
     settings |= {} if is_boxed else {"LANES": out.lanes(2)}
     return product.step(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cubec.compiler import types
-from cubec.library.ops.matmul_launches import Product, Step
+from cubec.library.ops.matmul_launches import Product, Step, is_described
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
 from cubec.runtime import views
@@ -54,7 +54,8 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         and words.shape[1] % 16 == 0
     ):
         kernel = module.on_tensor_cores
-        planes = module.Planes(**_planes(device, m, n, k, scheme.per_word) | overrides)
+        by_tma = "tma" in device.features and is_described(x) and is_described(words)
+        planes = module.Planes(**{**_planes(device, m, n, k, scheme.per_word), "by_tma": by_tma, **overrides})
         settings |= {"N": lanes, "planes": planes}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
         kernel = module.in_registers
@@ -72,9 +73,9 @@ def _planes(device: Device, m: int, n: int, k: int, per_word: int) -> dict[str, 
     columns = -(-n // (16 * tiles))
     waves = -(-columns // (8 * device.processors))
     across = -(-columns // (waves * device.processors))
-    for parts in 8, 4, 2, 1:
-        inputs, sums = 16 * groups * (16 * parts + 4) * per_word, 512 * groups * tiles * across * parts
-        stages = (device.target.shared_bytes - sums - 1024) // (256 * tiles * across * (4 * parts + 1) + inputs)
+    for parts in 8, 4, 2:
+        inputs, sums = 256 * groups * parts * per_word, 512 * groups * tiles * across * parts
+        stages = (device.target.shared_bytes - sums - 2048) // (1024 * tiles * across * parts + inputs)
         if across * parts <= 16 and stages >= 3 and 32 * per_word * parts <= k:
             break
     return {"tiles": tiles, "groups": groups, "across": across, "parts": parts, "stages": min(stages, 5)}
