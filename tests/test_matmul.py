@@ -127,12 +127,13 @@ def test_a_bias_broadcasts(shape):
 def test_activations(device, dtype):
     x = np.linspace(-24, 24, 1024).astype(dtype).reshape(64, 16)
     eye, wide, tolerance = np.eye(16, dtype=dtype), x.astype("f8"), {"f4": 2e-6, "f2": 6e-4}[dtype]
-    for name, expected in ("gelu", gelu(wide)), ("silu", wide / (1 + np.exp(-wide))):
+    by_tanh = wide / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3)))
+    for name, expected in ("gelu", gelu(wide)), ("gelu_tanh", by_tanh), ("silu", wide / (1 + np.exp(-wide))):
         assert_allclose(ops.matmul(x, eye, None, name, device=device), expected, rtol=tolerance, atol=3e-7)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_an_activation_keeps_nan_and_infinity(activation, dtype):
     x = np.array([[np.nan], [np.inf]], dtype)
     assert_array_equal(ops.matmul(x, np.ones((1, 1), dtype), None, activation, device="interp"), x)

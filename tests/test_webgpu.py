@@ -1,6 +1,7 @@
 """What only the wgpu device does: choosing an adapter, batching, and working around WebGPU's rules for buffers."""
 
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -116,6 +117,23 @@ def test_an_upload_to_reused_memory_waits_for_the_launches_before_it(gpu, k):
     for a in range(1, 6):
         k.add(1, gpu.tensor(np.full(64, a, "i4")), y)
     assert y.numpy().tolist() == [15] * 64
+
+
+def test_bind_groups_serve_later_batches_and_let_freed_buffers_go(gpu, k, monkeypatch):
+    gpu.release_memory()
+    made, create = [], gpu.handle.create_bind_group
+    monkeypatch.setattr(gpu.handle, "create_bind_group", lambda **settings: made.append(None) or create(**settings))
+    y = gpu.zeros(64, "i32")
+    for _ in range(3):
+        # Each upload reuses the memory of the last, so it must still wait for the launch that reads that.
+        for a in 1, 2:
+            k.add(1, gpu.tensor(np.full(64, a, "i4")), y)
+        gpu.sync()
+    assert (y.numpy().tolist(), len(made)) == ([9] * 64, 1)
+    buffer = weakref.ref(y.block.handle)
+    del y
+    gpu.release_memory()
+    assert buffer() is None
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4"])

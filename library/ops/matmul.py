@@ -155,7 +155,7 @@ def _first_call(
         dtypes.parse(dtype, "`dtype`") if dtype is not None else None if out is None else Matrices.of("out", out).dtype
     )
     operand_type, result_type = _types(left, right, added, wanted)
-    if activation in ("gelu", "silu") and not operand_type.is_float:
+    if activation not in (None, "relu") and not operand_type.is_float:
         raise LaunchError(f"{activation} needs floats, and the operands hold {operand_type}")
     has_rows, has_columns = len(left.shape) > 1, len(right.shape) > 1
     left, right, batch = _as_matrices(left, right)

@@ -21,7 +21,7 @@ from cubec.runtime.kernel import Kernel
 
 SUM_TYPES = dict.fromkeys((types.F16, types.BF16, types.E4M3, types.E5M2, types.F32), types.F32)
 SUM_TYPES |= {types.F64: types.F64, types.I8: types.I32, types.I32: types.I32, types.I64: types.I64}
-ACTIVATIONS = {None: "Identity", "relu": "Relu", "gelu": "Gelu", "silu": "Silu"}
+ACTIVATIONS = {None: "Identity", "relu": "Relu", "gelu": "Gelu", "gelu_tanh": "GeluTanh", "silu": "Silu"}
 
 _WGMMA_TYPES = (types.F16, types.BF16, types.E4M3, types.I8, types.F32)
 _NARROW = (types.F16, types.BF16, types.E4M3, types.E5M2, types.I8)

@@ -160,7 +160,7 @@ class WebGpuDevice(CompilingDevice):
     def destroy(self, block: Block) -> None:
         # wgpu frees a buffer once nothing refers to it and the commands that use it are known to have run.
         self.buffers.discard(block.handle)
-        block.handle, self.has_garbage = None, True
+        block.handle, self.has_garbage, self.queue.has_stale_groups = None, True, True
 
     def release_memory(self) -> None:
         super().release_memory()

@@ -17,6 +17,7 @@ _COMMANDS_PER_BATCH = 256
 # So many cubes keep a GPU busy for longer than a submission takes, so they start at once.
 _CUBES_PER_BATCH = 1 << 16
 _PARAMETER_BYTES = 1 << 18
+_MOST_GROUPS = 2048
 # Waiting now and then keeps the driver's queue, and so the host's memory, from growing without end.
 _COMMANDS_IN_FLIGHT = 2048
 _COMMANDS_PER_SUBMISSION = 16
@@ -45,6 +46,9 @@ class Queue:
         self.staging: Any = None
         self.reserve_staging(1 << 16)
         self.commands_in_flight = self.bytes_in_flight = 0
+        # A bind group costs more than a dispatch, so it outlives its batch. It keeps its buffers alive.
+        self.groups: dict[tuple[Any, ...], Any] = {}
+        self.has_stale_groups = False
         self._start_batch()
 
     def _start_batch(self) -> None:
@@ -53,8 +57,10 @@ class Queue:
         self.pipeline: Pipeline | None = None
         self.commands = self.cubes = 0
         self.parameters = bytearray()
-        self.groups: dict[tuple[Any, ...], Any] = {}
         self.touched: set[Any] = set()
+        if self.has_stale_groups or len(self.groups) > _MOST_GROUPS:
+            self.has_stale_groups = False
+            self.groups.clear()
 
     def _outside_pass(self) -> Any:
         if self.compute_pass:
@@ -92,7 +98,7 @@ class Queue:
                 resources.append({"buffer": self.parameter_buffer, "offset": 0, "size": pipeline.parameter_bytes})
             entries = [{"binding": number, "resource": each} for number, each in enumerate(resources)]
             self.groups[key] = self.device.create_bind_group(layout=pipeline.layout, entries=entries)
-            self.touched.update(buffers)
+        self.touched.update(buffers)
         self.compute_pass = self.compute_pass or self._outside_pass().begin_compute_pass()
         if self.pipeline is not pipeline:
             self.compute_pass.set_pipeline(pipeline.handle)
