@@ -130,6 +130,14 @@ class _CPrinter(Printer):
         scalar = scalar_of(loop.counter.type)
         return text.call(self.helper("step_towards", f"step_towards_{scalar}", scalar), counter, step, end)
 
+    def before_loop(self, loop: ir.For) -> None:
+        # Copies of a loop that waits on the hardware gain nothing, and nearly double a Hopper matmul's compile time.
+        is_counted = all(isinstance(each, ir.Constant) for each in loop.inputs)
+        if not is_counted and any(
+            isinstance(each, ir.Native) and each.language == "ptx" for each in ir.walk(loop.body)
+        ):
+            self.line("#pragma unroll 1")
+
     def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
         is_splat = isinstance(statement, ir.Operation) and statement.operation == "splat"
         return statement.inputs if is_splat and self.dialect.name != "opencl" else ()

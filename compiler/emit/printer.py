@@ -110,6 +110,10 @@ class Printer(ABC):
         """Only the C dialects have these."""
         raise AssertionError(statement)
 
+    def before_loop(self, loop: ir.For) -> None:
+        """Prints what the target's compiler should know of a loop."""
+        return None
+
     def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
         """The operands whose text a statement prints more than once, and which so need names."""
         return ()
@@ -241,6 +245,7 @@ class Printer(ABC):
             case ir.Loop():
                 self._loop(statement)
             case ir.For():
+                self.before_loop(statement)
                 self._for(statement, operands[0], self._text(statement.end), self._text(statement.step))
             case ir.Jump(keyword):
                 self.line(f"{keyword};")
