@@ -55,7 +55,7 @@ def example():
     """Triton's kernel has no epilogue, and the example has its bias and GELU."""
     size, kernel = 4096, cubec.load(EXAMPLES / "linear_gelu.cube").linear_gelu
     levels = [tile.cubes(m=128, n=256), tile.loop(k=64).in_ring(4)]
-    plan = tile.Launcher(tile.Space(m=size, n=size, k=size), levels, "cuda", units=256)
+    plan = tile.Launcher(tile.Space(m=size, n=size, k=size), levels, "cuda", 256, cubec.device("cuda").processors)
     for k_major in False, True:
         a, b = operands(size, size, size, torch.bfloat16, k_major)
         b, bias = b / 64, torch.randn(size, device="cuda").bfloat16()
@@ -76,7 +76,9 @@ def example():
 def against(what, ours, theirs, peer, bar):
     assert_close(ours(), theirs())
     times = race({"ours": ours, peer: theirs})
-    report(what, f"{times['ours'] * 1e6:.1f} us", f"{peer} {times[peer] * 1e6:.1f} us", times[peer] / times["ours"], bar)
+    report(
+        what, f"{times['ours'] * 1e6:.1f} us", f"{peer} {times[peer] * 1e6:.1f} us", times[peer] / times["ours"], bar
+    )
 
 
 def einsum():

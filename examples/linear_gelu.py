@@ -14,10 +14,10 @@ x, weights, bias = (random.normal(size=shape).astype("f2") / 4 for shape in [(2,
 result = np.empty((2, 100, 72), "f2")
 
 if "wgmma" in device.features:
-    levels, units = [tile.cubes(b=1, m=128, n=256), tile.loop(k=64).in_ring(4)], 256
+    levels, units, cubes = [tile.cubes(b=1, m=128, n=256), tile.loop(k=64).in_ring(4)], 256, device.processors
 else:
-    levels, units = [tile.cubes(b=1, m=64, n=64), tile.loop(k=16)], 64
-plan = tile.Launcher(tile.Space(b=2, m=100, n=72, k=96), levels, device, units)
+    levels, units, cubes = [tile.cubes(b=1, m=64, n=64), tile.loop(k=16)], 64, None
+plan = tile.Launcher(tile.Space(b=2, m=100, n=72, k=96), levels, device, units, cubes)
 kernels.linear_gelu(
     plan.arg(x).axes("m", "k").batches("b").build(),
     plan.arg(weights.T).axes("k", "n").in_stride_order().build(),

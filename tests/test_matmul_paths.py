@@ -9,7 +9,9 @@ from numpy.testing import assert_array_equal
 
 import cubec
 from cubec.library.ops import matmul_choices
-from cubec.library.ops.matmul_launches import SUM_TYPES, Product, family_for
+from cubec.library.ops.contraction import Contraction, Term
+from cubec.library.ops.contraction_launches import SUM_TYPES, Multiplication
+from cubec.library.ops.matmul_launches import family_for
 from cubec.library.ops.matrices import Matrices
 from cubec.runtime import dtypes
 
@@ -35,22 +37,28 @@ def problem(device, name, shape, k_major, result=None, batch=()):
     result = dtypes.parse(result, "result") if result else SUM_TYPES[dtype]
     a, b, bias = (random.integers(-2, 3, each).astype("f4") for each in [(*batch, m, k), (*batch, k, n), (n,)])
 
-    def stored(array, scalar):
-        return Matrices.of("operand", device.tensor(array.astype(dtypes.to_numpy(scalar))))
+    batches = "gh"[: len(batch)]
 
-    left, right = (
-        stored(a if k_major[0] else a.swapaxes(-1, -2), dtype),
-        stored(b.swapaxes(-1, -2) if k_major[1] else b, dtype),
+    def stored(array, scalar, labels, is_transposed=False):
+        array, labels = (array.swapaxes(-1, -2), labels[::-1]) if is_transposed else (array, labels)
+        tensor = device.tensor(array.astype(dtypes.to_numpy(scalar)))
+        return Term.labelled(Matrices.of("operand", tensor), batches * (len(labels) > 1) + labels)
+
+    work = Contraction(
+        dict(zip(batches + "mnk", batch + shape, strict=True)),
+        stored(a, dtype, "mk", not k_major[0]),
+        stored(b, dtype, "kn", k_major[1]),
+        stored(np.full((*batch, m, n), 99, "f4"), result, "mn"),
+        stored(bias, SUM_TYPES[dtype], "n"),
     )
-    out, family = stored(np.full((*batch, m, n), 99, "f4"), result), family_for(device, dtype, tf32=True)
-    product = Product(device, left, right, out, stored(bias, SUM_TYPES[dtype]), k_major, dtype, "relu", family)
+    product = Multiplication(device, work, dtype, family_for(device, dtype, tf32=True), "relu")
     return product, np.maximum(a @ b + bias, 0).astype(dtypes.to_numpy(result))
 
 
 def check(product, expected, choice):
     for step in product.steps(choice, product.device.empty):
         step.kernel(*step.arguments, **step.settings)
-    assert_array_equal(product.out.source.numpy(), expected)
+    assert_array_equal(product.work.out.array.source.numpy(), expected)
 
 
 def hopper(groups=2, strips=1, columns=128, cluster=1, splits=1):
@@ -90,7 +98,7 @@ def test_hopper_with_batches_and_rows_that_tma_cannot_store(device_as):
 
 
 def staged_choices(product):
-    return matmul_choices.choices(product.device, dataclasses.replace(product.facts, is_boxed=False))
+    return matmul_choices.choices(product.device, dataclasses.replace(product.facts, is_boxed=False), bool)
 
 
 @pytest.mark.parametrize(

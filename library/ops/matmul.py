@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +12,19 @@ import numpy as np
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import Scalar
-from cubec.library.ops import matmul_choices
-from cubec.library.ops.matmul_launches import ACTIVATIONS, SUM_TYPES, Product, Step, family_for
+from cubec.library.ops.contraction import Contraction, Term
+from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multiplication, Step
+from cubec.library.ops.matmul_launches import Product, family_for
 from cubec.library.ops.matmul_thin import thin_step
-from cubec.library.ops.matrices import Matrices, collapsed
+from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, torch_dtype
-from cubec.runtime import aliasing, autotune, dtypes
-from cubec.runtime.arguments import Buffer
+from cubec.runtime import autotune, dtypes
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
 from cubec.runtime.replay import opened
 from cubec.runtime.tensor import Tensor
+from cubec.runtime.tile.builder import unpermuted
+from cubec.runtime.tile.space import Projection, axis
 from cubec.runtime.views import View
 
 _MOST_REMEMBERED = 1024
@@ -126,21 +128,6 @@ def _spread(bias: Matrices, shape: tuple[int, ...]) -> Matrices:
     return replace(bias, shape=shape, strides=(*[0] * extra, *strides))
 
 
-def _refuse_overlap(out: Matrices, **operands: Matrices) -> None:
-    """A kernel may work in place, but a matmul reads each element after it has written others."""
-    kind = types.Tensor(types.U8)
-    buffers = [Buffer("out", out.region, types.Reference(kind, True))]
-    buffers += [
-        Buffer(name, each.region, types.Reference(kind, False))
-        for name, each in operands.items()
-        if each.strides is not None
-    ]
-    if twin := next(
-        (each for each, first in zip(buffers[1:], aliasing.twins(buffers)[1:], strict=True) if first == 0), None
-    ):
-        raise LaunchError(f"`out` is the same memory as `{twin.name}`, which a matmul cannot overwrite")
-
-
 def _first_call(
     a: Any, b: Any, bias: Any, activation: str | None, out: Any, dtype: Any, tf32: bool, device: str | Device | None
 ) -> tuple[Any, _Repeat | None]:
@@ -168,58 +155,65 @@ def _first_call(
     spread = [with_both_axes(_spread(added, shape))] if added else []
     written = placement.result(shape, result_type, out)
     result = with_both_axes(Matrices.of("out", written))
-    _refuse_overlap(result, a=left, b=right)
-    launched: list[list[tuple[Step, Any]]] = []
-    groups = collapsed([left, right, *spread, result], batch, [True, False, *[True] * len(spread), True])
-    for left, right, *spread, result in groups if 0 not in shape else ():
-        (left, is_a_transposed), (right, is_b_transposed) = left.stored(), right.stored()
-        family, k_major = family_for(placement.device, operand_type, tf32), (not is_a_transposed, is_b_transposed)
-        each = next(map(_as_vector, spread), None)
-        product = Product(placement.device, left, right, result, each, k_major, operand_type, activation, family)
-        thin = thin_step(product)
-        steps = [thin] if thin else product.steps(_chosen(product, placement), placement.empty)
-        launched.append([(step, step.kernel.launch_for_repeats(step.arguments, step.settings)) for step in steps])
+    refuse_overlap(result, a=left, b=right)
+    launched, thin, is_swapped = [], None, False
+    if 0 not in shape:
+        work = _contraction(left, right, result, next(iter(spread), None))
+        thin = _thin(placement.device, work, operand_type, activation)
+        family = family_for(placement.device, operand_type, tf32)
+        usual = Multiplication(placement.device, work, operand_type, family, activation)
+        steps = [thin] if thin else usual.steps(usual.chosen(placement.empty), placement.empty)
+        launched = [(step, step.kernel.launch_for_repeats(step.arguments, step.settings)) for step in steps]
+        is_swapped = work.a.slot == 1
     # A repeat passes each array by its role, and so cannot pass a view.
-    arrays = [a, bias, out, *(opened(b)[1] if launched and thin else [b])]
+    arrays = [a, bias, out, *(opened(b)[1] if thin else [b])]
     is_plain = all(each is None or type(each) is Tensor or (is_torch(each) and each.is_cuda) for each in arrays)
-    can_repeat = is_plain and len(launched) == 1 and all(run for _, run in launched[0])
-    repeat = _repeater(placement, launched[0], shape, result_type) if can_repeat else None
+    can_repeat = is_plain and launched and all(run for _, run in launched)
+    repeat = _repeater(placement, launched, shape, result_type, is_swapped) if can_repeat else None
     return placement.deliver(written, out), repeat
 
 
-def _as_vector(bias: Matrices) -> Matrices:
-    """A bias that is the same for every row is cheaper to index."""
-    assert bias.strides
-    is_vector = not any(stride for extent, stride in zip(bias.shape[:-1], bias.strides, strict=False) if extent > 1)
-    return replace(bias, shape=bias.shape[-1:], strides=bias.strides[-1:]) if is_vector else bias
+def _contraction(left: Matrices, right: Matrices, out: Matrices, bias: Matrices | None) -> Contraction:
+    batch = [f"batch{at}" for at in range(len(out.shape) - 2)]
+    extents = dict(zip([*batch, "m", "n"], out.shape, strict=True)) | {"k": left.shape[-1]}
+
+    def term(array: Matrices, axes: str) -> Term:
+        labels = [*batch, *axes][-len(array.shape) :]
+        pairs = list(zip(labels, array.shape, strict=True))
+        if array.strides is None:
+            is_broadcast = (name in batch and extent == 1 for name, extent in pairs)
+            return Term(
+                array,
+                tuple(Projection() if each else axis(name) for name, each in zip(labels, is_broadcast, strict=True)),
+            )
+        return Term.labelled(array, labels).without(name for name, extent in pairs if extent != extents[name])
+
+    terms = term(left, "mk"), replace(term(right, "kn"), slot=1), term(out, "mn"), bias and term(bias, "mn")
+    return Contraction(extents, *terms).simplified().as_matrices()
 
 
-def _chosen(product: Product, placement: Placement) -> Mapping[str, Any]:
-    # Working out the steps takes longer than most kernels, so it must not be timed with them.
-    prepared: dict[Hashable, list[Step]] = {}
-
-    def run(choice: Mapping[str, Any], out: Any) -> None:
-        if (key := (id(out), *choice.values())) not in prepared:
-            prepared[key] = replace(product, out=Matrices.of("out", out)).steps(choice, placement.empty)
-        for step in prepared[key]:
-            step.kernel(*step.arguments, **step.settings)
-
-    facts, choices = product.facts, matmul_choices.choices(product.device, product.facts)
-    if not hasattr(out := product.out.argument, "__dlpack__"):
-        return choices[0]
-    sizes = map(autotune.bucket, (facts.batches, facts.m, facts.n, facts.k))
-    kinds = facts.dtype, product.out.dtype, facts.family, facts.is_boxed, product.k_major, product.activation
-    key = *sizes, *map(str, kinds)
-    return autotune.choose("matmul", product.device, key, choices, run, [out], [0], autotune.library_tunes())
+def _thin(device: Device, work: Contraction, dtype: Scalar, activation: str | None) -> Step | None:
+    """For one matrix times the transpose of quantized weights, if it has few rows."""
+    weights, order = unpermuted(work.b.array.source) if work.b.array.strides is None else (None, ())
+    if order != (1, 0) or work.batch or len(work.rows) > 1 or not (work.a.is_plain and work.out.is_plain):
+        return None
+    (row,), (column,) = work.rows, work.columns
+    a, out, bias = work.a.in_order([row, *work.sums]).array, work.out.in_order([row, column]).array, None
+    if work.bias:
+        strides = work.bias.stride(row), work.bias.stride(column)
+        start = int(not strides[0])
+        bias = replace(work.bias.array, shape=out.shape[start:], strides=strides[start:])
+    return thin_step(Product(device, a, Matrices.of("b", weights), out, bias, (True, True), dtype, activation))
 
 
 def _repeater(
-    placement: Placement, launched: list[tuple[Step, Any]], shape: tuple[int, ...], scalar: Scalar
+    placement: Placement, launched: list[tuple[Step, Any]], shape: tuple[int, ...], scalar: Scalar, is_swapped: bool
 ) -> _Repeat:
     device, last = placement.device, launched[-1][0]
-    parts = Matrices.of("parts", last.arguments[0]) if "parts" in last.roles else None
+    parts = last.arguments[0].spec.statement.memory if "parts" in last.roles else None
     parts_shape, parts_type = (parts.shape, parts.dtype) if parts else (None, None)
-    runs = [(run, step.roles) for step, run in launched]
+    exchanged = {"a": "b", "b": "a"} if is_swapped else {}
+    runs = [(run, [exchanged.get(role, role) for role in step.roles]) for step, run in launched]
     is_ours = not is_torch(placement.model)
     result_dtype, parts_dtype = (each if is_ours or not each else torch_dtype(each) for each in (scalar, parts_type))
 

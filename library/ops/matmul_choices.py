@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from cubec.compiler import types
 from cubec.compiler.types import Scalar
@@ -51,9 +52,10 @@ def _ceiling(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def choices(device: Device, facts: Facts) -> list[Choice]:
+def choices(device: Device, facts: Facts, suits: Callable[[Choice], bool]) -> list[Choice]:
     costed = _hopper if facts.is_boxed else _blocked if device.is_cpu and device.api == "opencl" else _staged
-    return [choice for _, choice in sorted(costed(device, facts), key=lambda each: each[0])[:_MOST_CHOICES]]
+    ranked = (choice for _, choice in sorted(costed(device, facts), key=lambda each: each[0]))
+    return list(islice(filter(suits, ranked), _MOST_CHOICES))
 
 
 def _hopper(device: Device, facts: Facts) -> _Costed:

@@ -22,19 +22,35 @@ from cubec.runtime.view_layouts import permuted
 
 
 class Launcher:
-    """A space and its levels on one device. `units` is the cube's size, where the levels should not decide it."""
+    """A space and its levels on one device.
+
+    `units` is the cube's size, where the levels should not decide it. With `cubes`, at most that many cubes are
+    launched, and each takes several tiles of the grid.
+    """
 
     def __init__(
-        self, space: Space, levels: Sequence[Level], device: str | Device | None = None, units: int | None = None
+        self,
+        space: Space,
+        levels: Sequence[Level],
+        device: str | Device | None = None,
+        units: int | None = None,
+        cubes: int | None = None,
     ) -> None:
         if not (
             isinstance(space, Space) and isinstance(levels, Sequence) and all(type(each) is Level for each in levels)
         ):
             advice = "as in `Launcher(Space(m=200), [tile.cubes(m=64)])`"
             raise Refusal(Reason.BAD_VALUE, f"a launcher takes a space and a list of levels, {advice}")
-        stated = None if units is None else whole_number("`units`", units, 1)
-        self._plan = plan = planned(space, tuple(levels), devices.device(device), stated)
-        self.space, self.device, self.grid, self.units = space, plan.device, plan.grid, plan.units
+        counts = {"`units`": units, "`cubes`": cubes}
+        stated = [None if count is None else whole_number(name, count, 1) for name, count in counts.items()]
+        self._plan = plan = planned(space, tuple(levels), devices.device(device), *stated)
+        self.space, self.device, self.grid, self.cubes, self.units = (
+            space,
+            plan.device,
+            plan.grid,
+            plan.cubes,
+            plan.units,
+        )
         self.overhangs = tuple(axis.name for axis in space.axes if axis.name in plan.overhangs)
 
     def arg(self, buffer: Any, name: str = "operand") -> Arg:
@@ -66,7 +82,7 @@ class Launcher:
         return str(self._plan)
 
 
-def _unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
+def unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
     """What lies under a view's outermost transposes, and which of its axes each of the view's is."""
     order = tuple(range(len(view.shape)))
     while isinstance(layout := getattr(view, "layout", None), views.LibraryLayout):
@@ -82,7 +98,7 @@ def _unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
 
 def _memory_of_view(view: Any, dtype: types.Scalar | None) -> Memory:
     """Strides that tell its order. They are multiples of any width, since a view has its own limit."""
-    source, order = _unpermuted(view)
+    source, order = unpermuted(view)
     widest = types.LINE_SIZES[-1]
     strides = tuple(widest ** (len(order) - 1 - axis) for axis in order)
     lanes = gcd(widest, (source.scheme.block or (0,))[-1]) if isinstance(source, views.Quantized) else 1
@@ -150,7 +166,7 @@ class Arg:
         spec = spec_for(derived(statement))
         if statement.memory.kind != "view":
             return Operand.of(spec, ()).rebound(buffer)
-        source, order = _unpermuted(buffer)
+        source, order = unpermuted(buffer)
         bound = [order[each.source or 0] for each in spec.derivation.dimensions]
         return Operand.of(spec, source if bound == sorted(bound) else views.view(source, permuted(source.shape, bound)))
 

@@ -126,8 +126,8 @@ def space_record(derivation: Derivation) -> Record:
     positions = prod(max(space.named[name].extent, 1) for name in derivation.stepped)
     # Past 32 bits it makes the launch use 64. Twice the reach leaves room for a sign.
     reach = 2 * max(*sums, *map(plan.padded, space.named), positions, prod(plan.grid))
-    items = tuple(extents), Size(min(reach, 2**63))
-    return Record(_SPACE, None, ("extents", "reach"), items, _space_constants(plan))
+    items = tuple(extents), Size(plan.cubes), Size(min(reach, 2**63))
+    return Record(_SPACE, None, ("extents", "cubes", "reach"), items, _space_constants(plan))
 
 
 def tile_type(matcher: Matcher, name: str, element: types.Scalar, tile: Record, mutable: bool) -> Type:

@@ -35,9 +35,8 @@ class Derivation:
         self.named = [name for each in self.dimensions for name, _ in each.projection.terms]
         self.stepped = {self.space.wholes[name] for name in self.named}
         self.axes = self.stepped | {self.space.wholes[name] for name in statement.batches}
-        innermost = [name for name, coefficient in self.dimensions[-1].projection.terms if coefficient == 1]
         # The axis that lines run along.
-        self.line_axis = max(innermost, key=self._stage_extent, default=None)
+        self.line_axis, _ = max(self.dimensions[-1].projection.terms, key=self._promise, default=(None, 0))
         self.minor = self._minor()
         self.width = self._width()
         self.guardable = self._guardable()
@@ -51,6 +50,15 @@ class Derivation:
 
     def _stage_extent(self, name: str) -> int:
         return self.plan.stage.window[self.space.wholes[name]]
+
+    def _promise(self, term: tuple[str, int]) -> tuple[bool, bool, bool, int]:
+        """How likely neighbours in a stage are to be neighbours in the buffer, along this term's axis."""
+        name, coefficient = term
+        return self._stage_extent(name) != 1, self._is_innermost(name), coefficient == 1, self._stage_extent(name)
+
+    def _is_innermost(self, name: str) -> bool:
+        whole = self.space.named[self.space.wholes[name]]
+        return name == whole.name or name == whole.parts[-1].name
 
     def _minor(self) -> set[str]:
         """A stage is a matrix. Its rows run along the axes that a loop cuts, or along the others."""
@@ -101,13 +109,17 @@ class Derivation:
         """Whether `width` steps along the line axis, from a multiple of that many, are such a run in the buffer."""
         name, last = self.line_axis, self.dimensions[-1].projection
         others = [coefficient for other, coefficient in last.terms if other != name]
-        if name is None or last.divisor != 1 or any(each % width for each in (*others, last.offset, last.modulus)):
+        if (
+            name is None
+            or (name, 1) not in last.terms
+            or last.divisor != 1
+            or any(each % width for each in (*others, last.offset, last.modulus))
+        ):
             return f"its innermost coordinate, `{last}`, does not run in whole lines"
         whole = self.space.named[self.space.wholes[name]]
-        is_outer_part = whole.parts and name not in (whole.name, whole.parts[-1].name)
         is_reused = self.named.count(name) > 1 + self.statement.is_tiled
         is_mixed = whole.name in self.named and any(part.name in self.named for part in whole.parts)
-        if is_outer_part or is_reused or is_mixed:
+        if not self._is_innermost(name) or is_reused or is_mixed:
             return f"a step along `{whole.name}` is not a step along its innermost dimension alone"
         if self.space.named[name].extent % width:
             return f"the extent of `{name}`, {self.space.named[name].extent}, is not a multiple of {width}"
@@ -221,8 +233,8 @@ class Derivation:
                 return f"a stage is not a plain range of the coordinate `{each.projection}`"
             found += [name for name, _ in terms]
         wanted = sorted(spanned, key=lambda name: name in self.minor)
-        if found != wanted or [name for name in spanned if name in self.minor] != [self.line_axis]:
-            return f"its dimensions must come in the order {', '.join(wanted)}, with only the last along a stage's rows"
+        if found != wanted or found[-1:] != [self.line_axis]:
+            return f"its last dimension must span a stage, and those that do must come in the order {', '.join(wanted)}"
         last = self.dimensions[-1].projection
         steps = [step * self._stage_extent(name) for name, step in last.terms]
         if any(each * self.size % descriptors.GRAIN for each in (*steps, last.offset)):

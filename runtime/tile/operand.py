@@ -121,9 +121,15 @@ class Operand(Settled):
     """An argument for a kernel's `&Tile<T>` or `&mut Tile<T>`. It refers to its array and copies nothing."""
 
     # A launch that repeats an earlier one needs only `_ready`, so the rest is worked out when it is first read.
+    # Slots and the plain setter keep `rebound` cheap.
+    __slots__ = ("_ready", "spec")
+    __setattr__, __delattr__ = object.__setattr__, object.__delattr__
     _definition, _variant, _names = compiled.TILE, None, ("store", "region")
-    __setattr__ = object.__setattr__
     spec: Spec
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        super().__init__(*fields, **named)
+        self._ready = Settled._ready
 
     @staticmethod
     def of(spec: Spec, memory: Any) -> Operand:
@@ -190,7 +196,7 @@ class Operand(Settled):
         return types.Reference(compiled.tile_type(matcher, name, element, self, pattern.mutable), pattern.mutable)
 
     def __repr__(self) -> str:
-        return str(self.spec)
+        return str(getattr(self, "spec", "a tile operand"))
 
 
 _new = object.__new__

@@ -37,7 +37,9 @@ class Cut:
 class Plan:
     """`planned` makes one for each space, levels and device, so that its identity can be a key."""
 
-    def __init__(self, space: Space, levels: tuple[Level, ...], device: Device, units: int | None) -> None:
+    def __init__(
+        self, space: Space, levels: tuple[Level, ...], device: Device, units: int | None, cubes: int | None
+    ) -> None:
         self.space, self.device = space, device
         takers = [level.taker for level in levels]
         shared = [taker for taker in takers if taker != "loop"]
@@ -54,6 +56,7 @@ class Plan:
         self.stage = self.cuts[self.stage_depth]
         self.looped = {name for cut in self.cuts[: self.stage_depth + 1] if cut.taker == "loop" for name in cut.axes}
         self.grid = tuple(self.cuts[1].counts.values()) if "cubes" in takers else ()
+        self.cubes = min(prod(self.grid), cubes or prod(self.grid))
         self.units = units or self._units()
         self._check_limits("planes" in takers)
 
@@ -69,7 +72,7 @@ class Plan:
             for name, given in above.window.items()
             if name in tiles
         }
-        uneven = {name for name, size in tiles.items() if not above.window[name] or above.window[name] % size}
+        uneven = {name for name, size in tiles.items() if (above.window[name] or 1) % size}
         ragged = above.ragged | {name for name in uneven if any(name in cut.axes for cut in self.cuts)}
         team = above.team if level.taker == "loop" else level.taker
         stages = level.stages if level.taker == "loop" else 1
@@ -98,9 +101,9 @@ class Plan:
         if has_planes and self.units % target.max_plane_dim:
             problem = f"a cube of {self.units} units is not whole planes on {name}"
             raise Refusal(Reason.CUBE_LIMIT, f"{problem}; state a multiple of {target.max_plane_dim}")
-        if prod(self.grid) > prod(target.max_cubes):
+        if self.cubes > prod(target.max_cubes):
             problem = f"a grid of {self.grid} is past the limit of {prod(target.max_cubes):,} cubes on {name}"
-            raise Refusal(Reason.GRID_LIMIT, f"{problem}; give each cube a larger tile")
+            raise Refusal(Reason.GRID_LIMIT, f"{problem}; give each cube a larger tile, or state fewer `cubes`")
 
     def mask(self, names: Iterable[str]) -> int:
         """A set of axes, as a kernel has it."""
@@ -124,7 +127,9 @@ class Plan:
             overhangs = "no" if axis.name not in self.overhangs else "may" if axis.is_dynamic else "yes"
             rows.append([name, f"{axis.extent}{' (dynamic)' * axis.is_dynamic}", *tiles, overhangs])
         grid = " x ".join(map(str, self.grid or (1,)))
-        return f"plan on {self.device.name}: a grid of {grid} cubes, of {self.units} units each\n{table(rows)}"
+        return (
+            f"plan on {self.device.name}: a grid of {grid}, for {self.cubes} cubes of {self.units} units\n{table(rows)}"
+        )
 
 
 planned = functools.lru_cache(maxsize=1024)(Plan)

@@ -10,8 +10,8 @@ from cubec.runtime.tile.plan import Plan
 from cubec.runtime.tile.refusal import Reason, Refusal
 from cubec.runtime.tile.space import Projection
 
-# No line, and no box of TMA, needs more bytes of alignment than this.
-ALIGNMENT = 128
+# No target's widest line, and no box of TMA, needs more bytes of alignment than this.
+ALIGNMENT = 64
 
 
 def alignment_of(address: int) -> int:

@@ -1,0 +1,171 @@
+"""Kernels over tile operands against NumPy. The interpreter also reports any unchecked access that leaves a buffer."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from test_einsum import GPUS, integers
+
+import cubec
+from cubec import ops, tile
+
+KERNELS = cubec.load(Path(__file__).with_name("tiles.cube"))
+EXAMPLE = Path(__file__).parents[1] / "examples" / "linear_gelu.cube"
+
+
+def devices(arch=None):
+    return [cubec.device("interp", arch=arch), *map(cubec.device, GPUS)]
+
+
+def test_a_convolution_is_a_gathered_sum(device):
+    plan, out = tile.Launcher(tile.Space(p=3, r=3), [tile.cubes(p=2)], device, units=2), np.zeros(3, "f4")
+    x = plan.arg(np.arange(1, 6, dtype="f4")).gathered(2 * tile.axis("p") + "r" - 1).build()
+    weights = plan.arg(np.array([1, 10, 100], "f4")).axes("r").build()
+    KERNELS.weighted_sums(x, weights, plan.arg(out).axes("p").build())
+    assert out.tolist() == [210, 432, 54]
+
+
+def test_an_operand_that_cannot_overhang_has_no_bounds_test():
+    plan = tile.Launcher(tile.Space(m=200, n=256, k=512), [tile.cubes(m=64, n=64), tile.loop(k=16)], "interp")
+    shapes = {"mk": (200, 512), "kn": (512, 256), "mn": (200, 256)}
+    source = KERNELS.product.emit(
+        "opencl", *(plan.arg(np.empty(each, "f4")).axes(*axes).build() for axes, each in shapes.items())
+    )
+    assert set(re.findall(r"\b(a|b|out)\w*_shape\w*", source)) == {"a", "out"}
+
+
+@pytest.mark.parametrize(
+    "level", [tile.planes(row=1), tile.units(row=1), tile.loop(row=1)], ids=lambda each: each.taker
+)
+def test_rows_are_reduced_by_whoever_has_them(device, level):
+    x = np.random.default_rng(0).normal(-50, 4, (7, 44)).astype("f4")
+    space, out = tile.Space(row=7, column=44).dynamic(), np.zeros_like(x)
+    plan = tile.Launcher(space, [tile.cubes(row=2), level], device, units=6 if level.taker == "loop" else None)
+    KERNELS.softmax(*(plan.arg(each).axes("row", "column").build() for each in (x, out)))
+    powers = np.exp(x.astype("f8"))
+    assert_allclose(out, powers / powers.sum(1, keepdims=True), rtol=2e-5)
+
+
+def multiply(plan, a, b, dtype="f2", deliveries=(None, None)):
+    """`b` may be an operand already."""
+    out = np.full((a.shape[0], plan.space.named["n"].extent), 99, dtype)
+    started = [plan.arg(a).axes("m", "k"), b if isinstance(b, tile.Arg) else plan.arg(b).axes("k", "n")]
+    operands = [(each.delivery(how) if how else each) for each, how in zip(started, deliveries, strict=True)]
+    KERNELS.product(*(each.in_stride_order().build() for each in operands), plan.arg(out).axes("m", "n").build())
+    return out
+
+
+@pytest.mark.parametrize(
+    "arch, dtype, orders, deliveries, depth, stages",
+    [
+        ("sm_90a", "f2", "FF", ("tma", "tma"), 128, 3),
+        ("sm_90a", "f2", "CC", ("async", "registers"), 64, 4),
+        ("sm_90a", "f4", "CC", ("tma", "async"), 16, 1),
+        ("sm_80", "f2", "CC", ("async", "async"), 32, 3),
+        ("gfx942", "f2", "CC", ("registers", "registers"), 32, 2),
+    ],
+)
+def test_one_kernel_takes_every_delivery(arch, dtype, orders, deliveries, depth, stages):
+    a, b = integers(72, 264, dtype=dtype).copy(orders[0]), integers(264, 56, dtype=dtype).copy(orders[1])
+    for device in devices(arch):
+        if "tma" in device.features or "tma" not in deliveries:
+            levels = [tile.cubes(m=64, n=64), tile.loop(k=depth).in_ring(stages)]
+            plan = tile.Launcher(tile.Space(m=72, n=56, k=264), levels, device, units=128, cubes=1)
+            assert_array_equal(multiply(plan, a, b, dtype, deliveries), a @ b)
+
+
+def small_plan(device, **options):
+    levels = [tile.cubes(m=16, n=16), tile.loop(k=16)]
+    return tile.Launcher(tile.Space(m=20, n=12, k=40), levels, device, units=16, **options)
+
+
+def test_packed_and_quantized_weights(device):
+    a, fields = integers(20, 40), np.random.default_rng(0).integers(-8, 8, (12, 40))
+    words = ((fields.reshape(12, 5, 8) & 15) << np.arange(0, 32, 4)).sum(-1).astype("u4")
+    plan = small_plan(device)
+    assert_array_equal(multiply(plan, a, plan.arg(words.T).axes("k", "n").packed("q4"), "f4"), a @ fields.T)
+    if device == "interp":
+        weights = cubec.quantized(words, np.full((12, 5), 2, "f4"), cubec.QuantScheme("q4", (1, 8)))
+        assert_array_equal(multiply(plan, a, weights.T, "f4"), a @ ops.dequantize(weights, device=device).T)
+
+
+def test_an_operand_without_memory_can_be_staged():
+    a, b, largest = np.abs(integers(20, 40)) + 1, -np.abs(integers(40, 12)) - 1, np.zeros(20, "f4")
+    for device in devices():
+        plan = small_plan(device, cubes=1)
+        left, right, out = (plan.arg(each).axes(*axes).build() for each, axes in ((a, "mk"), (b, "kn"), (largest, "m")))
+        KERNELS.largest_products(left, right, plan.unbound((20, 12), "f32").axes("m", "n").build_spec(), out)
+        assert_array_equal(largest, (a @ b).max(1))
+
+
+def test_a_clamped_neighbour_and_a_view_behind_a_spec():
+    plan, x, out = (
+        tile.Launcher(tile.Space(i=5), [tile.cubes(i=4)], "interp"),
+        np.arange(1, 6, dtype="f4") ** 2,
+        np.zeros(5, "f4"),
+    )
+    KERNELS.slopes(
+        plan.arg(x).axes("i").boundary("clamp").build(), plan.unbound([5], "f32").axes("i").build_spec(), out
+    )
+    assert out.tolist() == [0, 103, 205, 307, 409]
+
+
+@pytest.mark.parametrize("sizes", [(8, 8), (16, 6)])
+def test_tiled_storage(sizes):
+    matrix, out = integers(16, 24), np.zeros((13, 20), "f4")
+    blocks = np.ascontiguousarray(matrix.reshape(2, 8, 3, 8).swapaxes(1, 2))
+    plan = tile.Launcher(tile.Space(m=13, n=20), [tile.cubes(m=sizes[0], n=sizes[1])], "interp", units=8)
+    x = plan.arg(blocks).axes("m", "n").tiled().build()
+    assert x.spec.run_depth == (1 if sizes == (8, 8) else None)
+    KERNELS.staged_copy(x, plan.arg(out).axes("m", "n").build())
+    assert_array_equal(out, matrix[:13, :20])
+
+
+def test_rebound_changes_only_the_address(device):
+    gpu = cubec.device(device)
+    plan = tile.Launcher(tile.Space(m=6, n=8), [tile.cubes(m=4), tile.units(m=1)], gpu)
+    x = plan.arg(gpu.zeros((8, 6), "f32").T).axes("m", "n").in_stride_order().build()
+    out = plan.arg(gpu.zeros((6, 8), "f32")).axes("m", "n").build()
+    for step in range(4):
+        values, result = np.arange(64, dtype="f4") * step, gpu.zeros((6, 8), "f32")
+        expected = values[:48].reshape(8, 6).T
+        KERNELS.copy(x.rebound(gpu.tensor(values) if step % 2 else gpu.tensor(expected.T).T), out.rebound(result))
+        assert_array_equal(result.numpy(), expected)
+
+
+def test_a_dynamic_space_needs_one_kernel_for_every_size():
+    def source(size):
+        plan = tile.Launcher(tile.Space(m=size).dynamic(), [tile.cubes(m=16), tile.units(m=4)], "interp")
+        return KERNELS.copy.emit("opencl", *(plan.arg(np.empty(size, "f4")).axes("m").build() for _ in range(2)))
+
+    assert source(64) == source(100)
+
+
+def test_an_operand_that_the_kernel_cannot_take_is_refused():
+    plan = tile.Launcher(tile.Space(b=2, m=8), [tile.cubes(m=4), tile.units(m=1)], "interp")
+    whole, x = plan.arg(np.zeros((2, 8), "f4")).axes("b", "m").build(), np.zeros(8, "f4")
+    other = tile.Launcher(tile.Space(b=2, m=8), [tile.cubes(m=2), tile.units(m=1)], "interp")
+    for arguments, error, words in [
+        ((x, whole), cubec.LaunchError, "bind it with `plan.arg"),
+        ((whole, plan.arg(x).axes("m").batches("b").build()), cubec.LaunchError, "broadcast along a batch"),
+        ((whole, plan.arg(np.zeros(1, "u4")).axes("m").packed("q4").build()), cubec.LaunchError, "read-only"),
+        ((plan.arg(x.astype("f2")).axes("m").build(), whole), cubec.LaunchError, "holds f32, but must hold f16"),
+        ((whole, plan.arg(x).axes("m").build()), cubec.CompileError, "reduce it"),
+        ((other.arg(x).axes("m").build(), whole), cubec.CompileError, "another plan"),
+    ]:
+        with pytest.raises(error, match=words):
+            KERNELS.copy(*arguments)
+
+
+def test_the_example_is_short_and_uses_wgmma_on_hopper():
+    assert len(EXAMPLE.read_text(encoding="utf-8").splitlines()) <= 30
+    hopper = cubec.device("interp", arch="sm_90a")
+    levels = [tile.cubes(m=64, n=64), tile.loop(k=64).in_ring(4)]
+    plan = tile.Launcher(tile.Space(m=128, n=128, k=128), levels, hopper, units=128)
+    operands = [
+        plan.arg(hopper.empty([128] * len(axes), "bf16")).axes(*axes).build() for axes in ("mk", "kn", "n", "mn")
+    ]
+    source = cubec.load(EXAMPLE).linear_gelu.emit("cuda:sm_90a", *operands)
+    assert all(each in source for each in ("wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix"))
