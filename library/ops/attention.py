@@ -50,7 +50,8 @@ def attention(
     With `key_length`, `k` and `v` are a cache of which only that many keys count, and the queries are its last
     positions. It is an integer, or an array of integers with one for each batch.
     """
-    key: Hashable
+    key_length = int(key_length) if isinstance(key_length, np.integer) else key_length
+    key: Any
     try:
         lengths = int if type(key_length) is int else array_key(key_length)
         key = *map(array_key, (q, k, v, out)), lengths, type(causal), causal, type(scale), scale
@@ -104,10 +105,10 @@ def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys
     """The most keys that count, and each batch's own number if there is one, as (*batch, 1, 1, 1)."""
     if key_length is None:
         return keys, None
-    if isinstance(key_length, numbers.Integral) and not isinstance(key_length, bool):
-        if not 0 <= int(key_length) <= keys:
+    if type(key_length) is int:
+        if not 0 <= key_length <= keys:
             raise LaunchError(f"`key_length` is {key_length}, and `k` has {keys} keys")
-        return int(key_length), None
+        return key_length, None
     given = _array("key_length", key_length, "an integer or an array")
     if given.dtype not in (types.I32, types.U32, types.I64, types.U64) or given.shape not in (batch, (), (1,)):
         wanted = f"integers of 32 or 64 bits, in the batch's shape {batch} or just one"
