@@ -9,7 +9,7 @@ import cubec
 from cubec import ops
 from cubec.library.ops.attention_launches import Choice, Heads
 
-HOPPER = {"groups": 2, "keys": 32, "size": 64, "cluster": 1, "stages": 3, "turns": 1, "lazy": 1}
+HOPPER = {"groups": 2, "keys": 32, "size": 64, "stages": 3}
 STRIPS = {"planes": 2, "strips": 2, "keys": 16, "size": 32}
 ROWS = {"rows": 2, "keys": 16, "teams": 4, "team_units": 2, "lines": 2, "loads": 2}
 TILES = {"rows": 16, "keys": 16, "depth": 16, "columns": 16}
@@ -71,7 +71,7 @@ def test_hopper(check, nvidia):
 def test_hopper_in_parts(check, nvidia):
     check(
         nvidia("sm_90a", "wgmma"),
-        Choice("pipelined", {**HOPPER, "groups": 1, "size": 128, "turns": 0}, 2),
+        Choice("pipelined", {**HOPPER, "groups": 1, "size": 128}, 2),
         "f16",
         3,
         72,

@@ -51,15 +51,15 @@ def _lanes(most: int, *arrays: Matrices) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _even_section(parts: int, tiles: int, clusters: int) -> int:
+def _even_section(parts: int, tiles: int, cubes: int) -> int:
     """The fewest heads at a time with which Hopper's `Schedule` deals causal jobs out evenly. Few keep the L2 warm."""
     number = np.arange(parts * tiles)
-    cluster = np.where(number // clusters % 2, clusters - 1 - number % clusters, number % clusters)
+    cube = np.where(number // cubes % 2, cubes - 1 - number % cubes, number % cubes)
 
     def longest(heads: int) -> float:
         section, within = np.divmod(number[::-1], heads * tiles)
         tile = within // np.minimum(heads, parts - section * heads)
-        return float(np.bincount(cluster, np.where(section % 2, tiles - tile, tile + 1)).max())
+        return float(np.bincount(cube, np.where(section % 2, tiles - tile, tile + 1)).max())
 
     lengths = {heads: longest(heads) for heads in (min(1 << power, parts) for power in range(8))}
     return next(heads for heads, length in lengths.items() if length <= 1.015 * min(lengths.values()))
@@ -116,7 +116,7 @@ class Heads:
 
     def pipelined(self) -> Choice:
         size, groups = 64 if self.size <= 64 else 128, 1 if self.q.shape[2] <= 64 else 2
-        shape = {"groups": groups, "keys": 128, "size": size, "cluster": 1, "turns": int(groups > 1), "lazy": 1}
+        shape = {"groups": groups, "keys": 128, "size": size}
         return Choice("pipelined", shape, self._splits(64 * groups, 512, 1))
 
     def in_strips(self) -> Choice:
@@ -182,9 +182,8 @@ class Heads:
             room = self.device.target.shared_bytes - 2 * rows * 128 - 1024
             stages = min(room // (max(rows, shape["keys"]) * shape["size"] * 2), 8)
             parts = choice.splits * self.q.shape[0] * self.q.shape[1]
-            dealt = parts, _ceiling(self.q.shape[2], rows * shape["cluster"]), processors // shape["cluster"]
             pipeline = module.Pipeline(**{"stages": stages, **shape})
-            section = _even_section(*dealt) if self.causal else 1
+            section = _even_section(parts, _ceiling(self.q.shape[2], rows), processors) if self.causal else 1
             return {"section": section, "processors": processors, "pipeline": pipeline}
         if choice.kernel == "in_strips":
             return {"shape": module.Strips(**shape)}
