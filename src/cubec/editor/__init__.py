@@ -1,0 +1,1 @@
+"""Support for editors and notebooks. Only `server` needs pygls, `lexer` Pygments and `notebook` IPython."""

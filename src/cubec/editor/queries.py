@@ -1,0 +1,86 @@
+"""What is at a place in a file, and what could be written there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from cubec.compiler import limits
+from cubec.compiler.errors import Span
+from cubec.compiler.syntax import tree
+from cubec.editor import symbols, vocabulary
+from cubec.editor.documents import Documents
+from cubec.editor.lookup import Lookup
+from cubec.editor.mentions import Mention, mention_at
+from cubec.editor.recovery import prose
+from cubec.editor.symbols import Symbol
+
+# Takes the place of the word being typed, which may be empty or look like a keyword.
+_CURSOR = "_cursor_"
+_LAUNCH_KEYS = ("units", "over", "cubes", "cube_dim", "cluster", "resident")
+
+
+def _find(documents: Documents, path: Path, offset: int) -> tuple[Lookup, Mention] | None:
+    loaded = documents.load_leniently(path)
+    mention = loaded and mention_at(documents.items(loaded[1].source), offset)
+    return (Lookup(documents, *loaded), mention) if loaded and mention else None
+
+
+def symbol_at(documents: Documents, path: Path, offset: int, with_type: bool = False) -> tuple[Symbol, Span] | None:
+    """What the name at the offset means, and where that name is."""
+    with limits.deep_recursion():
+        if not (found := _find(documents, path, offset)):
+            return None
+        lookup, mention = found
+        symbol = lookup.symbol(mention)
+        return symbol and (lookup.described(symbol) if with_type else symbol, mention.segment.span)
+
+
+def completions(documents: Documents, path: Path, offset: int) -> list[Symbol]:
+    """All that may stand at the offset, the nearest first. The editor filters them by what is typed."""
+    text = documents.read(path).text
+    for found in prose(text):
+        is_closed = len(found[0]) > 1 and found[0].endswith(("*/", '"')) and not found[0].startswith("//")
+        if found.start() < offset <= found.end() - is_closed:
+            return []
+    # Searched from the line's start, which bounds the work.
+    word = next(
+        each for each in re.compile(r"\w*").finditer(text, text.rfind("\n", 0, offset) + 1) if each.end() >= offset
+    )
+    before = text[: word.start()]
+    line = before.rpartition("\n")[2]
+    if word[0][:1].isdigit():
+        return []
+    if re.search(r"#\s*\[\s*$", line):
+        return symbols.of_entries(vocabulary.ATTRIBUTES, "Keyword")
+    if re.search(r"#\s*\[\s*launch\s*\((?:(?:[^()]|\([^()]*\))*,)?\s*$", line):
+        return _keywords(_LAUNCH_KEYS)
+    marked = Documents({**documents.texts, path.resolve(): before + _CURSOR + text[word.end() :]})
+    with limits.deep_recursion():
+        found_at = _find(marked, path, word.start() + 1)
+        offered = _offered(*found_at) if found_at else _keywords(vocabulary.ITEM_KEYWORDS)
+    nearest: dict[str, Symbol] = {}
+    for symbol in offered:
+        nearest.setdefault(symbol.name, symbol)
+    return [symbol for name, symbol in nearest.items() if name not in (_CURSOR, "_")]
+
+
+def _offered(lookup: Lookup, mention: Mention) -> list[Symbol]:
+    role = mention.role
+    if role == "binding" and isinstance(mention.frame.node, tree.Match):
+        return [
+            each for each in lookup.candidates(mention) if each.kind in ("Enum", "EnumMember", "Struct", "Constant")
+        ]
+    # A new name is the user's to choose, and `1.` starts a float.
+    if role in ("binding", "declaration") or isinstance(mention.subject, tree.Number):
+        return []
+    found = list(lookup.candidates(mention))
+    if role == "type":
+        return [each for each in found if each.kind not in ("Function", "Method")]
+    is_expression = role == "value" and not mention.before
+    return found + _keywords(sorted(vocabulary.KEYWORDS - {"kernel", "mod", "self"})) * is_expression
+
+
+def _keywords(words: Iterable[str]) -> list[Symbol]:
+    return [Symbol(word, "Keyword", "") for word in words]
