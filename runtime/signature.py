@@ -25,6 +25,7 @@ from cubec.runtime.view_types import ViewTypes
 from cubec.runtime.views import TensorMap
 
 _MOST_REMEMBERED = 4096
+_BIND_IT = "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`"
 # The compiler's tables for a program are not made for two threads at once.
 COMPILER_LOCK = threading.RLock()
 
@@ -241,6 +242,8 @@ class Matcher:
                     unify(hole, self.virtual_tensor(name, hole, value, pattern.mutable), found)
             case types.Reference():
                 self.infer(name, pattern.target, value, found, with_numbers)
+            case types.Struct() if views.is_a(pattern, "Tile"):
+                raise arguments.refusal(name, pattern, value, _BIND_IT)
             case types.Struct() if views.is_handle(pattern):
                 ViewTypes(self, name).infer(pattern, value, found, with_numbers)
             case Hole():
@@ -303,7 +306,7 @@ class Matcher:
             case _ if isinstance(value, Settled) and not isinstance(type_, types.Enum):
                 return value._concrete(self, name, type_)
             case types.Reference(target) if views.is_a(target, "Tile"):
-                raise arguments.refusal(name, target, value, "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`")
+                raise arguments.refusal(name, target, value, _BIND_IT)
             case Scalar() | types.Special():
                 return type_
             case types.Reference(types.Buffer() | types.Tensor() as container):

@@ -4,7 +4,8 @@
 #   .tools/pocl     PoCL, which runs OpenCL on the CPU
 #   .tools/vulkan   lavapipe and a Vulkan loader, which run WGSL on the CPU
 #   .tools/rocm     hiprtc, which compiles HIP
-#   .tools/dawn     Dawn, which checks WGSL as Chrome does, and TypeScript, which checks exported declarations
+#   .tools/dawn     Dawn, which checks WGSL as Chrome does, TypeScript, which checks exported declarations,
+#                   and VS Code's TextMate engine, which runs the highlighting grammar
 #   .venv           NVRTC, which compiles CUDA, and the Python bindings of NVRTC and hiprtc
 #
 # Chromium, which runs exported JavaScript, is a system package. It is installed only for root, and only with apt.
@@ -51,8 +52,9 @@ from_conda_forge rocm "hip-runtime-amd=$rocm"
 # The tests load PoCL and lavapipe into one process, in either order.
 .venv/bin/python scripts/unshare_symbols.py "$tools"/vulkan/lib/libLLVM.so.*
 
-echo "installing Dawn and TypeScript"
-npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6 typescript@5
+echo "installing Dawn, TypeScript and a TextMate engine"
+npm install --prefix "$tools/dawn" --loglevel error --no-audit --no-fund webgpu@0.6 typescript@5 \
+    vscode-textmate@9 vscode-oniguruma@2
 
 if ! command -v chromium >/dev/null; then
     if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

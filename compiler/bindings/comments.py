@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 _TOKEN = re.compile(r'//[^\n]*|/\*|"(?:[^"\\\n]|\\.)*"|pub\s*\(\s*\w+\s*\)|\w+|\S')
 # What may stand between a doc comment and the name that it is for.
-_MODIFIER = re.compile(r"pub(\s*\(.*)?|kernel|fn|const|type|struct|enum|comptime|mut", re.DOTALL)
+_MODIFIER = re.compile(r"pub(\s*\(.*)?|kernel|fn|const|type|struct|enum|trait|let|shared|comptime|mut", re.DOTALL)
 # The key of the comment on the whole file.
 FILE = -1
 

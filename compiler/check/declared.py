@@ -87,7 +87,7 @@ def const_argument(checker: Checker, scope: Scope, written: tree.Node, type_: Ty
         meaning = Hole() if written.name == "_" else scope.find(written.name)
         if isinstance(meaning, Hole):
             return meaning
-        if isinstance(meaning, Known) and is_open(meaning):
+        if isinstance(meaning, Known) and (is_open(meaning) or meaning.type == type_):
             return meaning
         if meaning is None and written.name == "LINE_SIZE" and type_ is checker.usize:
             return Known(type_, checker.line_size)
@@ -182,7 +182,11 @@ def item_scope(checker: Checker, definition: Definition, bindings: Bindings) -> 
         is_size = isinstance(value, Known) and value.type is types.USIZE[32]
         scope.names[name] = Known(checker.usize, value.value) if is_size and isinstance(value, Known) else value
     if definition.owner and isinstance(definition.owner.item, tree.Impl):
-        scope.names["Self"] = resolve(checker, scope, definition.owner.item.subject)
+        owner = definition.owner
+        key = "Self", owner, *(scope.names[name] for name in generic_names(owner))
+        if key not in checker.memo:
+            checker.memo[key] = resolve(checker, scope, definition.owner.item.subject)
+        scope.names["Self"] = checker.memo[key]
     return scope
 
 

@@ -68,8 +68,9 @@ def _applied(checker: Checker, impl: Definition, subject: Type, span: Span) -> B
     def match() -> Bindings | None:
         assert isinstance(impl.item, tree.Impl)
         found: Bindings = {}
-        pattern = declared.resolve(checker, declared.item_scope(checker, impl, {}), impl.item.subject)
-        if not unify(pattern, subject, found) or unmet_bound(checker, impl, found):
+        if (general := ("subject", impl)) not in checker.memo:
+            checker.memo[general] = declared.resolve(checker, declared.item_scope(checker, impl, {}), impl.item.subject)
+        if not unify(checker.memo[general], subject, found) or unmet_bound(checker, impl, found):
             return None
         # A size that is computed from the generics could not be compared the first time.
         pattern = declared.resolve(checker, declared.item_scope(checker, impl, found), impl.item.subject)

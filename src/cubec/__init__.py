@@ -46,6 +46,12 @@ __all__ = [
     "view",
 ]
 
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext cubec` adds the `%%cube` cell."""
+    importlib.import_module("cubec.editor.notebook").register(shell)
+
+
 # Imported on first use, so that a process's first kernel does not wait for them.
 _MODULES = {"layout": "cubec.layout", "ops": "cubec.ops", "tile": "cubec.tile", "tuning": "cubec.runtime.autotune"}
 _MEMBERS = dict.fromkeys(("TunedKernel", "autotune"), "cubec.runtime.autotune.tuned")

@@ -2,7 +2,9 @@
 
 from cubec.library.ops.attention import attention
 from cubec.library.ops.contiguous import contiguous
+from cubec.library.ops.conv2d import conv2d
 from cubec.library.ops.cumsum import cumsum
+from cubec.library.ops.einsum import einsum
 from cubec.library.ops.matmul import matmul
 from cubec.library.ops.normalize import layer_norm, rms_norm, softmax
 from cubec.library.ops.quantize import dequantize, quantize
@@ -14,8 +16,10 @@ __all__ = [
     "argmin",
     "attention",
     "contiguous",
+    "conv2d",
     "cumsum",
     "dequantize",
+    "einsum",
     "layer_norm",
     "matmul",
     "max",

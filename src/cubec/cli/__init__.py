@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import cubec
-from cubec.cli import bindings, build, cache, check, devices, export, run, tuning
+from cubec.cli import bindings, build, cache, check, devices, export, lsp, run, tuning
 from cubec.cli.failure import FAILED, WRONG_CALL, UsageError, report
 from cubec.compiler.errors import did_you_mean
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     "devices": devices,
     "cache": cache,
     "tuning": tuning,
+    "lsp": lsp,
 }
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
