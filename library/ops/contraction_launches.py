@@ -69,9 +69,10 @@ class Multiplication:
         for name, term, own in ("a", work.a, work.rows), ("b", work.b, work.columns):
             order = own + work.sums if work.is_k_major(term) else work.sums + own
             terms[name] = term if term.array.strides is None else term.in_order(work.batch + order)
-        for name, term in ("out", work.out), ("bias", work.bias):
-            if term:
-                terms[name] = term.in_order(work.batch + work.rows + work.columns) if term.is_plain else term
+        order = work.batch + work.rows + work.columns
+        terms["out"] = work.out.in_order(order) if work.out.is_plain else work.out
+        if work.bias:
+            terms["bias"] = work.bias.in_order(order)
         return terms
 
     def _space(self, splits: int) -> tile.Space:

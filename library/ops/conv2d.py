@@ -56,7 +56,7 @@ def _plan(call: Call, x: Operand, w: Operand | None, options: tuple[int, ...], _
     if x.shape[1] != w.shape[1]:
         raise LaunchError(f"{shapes}, so their channels differ")
     extents, gathered = {"n": x.shape[0]}, []
-    for at, (place, tap) in enumerate(("pr", "qs")):
+    for at, (place, tap) in enumerate([("p", "r"), ("q", "s")]):
         (stride, padding, dilation), size, taps = options[at::2], x.shape[2 + at], w.shape[2 + at]
         room = size + 2 * padding - dilation * (taps - 1) - 1
         if room < 0 or not taps:

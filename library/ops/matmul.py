@@ -49,6 +49,7 @@ def matmul(
     Sums are kept in f32, or in i32 for i8. The result has the operands' type, or the sums' type if theirs has 8 bits,
     unless `dtype` or `out` says otherwise. `tf32` lets f32 operands be cut to 10 bits for the tensor cores.
     """
+    key: Hashable
     try:
         key = _key(a), _key(b), _key(bias), _key(out), activation, dtype, tf32, autotune.generation()
         repeat = _repeats.get(key)
@@ -188,7 +189,7 @@ def _contraction(left: Matrices, right: Matrices, out: Matrices, bias: Matrices 
             )
         return Term.labelled(array, labels).without(name for name, extent in pairs if extent != extents[name])
 
-    terms = term(left, "mk"), replace(term(right, "kn"), slot=1), term(out, "mn"), bias and term(bias, "mn")
+    terms = term(left, "mk"), replace(term(right, "kn"), slot=1), term(out, "mn"), term(bias, "mn") if bias else None
     return Contraction(extents, *terms).simplified().as_matrices()
 
 
@@ -225,7 +226,7 @@ def _repeater(
         if parts_shape:
             arrays["parts"] = empty(parts_shape, dtype=parts_dtype)
         for run, roles in runs:
-            passed = []
+            passed: list[Any] = []
             for role in roles:
                 array = arrays[role]
                 passed += array, array.region.address if type(array) is Tensor else array.data_ptr()

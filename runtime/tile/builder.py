@@ -13,7 +13,7 @@ from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import contiguous_strides
 from cubec.runtime.regions import region_of
 from cubec.runtime.tile.derivation import BOUNDARIES, DELIVERIES, derived
-from cubec.runtime.tile.operand import Operand, memory_of_array, spec_for
+from cubec.runtime.tile.operand import Operand, memory_of_array, over, spec_for
 from cubec.runtime.tile.plan import planned
 from cubec.runtime.tile.refusal import Reason, Refusal, one_of, whole_number
 from cubec.runtime.tile.space import Level, Projection, Space
@@ -165,7 +165,7 @@ class Arg:
             raise statement.refusal(Reason.NO_MEMORY, "has no memory", "use `build_spec`")
         spec = spec_for(derived(statement))
         if statement.memory.kind != "view":
-            return Operand.of(spec, ()).rebound(buffer)
+            return over(spec, buffer)
         source, order = unpermuted(buffer)
         bound = [order[each.source or 0] for each in spec.derivation.dimensions]
         return Operand.of(spec, source if bound == sorted(bound) else views.view(source, permuted(source.shape, bound)))

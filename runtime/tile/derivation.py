@@ -36,7 +36,8 @@ class Derivation:
         self.stepped = {self.space.wholes[name] for name in self.named}
         self.axes = self.stepped | {self.space.wholes[name] for name in statement.batches}
         # The axis that lines run along.
-        self.line_axis, _ = max(self.dimensions[-1].projection.terms, key=self._promise, default=(None, 0))
+        terms = self.dimensions[-1].projection.terms
+        self.line_axis = max(terms, key=self._promise)[0] if terms else None
         self.minor = self._minor()
         self.width = self._width()
         self.guardable = self._guardable()

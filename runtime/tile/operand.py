@@ -16,18 +16,20 @@ from cubec.compiler.check.views import is_a
 from cubec.compiler.errors import LaunchError
 from cubec.runtime import descriptors
 from cubec.runtime.devices.base import Device
+from cubec.runtime.layout import WIDEST_ALIGNMENT
 from cubec.runtime.memory import Region
 from cubec.runtime.regions import is_torch, region_of
 from cubec.runtime.tensor import Tensor
 from cubec.runtime.tile import compiled
 from cubec.runtime.tile.derivation import Derivation
 from cubec.runtime.tile.refusal import Reason
-from cubec.runtime.tile.statement import ALIGNMENT, Memory, alignment_of
+from cubec.runtime.tile.statement import Memory, alignment_of
 from cubec.runtime.tile.table import table
 from cubec.runtime.values import Record, Settled
 
-_MOST_KEYS = 256
-_LOW_BITS = ALIGNMENT - 1
+_MOST_FITS = 256
+# What a launch on CUDA or HIP can tell of an address.
+_LOW_BITS = WIDEST_ALIGNMENT - 1
 
 
 def memory_of_array(region: Region) -> Memory:
@@ -51,8 +53,8 @@ class Spec:
         # The coordinates and the axes that are tested.
         self.checked = tuple(dict.fromkeys(checked + sorted(derivation.guarded)))
         self.constants, self.space = compiled.bound_constants(derivation), compiled.space_record(derivation)
-        # A key for launches, under each description of an array that has passed `require_fit`.
-        self.keys: dict[Hashable, object] = {}
+        self.alignment = max(derivation.alignment_for(self.width), descriptors.GRAIN * (self.delivery == "tma"))
+        self.fits: dict[Hashable, _Fit] = {}
 
     def items(self, memory: Any) -> tuple[Record, Record]:
         return compiled.bound_record(self.constants, memory), self.space
@@ -75,9 +77,8 @@ class Spec:
             advice = "pass the same" + f", or a flat buffer of {high:,} elements or more" * bool(self.home)
             is_smaller = region.size < (high if is_flat else prod(own.shape))
             raise statement.refusal(Reason.BUFFER_SIZE if is_smaller else Reason.BUFFER_KIND, problem, advice)
-        needed = max(self.derivation.alignment_for(self.width), descriptors.GRAIN * (self.delivery == "tma"))
-        if given.alignment < needed and region.size:
-            problem = f"needs an address that is a multiple of {needed} bytes, not just of {given.alignment}"
+        if given.alignment < self.alignment and region.size:
+            problem = f"needs an address that is a multiple of {self.alignment} bytes, not just of {given.alignment}"
             raise statement.refusal(Reason.BUFFER_ALIGNMENT, problem, "build it again, which picks a narrower line")
         return region
 
@@ -144,23 +145,24 @@ class Operand(Settled):
 
     def rebound(self, buffer: Any) -> Operand:
         """The same operand over another buffer: one of the same shape and strides, or a flat one that has room."""
-        spec = self.spec
-        try:
-            if type(buffer) is Tensor:
-                address = buffer.region.address
-                described: Any = buffer.geometry, address & _LOW_BITS
-            else:
-                address, device = buffer.data_ptr(), buffer.get_device()
-                described = buffer.shape, buffer.stride(), buffer.dtype, device, buffer.is_neg(), address & _LOW_BITS
-            key = spec.keys[described]
-        except KeyError:
-            return _first_over(spec, buffer, described, address)
-        except (AttributeError, RuntimeError):
-            return over(spec, buffer)
-        operand = _new(Operand)
-        operand.spec = spec
-        operand._ready = key, buffer, address
-        return operand
+        fit: Any = self._ready[0]
+        if fit and type(buffer) is fit.torch_class:
+            # Comparing with what this operand has costs less than looking it up.
+            try:
+                if (
+                    (address := buffer.data_ptr()) & _LOW_BITS == fit.low_bits
+                    and buffer.stride() == fit.strides
+                    and buffer.shape == fit.shape
+                    and buffer.dtype is fit.dtype
+                    and buffer.get_device() == fit.index
+                    and not buffer.is_neg()
+                ):
+                    operand = _new(Operand)
+                    operand.spec, operand._ready = fit.spec, (fit, buffer, address)
+                    return operand
+            except RuntimeError:
+                pass
+        return over(self.spec, buffer)
 
     @property
     def _device(self) -> Device:
@@ -202,14 +204,33 @@ class Operand(Settled):
 _new = object.__new__
 
 
+class _Fit:
+    """A kind of device array that a spec has accepted. It is the key of the launches over such arrays."""
+
+    __slots__ = ("dtype", "index", "low_bits", "shape", "spec", "strides", "torch_class")
+
+    def __init__(self, spec: Spec, buffer: Any, address: int) -> None:
+        self.spec, self.low_bits, self.torch_class = spec, address & _LOW_BITS, None
+        if type(buffer) is not Tensor:
+            self.torch_class, self.dtype, self.index = type(buffer), buffer.dtype, buffer.get_device()
+            self.shape, self.strides = buffer.shape, buffer.stride()
+
+
 def over(spec: Spec, buffer: Any) -> Operand:
-    return Operand.of(spec, spec.laid_over(buffer))
-
-
-def _first_over(spec: Spec, buffer: Any, described: Hashable, address: int) -> Operand:
-    operand = over(spec, buffer)
-    if spec.home:
-        if len(spec.keys) >= _MOST_KEYS:
-            spec.keys.clear()
-        operand._ready = spec.keys.setdefault(described, object()), buffer, address
+    geometry: Hashable
+    if type(buffer) is Tensor:
+        address, geometry = buffer.region.address, buffer.geometry
+    elif is_torch(buffer) and buffer.is_cuda:
+        region = spec.require_fit(buffer)
+        address, geometry = region.address, (type(buffer), region.shape, region.strides)
+    else:
+        return Operand.of(spec, spec.laid_over(buffer))
+    key = geometry, address & _LOW_BITS, alignment_of(address) >= spec.alignment
+    if (fit := spec.fits.get(key)) is None:
+        spec.require_fit(buffer)
+        if len(spec.fits) >= _MOST_FITS:
+            spec.fits.clear()
+        fit = spec.fits.setdefault(key, _Fit(spec, buffer, address))
+    operand = _new(Operand)
+    operand.spec, operand._ready = spec, (fit, buffer, address)
     return operand
