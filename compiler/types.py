@@ -226,8 +226,9 @@ class Declaration(Protocol):
 class Struct(Type):
     declaration: Declaration
     arguments: tuple[Type | Known, ...]
-    names: tuple[str, ...]
-    items: tuple[Type, ...]
+    # These mostly follow from the arguments, so hashing leaves them out.
+    names: tuple[str, ...] = field(hash=False)
+    items: tuple[Type, ...] = field(hash=False)
 
     @property
     def parts(self) -> tuple[Type, ...]:
@@ -248,7 +249,7 @@ class Variant(NamedTuple):
 class Enum(Type):
     declaration: Declaration
     arguments: tuple[Type | Known, ...]
-    variants: tuple[Variant, ...]
+    variants: tuple[Variant, ...] = field(hash=False)
 
     @property
     def parts(self) -> tuple[Type, ...]:
@@ -329,7 +330,7 @@ class Choice(NamedTuple):
 class Known:
     """A comptime value. It compares by bits, since Python equates 1, 1.0 and True, and 0.0 with -0.0."""
 
-    type: Type
+    type: Type = field(hash=False)
     value: Any = field(compare=False)
     bits: str = field(init=False)
 

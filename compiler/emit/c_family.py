@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import textwrap
 
 from cubec.compiler import abi, arithmetic, ops, types
 from cubec.compiler.emit import c_native, dialects, text
 from cubec.compiler.emit.names import Names, plain
-from cubec.compiler.emit.printer import Module, Printer
+from cubec.compiler.emit.printer import INDENT, Module, Printer
 from cubec.compiler.emit.templating import Helpers, render
 from cubec.compiler.emit.text import Text
 from cubec.compiler.ir import nodes as ir
@@ -65,6 +66,7 @@ class _CPrinter(Printer):
             isinstance(each, ir.Collective | ir.Atomic | ir.Native) for each in ir.walk(module.body)
         )
         self.descriptors: dict[object, abi.Descriptor] = {}
+        self.registers: dict[ir.Memory, list[str]] = {each: [] for each in c_native.register_arrays(module.body)}
 
     def type(self, type_: Type) -> str:
         self.uses_doubles |= scalar_of(type_) is types.F64
@@ -121,7 +123,11 @@ class _CPrinter(Printer):
         return f"{'const ' * (not mutable)}{self.type(type_)} {name} = {value}"
 
     def array_declaration(self, name: str, memory: ir.Memory) -> str:
-        return f"{self.type(memory.element)} {name}[{memory.length}]"
+        if memory not in self.registers:
+            return f"{self.type(memory.element)} {name}[{memory.length}]"
+        self.registers[memory] = names = [self.names.fresh(f"{name}_{at}") for at in range(memory.length)]
+        rows = textwrap.wrap(", ".join(names), 100)
+        return f"{self.type(memory.element)} " + f"\n{INDENT * (self.depth + 1)}".join(rows)
 
     def header(self, keyword: str, condition: Text | None) -> str:
         return f"{keyword} ({condition or 'true'})"
@@ -168,6 +174,8 @@ class _CPrinter(Printer):
 
     def element(self, access: ir.Access, index: Text) -> str:
         memory = access.memory
+        if memory in self.registers and isinstance(access.index, ir.Constant):
+            return self.registers[memory][access.index.value]
         if memory.base is None:
             return f"{self.memory_names[memory]}[{index}]"
         pointer = f"{self.dialect.spaces[memory.space]}{'const ' * (not memory.writable)}{self.type(memory.element)}*"
@@ -181,7 +189,7 @@ class _CPrinter(Printer):
                 if statement.language == "native" and is_computed:
                     self.define(value, operands[at])
                     operands[at] = self._named[value]
-            for line in c_native.lines(statement, operands, self.memory_names):
+            for line in c_native.lines(statement, operands, self.memory_names, self.registers):
                 self.line(line)
         elif isinstance(statement, ir.Descriptor):
             key = statement.buffer, statement.box, statement.swizzle

@@ -19,7 +19,21 @@ def quoted(words: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def lines(native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str]) -> list[str]:
+def register_arrays(body: ir.Block) -> set[ir.Memory]:
+    """The local arrays that native code changes and that can be plain variables, which NVRTC compiles far faster."""
+    uses = [each for each in ir.walk(body) if isinstance(each, ir.Access | ir.Address) and each.memory.space == "local"]
+    arrays = {each.memory for each in uses if isinstance(each, ir.Address) and not each.memory.base}
+    for each in uses:
+        count = each.count if isinstance(each, ir.Address) else 1
+        is_fixed = isinstance(each.index, ir.Constant) and 0 <= each.index.value <= each.memory.length - count
+        if each.memory.base or not is_fixed:
+            arrays.discard(each.memory.base or each.memory)
+    return arrays
+
+
+def lines(
+    native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str], registers: Mapping[ir.Memory, list[str]]
+) -> list[str]:
     """`operands` follow `native.inputs`. That of an address in local memory is its index."""
     remaining = iter(operands)
     # For each group, the constraint and the text of each register.
@@ -31,7 +45,10 @@ def lines(native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str
                 start = value.index.value if isinstance(value.index, ir.Constant) else None
                 indices = [f"{code.at(SUM)} + {at}" if start is None else start + at for at in range(value.count)]
                 constraint = "+" + _CONSTRAINTS[types.scalar_of(value.element)]
-                groups[-1] += [(constraint, f"{names[value.memory]}[{index}]") for index in indices]
+                elements = [f"{names[value.memory]}[{index}]" for index in indices]
+                if start is not None and value.memory in registers:
+                    elements = registers[value.memory][start : start + value.count]
+                groups[-1] += [(constraint, each) for each in elements]
             else:
                 is_simple = native.language == "ptx" or code.code.isidentifier()
                 groups[-1].append((_CONSTRAINTS[types.scalar_of(value.type)], code.code if is_simple else f"({code})"))
