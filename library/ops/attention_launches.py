@@ -16,6 +16,7 @@ from cubec.library.ops.placement import kernels
 from cubec.runtime import descriptors
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
+from cubec.runtime.values import Size
 
 _LINE_BYTES = 16
 _MOST_SPLITS = 64
@@ -184,7 +185,7 @@ class Heads:
             parts = choice.splits * self.q.shape[0] * self.q.shape[1]
             pipeline = module.Pipeline(**{"stages": stages, **shape})
             section = _even_section(parts, _ceiling(self.q.shape[2], rows), processors) if self.causal else 1
-            return {"section": section, "processors": processors, "pipeline": pipeline}
+            return {"section": Size(section), "processors": Size(processors), "pipeline": pipeline}
         if choice.kernel == "in_strips":
             return {"shape": module.Strips(**shape)}
         if choice.kernel == "by_rows":
