@@ -123,7 +123,8 @@ def space_record(derivation: Derivation) -> Record:
         for name, axis in space.named.items()
     ]
     sums = [abs(end) for each in derivation.dimensions for end in derivation.reach(each.projection)]
-    positions = prod(max(space.named[name].extent, 1) for name in derivation.stepped)
+    window = plan.cuts[min(len(plan.cuts) - 1, 1)].window
+    positions = prod(window[name] or space.named[name].extent for name in derivation.stepped)
     # Past 32 bits it makes the launch use 64. Twice the reach leaves room for a sign.
     reach = 2 * max(*sums, *map(plan.padded, space.named), positions, prod(plan.grid))
     items = tuple(extents), Size(plan.cubes), Size(min(reach, 2**63))
