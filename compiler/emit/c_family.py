@@ -186,6 +186,7 @@ class _CPrinter(Printer):
             for at, value in enumerate(statement.inputs):
                 # The user's code may name an operand many times, and after it has changed what the operand reads.
                 is_computed = isinstance(value, ir.Operation | ir.Load) and not operands[at].code.isidentifier()
+                is_computed |= isinstance(value, ir.Load) and value.memory in self.registers
                 if statement.language == "native" and is_computed:
                     self.define(value, operands[at])
                     operands[at] = self._named[value]
