@@ -1,4 +1,4 @@
-"""A few rows times quantized weights. Inputs are small integers and scales powers of two, so results must be exact."""
+"""A few rows times weights. Inputs are small integers and scales powers of two, so results must be exact."""
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import cubec
 from cubec import ops
+from cubec.library.ops import matmul_launches
 
 BF16 = ml_dtypes.bfloat16
 
@@ -61,3 +62,26 @@ def test_more_rows_and_odd_blocks_take_the_staged_kernel():
     device = cubec.device("interp", arch="sm_80")
     check(device, BF16, cubec.QuantScheme("q4", (1, 32)), 40, depth=64)
     check(device, BF16, cubec.QuantScheme("q4", (1, 12)), 2, depth=48)
+
+
+@pytest.mark.parametrize("dtype, rows", [("f4", 1), ("f4", 6), ("f2", 3)])
+def test_plain_weights(device, dtype, rows, monkeypatch):
+    if device != "interp" and (dtype == "f2" or (rows > 1 and cubec.device(device).is_cpu)):
+        pytest.skip("the interpreter covers it")
+    device, random, used = cubec.device(device), np.random.default_rng(rows), []
+    step = matmul_launches.Product.step
+    monkeypatch.setattr(
+        matmul_launches.Product, "step", lambda *given, **named: used.append(given[1].name) or step(*given, **named)
+    )
+    columns, depth = max(4 * device.processors, 72) + 3, 560
+    stored = random.integers(-2, 3, (columns, depth + 16)).astype(dtype)
+    # What lies past a row must not be read.
+    stored[:, depth:] = np.nan
+    weights, bias = device.tensor(stored)[:, :depth], np.arange(columns, dtype="f4")
+    for _ in range(2):
+        x = random.integers(-2, 3, (rows, depth)).astype(dtype)
+        expected = x.astype("f4") @ stored[:, :depth].T
+        product = ops.matmul(device.tensor(x), weights.T, device.tensor(bias), "relu", dtype="f32")
+        assert_array_equal(product.numpy(), np.maximum(expected + bias, 0))
+        assert_array_equal(ops.matmul(weights, device.tensor(x[0]), dtype="f32").numpy(), expected[0])
+    assert set(used) == {"with_plain_weights"}

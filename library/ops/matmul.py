@@ -15,7 +15,7 @@ from cubec.compiler.types import Scalar
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multiplication, Step
 from cubec.library.ops.matmul_launches import Product, family_for
-from cubec.library.ops.matmul_thin import thin_step
+from cubec.library.ops.matmul_thin import plain_step, thin_step
 from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, torch_dtype
 from cubec.runtime import autotune, dtypes
@@ -160,14 +160,14 @@ def _first_call(
     launched, thin, is_swapped = [], None, False
     if 0 not in shape:
         work = _contraction(left, right, result, next(iter(spread), None))
-        thin = _thin(placement.device, work, operand_type, activation)
         family = family_for(placement.device, operand_type, tf32)
+        thin = _thin(placement.device, work, operand_type, family, activation)
         usual = Multiplication(placement.device, work, operand_type, family, activation)
         steps = [thin] if thin else usual.steps(usual.chosen(placement.empty), placement.empty)
         launched = [(step, step.kernel.launch_for_repeats(step.arguments, step.settings)) for step in steps]
         is_swapped = work.a.slot == 1
     # A repeat passes each array by its role, and so cannot pass a view.
-    arrays = [a, bias, out, *(opened(b)[1] if thin else [b])]
+    arrays = [a, bias, out, *(opened(b)[1] if thin and isinstance(b, View) else [b])]
     is_plain = all(each is None or type(each) is Tensor or (is_torch(each) and each.is_cuda) for each in arrays)
     can_repeat = is_plain and launched and all(run for _, run in launched)
     repeat = _repeater(placement, launched, shape, result_type, is_swapped) if can_repeat else None
@@ -193,18 +193,26 @@ def _contraction(left: Matrices, right: Matrices, out: Matrices, bias: Matrices 
     return Contraction(extents, *terms).simplified().as_matrices()
 
 
-def _thin(device: Device, work: Contraction, dtype: Scalar, activation: str | None) -> Step | None:
-    """For one matrix times the transpose of quantized weights, if it has few rows."""
-    weights, order = unpermuted(work.b.array.source) if work.b.array.strides is None else (None, ())
-    if order != (1, 0) or work.batch or len(work.rows) > 1 or not (work.a.is_plain and work.out.is_plain):
+def _thin(device: Device, work: Contraction, dtype: Scalar, family: str, activation: str | None) -> Step | None:
+    """For one matrix times the transpose of another, which may be quantized, if the first has few rows."""
+    if work.batch or len(work.rows) > 1 or len(work.columns) > 1 or not (work.a.is_plain and work.out.is_plain):
         return None
+    if work.b.is_plain:
+        if family != "Registers":
+            return None
+        weights, step = work.b.in_order([*work.columns, *work.sums]).array, plain_step
+    else:
+        source, order = unpermuted(work.b.array.source)
+        if order != (1, 0):
+            return None
+        weights, step = Matrices.of("b", source), thin_step
     (row,), (column,) = work.rows, work.columns
     a, out, bias = work.a.in_order([row, *work.sums]).array, work.out.in_order([row, column]).array, None
     if work.bias:
         strides = work.bias.stride(row), work.bias.stride(column)
         start = int(not strides[0])
         bias = replace(work.bias.array, shape=out.shape[start:], strides=strides[start:])
-    return thin_step(Product(device, a, Matrices.of("b", weights), out, bias, (True, True), dtype, activation))
+    return step(Product(device, a, weights, out, bias, (True, True), dtype, activation))
 
 
 def _repeater(

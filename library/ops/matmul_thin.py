@@ -1,4 +1,4 @@
-"""The launch of a matmul of a few rows with quantized weights, as in `ops.matmul(x, q.T)`."""
+"""The launch of a matmul of a few rows with weights that run along k, as in `ops.matmul(x, weights.T)`."""
 
 from __future__ import annotations
 
@@ -65,6 +65,24 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         return None
     scales = scales if scheme.block else replace(scales, shape=(1, 1), strides=(1, 1))
     return product.step(kernel, module, {"a": x, "values": words, "scales": scales}, product.sizes, 1, **settings)
+
+
+def plain_step(product: Product) -> Step | None:
+    """For weights that are not quantized, where no matrix instruction applies. None if tiles would do better."""
+    device, (_, _, m, n, k) = product.device, product.sizes.values()
+    is_lone = device.is_cpu and device.api == "opencl"
+    lanes = min(each.lanes(16 if is_lone else 16 // product.dtype.size) for each in (product.a, product.b))
+    # A column belongs to one team, so few long columns would leave the device idle.
+    is_wide = n >= 4 * device.processors and 0 < k <= 8 * n
+    if product.dtype not in (types.F32, types.F16, types.BF16) or m > _MOST_ROWS_IN_REGISTERS:
+        return None
+    if lanes < 4 or not is_wide:
+        return None
+    module, (units, team) = kernels("matmul_thin"), (1, 1) if is_lone else (8, 1) if device.is_cpu else (128, 32)
+    settings = {"N": lanes, "units": units, "team": team, "rows": 1 if m == 1 else 4}
+    return product.step(
+        module.with_plain_weights, module, {"a": product.a, "b": product.b}, product.sizes, 1, **settings
+    )
 
 
 def _planes(device: Device, m: int, n: int, k: int, per_word: int) -> dict[str, int]:

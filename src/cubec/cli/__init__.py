@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import cubec
-from cubec.cli import bindings, build, cache, check, devices, export, lsp, run, tuning
+from cubec.cli import bench, bindings, build, cache, check, devices, export, lsp, run, tuning
 from cubec.cli.failure import FAILED, WRONG_CALL, UsageError, report
 from cubec.compiler.errors import did_you_mean
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "bindings": bindings,
     "export": export,
     "devices": devices,
+    "bench": bench,
     "cache": cache,
     "tuning": tuning,
     "lsp": lsp,
