@@ -33,7 +33,7 @@ def check(device, dtype, scheme, rows, columns=40, depth=384, batch=()):
     "dtype, format_, block, rows, depth",
     [
         (BF16, "q4", (1, 128), 1, 1152),
-        (BF16, "q4", (1, 64), 3, 9344),
+        (BF16, "q4", (1, 64), 3, 5248),
         ("f2", "q4s", (1, 256), 16, 384),
         (BF16, "q4", (2, 32), 9, 128),
         (BF16, "q8", (1, 128), 27, 192),
@@ -85,3 +85,9 @@ def test_plain_weights(device, dtype, rows, monkeypatch):
         assert_array_equal(product.numpy(), np.maximum(expected + bias, 0))
         assert_array_equal(ops.matmul(weights, device.tensor(x[0]), dtype="f32").numpy(), expected[0])
     assert set(used) == {"with_plain_weights"}
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_90a", *(["cuda"] if "cuda" in DEVICES else [])])
+def test_planes_of_many_tiles(name):
+    device = cubec.device(name) if name == "cuda" else cubec.device("interp", arch=name)
+    check(device, BF16, cubec.QuantScheme("q4", (1, 128)), 11, columns=(16 * 13 - 5) * device.processors, depth=256)

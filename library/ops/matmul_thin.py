@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cubec.compiler import types
+from cubec.library.ops.geometry import div_ceil
 from cubec.library.ops.matmul_launches import Product, Step, is_described
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
@@ -55,7 +56,7 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
     ):
         kernel = module.on_tensor_cores
         by_tma = "tma" in device.features and is_described(x) and is_described(words)
-        planes = module.Planes(**{**_planes(device, m, n, k, scheme.per_word), "by_tma": by_tma, **overrides})
+        planes = module.Planes(**{**_planes(device, m, n, k, scheme.per_word, block[1], by_tma), **overrides})
         settings |= {"N": lanes, "planes": planes}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
         kernel = module.in_registers
@@ -85,15 +86,21 @@ def plain_step(product: Product) -> Step | None:
     )
 
 
-def _planes(device: Device, m: int, n: int, k: int, per_word: int) -> dict[str, int]:
-    """About one cube for each processor, with up to 16 planes and as many stages as fit."""
-    groups, tiles = -(-m // 8), 2 if n >= 32 * device.processors else 1
-    columns = -(-n // (16 * tiles))
-    waves = -(-columns // (8 * device.processors))
-    across = -(-columns // (waves * device.processors))
+def _planes(device: Device, m: int, n: int, k: int, per_word: int, block: int, by_tma: bool) -> dict[str, int]:
+    """About one cube for each processor, with three stages or more if they fit."""
+    groups, strips = div_ceil(m, 8), div_ceil(n, 16)
+    # A box has at most 256 rows, and smaller devices have less shared memory.
+    widest = 16 if by_tma else 8
+    each = div_ceil(strips, div_ceil(strips, widest * device.processors) * device.processors)
+    # Wide planes unpack `x` less often, as far as their sums and scales fit in registers. Without TMA, the copies
+    # need many planes.
+    scales = 4 if block % (16 * per_word) == 0 else 16
+    most_tiles, most_planes = (min(96 // (4 * groups + scales), 8), 8) if by_tma else (2, 16)
+    across = div_ceil(each, most_tiles)
+    tiles = min(div_ceil(each, across), widest // across)
     for parts in 8, 4, 2:
-        inputs, sums = 256 * groups * parts * per_word, 512 * groups * tiles * across * parts
-        stages = (device.target.shared_bytes - sums - 2048) // (1024 * tiles * across * parts + inputs)
-        if across * parts <= 16 and stages >= 3 and 32 * per_word * parts <= k:
+        stages = (device.target.shared_bytes - 1024) // (parts * (1024 * tiles * across + 256 * groups * per_word))
+        if across * parts <= most_planes and stages >= 3 and 32 * per_word * parts <= k:
             break
-    return {"tiles": tiles, "groups": groups, "across": across, "parts": parts, "stages": min(stages, 5)}
+    shape = {"tiles": tiles, "groups": groups, "across": across, "parts": parts}
+    return {**shape, "stages": min(stages, 6), "by_tma": by_tma}
