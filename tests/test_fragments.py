@@ -17,7 +17,9 @@ import cubec
 FRAGMENTS = """
     use std::mma::{Accumulator, Best, Lhs, Multiplied, Rhs};
 
-    #[launch(cubes = (div_ceil(c.shape(1), Best::<T>::N), div_ceil(c.shape(0), Best::<T>::M)), cube_dim = Best::<T>::UNITS)]
+    #[launch(
+        cubes = (div_ceil(c.shape(1), Best::<T>::N), div_ceil(c.shape(0), Best::<T>::M)), cube_dim = Best::<T>::UNITS,
+    )]
     kernel fn main<T: Multiplied, S>(a: &Tensor<T>, b: &Tensor<T>, c: &mut Tensor<S>) {
         type I = Best<T>;
         let (top, left) = (CUBE_POS_Y * I::M, CUBE_POS_X * I::N);
@@ -104,7 +106,9 @@ PARTS = """
 
     struct Backwards;
     impl TileOrder for Backwards {
-        fn place(number: usize, rows: usize, columns: usize) -> (usize, usize) { (rows - 1 - number % rows, number / rows) }
+        fn place(number: usize, rows: usize, columns: usize) -> (usize, usize) {
+            (rows - 1 - number % rows, number / rows)
+        }
     }
 
     #[launch(cubes = problem.jobs(32, 32), cube_dim = 16)]
@@ -113,7 +117,8 @@ PARTS = """
         let rhs = TensorReader::<f32, COLUMNS>::new(b, (0, 0), 0).batched(b.stride(0), Side::Rhs);
         let batch_stride = c.stride(0);
         let mut writer = TensorWriter::<f32, ROWS>::new(c, (0, 0), 0);
-        staged::multiply::<I, Backwards, _, _, _, _>(&lhs, &rhs, &mut writer.batched(batch_stride), &Unchanged, problem, TILING);
+        let mut out = writer.batched(batch_stride);
+        staged::multiply::<I, Backwards, _, _, _, _>(&lhs, &rhs, &mut out, &Unchanged, problem, TILING);
     }
 
     struct Sum { x: &Tensor<f32>, y: &Tensor<f32> }
@@ -125,7 +130,7 @@ PARTS = """
     }
 
     #[launch(cubes = problem.jobs(32, 32), cube_dim = 16)]
-    kernel fn of_a_sum(x: &Tensor<f32>, y: &Tensor<f32>, b: &View<f32, (usize, usize)>, c: &mut View<f32, (usize, usize)>, problem: Problem) {
+    kernel fn of_a_sum<C>(x: &Tensor<f32>, y: &Tensor<f32>, b: &View<f32, C>, c: &mut View<f32, C>, problem: Problem) {
         let lhs = TensorReader::<f32, ROWS>::new(&Sum { x, y }, (0, 0), 0).batched(0, Side::Lhs);
         staged::multiply::<I, Backwards, _, _, _, _>(&lhs, &matrices(b, false), c, &Unchanged, problem, TILING);
     }

@@ -175,7 +175,7 @@ class _CPrinter(Printer):
     def element(self, access: ir.Access, index: Text) -> str:
         memory = access.memory
         if memory in self.registers and isinstance(access.index, ir.Constant):
-            return self.registers[memory][access.index.value]
+            return self.registers[memory][int(access.index.value)]
         if memory.base is None:
             return f"{self.memory_names[memory]}[{index}]"
         pointer = f"{self.dialect.spaces[memory.space]}{'const ' * (not memory.writable)}{self.type(memory.element)}*"
