@@ -163,6 +163,7 @@ REFUSALS = [
     (Reason.WIDTH, "stride 514", lambda: arg(200, 514, index=np.s_[:, :512]).axes("m", "k").vectorize(4).build()),
     (Reason.WIDTH, "address", lambda: arg(513, index=np.s_[1:]).axes("k").vectorize(2).build()),
     (Reason.WIDTH, "whole lines", lambda: arg(512).gathered(K + 1).vectorize(2).build()),
+    (Reason.WIDTH, "value by value", lambda: arg(512).gathered(K + 8).boundary("clamp").vectorize(2).build()),
     (Reason.WIDTH, "a tile's extent", lambda: matrix(levels=[tile.loop(k=6)]).vectorize(4).build()),
     (Reason.PACKING, "u32 words", lambda: matrix().packed("q4").build()),
     (Reason.PACKING, "cannot be 'q3'", lambda: matrix().packed("q3")),

@@ -76,9 +76,13 @@ class Case:
             (sum(step * grid[name] for name, step in each.items()) + offset) // by for each, offset, by in self.terms
         ]
 
+    def clamped(self):
+        return [
+            np.clip(each, 0, extent - 1) for each, extent in zip(self.coordinates(), self.values.shape, strict=True)
+        ]
+
     def expected(self):
-        wanted = self.coordinates()
-        clamped = [np.clip(each, 0, extent - 1) for each, extent in zip(wanted, self.values.shape, strict=True)]
+        wanted, clamped = self.coordinates(), self.clamped()
         return self.values[tuple(clamped)] * (np.equal(wanted, clamped).all(0) | (self.boundary == "clamp"))
 
 
@@ -100,10 +104,10 @@ def test_what_is_derived_holds_at_every_position():
             assert is_checked or (along.min() >= 0 and along.max() < dimension.extent), seed
             unchecked += not is_checked
         if spec.width > 1:
-            start = case.buffer.region.address // 4
-            addresses = start + sum(
-                each * stride for each, stride in zip(coordinates, case.buffer.strides, strict=True)
-            )
+            if case.boundary == "clamp":
+                coordinates = case.clamped()
+            steps = zip(coordinates, case.buffer.strides, strict=True)
+            addresses = case.buffer.region.address // 4 + sum(each * stride for each, stride in steps)
             lines = np.moveaxis(addresses, "ijk".index(derivation.line_axis), -1).reshape(-1, spec.width)
             assert (np.diff(lines) == 1).all() and not (lines[:, 0] % spec.width).any(), seed
             widened += 1

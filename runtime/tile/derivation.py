@@ -117,6 +117,8 @@ class Derivation:
             or any(each % width for each in (*others, last.offset, last.modulus))
         ):
             return f"its innermost coordinate, `{last}`, does not run in whole lines"
+        if self.statement.boundary == "clamp" and not (last.label or last.modulus):
+            return f"its innermost coordinate, `{last}`, is clamped value by value"
         whole = self.space.named[self.space.wholes[name]]
         is_reused = self.named.count(name) > 1 + self.statement.is_tiled
         is_mixed = whole.name in self.named and any(part.name in self.named for part in whole.parts)
@@ -245,6 +247,8 @@ class Derivation:
     def _run_depth(self) -> int | None:
         """The first depth at which a region is exactly one stored block, if the blocks have no gaps."""
         if not self.statement.is_tiled or self.statement.packing or self.statement.memory.kind == "view":
+            return None
+        if min(self.strides) < 0:
             return None
         count = len(self.statement.axes or ())
         block = {
