@@ -60,8 +60,10 @@ def example():
         a, b = operands(size, size, size, torch.bfloat16, k_major)
         b, bias = b / 64, torch.randn(size, device="cuda").bfloat16()
         ours, theirs = (torch.full_like(a, torch.nan) for _ in range(2))
-        labelled = (a, "mk"), (b, "kn"), (bias, "n"), (ours, "mn")
-        bound = [plan.arg(each).axes(*axes).in_stride_order().build() for each, axes in labelled]
+        labelled = (a, "mk", 8), (b, "kn", 8), (bias, "n", 1), (ours, "mn", 8)
+        bound = [
+            plan.arg(each).axes(*axes).in_stride_order().vectorize(width).build() for each, axes, width in labelled
+        ]
         tried = [
             lambda each=each, given=(a, b, theirs): triton_matmul.matmul(*given, each)
             for each in triton_matmul.CONFIGURATIONS

@@ -21,7 +21,7 @@ plan = tile.Launcher(tile.Space(b=2, m=100, n=72, k=96), levels, device, units, 
 kernels.linear_gelu(
     plan.arg(x).axes("m", "k").batches("b").build(),
     plan.arg(weights.T).axes("k", "n").in_stride_order().build(),
-    plan.arg(bias).axes("n").build(),
+    plan.arg(bias).axes("n").vectorize(1).build(),
     plan.arg(result).axes("m", "n").batches("b").build(),
 )
 

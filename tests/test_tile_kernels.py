@@ -62,17 +62,18 @@ def multiply(plan, a, b, dtype="f2", deliveries=(None, None)):
     [
         ("sm_90a", "f2", "FF", ("tma", "tma"), 128, 3),
         ("sm_90a", "f2", "CC", ("async", "registers"), 64, 4),
-        ("sm_90a", "f4", "CC", ("tma", "async"), 16, 1),
+        ("sm_90a", "f4", "CC", ("tma", "async"), 8, 1),
         ("sm_80", "f2", "CC", ("async", "async"), 32, 3),
         ("gfx942", "f2", "CC", ("registers", "registers"), 32, 2),
     ],
 )
 def test_one_kernel_takes_every_delivery(arch, dtype, orders, deliveries, depth, stages):
-    a, b = integers(72, 264, dtype=dtype).copy(orders[0]), integers(264, 56, dtype=dtype).copy(orders[1])
+    k = depth * stages + 8
+    a, b = integers(72 if stages > 1 else 24, k, dtype=dtype).copy(orders[0]), integers(k, 56, dtype=dtype).copy(orders[1])
     for device in devices(arch):
         if "tma" in device.features or "tma" not in deliveries:
             levels = [tile.cubes(m=64, n=64), tile.loop(k=depth).in_ring(stages)]
-            plan = tile.Launcher(tile.Space(m=72, n=56, k=264), levels, device, units=128, cubes=1)
+            plan = tile.Launcher(tile.Space(m=len(a), n=56, k=k), levels, device, units=128, cubes=1)
             assert_array_equal(multiply(plan, a, b, dtype, deliveries), a @ b)
 
 
