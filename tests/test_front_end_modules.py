@@ -21,6 +21,7 @@ FILES = {
     "ping": "use pong::pong; pub const ONE: i32 = 1; pub fn ping() -> i32 { pong() + 1 }",
     "pong": "use ping::ONE; pub fn pong() -> i32 { ONE }",
 }
+CURSOR = "struct Cursor { items: &mut [i32] } fn clear(items: &mut [i32]) { items[0] = 0; }"
 
 
 @pytest.fixture
@@ -74,6 +75,8 @@ def test_imports(evaluate, imports, expression, expected):
         ),
         ("trait A {}", "{ struct Inner; impl A for Inner { fn extra() {} } 0 }", "declares no such `extra`"),
         ("", "i32::from(1u8)", "convert with `as`"),
+        (f"{CURSOR} fn f(c: &Cursor) {{ c.items[0] = 1; }}", "{ f(&Cursor { items: out }); 0 }", "through `&Cursor`"),
+        (f"{CURSOR} fn f(c: &Cursor) {{ clear(c.items); }}", "{ f(&Cursor { items: out }); 0 }", "through `&Cursor`"),
         ("", "Some(1)?", "needs a function whose result is an `Option`"),
         ("", "'a: { continue 'a; }", "cannot be continued"),
         ("", "{ let (mut a, mut b) = (1, 2); (a, b) = (1, 2, 3); a }", r"expected `\(_, _\)`"),
