@@ -48,7 +48,7 @@ def _resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
                 return target
             return types.Reference(target.target if isinstance(target, types.Reference) else target, written.mutable)
         case tree.TupleType():
-            return types.Tuple(tuple([resolve(checker, scope, item) for item in written.items]))
+            return types.Tuple(tuple([stored_type(checker, scope, item) for item in written.items]))
         case tree.OpaqueType(bound=bound):
             paths.resolve_trait(checker, scope, bound)
             return types.Opaque(bound.span.text, lambda actual: impls.satisfies(checker, scope, actual, bound, {}))
@@ -225,16 +225,11 @@ def _instantiate(checker: Checker, definition: Definition, scope: Scope, span: S
 
 
 def stored_type(checker: Checker, scope: Scope, written: tree.Node) -> Type:
-    """The type of a field, a parameter or a result."""
+    """The type of a field, an item of a tuple, a parameter or a result."""
     type_ = resolve(checker, scope, written)
-    if any(isinstance(part, types.Buffer | types.Tensor) for part in _held_directly(type_)):
+    if isinstance(type_, types.Buffer | types.Tensor):
         raise CompileError(f"`{type_}` cannot be held by value", written.span, f"write `&{type_}` or `&mut {type_}`")
     return type_
-
-
-def _held_directly(type_: Type) -> list[Type]:
-    inner = type_.parts if isinstance(type_, types.Tuple) else ()
-    return [type_, *(held for part in inner for held in _held_directly(part))]
 
 
 def complete_type(checker: Checker, scope: Scope, written: tree.Node) -> Type:

@@ -75,6 +75,8 @@ def _statement(body: Body, written: tree.Node) -> list[typed.Expression]:
             type_ = storable(declared.complete_type(checker, scope, written.type), written.span)
             if type_.holds_reference:
                 raise CompileError("shared memory cannot hold a reference", written.type.span)
+            if needs_value(type_):
+                raise CompileError(f"shared memory has no value from which to complete `{type_}`", written.type.span)
             scope.names[written.name] = variable = typed.Variable(written.name, type_, True, written.span)
             return [typed.Shared(UNIT, written.span, variable)]
         case tree.Const():
