@@ -128,6 +128,9 @@ class Search:
             if not (is_inside or isinstance(error, RankError)) or (item.result and spans[0] == item.result.span):
                 # A callee without generics fails for any sample, and the result is compared last.
                 places[0] = math.inf, 0
+            elif is_inside and any(each.span.start <= spans[0].start < each.span.end for each in item.attributes):
+                # Attributes stand before the signature, and are checked after it.
+                places[0] = item.body.span.start, spans[0].end
         return places
 
 

@@ -96,13 +96,12 @@ PARTS = """
     use std::matmul::operands::matrices;
     use std::matmul::problem::{Problem, TileOrder};
     use std::matmul::staged::{self, Tiling};
-    use std::mma::registers::Registers;
     use std::readers::{self, Order, Side, TensorReader, TensorWriter};
 
     const TILING = Tiling { rows: 32, columns: 32, depth: 8, teams: (4, 4), stages: 2, asynchronous: (false, false) };
     const ROWS = readers::Tiling::new((1, 1), (1, 1), Order::RowMajor);
     const COLUMNS = readers::Tiling::new((1, 1), (1, 1), Order::ColumnMajor);
-    type I = Registers<f32>;
+    type I = std::mma::registers::Registers<f32>;
 
     struct Backwards;
     impl TileOrder for Backwards {

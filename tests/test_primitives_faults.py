@@ -47,6 +47,26 @@ KERNELS = {
             out[UNIT_POS] = tile[UNIT_POS] as f32;
         }}""",
     ),
+    "refill": (
+        "cubes = 1, cube_dim = 64",
+        """shared free: Barrier;
+        if UNIT_POS == 0 { bar.init(1); free.init(1); }
+        sync_cube();
+        for round in 0..2u32 {
+            if UNIT_POS == 32 {
+                free.wait(round ^ 1);
+                bar.arrive_expecting(8192);
+                load_box(&mut tile, x, BOX, 0, [0, 0], &mut bar);
+            } else if UNIT_POS < 32 {
+                let mut words = [0u32; 4];
+                bar.wait(round);
+                load_matrices(&mut words, &tile, 8 * UNIT_POS, false);
+                fence_shared(); sync_plane();
+                if UNIT_POS == 0 { free.arrive(); }
+                out[UNIT_POS] = words[0] as f32;
+            }
+        }""",
+    ),
     "store": (
         ONE_CUBE,
         f"""{FILL}
@@ -195,6 +215,7 @@ FAULTS = [
     ("reload", "fence();", "fence_shared();", "TMA load reads element .* of `x` after .* no fence", "load_box", "x[0"),
     ("reload", "fence();", "if UNIT_POS != 77 { fence(); }", "shared `tile.*unit 77 .* no fence", "load_box", FILL),
     ("reload", "sync_cube();", "if round == 0 { sync_cube(); }", "a TMA load writes it and unit", "load_box", "out["),
+    ("refill", "fence_shared();", "", "overwrite this tile before `load_matrices`", "load_box", "load_matrices"),
     ("store", "fence_shared();", "", "TMA store reads shared `tile.* no fence", "store_box", FILL),
     ("store", "fence_shared(); sync_cube();", "sync_cube(); if UNIT_POS == 1 { fence(); }", "no fence", "store_box"),
     ("store", "tma::wait_for_tiles(0);", "", "writes it and a TMA store reads it", "tile[5]", "store_box"),

@@ -184,10 +184,15 @@ class Program:
             self._libraries[name] = module
         return self._libraries[name]
 
-    def library_at(self, segment: tree.Segment) -> Module:
-        if segment.name not in self._libraries:
-            self._module_at(self.root, (segment._replace(name="std"), segment), segment.span)
-        return self.library(segment.name)
+    def library_at(self, segments: list[tree.Segment]) -> Module:
+        """Takes the segments that name a module off the front of what follows `std::`."""
+        path = [segments.pop(0)]
+        # A folder's file, as in `std::mma::nvidia::MmaSync`. Some file systems would take `Nvidia` for it too.
+        if len(segments) > 1 and segments[0].name.islower():
+            path += [segments.pop(0)] if (LIBRARY / path[0].name / f"{segments[0].name}.cube").is_file() else []
+        if (name := "::".join(each.name for each in path)) not in self._libraries:
+            self._module_at(self.root, (path[0]._replace(name="std"), *path), path[-1].span)
+        return self.library(name)
 
     def _add(self, name: str, source: Source, folder: Path, path: Path | None) -> Module:
         module = Module(name, source, folder, self._root_folder)

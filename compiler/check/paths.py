@@ -63,7 +63,7 @@ def resolve(
     first, *rest = path.segments
     entity: typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | Module
     if first.name == "std" and rest:
-        entity = checker.program.library_at(rest.pop(0))
+        entity = checker.program.library_at(rest)
     elif (local := scope.find(first.name, skip_variables=as_type or bool(rest))) is not None:
         _refuse_arguments(first)
         entity = local
@@ -100,7 +100,7 @@ def resolve_type(checker: Checker, scope: Scope, path: tree.Path) -> Type:
 def resolve_trait(checker: Checker, scope: Scope, path: tree.Path) -> Definition | str:
     """It looks only through modules, since a look inside a type needs the traits of all impls."""
     (first, *rest), program = path.segments, checker.program
-    found = program.library_at(rest.pop(0)) if first.name == "std" and rest else program.find(scope.module, first.name)
+    found = program.library_at(rest) if first.name == "std" and rest else program.find(scope.module, first.name)
     while rest and isinstance(found, Module):
         found = program.exported(found, rest.pop(0))
     if isinstance(found, Definition) and isinstance(found.item, tree.Trait) and not rest:

@@ -108,6 +108,9 @@ class Ordering:
         if not (self.is_one_cluster and self.cube_of[-1]):
             self.settled = int(self._cube_time.min())
 
+    def last_cube_barrier(self, units: Array) -> Array:
+        return np.asarray(self._cube_time[units])
+
     def unite_planes(self, units: Array) -> None:
         """`unite` for each of some whole planes."""
         self._unite_groups(units, self._plane_time)

@@ -1,6 +1,9 @@
 """TMA and wgmma reach memory through a proxy of their own, which sees an ordinary write only after a fence.
 
 The fence may stand anywhere on the chain of barriers from the write to the asynchronous access.
+
+TMA can also overtake an ldmatrix that only an mbarrier has put before it. A fence, `sync_cube` or a wait for wgmma
+ends that.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from cubec.compiler import typed
 from cubec.compiler.errors import Span
 from cubec.runtime.interpreter.memory import Window
 from cubec.runtime.interpreter.nvidia.tiles import PLANE
-from cubec.runtime.interpreter.ordering import AGENT_BITS, AGENT_MASK, Clock
+from cubec.runtime.interpreter.ordering import AGENT_BITS, AGENT_MASK, EMPTY, Clock, join
 from cubec.runtime.interpreter.primitives import primitive
 from cubec.runtime.interpreter.races import Kind, Record
 from cubec.runtime.interpreter.strand import Strand
@@ -37,21 +40,66 @@ def _fence(strand: Strand, call: typed.Primitive) -> None:
     _fences(strand).append(_Fence(units, time, strand.order.past(units), call.name == "fence"))
 
 
+class _MatrixLoad(NamedTuple):
+    cells: Array
+    # Of the first unit of its plane.
+    stamp: int
+
+
+def _matrix_loads(strand: Strand, window: Window) -> list[_MatrixLoad]:
+    return strand.batch.kept(("matrix loads", id(window.memory)), list)
+
+
+def _load_ends(strand: Strand) -> list[_Fence]:
+    return strand.batch.kept("ends of matrix loads", list)
+
+
+def note_matrix_load(strand: Strand, window: Window, cells: Array, span: Span) -> None:
+    if strand.order.is_one_cluster:
+        time, firsts = strand.batch.tick(strand.site(span)), strand.active[::PLANE].tolist()
+        for unit, own in zip(firsts, cells.reshape(len(firsts), -1), strict=True):
+            _matrix_loads(strand, window).append(_MatrixLoad(own, unit + (time << AGENT_BITS)))
+
+
+def end_matrix_loads(strand: Strand, span: Span) -> None:
+    _load_ends(strand).append(_Fence(strand.active, strand.batch.tick(strand.site(span)), EMPTY, False))
+
+
+def _check_overwrite(strand: Strand, window: Window, cells: Array, observer: int, span: Span) -> None:
+    loads = _matrix_loads(strand, window)
+    loads[:] = [each for each in loads if each.stamp >> AGENT_BITS >= strand.order.settled]
+    if not loads:
+        return
+    is_written = np.zeros(window.memory.data.size, np.bool_)
+    is_written[cells] = True
+    stamps = np.array([each.stamp for each in loads if is_written[each.cells].any()], np.int64)
+    stamps = stamps[stamps >> AGENT_BITS >= strand.order.last_cube_barrier(stamps & AGENT_MASK)]
+    loads[:] = [each for each in loads if not is_written[each.cells].all()]
+    for ends in _fences(strand), _load_ends(strand):
+        stamps = _unfenced(strand, ends, stamps, observer, True)
+    if len(stamps):
+        raise strand.site(span).fault(
+            "a TMA load can overwrite this tile before `load_matrices` has read it",
+            "the plane that reads calls `fence_shared()`, before it arrives",
+            ("it is read here", strand.batch.grid.explain(int(stamps[0]))[1]),
+        )
+
+
 def _latest_of_each_agent(stamps: Array) -> Array:
     stamps = np.unique(stamps[np.append(True, stamps[1:] != stamps[:-1])])[::-1]
     stamps = stamps[np.unique(stamps & AGENT_MASK, return_index=True)[1]]
     return np.asarray(stamps[stamps != 0])
 
 
-def _unfenced(strand: Strand, writes: Array, observer: int, is_shared: bool) -> Array:
-    for fence in reversed(_fences(strand)):
+def _unfenced(strand: Strand, fences: list[_Fence], writes: Array, observer: int, is_shared: bool) -> Array:
+    for fence in reversed(fences):
         if not len(writes) or fence.time < writes.min() >> AGENT_BITS:
             break
         if is_shared or fence.covers_buffers:
             stamps = fence.units + (fence.time << AGENT_BITS)
             seen = np.delete(fence.units, strand.order.unordered(stamps, np.full(len(stamps), observer)))
             if len(seen):
-                covered = fence.past.copy()
+                covered = join(fence.past, np.zeros(strand.order.units, np.int64))
                 covered[seen] = fence.time
                 writes = writes[writes >> AGENT_BITS >= covered[writes & AGENT_MASK]]
     return writes
@@ -67,9 +115,11 @@ def touch(strand: Strand, kind: Kind, window: Window, cells: Array, units: Array
     observers = np.repeat(units, len(writes))
     behind = observers[order.unordered(np.tile(writes, len(units)), observers)]
     strand.touch(kind, window, cells, (behind if len(behind) else units)[:1], span, agent)
+    if kind == "write" and window.is_shared:
+        _check_overwrite(strand, window, cells, int(units[0]), span)
     writes = writes[writes & AGENT_MASK < order.units]
     for observer in units[::PLANE].tolist():
-        if len(missed := _unfenced(strand, writes, observer, window.is_shared)):
+        if len(missed := _unfenced(strand, _fences(strand), writes, observer, window.is_shared)):
             deed, site = strand.batch.grid.explain(int(missed[0]))
             what = window.describe(int(cells[(stamps == missed[0]).argmax()]))
             raise strand.site(span).fault(

@@ -8,6 +8,7 @@ from cubec.compiler import typed, types
 from cubec.runtime.interpreter import arithmetic
 from cubec.runtime.interpreter.matrices import add_to, deliver, require_full_planes, unpacked
 from cubec.runtime.interpreter.memory import Window
+from cubec.runtime.interpreter.nvidia.fences import note_matrix_load
 from cubec.runtime.interpreter.nvidia.tiles import PIECE, PLANE, tile_at
 from cubec.runtime.interpreter.places import Place
 from cubec.runtime.interpreter.primitives import constant, primitive, scalar_in
@@ -94,6 +95,7 @@ def _turned(call: typed.Primitive, data: Array) -> Array:
 def _load_matrices(strand: Strand, call: typed.Primitive, words: Place, tile: Place, row: Array) -> None:
     window, cells, units = _words_of_rows(strand, call, tile, row)
     count, found = constant(call, "COUNT"), _turned(call, strand.load(window, cells, units, call.span))
+    note_matrix_load(strand, window, cells, call.span)
     by_unit = found.view(np.uint32).reshape(-1, count, PLANE).swapaxes(0, 1).reshape(count, -1)
     deliver(strand, call, words, by_unit)
 

@@ -106,6 +106,7 @@ def _wait(strand: Strand, call: typed.Primitive, sums: Place | None = None) -> S
             strand.order.acquire(units, group.batches[done - 1])
 
     yield from together(strand, call, finish)
+    fences.end_matrix_loads(strand, call.span)
     for watch, part in _watched(strand, sums) if sums else ():
         watch.writer[part[watch.writer[part] <= group.done]] = 0
 
