@@ -83,13 +83,12 @@ def as_quantized(model, quantize):
     """The values that its weights now stand for."""
     weights = dict(WEIGHTS)
     if quantize:
-        weights["wte.weight"] = np.concatenate([ops.dequantize(part).numpy() for part in model.table.values()])
         for at, layer in enumerate(model.layers):
             linears = layer.project, layer.combine, layer.expand, layer.contract
             for name, linear in zip(("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"), linears, strict=True):
                 weights[f"h.{at}.{name}.weight"] = ops.dequantize(linear.matrix).numpy()
         for name, array in weights.items():
-            steps = 7 if quantize == "q4" and name != "wte.weight" else 127
+            steps = {"q4": 7, "q8": 127}[quantize]
             assert_allclose(array, WEIGHTS[name], rtol=0, atol=0.501 * abs(WEIGHTS[name]).max() / steps)
     return weights
 

@@ -1,6 +1,6 @@
 """Tokens per second at the sizes of the smallest GPT-2, with random weights, so that it needs only cubec.
 
-It fails unless every device writes the same tokens.
+It fails unless every device writes the same tokens in f32. Two devices may round a quantized weight differently.
 """
 
 import argparse
@@ -42,18 +42,19 @@ def main():
     if not 3 <= options.tokens <= (most := config.context - len(prompt)):
         parser.error(f"--tokens must be from 3 to {most}")
     devices = [cubec.device(name) for name in options.devices or [None]]
-    weights, texts = random_weights(config), {}
+    weights, has_failed = random_weights(config), False
     for kind in options.weights:
+        first = None
         for device in devices:
-            tokens, speed = measure(
-                GPT2(config, weights, device, None if kind == "f32" else kind), prompt, options.tokens
-            )
-            texts.setdefault(kind, {})[device.name] = tuple(tokens)
-            print(
-                f"{kind:4} {device.name:7} {speed:7.1f} tokens per second, ending {tokens[-4:]} ({device.description})"
-            )
-    if differing := {kind: each for kind, each in texts.items() if len(set(each.values())) > 1}:
-        sys.exit(f"error: the devices wrote different tokens: {differing}")
+            model = GPT2(config, weights, device, None if kind == "f32" else kind)
+            tokens, speed = measure(model, prompt, options.tokens)
+            first = first or tokens
+            same = sum(one == other for one, other in zip(first, tokens, strict=True))
+            has_failed |= kind == "f32" and tokens != first
+            agreement = f"{same} of {len(tokens)} tokens as on {devices[0].name}, {len(set(tokens))} distinct"
+            print(f"{kind:4}{device.name:7}{speed:7.1f} tokens per second; {agreement} ({device.description})")
+    if has_failed:
+        sys.exit("error: the devices wrote different tokens in f32")
 
 
 if __name__ == "__main__":

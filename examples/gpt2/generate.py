@@ -24,7 +24,7 @@ def parse(words):
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to write (default: %(default)s)")
     parser.add_argument("--device", help="cuda, hip, wgpu or opencl (default: the fastest present)")
-    parser.add_argument("--quantize", choices=SCHEMES, help="keep the weights in 8 or 4 bits (default: f32)")
+    parser.add_argument("--quantize", choices=SCHEMES, help="keep the layers in 8 or 4 bits (default: f32)")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", default="openai-community/gpt2", help="a Hugging Face name (default: %(default)s)")
     source.add_argument("--folder", type=Path, help="holds config.json, model.safetensors and tokenizer.json")

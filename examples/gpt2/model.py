@@ -67,15 +67,11 @@ class Config:
             raise ValueError(f"after a prompt of {len(prompt)} tokens the model can write 1 to {room}, not {count}")
 
 
-def stored(device: cubec.Device, matrix: np.ndarray, scheme: cubec.QuantScheme | None) -> cubec.Tensor | cubec.View:
-    tensor = device.tensor(matrix)
-    return ops.quantize(tensor, scheme) if scheme else tensor
-
-
 class Linear:
     def __init__(self, device, weights, name, scheme):
         # An output's weights lie together, which is how a matmul with one row reads them.
-        self.matrix = stored(device, weights[f"{name}.weight"].T, scheme).T
+        by_output = device.tensor(weights[f"{name}.weight"].T)
+        self.matrix = (ops.quantize(by_output, scheme) if scheme else by_output).T
         self.bias = device.tensor(weights[f"{name}.bias"])
 
     def __call__(self, x, out, activation=None):
@@ -130,12 +126,9 @@ class GPT2:
         self.layers = [Layer(device, weights, f"h.{at}", config.epsilon, scheme) for at in range(config.layers)]
         self.final_norm = Norm(device, weights, "ln_f", config.epsilon)
         self.places = device.tensor(weights["wpe.weight"])
-        # The table also turns the last state into logits, and 4 bits are too few for that.
+        # The table also turns the last state into logits. It stays in f32, since even 8 bits change many tokens.
         table, rows = weights["wte.weight"], PART_BYTES // (4 * config.width)
-        self.table = {
-            first: stored(device, table[first : first + rows], scheme and SCHEMES["q8"])
-            for first in range(0, config.vocabulary, rows)
-        }
+        self.table = {first: device.tensor(table[first : first + rows]) for first in range(0, len(table), rows)}
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         """The likeliest token after the prompt, then the likeliest after that, `count` in all."""
