@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from cubec.compiler import arithmetic, limits, types
@@ -23,6 +23,7 @@ from cubec.compiler.check.native import box_problem
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.specialisation import BufferForm, Specialisation, leaves
 from cubec.compiler.syntax import tree
+from cubec.compiler.tile_samples import TileSamples
 from cubec.compiler.types import Choice, Known, Type
 
 Option = TypeVar("Option")
@@ -35,6 +36,7 @@ _INTEGERS = (4, 1, 2, 8, 16, 32, 64, 128, 256, 3, 0)
 _BOX_SIDES = (16, 32, 64, 128, 8)
 # Its argument says which tensor fits, so there is no need to search the impls.
 _VIRTUAL_TENSOR = "VirtualTensor"
+_POINT = "std::tile::space::Point"
 _MOST_LITERALS = 12
 _DEEPEST_TYPE = 4
 
@@ -80,6 +82,11 @@ class Arguments(ABC):
     def layout(self, name: str) -> Type | None:
         """The one between a view and its tensor."""
         return None
+
+    def of_a_plan(self, name: str, type_: types.Struct, span: Span, mutable: bool) -> Type:
+        """A tile or a point."""
+        advice = "bind its operands with `cubec.tile`, and get the source from `kernel.emit(target, ...)`"
+        raise NoSampleError(f"`{name}` is a `{type_}`, whose code depends on a plan made in Python", span, advice)
 
     def bind_generics(self, definition: Definition, bindings: Bindings, prefix: str = "") -> None:
         for generic in definition.item.generics:
@@ -163,6 +170,8 @@ class Arguments(ABC):
                 return replace(type_, rank=self.rank(name)) if type_.rank is None else type_
             case types.Struct() if views.is_handle(type_):
                 return type_ if type_.holds_reference else self._handle(name, type_, span, mutable)
+            case types.Struct() if views.is_a(type_, "Tile") or type_.declaration.qualified_name == _POINT:
+                return self.of_a_plan(name, type_, span, mutable)
             case types.Struct():
                 return replace(type_, items=each(type_.names, type_.items))
             case types.Tuple():
@@ -294,6 +303,19 @@ class Samples(Arguments):
         if not type_.admits(sample):
             raise NoSampleError(f"`{sample}` is not `{type_}`", span)
         return sample
+
+    @cached_property
+    def _tiles(self) -> TileSamples:
+        item = self.definition.item
+        text = item.body.span.text if isinstance(item, tree.Function) and item.body else ""
+        return TileSamples(self.checker, text, self.picks)
+
+    def of_a_plan(self, name: str, type_: types.Struct, span: Span, mutable: bool) -> Type:
+        if not type_.arguments:
+            return self._tiles.point(type_)
+        if not isinstance(element := type_.arguments[0], types.Scalar) or element is self.checker.usize:
+            raise NoSampleError(f"`{type_}` must hold a type that a buffer can", span)
+        return self._tiles.tile(name, element, mutable)
 
     def rank(self, name: str) -> int:
         return self.picks.rank(name)

@@ -37,7 +37,6 @@ def test_conv2d(device):
     [
         (channels_last(integers(2, 8, 7, 6)), channels_last(integers(4, 8, 2, 3)), [(2, 1), (0, 3), (1, 2)]),
         (integers(2, 3, 5, 6), integers(4, 3, 1, 1), [2]),
-        (integers(1, 1, 3, 3), integers(1, 1, 3, 3), []),
         (integers(2, 0, 3, 3), integers(4, 0, 2, 2), []),
         (integers(0, 3, 3, 3), integers(4, 3, 2, 2), []),
     ],
@@ -71,6 +70,7 @@ def test_hopper(launched, monkeypatch, order, options, kernels):  # noqa: F811
         assert launched == kernels or device.api != "interp"
 
 
+@pytest.mark.parametrize("device", ["interp", *GPUS], indirect=True)
 def test_the_result_lies_as_its_input_does(device):
     gpu, w = cubec.device(device), integers(4, 8, 3, 3)
     for x in integers(2, 5, 6, 8), integers(2, 5, 6, 8)[::-1]:

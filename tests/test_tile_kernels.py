@@ -10,6 +10,7 @@ from test_einsum import GPUS, integers
 
 import cubec
 from cubec import ops, tile
+from cubec.cli import main
 
 KERNELS = cubec.load(Path(__file__).with_name("tiles.cube"))
 EXAMPLE = Path(__file__).parents[1] / "examples" / "linear_gelu.cube"
@@ -69,7 +70,10 @@ def multiply(plan, a, b, dtype="f2", deliveries=(None, None)):
 )
 def test_one_kernel_takes_every_delivery(arch, dtype, orders, deliveries, depth, stages):
     k = depth * stages + 8
-    a, b = integers(72 if stages > 1 else 24, k, dtype=dtype).copy(orders[0]), integers(k, 56, dtype=dtype).copy(orders[1])
+    a, b = (
+        integers(72 if stages > 1 else 24, k, dtype=dtype).copy(orders[0]),
+        integers(k, 56, dtype=dtype).copy(orders[1]),
+    )
     for device in devices(arch):
         if "tma" in device.features or "tma" not in deliveries:
             levels = [tile.cubes(m=64, n=64), tile.loop(k=depth).in_ring(stages)]
@@ -170,3 +174,15 @@ def test_the_example_is_short_and_uses_wgmma_on_hopper():
     ]
     source = cubec.load(EXAMPLE).linear_gelu.emit("cuda:sm_90a", *operands)
     assert all(each in source for each in ("wgmma.mma_async", "cp.async.bulk.tensor", "stmatrix"))
+
+
+@pytest.mark.parametrize(
+    "right, wrong, place",
+    [("sums.mma(left, right)", "sums.mma(left)", ":18:13"), (".read(at) as S", ".read(at, 1) as S", ":7:")],
+)
+def test_check_finds_a_mistake_with_no_plan(tmp_path, capsys, right, wrong, place):
+    (file := tmp_path / "k.cube").write_text(
+        EXAMPLE.read_text(encoding="utf-8").replace(right, wrong), encoding="utf-8"
+    )
+    assert main(["check", str(file)]) == 1
+    assert f"k.cube{place}" in capsys.readouterr().err

@@ -8,11 +8,12 @@ from math import gcd
 from typing import Any
 
 from cubec.compiler import types
+from cubec.compiler.check.tiles import BOUNDARIES, DELIVERIES
 from cubec.runtime import devices, dtypes, views
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import contiguous_strides
 from cubec.runtime.regions import region_of
-from cubec.runtime.tile.derivation import BOUNDARIES, DELIVERIES, derived
+from cubec.runtime.tile.derivation import derived
 from cubec.runtime.tile.operand import Operand, memory_of_array, over, spec_for
 from cubec.runtime.tile.plan import planned
 from cubec.runtime.tile.refusal import Reason, Refusal, one_of, whole_number

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from cubec.compiler import types
+from cubec.compiler.check import tiles
+from cubec.compiler.check.tiles import BOUNDARIES, DELIVERIES, TAKERS
 from cubec.compiler.check.views import library_type
-from cubec.compiler.types import Choice, Known, Type
-from cubec.runtime.tile.derivation import BOUNDARIES, DELIVERIES, Derivation
-from cubec.runtime.tile.plan import TAKERS, Plan
+from cubec.compiler.types import Choice, Type
+from cubec.runtime.tile.derivation import Derivation
+from cubec.runtime.tile.plan import Cut, Plan
 from cubec.runtime.tile.space import Axis
 from cubec.runtime.values import LibraryStruct, Record, Size
 from cubec.runtime.view_layouts import divisor
@@ -25,39 +26,16 @@ TILE = LibraryStruct("tile::operand", "Tile")
 _BOUND, _SPACE = LibraryStruct("tile::bound", "Bound"), LibraryStruct("tile::space", "Space")
 
 
-def _option(value: Any) -> Choice:
-    return Choice(0) if value is None else Choice(1, (value,))
-
-
-class Spec(NamedTuple):
-    """The fields of `Spec` in std/tile/bound.cube."""
-
-    dimensions: tuple[tuple[Any, ...], ...]
-    axes: int
-    stepped: int
-    minor: int
-    guardable: int
-    guarded: int
-    line_axis: int
-    width: int
-    boundary: Choice
-    delivery: Choice
-    packing: Choice
-    run_depth: Choice
-    is_plain: bool
-    is_storable: bool
-
-
-def _spec(derivation: Derivation) -> Spec:
+def _spec(derivation: Derivation) -> tiles.Spec:
     statement, plan, names = derivation.statement, derivation.plan, list(derivation.space.named)
     projections = [each.projection for each in derivation.dimensions]
-    dimensions = [
-        (tuple(dict(each.terms).get(name, 0) for name in names), each.offset, each.divisor, each.modulus, is_checked)
-        for each, is_checked in zip(projections, derivation.checked, strict=True)
-    ]
+    dimensions = []
+    for each, is_checked in zip(projections, derivation.checked, strict=True):
+        coefficients = tuple(dict(each.terms).get(name, 0) for name in names)
+        dimensions.append(tiles.Dimension(coefficients, each.offset, each.divisor, each.modulus, is_checked))
     sets = derivation.axes, derivation.stepped, derivation.minor, derivation.guardable, derivation.guarded
     axes, stepped, minor, guardable, guarded = map(plan.mask, sets)
-    return Spec(
+    return tiles.Spec(
         tuple(dimensions),
         axes,
         stepped,
@@ -68,8 +46,8 @@ def _spec(derivation: Derivation) -> Spec:
         derivation.width,
         Choice(BOUNDARIES.index(statement.boundary)),
         Choice(DELIVERIES.index(derivation.delivery)),
-        _option(Choice(list(FORMATS).index(statement.packing)) if statement.packing else None),
-        _option(derivation.run_depth),
+        tiles.option(Choice(list(FORMATS).index(statement.packing)) if statement.packing else None),
+        tiles.option(derivation.run_depth),
         statement.memory.kind in ("device", "host"),
         derivation.is_storable,
     )
@@ -93,26 +71,22 @@ def bound_record(constants: tuple[tuple[str, Any], ...], memory: Any) -> Record:
 
 
 @functools.lru_cache(maxsize=1024)
-def _space_constants(plan: Plan) -> tuple[tuple[str, Any], ...]:
+def _space(plan: Plan) -> tiles.Space:
     space, names = plan.space, list(plan.space.named)
 
-    def described(axis: Axis) -> tuple[Any, ...]:
-        whole = space.named[space.wholes[axis.name]]
+    def described(axis: Axis) -> tiles.Axis:
+        whole, extent = space.named[space.wholes[axis.name]], tiles.option(None if axis.is_dynamic else axis.extent)
         before = whole.parts.index(axis) if axis is not whole else 0
         after = len(whole.parts) - before - 1 if axis is not whole else 0
-        return axis.name, _option(None if axis.is_dynamic else axis.extent), names.index(whole.name), before, after
+        return tiles.Axis(axis.name, extent, names.index(whole.name), before, after)
 
-    levels = [
-        (
-            *(Choice(TAKERS.index(each)) for each in (cut.taker, cut.team)),
-            tuple(cut.window.values()),
-            *map(plan.mask, (cut.axes, cut.overhangs, cut.ragged)),
-            cut.stages,
-        )
-        for cut in plan.cuts
-    ]
-    axes = tuple(map(described, space.named.values()))
-    return ("axes", axes), ("levels", tuple(levels)), ("stage_depth", plan.stage_depth), ("units", plan.units)
+    def level(cut: Cut) -> tiles.Level:
+        taker, team = (Choice(TAKERS.index(each)) for each in (cut.taker, cut.team))
+        cuts, overhangs, ragged = map(plan.mask, (cut.axes, cut.overhangs, cut.ragged))
+        return tiles.Level(taker, team, tuple(cut.window.values()), cuts, overhangs, ragged, cut.stages)
+
+    axes, levels = tuple(map(described, space.named.values())), tuple(map(level, plan.cuts))
+    return tiles.Space(axes, levels, plan.stage_depth, plan.units)
 
 
 def space_record(derivation: Derivation) -> Record:
@@ -128,38 +102,17 @@ def space_record(derivation: Derivation) -> Record:
     # Past 32 bits it makes the launch use 64. Twice the reach leaves room for a sign.
     reach = 2 * max(*sums, *map(plan.padded, space.named), positions, prod(plan.grid))
     items = tuple(extents), Size(plan.cubes), Size(min(reach, 2**63))
-    return Record(_SPACE, None, ("extents", "cubes", "reach"), items, _space_constants(plan))
+    return Record(_SPACE, None, ("extents", "cubes", "reach"), items, (("space", _space(plan)),))
 
 
 def tile_type(matcher: Matcher, name: str, element: types.Scalar, tile: Record, mutable: bool) -> Type:
     checker, (bound, space) = matcher.checker, tile._items
     constants = dict(bound._constants + space._constants)
-    spec, axes, levels = constants["spec"], constants["axes"], constants["levels"]
-
-    def size(number: int) -> Known:
-        return Known(checker.usize, number)
-
-    def array(struct: str, values: tuple[Any, ...], *arguments: Known) -> Known:
-        return Known(types.Array(library_type(checker, "tile::space", struct, *arguments), len(values)), values)
-
-    count = len(levels[0][2])
-    space_type = library_type(
-        checker,
-        "tile::space",
-        "Space",
-        types.Tuple((checker.usize,) * count),
-        matcher.type_of(name, space.extents),
-        *map(size, (count, len(axes), len(levels), constants["stage_depth"], constants["units"])),
-        array("Axis", axes),
-        array("Level", levels, size(count)),
-    )
-    views, rank = ViewTypes(matcher, name), len(spec.dimensions)
+    spec, views = constants["spec"], ViewTypes(matcher, name)
     view: Type = types.UNIT
     if not isinstance(bound.view, tuple):
         item = types.Line(types.U32 if spec.packing.variant else element, constants["stored_width"])
         pattern = library_type(checker, "view", "View", item, views.coordinates(bound.view))
         view = views.concrete(pattern, bound.view, mutable)
-    sizes = size(len(axes)), size(rank)
-    compiled_in = Known(library_type(checker, "tile::bound", "Spec", *sizes), tuple(spec))
-    bound_type = library_type(checker, "tile::bound", "Bound", element, view, views.sizes(rank), *sizes, compiled_in)
-    return replace(library_type(checker, *TILE, element), items=(bound_type, space_type))
+    space_type = tiles.space_type(checker, constants["space"], matcher.type_of(name, space.extents))
+    return tiles.tile_type(checker, element, space_type, spec, view)

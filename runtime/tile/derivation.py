@@ -13,10 +13,6 @@ from cubec.runtime.tile.refusal import Reason
 from cubec.runtime.tile.space import Projection
 from cubec.runtime.tile.statement import Statement
 
-# In the order of the enums in std/tile/bound.cube.
-BOUNDARIES = ("zero", "clamp", "unchecked")
-DELIVERIES = ("registers", "async", "tma")
-
 _LINE_BYTES = 16
 _TMA_RANK, _TMA_EXTENT = 5, 256
 

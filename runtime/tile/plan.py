@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
+from cubec.compiler.check.tiles import TAKERS
 from cubec.runtime.devices.base import Device
 from cubec.runtime.tile.refusal import Reason, Refusal, one_of
 from cubec.runtime.tile.space import Level, Space
 from cubec.runtime.tile.table import table
 
-# In the order of `Taker` in std/tile/space.cube.
-TAKERS = ("cubes", "planes", "units", "loop")
 _USUAL_PLANE = 32
 
 
