@@ -217,7 +217,7 @@ class _Fit:
 
 
 def over(spec: Spec, buffer: Any) -> Operand:
-    geometry: Hashable
+    geometry: Any
     if type(buffer) is Tensor:
         address, geometry = buffer.region.address, buffer.geometry
     elif is_torch(buffer) and buffer.is_cuda:
