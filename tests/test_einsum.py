@@ -113,7 +113,7 @@ def test_random_equations(name):
         check(f"{terms[0]},{terms[1]}->{result}", a, b, name)
 
 
-@pytest.mark.parametrize("device", GPUS, indirect=True)
+@pytest.mark.parametrize("device", GPUS or ["opencl"], indirect=True)
 def test_a_repeated_call_uses_its_own_arrays(device):
     gpu, a, b = cubec.device(device), integers(2, 9, 16), integers(2, 9, 16)[::-1]
     left, right = gpu.tensor(a), gpu.tensor(b)

@@ -133,10 +133,11 @@ def test_rebound_changes_only_the_address(device):
     plan = tile.Launcher(tile.Space(m=6, n=8), [tile.cubes(m=4), tile.units(m=1)], gpu)
     x = plan.arg(gpu.zeros((8, 6), "f32").T).axes("m", "n").in_stride_order().build()
     out = plan.arg(gpu.zeros((6, 8), "f32")).axes("m", "n").build()
-    for step in range(4):
-        values, result = np.arange(64, dtype="f4") * step, gpu.zeros((6, 8), "f32")
-        expected = values[:48].reshape(8, 6).T
-        KERNELS.copy(x.rebound(gpu.tensor(values) if step % 2 else gpu.tensor(expected.T).T), out.rebound(result))
+    values = np.arange(256, dtype="f4")
+    flat = gpu.tensor(values)
+    for step, start in enumerate([0, 0, 64, 64, 16, 80]):
+        result, expected = gpu.zeros((6, 8), "f32"), values[start : start + 48].reshape(8, 6).T
+        KERNELS.copy(x.rebound(flat[start:] if step % 2 else flat[start:][:48].reshape(8, 6).T), out.rebound(result))
         assert_array_equal(result.numpy(), expected)
 
 
