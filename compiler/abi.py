@@ -109,6 +109,8 @@ class Description:
     sites: tuple[Site, ...] = ()
     # In the signature they stand before the other parameters.
     descriptors: tuple[Descriptor, ...] = ()
+    # Of the arrays that each unit has to itself.
+    local_bytes: int = 0
 
     @cached_property
     def bindings(self) -> list[Binding]:

@@ -110,7 +110,8 @@ def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
             kernel.function.name, _summary(accepted), body, signature, units, target, kernel.cluster, kernel.resident
         )
         source, description = _emit(module)
-    description = replace(description, sites=accepted.lowered.sites)
+    local = sum(each.length * types.size_of(each.element) for each in ir.memories(body) if each.space == "local")
+    description = replace(description, sites=accepted.lowered.sites, local_bytes=local)
     _check_limits(module, description, span)
     return Generated(source, description)
 

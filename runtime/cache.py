@@ -76,6 +76,11 @@ def remember(key: tuple[str, ...], build: Callable[[], Entry]) -> Entry:
     return entry
 
 
+def remember_binary(source: str, toolchain: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
+    """With line information, NVRTC and hiprtc write the current folder into the binary, to complete relative paths."""
+    return remember((*toolchain, source, os.getcwd() if "#line " in source else ""), build)
+
+
 def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -49,9 +50,11 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return self.transpose(*reversed(range(self.ndim)))
+        return self.transpose()
 
-    def transpose(self, *axes: int) -> Tensor:
+    def transpose(self, *order: int | Sequence[int]) -> Tensor:
+        """As in NumPy: the axes one by one, as a sequence, or none to reverse them."""
+        axes = np.array(order).ravel().tolist() if order else range(self.ndim)[::-1]
         if sorted(axis + self.ndim * (axis < 0) for axis in axes) != list(range(self.ndim)):
             raise ValueError(f"{axes} is not an order of {self.ndim} axes")
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
@@ -76,6 +79,21 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A contiguous copy, as for a NumPy array."""
         return self.device.tensor, (self.numpy(),)
+
+    def __bool__(self) -> bool:
+        """Python would otherwise go by the length, so that a flag that a kernel has cleared would be true."""
+        return bool(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def _item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(f"a tensor of {self.size} elements is not one value; use `.numpy()`")
+        return self.numpy().item()
 
     def __len__(self) -> int:
         if not self.shape:

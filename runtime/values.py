@@ -12,7 +12,8 @@ from cubec.compiler.syntax import tree
 
 
 def missing_attribute(owner: str, name: str, known: list[str]) -> AttributeError:
-    return AttributeError(f"{owner} has no `{name}`; {did_you_mean(name, known) or 'it has ' + ', '.join(known)}")
+    advice = did_you_mean(name, known) or f"it has {', '.join(known) or 'nothing that Python can use'}"
+    return AttributeError(f"{owner} has no `{name}`; {advice}")
 
 
 class Size(int):

@@ -315,6 +315,24 @@ def test_run_updates_a_file_in_place(command, interp):
     assert np.load("y.npy").tolist() == [2, 6, 10, 14]
 
 
+def test_a_replaced_file_keeps_its_links_and_its_permissions(command, interp):
+    Path("out").mkdir()
+    Path("out/y.npy").symlink_to("../y.npy")
+    Path("y.npy").chmod(0o600)
+    command("run saxpy.cube saxpy a=2 x=x.npy y=out/y.npy -o out")
+    assert Path("out/y.npy").is_symlink() and np.load("y.npy").tolist() == [1, 3, 5, 7]
+    assert Path("y.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_read_only_or_special_file_is_not_replaced(command, interp, monkeypatch):
+    os.mkfifo("saxpy.cl")
+    assert "not a regular file" in command("build saxpy.cube --target opencl --set F=f32 -o .", 1)
+    # Permissions do not bind the superuser.
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).name != "y.npy")
+    assert "y.npy: it is read-only" in command(f"{SAXPY} -o .", 1)
+    assert Path("saxpy.cl").is_fifo() and np.load("y.npy").tolist() == [1] * 4
+
+
 def test_run_refuses_a_file_that_is_not_numbers(command, interp):
     whole = Path("x.npy").read_bytes()
     for damaged in b"", b"1,2,3,4\n", whole[:20], whole[:-1], whole.replace(b"(4,)", b"(4,,"):

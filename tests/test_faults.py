@@ -104,6 +104,14 @@ def test_an_entry_of_another_compiler_is_not_used(folder, monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_binary_with_line_information_belongs_to_its_folder(folder, monkeypatch):
+    sources = "plain", '#line 1 "k.cube"'
+    for source in sources:
+        cache.remember_binary(source, (), lambda: b"there")
+    monkeypatch.chdir(folder)
+    assert [cache.remember_binary(source, (), lambda: b"here") for source in sources] == [b"there", b"here"]
+
+
 def test_a_fork_after_use(device, folder):
     code = """
         launch()

@@ -124,3 +124,23 @@ def test_a_comptime_one_or_true_is_not_taken_for_the_line_size():
     kernels, y = cubec.compile(source, device="interp"), np.zeros(4, "f4")
     kernels.fill(y, kernels.Flagged(x=100.0), scale=1.0, on=True)
     assert y.tolist() == [111] * 4
+
+
+def test_local_arrays_that_would_overflow_the_stack_of_pocl_are_refused(device):
+    """PoCL ended the process."""
+    if getattr(cubec.device(device), "most_local_bytes", None) is None:
+        pytest.skip("this device does not keep a cube on a stack")
+    kernel = cubec.compile("""
+        kernel fn main<const N: usize>(at: usize, out: &mut Array<Atomic<i32>>) {
+            let mut own = [1i32; N];
+            own[at + UNIT_POS % 2] = 3;
+            out[0].fetch_add(own[at]);
+        }
+    """).main.using(device=device, cubes=1, cube_dim=1024)
+    out, most = np.zeros(1, "i4"), cubec.device(device).most_local_bytes // (4 * 1024)
+    if most >= 16384:
+        pytest.skip("the stack holds the largest array")
+    with pytest.raises(cubec.UnsupportedError, match="smaller `cube_dim`"):
+        kernel(5, out, N=most + 1)
+    kernel(5, out, N=most)
+    assert out[0] == 2048

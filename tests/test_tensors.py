@@ -28,6 +28,19 @@ def test_indices_that_a_tensor_refuses(cut):
         cubec.device("interp").zeros(3)[cut]
 
 
+@pytest.mark.parametrize("axes", [(), (2, 0, 1), ((-1, 0, 1),), ([1, 0, 2],)])
+def test_transpose_takes_its_axes_as_numpy_does(axes):
+    host = np.arange(24).reshape(2, 3, 4)
+    assert_array_equal(cubec.device("interp").tensor(host).transpose(*axes).numpy(), host.transpose(*axes))
+
+
+def test_a_tensor_of_one_element_is_its_value():
+    values = cubec.device("interp").tensor([0.0, 2.5])
+    assert (bool(values[:1]), bool(values[1]), int(values[1]), float(values[1:])) == (False, True, 2, 2.5)
+    with pytest.raises(ValueError, match="2 elements"):
+        bool(values)
+
+
 def test_memory_is_reused_and_zeros_are_zero_even_so(device):
     gpu = cubec.device(device)
     gpu.release_memory()

@@ -93,7 +93,9 @@ class _CPrinter(Printer):
 
     def line(self, code: str) -> None:
         if self.source_line and code != "}":
-            super().line(f"#line {self.source_line.line} {c_native.quoted(self.source_line.source.name)}")
+            # PTX has no way to write a quotation mark in a file's name.
+            file = self.source_line.source.name.replace('"', "'")
+            super().line(f"#line {self.source_line.line} {c_native.quoted(file)}")
         super().line(code)
 
     def helper(self, macro: str, name: str, *arguments: object) -> str:

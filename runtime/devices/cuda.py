@@ -162,8 +162,9 @@ class CudaDevice(StreamedDevice):
         self.call("ordering streams", driver.cuEventDestroy, event)
 
     def binary(self, generated: Generated) -> bytes:
-        key = "cubin", generated.source, self.target.arch, nvrtc.version()
-        return cache.remember(key, lambda: nvrtc.compile_source(generated.source, self.target.arch))
+        source, arch = generated.source, self.target.arch
+        toolchain = "cubin", arch, nvrtc.version()
+        return cache.remember_binary(source, toolchain, lambda: nvrtc.compile_source(source, arch))
 
     def load(self, generated: Generated) -> Any:
         description, action = generated.description, "loading a kernel"

@@ -198,8 +198,9 @@ class HipDevice(StreamedDevice):
         self.call("ordering streams", hip.hipEventDestroy, event)
 
     def binary(self, generated: Generated) -> bytes:
-        key = "hsaco", generated.source, self.full_arch, str(_runtime_version()), *hiprtc.toolchain()
-        return cache.remember(key, lambda: hiprtc.compile_source(generated.source, self.full_arch))
+        source, arch = generated.source, self.full_arch
+        toolchain = "hsaco", arch, str(_runtime_version()), *hiprtc.toolchain()
+        return cache.remember_binary(source, toolchain, lambda: hiprtc.compile_source(source, arch))
 
     def load(self, generated: Generated) -> Any:
         description, action, binary = generated.description, "loading a kernel", self.binary(generated)

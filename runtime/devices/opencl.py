@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import struct
@@ -16,7 +17,7 @@ import numpy as np
 import pyopencl as cl
 
 from cubec.compiler import abi, types
-from cubec.compiler.errors import DeviceError
+from cubec.compiler.errors import DeviceError, UnsupportedError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
 from cubec.runtime import cache
@@ -31,6 +32,8 @@ _RESERVED_SHARED_BYTES = 16
 # By default PoCL sends all units of a cube the way of one of them: at a branch after a barrier that can be skipped,
 # and in a loop that holds another loop with a fixed count. Each setting is beside the first release that has it.
 _POCL_SETTINGS = [(4, "POCL_WORK_GROUP_METHOD", "cbs"), (0, "POCL_FORCE_PARALLEL_OUTER_LOOP", "0")]
+# Of a PoCL thread's stack, for its own frames and the units' plain variables.
+_RESERVED_STACK_BYTES = 256 << 10
 
 # With a stated byte order, a float that is too large is refused.
 _PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
@@ -44,6 +47,15 @@ def _driver(action: str) -> Iterator[None]:
         raise OutOfMemoryError(f"out of device memory while {action}: {error}") from None
     except cl.Error as error:
         raise DeviceError(f"OpenCL failed while {action}: {error}") from None
+
+
+def _thread_stack_bytes() -> int:
+    """What a new thread gets. That follows `ulimit -s`, but is only 2 MiB where that is unlimited."""
+    library, attributes, size = ctypes.CDLL(None), (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
+    library.pthread_attr_init(attributes)
+    library.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    library.pthread_attr_destroy(attributes)
+    return size.value
 
 
 def adapters() -> list[Adapter]:
@@ -85,6 +97,9 @@ class OpenClDevice(CompilingDevice):
         ]
         # Without `cbs`, the fault at barriers shows only in optimised code.
         self.barrier_options = ["-cl-opt-disable"] * (0 <= release < 4)
+        # PoCL keeps the local arrays of a whole cube on one thread's stack, and overflowing it ends the process.
+        is_on_stack = pocl and self.is_cpu and os.name == "posix"
+        self.most_local_bytes = _thread_stack_bytes() - _RESERVED_STACK_BYTES if is_on_stack else None
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -125,7 +140,16 @@ class OpenClDevice(CompilingDevice):
             warnings.simplefilter("ignore", cl.CompilerWarning)
             return cl.Program(self.context, *code).build(options, cache_dir=False)
 
+    def _require_room(self, description: abi.Description) -> None:
+        each, units, most = description.local_bytes, description.units_per_cube, self.most_local_bytes
+        if most is not None and each * units > most:
+            raise UnsupportedError(
+                f"this kernel needs {each:,} bytes of local arrays for each of a cube's {units} units, and PoCL's "
+                f"limit for a cube is {most:,}; use a smaller `cube_dim`, or start Python with a larger `ulimit -s`"
+            )
+
     def load(self, generated: Generated) -> Any:
+        self._require_room(generated.description)
         handle, fresh = self.handle, []
         options = self.options + self.barrier_options * ("barrier(" in generated.source)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -39,24 +40,32 @@ def require_folder(folder: Path) -> None:
 
 
 def write_all(folder: Path, writers: Mapping[str, Callable[[BinaryIO], object]]) -> None:
-    """No file is replaced until every one is complete, so a full disk or an interruption loses nothing."""
+    """No file is replaced until every one is complete, so a full disk or an interruption loses nothing.
+
+    A file that is replaced keeps its permissions, and a link leads to the new contents.
+    """
     require_folder(folder)
-    for name in writers:
-        if (folder / name).is_dir():
-            raise Error(f"cannot write {folder / name}: it is a folder")
+    for path in (folder / name for name in writers):
+        if path.exists() and not path.is_file():
+            raise Error(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise Error(f"cannot write {path}: it is read-only")
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{secrets.token_hex(4)}" for name in writers}
+    paths = {name: Path(os.path.realpath(folder / name)) for name in writers}
+    drafts = {name: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for name, path in paths.items()}
     try:
         for name, write in writers.items():
             try:
                 with drafts[name].open("xb") as file:
+                    if paths[name].exists():
+                        shutil.copymode(paths[name], drafts[name])
                     write(file)
                     file.flush()
                     os.fsync(file.fileno())
             except OSError as error:
                 raise Error(f"cannot write {folder / name}: {error.strerror or error}") from None
         for name, draft in drafts.items():
-            draft.replace(folder / name)
+            draft.replace(paths[name])
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
