@@ -66,6 +66,8 @@ class QuantScheme:
                 raise LaunchError(f"{value!r} is not a quantized {name}; {advice}")
         if self.block is not None:
             object.__setattr__(self, "block", counts("block", self.block, 1))
+            if max(self.block) >= 2**31:
+                raise LaunchError(f"each extent of `block` must be below 2**31, not {self.block}")
 
     @property
     def per_word(self) -> int:

@@ -103,7 +103,8 @@ def test_device_tensors_with_any_strides(device):
 def test_a_repeated_call_uses_its_own_arrays(device):
     gpu = cubec.device(device)
     for m, k in (32, 64), (8, 4096):
-        for scale in 1, 2, 3:
+        # The interpreter remembers no launches.
+        for scale in (1,) if device == "interp" else (1, 2, 3):
             a, b, bias = scale * integers(m, k), integers(k, 16) + scale, scale * integers(16)
             product = ops.matmul(gpu.tensor(a), gpu.tensor(b), gpu.tensor(bias))
             assert isinstance(product, cubec.Tensor)
@@ -154,6 +155,9 @@ def test_torch_tensors_come_back_as_torch_tensors():
         ops.matmul(a.requires_grad_(), b, device="interp")
 
 
+QUANTIZED = cubec.quantized(np.zeros((4, 1), "u4"), 1000.0, cubec.QuantScheme("q8"))
+
+
 @pytest.mark.parametrize(
     "change, words",
     [
@@ -168,6 +172,8 @@ def test_torch_tensors_come_back_as_torch_tensors():
         ({"activation": "rellu"}, "did you mean `relu`"),
         ({"out": integers(4, 4)}, "`out`"),
         ({"dtype": "i32"}, "cannot give i32"),
+        ({"out": np.lib.stride_tricks.as_strided(integers(4), (3, 4), (0, 4))}, "`out` repeats an element"),
+        ({"a": integers(3, 4, dtype=E4M3), "b": QUANTIZED}, "e4m3 cannot hold the values"),
     ],
 )
 def test_a_wrong_call_is_refused(change, words):
@@ -181,4 +187,9 @@ def test_the_output_cannot_be_an_operand(device):
     for out in a, b, a.T:
         with pytest.raises(cubec.LaunchError, match="`out`"):
             ops.matmul(a, b, out=out)
+    for view in cubec.tensor_map(a, (8, 8)), cubec.view(a, layout.slice(0, (8, 8))):
+        with pytest.raises(cubec.LaunchError, match="`out` is the same memory as `a`"):
+            ops.matmul(view, b, out=a)
+    with pytest.raises(cubec.LaunchError, match="`bias` overlaps `out`"):
+        ops.matmul(b, b, a[0], out=a)
     assert_array_equal(a.numpy(), integers(8, 8))

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import cubec
 from cubec import ops
-from cubec.library.ops import matmul_launches
+from cubec.library.ops import matmul_thin
 
 BF16 = ml_dtypes.bfloat16
 
@@ -69,9 +69,9 @@ def test_plain_weights(device, dtype, rows, monkeypatch):
     if device != "interp" and (dtype == "f2" or (rows > 1 and cubec.device(device).is_cpu)):
         pytest.skip("the interpreter covers it")
     device, random, used = cubec.device(device), np.random.default_rng(rows), []
-    step = matmul_launches.Product.step
+    step = matmul_thin.Product.step
     monkeypatch.setattr(
-        matmul_launches.Product, "step", lambda *given, **named: used.append(given[1].name) or step(*given, **named)
+        matmul_thin.Product, "step", lambda *given, **named: used.append(given[1]) or step(*given, **named)
     )
     columns, depth = max(4 * device.processors, 72) + 3, 560
     stored = random.integers(-2, 3, (columns, depth + 16)).astype(dtype)
@@ -91,3 +91,9 @@ def test_plain_weights(device, dtype, rows, monkeypatch):
 def test_planes_of_many_tiles(name):
     device = cubec.device(name) if name == "cuda" else cubec.device("interp", arch=name)
     check(device, BF16, cubec.QuantScheme("q4", (1, 128)), 11, columns=(16 * 13 - 5) * device.processors, depth=256)
+
+
+def test_scales_of_a_wrong_type_are_refused_as_in_any_view():
+    weights = cubec.quantized(np.ones((4, 4), "u4"), np.ones(1, "i1"), cubec.QuantScheme("q4"))
+    with pytest.raises(cubec.LaunchError, match="hold i8, and must hold f32"):
+        ops.matmul(np.ones((1, 32), "f4"), weights.T, device="interp")

@@ -163,6 +163,7 @@ EIGHTS = QuantScheme("q4", (1, 8))
         (lambda: QuantScheme("q3"), "not a quantized format"),
         (lambda: QuantScheme("q4", scale="f64"), "not a quantized scale type"),
         (lambda: QuantScheme("q4", (1, 0)), "`block` must be a whole number from 1"),
+        (lambda: QuantScheme("q4", (1, 2**32)), "`block` must be below"),
         (lambda: cubec.quantized(WORDS, ONES.T, EIGHTS), r"`scales` has the shape \(2, 4\).*need the shape \(4, 2\)"),
         (lambda: cubec.quantized(WORDS, ONES, QuantScheme("q4")), "need one scale"),
         (lambda: cubec.quantized(WORDS, ONES, QuantScheme("q4", (1, 1, 8))), "more axes"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,21 +14,15 @@ from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
 from cubec.library.ops.attention_launches import Heads, Step
-from cubec.library.ops.calls import array_key
-from cubec.library.ops.matrices import Matrices
+from cubec.library.ops.calls import Repeat, array_key, remember, repeats
+from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, torch_dtype
-from cubec.runtime import aliasing
-from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
 from cubec.runtime.tensor import Tensor
 
 _TYPES = (types.F16, types.BF16, types.F32)
 _LOG2_E = math.log2(math.e)
-_MOST_REMEMBERED = 1024
-# Takes q, k, v, key_length and out. Gives the result, or None if the call must be looked at anew.
-_Repeat = Callable[[Any, Any, Any, Any, Any], Any]
-_repeats: dict[Hashable, _Repeat] = {}
 
 
 def attention(
@@ -55,16 +48,13 @@ def attention(
     try:
         lengths = int if type(key_length) is int else array_key(key_length)
         key = *map(array_key, (q, k, v, out)), lengths, type(causal), causal, type(scale), scale
-        repeat = _repeats.get(key)
+        repeat = repeats.get(key)
     except (TypeError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(q, k, v, key_length, out)) is not None:
         return result
     result, repeat = _first_call(q, k, v, causal, scale, key_length, out, device)
-    if repeat and key:
-        if len(_repeats) >= _MOST_REMEMBERED:
-            _repeats.clear()
-        _repeats[key] = repeat
+    remember(key, repeat)
     return result
 
 
@@ -128,16 +118,6 @@ def _array(name: str, value: Any, wanted: str = "an array") -> Matrices:
     return Matrices.of(name, value)
 
 
-def _refuse_overlap(out: Matrices, operands: dict[str, Matrices]) -> None:
-    """A kernel may work in place, but attention reads each element after it has written others."""
-    kind = types.Tensor(types.U8)
-    buffers = [Buffer("out", out.region, types.Reference(kind, True))]
-    buffers += [Buffer(name, each.region, types.Reference(kind, False)) for name, each in operands.items()]
-    for name, first in zip(operands, aliasing.twins(buffers)[1:], strict=True):
-        if first == 0:
-            raise LaunchError(f"`out` is the same memory as `{name}`, which attention cannot overwrite")
-
-
 def _of_rank_four(array: Matrices, position: tuple[int, ...], batches: int) -> Matrices:
     """At one position of the axes before the last four, with its batch broadcast by a stride of zero."""
     while len(array.shape) < 4:
@@ -173,7 +153,7 @@ def _as_heads(device: Device, arrays: dict[str, Matrices], causal: bool, from_en
 
 def _first_call(
     q: Any, k: Any, v: Any, causal: bool, scale: Any, key_length: Any, out: Any, device: str | Device | None
-) -> tuple[Any, _Repeat | None]:
+) -> tuple[Any, Repeat | None]:
     if not isinstance(causal, bool | np.bool_):
         raise LaunchError(f"`causal` must be True or False, not a {type(causal).__name__}")
     given = {"q": q, "k": k, "v": v}
@@ -184,10 +164,10 @@ def _first_call(
     keys = arrays["k"].shape[-2]
     length, lengths = _lengths(key_length, placement, shape[:-3], keys)
     written = placement.result(shape, dtype, out)
-    _refuse_overlap(result := Matrices.of("out", written), arrays)
+    refuse_overlap(result := Matrices.of("out", written), **arrays)
     arrays |= {"out": result} | ({"lengths": lengths} if lengths else {})
 
-    repeats = []
+    parts = []
     *looped, batches = shape[:-3] or (1,)
     for position in itertools.product(*map(range, looped)) if 0 not in shape else ():
         own = {name: _of_rank_four(each, position, batches) for name, each in arrays.items()}
@@ -200,8 +180,8 @@ def _first_call(
         values |= {name: placement.empty(extents, types.F32) for name, extents in scratch.items()}
         launches = [_launched(step, values) for step in steps]
         is_known = all(launch.run for launch in launches)
-        repeats.append(_repeater(placement, launches, scratch, shape, dtype, keys, scale) if is_known else None)
-    return placement.deliver(written, out), repeats[0] if len(repeats) == 1 else None
+        parts.append(_repeater(placement, launches, scratch, shape, dtype, keys, scale) if is_known else None)
+    return placement.deliver(written, out), parts[0] if len(parts) == 1 else None
 
 
 class _Launch(NamedTuple):
@@ -215,26 +195,7 @@ def _launched(step: Step, values: dict[str, Any]) -> _Launch:
     """Launches a step, and gives the way to launch it again."""
     run = step.kernel.launch_for_repeats([values[role] for role in step.roles], step.settings)
     arrays = [role for role in step.roles if hasattr(values[role], "__dlpack__")]
-    if not run and all(type(values[role]) is Tensor for role in arrays):
-        run = _through_kernel(step, {role: (values[role].shape, values[role].strides) for role in arrays})
     return _Launch(run, arrays, "scale" in step.roles)
-
-
-def _through_kernel(step: Step, geometries: dict[str, tuple[Any, Any]]) -> Callable[..., bool]:
-    """Where the device records no launches, a repeat still saves the planning."""
-
-    def run(*passed: Any) -> bool:
-        values: dict[str, Any] = {"totals": None, "lengths": ()}
-        values.update(zip(("length", "scale"), passed[2 * len(geometries) :], strict=False))
-        for (role, (shape, strides)), array in zip(geometries.items(), passed[::2], strict=False):
-            values[role] = Tensor(replace(array.region, shape=shape, strides=strides))
-        places = {role: (values[role].block, values[role].region.address) for role in geometries}
-        if places.pop("out", None) in places.values():
-            return False
-        step.kernel(*(values[role] for role in step.roles), **step.settings)
-        return True
-
-    return run
 
 
 def _repeater(
@@ -245,7 +206,7 @@ def _repeater(
     scalar: Scalar,
     keys: int,
     scale: float,
-) -> _Repeat:
+) -> Repeat:
     device, is_ours = placement.device, not is_torch(placement.model)
     result_dtype, scratch_dtype = (each if is_ours else torch_dtype(each) for each in (scalar, types.F32))
 

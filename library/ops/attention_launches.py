@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubec.compiler.types import Scalar
+from cubec.library.ops.geometry import div_ceil, power_of_two
 from cubec.library.ops.matmul_launches import family_for
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
@@ -37,14 +38,6 @@ class Step(NamedTuple):
     # The name of each argument that changes from call to call. They come first.
     roles: tuple[str, ...]
     settings: dict[str, Any]
-
-
-def _ceiling(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _lanes(most: int, *arrays: Matrices) -> int:
@@ -113,7 +106,7 @@ class Heads:
         batches, heads, queries, _ = self.q.shape
         slots = self.device.processors * (1 if self.device.is_cpu else resident)
         seen = min(self.k.shape[2], queries) if self.causal and not self.from_end else self.k.shape[2]
-        return max(min(slots // (batches * heads * _ceiling(queries, rows)), seen // keys, _MOST_SPLITS), 1)
+        return max(min(slots // (batches * heads * div_ceil(queries, rows)), seen // keys, _MOST_SPLITS), 1)
 
     def pipelined(self) -> Choice:
         size, groups = 64 if self.size <= 64 else 128, 1 if self.q.shape[2] <= 64 else 2
@@ -121,7 +114,7 @@ class Heads:
         return Choice("pipelined", shape, self._splits(64 * groups, 512, 1))
 
     def in_strips(self) -> Choice:
-        size, queries = 32 * _ceiling(self.size, 32), self.q.shape[2]
+        size, queries = 32 * div_ceil(self.size, 32), self.q.shape[2]
         strips = 2 if size <= 128 and queries > 64 else 1
         planes = 2 if queries <= 32 else 4
         shape = {"planes": planes, "strips": strips, "keys": 64 if size <= 128 else 32, "size": size}
@@ -130,7 +123,7 @@ class Heads:
     def by_rows(self, is_lone: bool) -> Choice:
         """A CPU does best with a cube of one unit and the widest lines."""
         rows = 1 if self.q.shape[2] == 1 else 4
-        lines = _power_of_two(self.v.shape[3] // _lanes(self._row_lanes(is_lone), self.v, self.out))
+        lines = power_of_two(self.v.shape[3] // _lanes(self._row_lanes(is_lone), self.v, self.out))
         if is_lone:
             shape = {"keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
         else:
@@ -143,7 +136,7 @@ class Heads:
 
     def in_tiles(self) -> Choice:
         size = 4 if self.family == "Registers" else self.dtype.size
-        depth, columns = (min(max(_power_of_two(each.shape[3]), 32), 128) for each in (self.q, self.v))
+        depth, columns = (min(max(power_of_two(each.shape[3]), 32), 128) for each in (self.q, self.v))
         if self.family == "Registers":
             tiles = [(64, 64, (16, 8)), (64, 32, (16, 8)), (32, 32, (8, 8))]
         else:
@@ -184,7 +177,7 @@ class Heads:
             stages = min(room // (max(rows, shape["keys"]) * shape["size"] * 2), 8)
             parts = choice.splits * self.q.shape[0] * self.q.shape[1]
             pipeline = module.Pipeline(**{"stages": stages, **shape})
-            section = _even_section(parts, _ceiling(self.q.shape[2], rows), processors) if self.causal else 1
+            section = _even_section(parts, div_ceil(self.q.shape[2], rows), processors) if self.causal else 1
             return {"section": Size(section), "processors": Size(processors), "pipeline": pipeline}
         if choice.kernel == "in_strips":
             return {"shape": module.Strips(**shape)}

@@ -11,21 +11,27 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cubec.compiler import types
 from cubec.compiler.types import Scalar
 from cubec.library.ops.geometry import Operand
-from cubec.library.ops.placement import Placement, described, torch_dtype
-from cubec.runtime import aliasing
-from cubec.runtime.arguments import Buffer
+from cubec.library.ops.placement import Placement, described, sharing_memory, torch_dtype
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.regions import is_torch
+from cubec.runtime.replay import opened
 from cubec.runtime.tensor import Tensor
+from cubec.runtime.views import View
 
 _MOST_REMEMBERED = 1024
-# Takes the operands and `out`. Gives the result, or None if the call must be looked at anew.
-_Repeat = Callable[[list[Any]], Any]
-_repeats: dict[Hashable, _Repeat] = {}
+# Takes what changes from call to call. Gives the result, or None if the call must be looked at anew.
+Repeat = Callable[..., Any]
+repeats: dict[Hashable, Repeat] = {}
+
+
+def remember(key: Hashable, repeat: Repeat | None) -> None:
+    if key and repeat:
+        if len(repeats) >= _MOST_REMEMBERED:
+            repeats.clear()
+        repeats[key] = repeat
 
 
 def perform(
@@ -41,29 +47,29 @@ def perform(
     key: Hashable
     try:
         key = planner, *map(array_key, given), *options, *map(type, options)
-        repeat = _repeats.get(key)
+        repeat = repeats.get(key)
     except (TypeError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(given)) is not None:
         return result
     call = Call(names, arrays, out, device)
     planner(call, *call.operands, *options)
-    if key and (repeat := call.repeater()):
-        if len(_repeats) >= _MOST_REMEMBERED:
-            _repeats.clear()
-        _repeats[key] = repeat
+    remember(key, call.repeater())
     return call.placement.deliver(call.arrays[len(arrays)], out)
 
 
 def array_key(array: Any) -> Hashable:
-    """All that a call's kernels depend on. Only device tensors have one."""
+    """All that a call's kernels depend on. Only device tensors, and views of them, have one."""
     if array is None:
         return None
     if type(array) is Tensor:
         return array.geometry, array.region.address & 63
     torch = sys.modules.get("torch")
     if not (torch and type(array) in (torch.Tensor, torch.nn.Parameter) and array.is_cuda):
-        raise TypeError
+        if not isinstance(array, View):
+            raise TypeError
+        layers, arrays = opened(array)
+        return layers, *map(array_key, arrays)
     is_odd = (array.requires_grad and torch.is_grad_enabled()) or array.is_neg()
     return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63, is_odd
 
@@ -105,9 +111,7 @@ class Call:
         self.arrays[slot] = self.placement.result(shape, scalar, self._out)
         if self.arrays[slot] is self._out:
             # Kernels see other geometries, in which an overlap could pass for work in place.
-            kind = types.Tensor(types.U8)
-            buffers = [Buffer(name, region, types.Reference(kind, False)) for name, region in self._regions.items()]
-            aliasing.twins([*buffers, Buffer("out", described("out", self._out), types.Reference(kind, True))])
+            sharing_memory(described("out", self._out), self._regions.items())
         else:
             self._made.append((slot, shape, scalar))
         return self.operand(slot)
@@ -139,7 +143,7 @@ class Call:
         region = replace(region, shape=operand.shape, strides=operand.strides, address=address)
         return Tensor(region) if isinstance(source, Tensor) else region
 
-    def repeater(self) -> _Repeat | None:
+    def repeater(self) -> Repeat | None:
         launched = [(run, places) for run, places in self._launched if run]
         if len(launched) < len(self._launched):
             return None

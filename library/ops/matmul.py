@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +11,13 @@ import numpy as np
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import Scalar
+from cubec.library.ops.calls import Repeat, array_key, remember, repeats
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multiplication, Step
-from cubec.library.ops.matmul_launches import Product, family_for
-from cubec.library.ops.matmul_thin import plain_step, thin_step
+from cubec.library.ops.matmul_launches import family_for
+from cubec.library.ops.matmul_thin import Product, plain_step, thin_step
 from cubec.library.ops.matrices import Matrices, refuse_overlap
-from cubec.library.ops.placement import Placement, torch_dtype
+from cubec.library.ops.placement import Placement, sharing_memory, torch_dtype
 from cubec.runtime import autotune, dtypes
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
@@ -25,12 +25,7 @@ from cubec.runtime.replay import opened
 from cubec.runtime.tensor import Tensor
 from cubec.runtime.tile.builder import unpermuted
 from cubec.runtime.tile.space import Projection, axis
-from cubec.runtime.views import View
-
-_MOST_REMEMBERED = 1024
-# Takes a, b, bias and out. Gives the result, or None if the call must be looked at anew.
-_Repeat = Callable[[Any, Any, Any, Any], Any]
-_repeats: dict[Hashable, _Repeat] = {}
+from cubec.runtime.views import Quantized, View, memory_of
 
 
 def matmul(
@@ -51,34 +46,24 @@ def matmul(
     """
     key: Hashable
     try:
-        key = _key(a), _key(b), _key(bias), _key(out), activation, dtype, tf32, autotune.generation()
-        repeat = _repeats.get(key)
+        key = (
+            array_key(a),
+            array_key(b),
+            array_key(bias),
+            array_key(out),
+            activation,
+            dtype,
+            tf32,
+            autotune.generation(),
+        )
+        repeat = repeats.get(key)
     except (TypeError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(a, b, bias, out)) is not None:
         return result
     result, repeat = _first_call(a, b, bias, activation, out, dtype, tf32, device)
-    if repeat and key:
-        if len(_repeats) >= _MOST_REMEMBERED:
-            _repeats.clear()
-        _repeats[key] = repeat
+    remember(key, repeat)
     return result
-
-
-def _key(array: Any) -> Hashable:
-    """All that a call's kernels depend on. Only device tensors have one."""
-    if array is None:
-        return None
-    if type(array) is Tensor:
-        return array.geometry, array.region.address & 63
-    if isinstance(array, View):
-        layers, arrays = opened(array)
-        return layers, *map(_key, arrays)
-    torch = sys.modules.get("torch")
-    if not (torch and type(array) in (torch.Tensor, torch.nn.Parameter)):
-        raise TypeError
-    is_odd = (array.requires_grad and torch.is_grad_enabled()) or array.is_neg()
-    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63, is_odd
 
 
 def _types(left: Matrices, right: Matrices, bias: Matrices | None, wanted: Scalar | None) -> tuple[Scalar, Scalar]:
@@ -88,6 +73,8 @@ def _types(left: Matrices, right: Matrices, bias: Matrices | None, wanted: Scala
         raise LaunchError(f"`a` holds {operands} and `b` holds {right.dtype}; cast one of them")
     if operands not in SUM_TYPES:
         raise LaunchError(f"a matmul takes {', '.join(map(str, SUM_TYPES))}, and `a` holds {operands}")
+    if None in (left.dtype, right.dtype) and not (operands.is_float and operands.bits > 8):
+        raise LaunchError(f"{operands} cannot hold the values of a quantized view; cast the other operand to bf16")
     sums = SUM_TYPES[operands]
     result = wanted or (sums if operands.bits == 8 else operands)
     if result.is_float != sums.is_float or result is types.BOOL:
@@ -131,7 +118,7 @@ def _spread(bias: Matrices, shape: tuple[int, ...]) -> Matrices:
 
 def _first_call(
     a: Any, b: Any, bias: Any, activation: str | None, out: Any, dtype: Any, tf32: bool, device: str | Device | None
-) -> tuple[Any, _Repeat | None]:
+) -> tuple[Any, Repeat | None]:
     if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
         names = [name for name in ACTIVATIONS if name]
         advice = did_you_mean(str(activation), names) or f"use {', '.join(names)}"
@@ -157,7 +144,9 @@ def _first_call(
     written = placement.result(shape, result_type, out)
     result = with_both_axes(Matrices.of("out", written))
     refuse_overlap(result, a=left, b=right)
-    launched, thin, is_swapped = [], None, False
+    if added:
+        sharing_memory(Matrices.of("out", written).region, [("bias", added.region)])
+    launched, is_swapped = [], False
     if 0 not in shape:
         work = _contraction(left, right, result, next(iter(spread), None))
         family = family_for(placement.device, operand_type, tf32)
@@ -166,11 +155,12 @@ def _first_call(
         steps = [thin] if thin else usual.steps(usual.chosen(placement.empty), placement.empty)
         launched = [(step, step.kernel.launch_for_repeats(step.arguments, step.settings)) for step in steps]
         is_swapped = work.a.slot == 1
-    # A repeat passes each array by its role, and so cannot pass a view.
-    arrays = [a, bias, out, *(opened(b)[1] if thin and isinstance(b, View) else [b])]
-    is_plain = all(each is None or type(each) is Tensor or (is_torch(each) and each.is_cuda) for each in arrays)
-    can_repeat = is_plain and launched and all(run for _, run in launched)
-    repeat = _repeater(placement, launched, shape, result_type, is_swapped) if can_repeat else None
+    # A repeat passes each array by its role, and the only view that has roles is quantized weights.
+    is_weights = isinstance(memory_of(b), Quantized) and len(opened(b)[1]) == 2
+    has_roles = not isinstance(a, View) and (is_weights or not isinstance(b, View))
+    can_repeat = has_roles and launched and all(run for _, run in launched)
+    renamed = {"a": ["b"], "b": ["a"]} if is_swapped else {"b": ["values", "scales"]} if is_weights else {}
+    repeat = _repeater(placement, launched, shape, result_type, renamed) if can_repeat else None
     return placement.deliver(written, out), repeat
 
 
@@ -212,17 +202,20 @@ def _thin(device: Device, work: Contraction, dtype: Scalar, family: str, activat
         strides = work.bias.stride(row), work.bias.stride(column)
         start = int(not strides[0])
         bias = replace(work.bias.array, shape=out.shape[start:], strides=strides[start:])
-    return step(Product(device, a, weights, out, bias, (True, True), dtype, activation))
+    return step(Product(device, a, weights, out, bias, dtype, activation))
 
 
 def _repeater(
-    placement: Placement, launched: list[tuple[Step, Any]], shape: tuple[int, ...], scalar: Scalar, is_swapped: bool
-) -> _Repeat:
+    placement: Placement,
+    launched: list[tuple[Step, Any]],
+    shape: tuple[int, ...],
+    scalar: Scalar,
+    renamed: dict[str, list[str]],
+) -> Repeat:
     device, last = placement.device, launched[-1][0]
     parts = last.arguments[0].spec.statement.memory if "parts" in last.roles else None
     parts_shape, parts_type = (parts.shape, parts.dtype) if parts else (None, None)
-    exchanged = {"a": "b", "b": "a"} if is_swapped else {}
-    runs = [(run, [exchanged.get(role, role) for role in step.roles]) for step, run in launched]
+    runs = [(run, [name for role in step.roles for name in renamed.get(role, [role])]) for step, run in launched]
     is_ours = not is_torch(placement.model)
     result_dtype, parts_dtype = (each if is_ours or not each else torch_dtype(each) for each in (scalar, parts_type))
 

@@ -1,66 +1,21 @@
-"""Which matrix instruction multiplies a type, and what the kernels for a few rows are given."""
+"""Which matrix instruction multiplies a type."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from cubec.compiler import types
 from cubec.compiler.types import Scalar
 from cubec.library.ops.contraction import Contraction, Term
-from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multiplication, Step
+from cubec.library.ops.contraction_launches import SUM_TYPES, Multiplication
 from cubec.library.ops.matrices import Matrices
-from cubec.runtime import descriptors, dtypes
+from cubec.runtime import dtypes
 from cubec.runtime.devices.base import Device
-from cubec.runtime.kernel import Kernel
-
-__all__ = ["Product", "Step", "family_for", "is_described"]
 
 _NARROW = (types.F16, types.BF16, types.E4M3, types.E5M2, types.I8)
-
-
-@dataclass(frozen=True)
-class Product:
-    """One matrix times another, each as it lies in memory. `bias` is a vector of columns, or is shaped like `out`."""
-
-    device: Device
-    a: Matrices
-    b: Matrices
-    out: Matrices
-    bias: Matrices | None
-    k_major: tuple[bool, bool]
-    dtype: Scalar
-    activation: str | None
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        m, n = self.out.shape
-        return {"outer": 1, "inner": 1, "m": m, "n": n, "k": self.a.shape[-1 if self.k_major[0] else -2]}
-
-    def step(
-        self,
-        kernel: Kernel,
-        module: Any,
-        inputs: dict[str, Matrices],
-        sizes: dict[str, int],
-        splits: int,
-        **settings: Any,
-    ) -> Step:
-        arrays = inputs | {"out": self.out} | ({"bias": self.bias} if self.bias else {})
-        arguments = [each.argument for each in arrays.values()] + [()] * (self.bias is None)
-        settings["activation"] = getattr(module.Activation, ACTIVATIONS[self.activation])
-        return Step(kernel, tuple(arrays), [*arguments, module.Problem(**sizes, splits=splits)], settings)
-
-
-def is_described(matrices: Matrices) -> bool:
-    """Whether TMA can load from it."""
-    return matrices.strides is not None and not descriptors.why_undescribed(
-        matrices.region, (descriptors.GRAIN,), False
-    )
 
 
 def family_for(device: Device, dtype: Scalar, tf32: bool) -> str:

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cubec.compiler import types
+from cubec.compiler.types import Scalar
+from cubec.library.ops.contraction_launches import ACTIVATIONS, Step
 from cubec.library.ops.geometry import div_ceil
-from cubec.library.ops.matmul_launches import Product, Step, is_described
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
-from cubec.runtime import views
+from cubec.runtime import descriptors, views
 from cubec.runtime.devices.base import Device
 
 # Past these, staging the weights in shared memory pays.
 _MOST_ROWS, _MOST_ROWS_IN_REGISTERS = 32, 8
 
 
-def thin_step(product: Product, **overrides: Any) -> Step | None:
+@dataclass(frozen=True)
+class Product:
+    """`a` times the transpose of `b`. `bias` is a vector of columns, or is shaped like `out`."""
+
+    device: Device
+    a: Matrices
+    b: Matrices
+    out: Matrices
+    bias: Matrices | None
+    dtype: Scalar
+    activation: str | None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        m, n = self.out.shape
+        return m, n, self.a.shape[-1]
+
+    def step(self, name: str, inputs: dict[str, Matrices], **settings: Any) -> Step:
+        module, arrays = kernels("matmul_thin"), inputs | {"out": self.out} | ({"bias": self.bias} if self.bias else {})
+        arguments = [each.argument for each in arrays.values()] + [()] * (self.bias is None)
+        settings["activation"] = getattr(module.Activation, ACTIVATIONS[self.activation])
+        return Step(getattr(module, name), tuple(arrays), [*arguments, module.Problem(1, 1, *self.sizes, 1)], settings)
+
+
+def thin_step(product: Product) -> Step | None:
     """None if the product is not of this kind."""
-    weights, x, (outer, inner, m, n, k) = product.b.source, product.a, product.sizes.values()
-    if (
-        not isinstance(weights, views.Quantized)
-        or not all(product.k_major)
-        or outer * inner > 1
-        or not k
-        or x.strides is None
-    ):
+    weights, x, (m, n, k) = product.b.source, product.a, product.sizes
+    if not isinstance(weights, views.Quantized) or not k:
         return None
     if (
         isinstance(weights.values, views.View)
@@ -37,8 +56,9 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
     words, scales, scheme = Matrices.of("values", weights.values), Matrices.of("scales", weights.scales), weights.scheme
     block = scheme.block_for(len(words.shape)) or (0, 0)
     if (
-        len(x.shape) != 2
-        or len(words.shape) != 2
+        len(words.shape) != 2
+        or words.dtype is not types.U32
+        or scales.dtype not in views.SCALE_TYPES.values()
         or weights.unused
         or words.lanes(4) < 4
         or min(words.strides or ()) < 0
@@ -54,23 +74,25 @@ def thin_step(product: Product, **overrides: Any) -> Step | None:
         and x.lanes(lanes) == lanes
         and words.shape[1] % 16 == 0
     ):
-        kernel = module.on_tensor_cores
-        by_tma = "tma" in device.features and is_described(x) and is_described(words)
-        planes = module.Planes(**{**_planes(device, m, n, k, scheme.per_word, block[1], by_tma), **overrides})
+        kernel = "on_tensor_cores"
+        by_tma = "tma" in device.features and not any(
+            descriptors.why_undescribed(each.region, (descriptors.GRAIN,), False) for each in (x, words)
+        )
+        planes = module.Planes(**_planes(device, m, n, k, scheme.per_word, block[1], by_tma))
         settings |= {"N": lanes, "planes": planes}
     elif m <= _MOST_ROWS_IN_REGISTERS and x.lanes(4) == 4:
-        kernel = module.in_registers
+        kernel = "in_registers"
         settings |= {"units": 1, "team": 1} if device.is_cpu else {"units": 128, "team": 16}
         settings |= {"rows": 1 if m == 1 else 4}
     else:
         return None
     scales = scales if scheme.block else replace(scales, shape=(1, 1), strides=(1, 1))
-    return product.step(kernel, module, {"a": x, "values": words, "scales": scales}, product.sizes, 1, **settings)
+    return product.step(kernel, {"a": x, "values": words, "scales": scales}, **settings)
 
 
 def plain_step(product: Product) -> Step | None:
     """For weights that are not quantized, where no matrix instruction applies. None if tiles would do better."""
-    device, (_, _, m, n, k) = product.device, product.sizes.values()
+    device, (m, n, k) = product.device, product.sizes
     is_lone = device.is_cpu and device.api == "opencl"
     lanes = min(each.lanes(16 if is_lone else 16 // product.dtype.size) for each in (product.a, product.b))
     # A column belongs to one team, so few long columns would leave the device idle.
@@ -79,11 +101,9 @@ def plain_step(product: Product) -> Step | None:
         return None
     if lanes < 4 or not is_wide:
         return None
-    module, (units, team) = kernels("matmul_thin"), (1, 1) if is_lone else (8, 1) if device.is_cpu else (128, 32)
+    units, team = (1, 1) if is_lone else (8, 1) if device.is_cpu else (128, 32)
     settings = {"N": lanes, "units": units, "team": team, "rows": 1 if m == 1 else 4}
-    return product.step(
-        module.with_plain_weights, module, {"a": product.a, "b": product.b}, product.sizes, 1, **settings
-    )
+    return product.step("with_plain_weights", {"a": product.a, "b": product.b}, **settings)
 
 
 def _planes(device: Device, m: int, n: int, k: int, per_word: int, block: int, by_tma: bool) -> dict[str, int]:

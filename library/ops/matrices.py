@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
-from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
-from cubec.library.ops.placement import described
-from cubec.runtime import aliasing, views
-from cubec.runtime.arguments import Buffer
+from cubec.library.ops.placement import arrays_in, described, sharing_memory
+from cubec.runtime import views
 from cubec.runtime.memory import Region
 from cubec.runtime.regions import is_torch
 from cubec.runtime.tensor import Tensor
@@ -76,14 +74,10 @@ class Matrices:
 
 def refuse_overlap(out: Matrices, **operands: Matrices) -> None:
     """A kernel may work in place, but a product reads each element after it has written others."""
-    kind = types.Tensor(types.U8)
-    buffers = [Buffer("out", out.region, types.Reference(kind, True))]
-    buffers += [
-        Buffer(name, each.region, types.Reference(kind, False))
+    regions = [
+        (name, described(name, array) if each.strides is None else each.region)
         for name, each in operands.items()
-        if each.strides is not None
+        for array in (arrays_in(each.source) if each.strides is None else [each.source])
     ]
-    if twin := next(
-        (each for each, first in zip(buffers[1:], aliasing.twins(buffers)[1:], strict=True) if first == 0), None
-    ):
-        raise LaunchError(f"`out` is the same memory as `{twin.name}`, which a product cannot overwrite")
+    if names := sharing_memory(out.region, regions):
+        raise LaunchError(f"`out` is the same memory as `{names[0]}`, which this operation cannot overwrite")

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, UnsupportedError
 from cubec.compiler.types import Scalar
-from cubec.runtime import devices, dtypes
+from cubec.runtime import aliasing, devices, dtypes
+from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import Region
 from cubec.runtime.module import Module, load
@@ -33,12 +35,20 @@ def described(name: str, array: Any) -> Region:
     return region
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
+def arrays_in(value: Any) -> Iterator[Any]:
     if isinstance(value, Record | tuple):
         for item in value._items if isinstance(value, Record) else value:
-            yield from _arrays_in(item)
+            yield from arrays_in(item)
     elif hasattr(value, "__dlpack__"):
         yield value
+
+
+def sharing_memory(out: Region, operands: Iterable[tuple[str, Region]]) -> list[str]:
+    """The operands that are the very same array as `out`. Refuses other overlaps, and an `out` that is not writable."""
+    kind = types.Tensor(types.U8)
+    buffers = [Buffer("out", out, types.Reference(kind, True))]
+    buffers += [Buffer(name, region, types.Reference(kind, False)) for name, region in operands]
+    return [each.name for each, first in zip(buffers, aliasing.twins(buffers), strict=True) if first == 0][1:]
 
 
 def torch_dtype(scalar: Scalar) -> Any:
@@ -49,7 +59,7 @@ class Placement:
     """For one call. `operands` are by name, and may be arrays, views or None. The first sets the result's kind."""
 
     def __init__(self, operands: Mapping[str, Any], device: str | Device | None) -> None:
-        arrays = [(name, array) for name, operand in operands.items() for array in _arrays_in(operand)]
+        arrays = [(name, array) for name, operand in operands.items() for array in arrays_in(operand)]
         for name, array in arrays:
             if is_torch(array) and array.requires_grad and sys.modules["torch"].is_grad_enabled():
                 advice = "call it under `torch.no_grad()`, or pass `.detach()`"
@@ -87,6 +97,7 @@ class Placement:
             raise LaunchError(f"`out` must hold {scalar} of shape {shape}, not {region.dtype} of shape {region.shape}")
         if region.read_only:
             raise LaunchError("`out` is read-only")
+        sharing_memory(region, ())
         return out if region.device else self.empty(shape, scalar)
 
     def deliver(self, written: Any, out: Any = None) -> Any:

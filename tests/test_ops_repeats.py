@@ -1,0 +1,142 @@
+"""A repeated call of an operation must launch what a first call would, also on a Hopper card that runs nothing."""
+
+from dataclasses import replace
+from math import prod
+
+import pytest
+
+import cubec
+from cubec import ops
+from cubec.compiler.targets import default_target
+from cubec.library.ops import calls
+from cubec.runtime.devices.streamed import StreamedDevice
+from cubec.runtime.kernel import Kernel
+
+BLOCK = 1 << 44
+
+
+class Recorder(StreamedDevice):
+    """Each block starts at its own multiple of `BLOCK`."""
+
+    processors = 132
+
+    def __init__(self):
+        target = replace(default_target("cuda", "sm_90a"), shared_bytes=227 << 10)
+        super().__init__("cuda", 0, "a recorder", target, 1 << 40, 1 << 40)
+        self.blocks, self.launches = 0, []
+
+    def create(self, size):
+        self.blocks += 1
+        return self.blocks * BLOCK
+
+    def load(self, generated):
+        return generated.source
+
+    def launcher(self, source, description, grid):
+        return lambda stream, *parameters: self.launches.append((description.entry, source, grid, *parameters))
+
+    def describer(self, buffer, descriptor):
+        return lambda address: address
+
+    def ignore(self, *arguments):
+        pass
+
+    destroy = clear = copy_in = copy_out = finish = record = wait = has_passed = discard = ignore
+
+    def trace(self, call, arrays):
+        """The launches, with blocks numbered as they appear among the arrays, the result and the parameters."""
+        self.launches.clear()
+        result = call(*arrays)
+        numbers = {}
+
+        def place(value):
+            if type(value) is float:
+                return pytest.approx(value, rel=2**-23)
+            if type(value) is not int or not BLOCK <= value < BLOCK << 16:
+                return value
+            return numbers.setdefault(value // BLOCK, len(numbers)), value % BLOCK
+
+        given = [(place(each.region.address), each.geometry) for each in (*arrays, result) if hasattr(each, "region")]
+        return given, [tuple(map(place, launch)) for launch in self.launches]
+
+
+CARD = Recorder()
+
+
+def empty(*shape, dtype="bf16", skipped=0):
+    return CARD.empty(skipped + prod(shape), dtype)[skipped:].reshape(shape)
+
+
+def with_weights(x, values, scales):
+    return ops.matmul(x, cubec.quantized(values, scales, cubec.QuantScheme("q4", (1, 128))).T)
+
+
+def weights():
+    return empty(2048, 128, dtype="u32"), empty(2048, 8, dtype="f32")
+
+
+# The call, its arguments on each turn, and its kernels.
+CASES = {
+    "matmul": (
+        lambda a, b, bias, out: ops.matmul(a, b, bias, "relu", out=out),
+        lambda turn: [empty(64, 16384), empty(16384, 128), empty(128), empty(128, 64).T],
+        "pipelined add_parts",
+    ),
+    "few rows": (with_weights, lambda turn: [empty(16, 1024), *weights()], "on_tensor_cores"),
+    "many rows": (with_weights, lambda turn: [empty(2048, 1024), *weights()], "in_stages"),
+    "attention": (
+        lambda q, k, v, length: ops.attention(q, k, v, True, key_length=length),
+        lambda turn: [empty(8, 1, 128), empty(2, 4096, 128), empty(2, 4096, 128), 100 + turn],
+        "pipelined merge",
+    ),
+    "einsum": (
+        lambda a, b: ops.einsum("ij,ij->i", a, b),
+        lambda turn: [empty(32, 100_000), empty(32, 100_000)],
+        "dots reduce",
+    ),
+    "conv2d": (
+        lambda x, w: ops.conv2d(x, w, padding=1),
+        lambda turn: [empty(8, 64, 32, 32), empty(128, 64, 3, 3)],
+        "transpose transpose pipelined",
+    ),
+    "layer_norm": (
+        ops.layer_norm,
+        lambda turn: [empty(65, 4097), empty(4097), empty(4097, skipped=1)],
+        "shifted_copies shifted_copies ragged",
+    ),
+    "argmax": (ops.argmax, lambda turn: [empty(300, 3000)[:, 1:]], "copy reduce reduce"),
+    "cumsum": (lambda x: ops.cumsum(x, out=x), lambda turn: [empty(1 << 22)], "reduce along_rows along_rows"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_repeat_plans_nothing_and_launches_the_same(name, monkeypatch):
+    call, arguments, kernels = CASES[name]
+    first, second = arguments(0), arguments(1)
+    planned = CARD.trace(call, second)
+    assert [launch[0].removesuffix("_kernel") for launch in planned[1]] == kernels.split()
+    calls.repeats.clear()
+    call(*first)
+    monkeypatch.delattr(Kernel, "launch_for_repeats")
+    assert CARD.trace(call, second) == planned
+
+
+def test_a_call_that_differs_is_no_repeat():
+    x, weight, out = empty(8, 64), empty(64), empty(8, 64)
+    variants = [
+        (x, weight, 1e-6, out),
+        (x, weight, 1e-3, out),
+        (x, weight, 1e-6, x),
+        (x, weight, 1e-6, None),
+        (x, weight, 1e-6, empty(8, 128)[:, :64]),
+        (x, empty(64, dtype="f16"), 1e-6, out),
+        (empty(8, 64, skipped=1), weight, 1e-6, out),
+    ]
+
+    def trace(variant):
+        return CARD.trace(lambda x, weight, eps, out: ops.rms_norm(x, weight, eps, out=out), variant)
+
+    warm = [trace(variant) for variant in variants * 2]
+    for variant, first, second in zip(variants, warm, warm[len(variants) :], strict=False):
+        calls.repeats.clear()
+        assert trace(variant) == first == second
