@@ -13,6 +13,8 @@ CALL_DEPTH = 200
 BRANCH_DEPTH = 48
 # After early exits have added levels of their own. Browsers take 127, and count two for each branch.
 STRUCTURED_DEPTH = 58
+# Where each early exit counts as a level for all that follows it. Lavapipe takes 80, and helpers need some.
+WGSL_DEPTH = 64
 COMPTIME_STEPS = 2_000_000
 CHECKED_EXPRESSIONS = 400_000
 LOWERED_OPERATIONS = 400_000

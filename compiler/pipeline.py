@@ -18,6 +18,7 @@ from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
 from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
+from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
@@ -95,6 +96,7 @@ def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
         "split-lines": lambda body: split_lines(body, target),
         "widen": lambda body: widen(body, narrow_cells=target.name != "wgsl"),
         "simplify": simplify,
+        "group-exits": lambda body: group_exits(body, span) if target.name == "wgsl" else body,
         "structure": structure,
     }
     body = accepted.lowered.body

@@ -2,6 +2,7 @@
 
 import itertools
 
+import dawn
 import ml_dtypes
 import numpy as np
 import pytest
@@ -144,3 +145,44 @@ def test_local_arrays_that_would_overflow_the_stack_of_pocl_are_refused(device):
         kernel(5, out, N=most + 1)
     kernel(5, out, N=most)
     assert out[0] == 2048
+
+
+EXITS = 90
+MANY_EXITS = f"""
+    fn square(x: i32) -> i32 {{ match x {{ {"".join(f"{at} => x * {at}, " for at in range(EXITS))} _ => -1 }} }}
+
+    #[launch(cubes = 1, cube_dim = 4)]
+    kernel fn main(x: &Array<i32>, last: i32, out: &mut Tensor<i32>) {{
+        let own = x[UNIT_POS];
+        out[0, UNIT_POS] = square(own);
+        'rounds: for round in 0..last {{
+            sync_cube();
+            if round == last - 1 {{ break; }}
+            let mut seen = [0; 2];
+            comptime for at in 0..{EXITS} {{
+                if own == at + round {{ continue 'rounds; }}
+                seen[own & 1] += 1;
+                out[1, UNIT_POS] = seen[own & 1];
+            }}
+        }}
+    }}
+"""
+
+
+def test_a_long_run_of_early_exits(build):
+    """Lavapipe nested them, and ignored the conditions past the 80th."""
+    x, out = np.array([3, 81, 89, 200], "i4"), np.zeros((2, 4), "i4")
+    build(MANY_EXITS).main(x, 3, out)
+    assert out.tolist() == [[9, 81 * 81, 89 * 89, -1], [2, 80, 88, EXITS]]
+
+
+def test_browsers_take_a_long_run_of_early_exits():
+    source = cubec.compile(MANY_EXITS).main.emit("wgsl", np.zeros(4, "i4"), 3, np.zeros((2, 4), "i4"))
+    assert dawn.check([source]) == [""]
+
+
+def test_exits_that_cannot_stand_side_by_side_are_refused_on_wgsl():
+    body = "if x[0] > 0 { if x[1] == 0 { return; } x[1] -= 1; x[0] -= 1; " * 40 + "}" * 40
+    kernel = cubec.compile(f"#[launch(units = 1)] kernel fn main(x: &mut Array<i32>) {{ {body} }}").main
+    with pytest.raises(cubec.UnsupportedError, match="more than 64 deep"):
+        kernel.emit("wgsl", np.zeros(2, "i4"))
