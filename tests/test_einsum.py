@@ -102,6 +102,10 @@ def test_narrow_integers_are_summed_in_wide_ones():
     assert check("ijl,jk->ik", a, b, "interp").dtype == np.int32
 
 
+def test_a_sum_over_one_operand_s_own_axis_is_not_rounded():
+    check("i,j->j", np.full(1024, 128, "f2"), np.array([2**-10, -0.25], "f2"), "interp")
+
+
 @pytest.mark.parametrize("name", GPUS)
 def test_random_equations(name):
     random = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import cubec
 from cubec.library.ops import matmul_choices
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_launches import SUM_TYPES, Multiplication
-from cubec.library.ops.matmul_launches import family_for
+from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matrices import Matrices
 from cubec.runtime import dtypes
 

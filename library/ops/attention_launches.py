@@ -11,7 +11,7 @@ import numpy as np
 
 from cubec.compiler.types import Scalar
 from cubec.library.ops.geometry import div_ceil, power_of_two
-from cubec.library.ops.matmul_launches import family_for
+from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
 from cubec.runtime import descriptors

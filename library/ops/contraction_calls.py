@@ -13,7 +13,7 @@ from cubec.library.ops.contiguous import packed
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_launches import SUM_TYPES, Multiplication, Step
 from cubec.library.ops.geometry import Operand
-from cubec.library.ops.matmul_launches import family_for
+from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.runtime.memory import Region, contiguous_strides
 from cubec.runtime.tile.space import Projection

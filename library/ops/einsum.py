@@ -123,13 +123,16 @@ def _plan(call: Call, a: Operand, b: Operand | None, equation: str, _: int) -> N
     out = result_of(call, shape, scalar, _memory_order(call, operands, result, extents), "ab")
     if not out.size:
         return
+    # Summing an operand's own axes first spares multiplying by each term. Such sums need the wide type, and so
+    # then does the other operand.
+    alone = {*operands[0][1]} ^ {*operands[1][1]}
+    sums_first = a.size and b.size and any(extents[label] > 1 for label in alone - {*result})
     for at in 0, 1:
         (operand, labels), others = operands[at], operands[1 - at][1]
         own = [label for label in labels if label not in others + result]
         kept = [label for label in labels if label not in own]
-        if any(extents[label] > 1 for label in own) and operand.size and operand.dtype.bits > 8:
-            # Summing first spares multiplying by each term.
-            summed = call.scratch(tuple(extents[label] for label in kept), operand.dtype)
+        if sums_first and (own or operand.dtype is not SUM_TYPES[operand.dtype]):
+            summed = call.scratch(tuple(extents[label] for label in kept), SUM_TYPES[operand.dtype])
             _sum_rows(call, _over(operands[at], kept + own, extents)[0], summed)
             operands[at] = summed, kept
         else:

@@ -14,7 +14,7 @@ from cubec.compiler.types import Scalar
 from cubec.library.ops.calls import Repeat, array_key, remember, repeats
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multiplication, Step
-from cubec.library.ops.matmul_launches import family_for
+from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matmul_thin import Product, plain_step, thin_step
 from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, sharing_memory, torch_dtype
