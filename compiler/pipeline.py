@@ -32,6 +32,10 @@ from cubec.compiler.targets import Target
 Observer = Callable[[str, ir.Block], None]
 
 _PARAMETER_BYTES = {"cuda": 4096, "hip": 4096, "wgsl": 16384, "opencl": 1024}
+# A unit's stack is 512 KiB on CUDA and just under 128 KiB on HIP, and spilled registers need some of it.
+_LOCAL_BYTES = {"cuda": 508 << 10, "hip": 124 << 10}
+# All that OpenCL promises, and all that NVIDIA's driver has.
+_CONSTANT_BYTES = {"opencl": 64 << 10}
 
 
 @dataclass
@@ -112,8 +116,7 @@ def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
             kernel.function.name, _summary(accepted), body, signature, units, target, kernel.cluster, kernel.resident
         )
         source, description = _emit(module)
-    local = sum(each.length * types.size_of(each.element) for each in ir.memories(body) if each.space == "local")
-    description = replace(description, sites=accepted.lowered.sites, local_bytes=local)
+    description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))
     _check_limits(module, description, span)
     return Generated(source, description)
 
@@ -147,6 +150,10 @@ def _signature(accepted: Accepted, body: ir.Block) -> list[ir.Input | ir.Memory]
     return signature
 
 
+def _bytes_in(space: str, body: ir.Block) -> int:
+    return sum(each.length * types.size_of(each.element) for each in ir.memories(body) if each.space == space)
+
+
 def _check_limits(module: Module, description: abi.Description, span: Span) -> None:
     target = module.target
     shared = 16 * any(
@@ -158,7 +165,9 @@ def _check_limits(module: Module, description: abi.Description, span: Span) -> N
         ("buffers", len(description.bindings), target.max_buffers),
         ("bytes of shared memory", shared, target.shared_bytes),
         ("bytes of parameters", block, _PARAMETER_BYTES[target.name]),
+        ("bytes of local arrays", description.local_bytes, _LOCAL_BYTES.get(target.name)),
+        ("bytes of constant arrays", _bytes_in("constant", module.body), _CONSTANT_BYTES.get(target.name)),
     ):
-        if needed > limit:
+        if limit is not None and needed > limit:
             message = f"this kernel needs {needed} {what}, and this {target.name} target's limit is {limit}"
             raise UnsupportedConstructError(message, span)

@@ -186,3 +186,14 @@ def test_exits_that_cannot_stand_side_by_side_are_refused_on_wgsl():
     kernel = cubec.compile(f"#[launch(units = 1)] kernel fn main(x: &mut Array<i32>) {{ {body} }}").main
     with pytest.raises(cubec.UnsupportedError, match="more than 64 deep"):
         kernel.emit("wgsl", np.zeros(2, "i4"))
+
+
+@pytest.mark.parametrize(
+    ("target", "count", "kind"), [("cuda", 4, "local"), ("hip", 1, "local"), ("opencl", 1, "constant")]
+)
+def test_arrays_past_the_limit_of_a_vendor_get_our_error(target, count, kind):
+    start = "let mut a = [0; 16384]; a[at] = x[1];" if kind == "local" else "const a: [i64; 8193] = [1; 8193];"
+    body = f"{{ {start} x[0] += a[x[2]]; }}" * count
+    kernel = cubec.compile(f"#[launch(units = 1)] kernel fn main(at: u32, x: &mut Array<i64>) {{ {body} }}").main
+    with pytest.raises(cubec.UnsupportedError, match=f"bytes of {kind} arrays"):
+        kernel.emit(target, 0, np.zeros(3, "i8"))
