@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cubec
-from cubec.compiler import arithmetic
+from cubec.compiler import arithmetic, limits
 from cubec.compiler.errors import Source, Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir import ranges
@@ -220,5 +220,7 @@ def test_work_grows_linearly(shape):
         return pstats.Stats(profile).total_calls
 
     calls(2)
-    few, more, most = calls(10), calls(50), calls(90)
+    # Past the limit one more pass runs, so all three counts are on that side of it.
+    first = limits.WGSL_DEPTH + 6 if shape == "returns" else 10
+    few, more, most = calls(first), calls(first + 40), calls(first + 80)
     assert most - more < 1.05 * (more - few)
