@@ -197,3 +197,13 @@ def test_arrays_past_the_limit_of_a_vendor_get_our_error(target, count, kind):
     kernel = cubec.compile(f"#[launch(units = 1)] kernel fn main(at: u32, x: &mut Array<i64>) {{ {body} }}").main
     with pytest.raises(cubec.UnsupportedError, match=f"bytes of {kind} arrays"):
         kernel.emit(target, 0, np.zeros(3, "i8"))
+
+
+def test_a_constant_can_be_lent_as_a_temporary():
+    kernel = cubec.compile("""
+        const THREE: u32 = 3;
+        fn bump(x: &mut u32) -> u32 { *x += 1; *x }
+        #[launch(units = 1)] kernel fn main(out: &mut Array<u32>) { out[0] = bump(&mut THREE) * bump(&mut 5) + THREE; }
+    """, device="interp").main  # fmt: skip
+    kernel(out := np.zeros(1, "u4"))
+    assert out[0] == 27

@@ -93,7 +93,7 @@ def test_every_atomic():
 
 
 def test_random_programs():
-    batches = {seed: batch.generate(Random(seed), 2, wide=False) for seed in range(8)}
+    batches = {seed: batch.generate(Random(seed), 2, wide=set()) for seed in range(8)}
     assert_accepted({seed: emitted(each.source, **each.arguments) for seed, each in batches.items()})
 
 

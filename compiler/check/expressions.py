@@ -113,7 +113,8 @@ def coerce(expression: typed.Expression, wanted: Type, found: Bindings | None = 
     if isinstance(wanted, types.Reference) and isinstance(given, types.Reference) and given.mutable >= wanted.mutable:
         unsizes = isinstance(wanted.target, types.Buffer) and isinstance(given.target, types.Array)
         forgets_layout = views.is_a(wanted.target, "View") and views.is_a(given.target, "TypedView")
-        if wanted.mutable:
+        # A borrow has been checked already, and may be of a temporary.
+        if wanted.mutable and not isinstance(expression, typed.Borrow):
             places.require_mutable(places.dereferenced(expression))
         if unsizes or forgets_layout or given.mutable != wanted.mutable:
             place = places.dereferenced(expression)
