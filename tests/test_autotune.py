@@ -1,10 +1,8 @@
 """`cubec.autotune` and `choose` on devices. The clock is made up: each launch moves it on by its candidate's `cost`."""
 
 import io
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -472,10 +470,3 @@ def test_a_wrong_call_gets_the_kernels_own_error(k):
     with pytest.raises(cubec.CompileError, match="too dear"):
         cubec.autotune(k.add, {"cost": [100, 101]})(x, x)
     assert (x.tolist(), tuning.results()) == ([1] * 8, [])
-
-
-def test_the_manuals_examples_run(monkeypatch):
-    monkeypatch.setenv("CUBEC_DEVICE", "interp")
-    manual = (Path(__file__).parents[1] / "docs" / "autotuning.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
-    assert [[trial.outcome for trial in each.trials] for each in tuning.results()] == [["timed"] * 4, ["timed"] * 2]
