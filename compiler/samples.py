@@ -45,6 +45,10 @@ class NoSampleError(CompileError):
     """These picks make no arguments that the signature takes. It says nothing against the item."""
 
 
+class NeedsPlanError(NoSampleError):
+    """A tile was asked for where nothing can say how it is bound."""
+
+
 class Arguments(ABC):
     def __init__(self, checker: Checker, definition: Definition) -> None:
         self.checker, self.definition = checker, definition
@@ -86,7 +90,7 @@ class Arguments(ABC):
     def of_a_plan(self, name: str, type_: types.Struct, span: Span, mutable: bool) -> Type:
         """A tile or a point."""
         advice = "bind its operands with `cubec.tile`, and get the source from `kernel.emit(target, ...)`"
-        raise NoSampleError(f"`{name}` is a `{type_}`, whose code depends on a plan made in Python", span, advice)
+        raise NeedsPlanError(f"`{name}` is a `{type_}`, whose code depends on a plan made in Python", span, advice)
 
     def bind_generics(self, definition: Definition, bindings: Bindings, prefix: str = "") -> None:
         for generic in definition.item.generics:

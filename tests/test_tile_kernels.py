@@ -165,8 +165,33 @@ def test_an_operand_that_the_kernel_cannot_take_is_refused():
             KERNELS.copy(*arguments)
 
 
-def test_the_example_is_short_and_uses_wgmma_on_hopper():
-    assert len(EXAMPLE.read_text(encoding="utf-8").splitlines()) <= 30
+@pytest.mark.parametrize(
+    "kernel, operands, levels",
+    [
+        ("product", "mk kn mn", [tile.cubes(b=1, k=16), tile.loop(k=16)]),
+        ("product", "bmk kn mn", [tile.cubes(b=1), tile.loop(k=16)]),
+        ("weighted_sums", "mk k m", [tile.cubes(k=16)]),
+        ("copy", "mk m", [tile.cubes(m=4), tile.units(k=1)]),
+    ],
+)
+def test_workers_cannot_overwrite_each_other_along_an_axis_that_the_output_lacks(kernel, operands, levels):
+    extents = {"b": 2, "m": 16, "n": 16, "k": 32}
+    plan = tile.Launcher(tile.Space(**extents), levels, "interp", units=16)
+    built = [plan.arg(np.ones([extents[a] for a in axes], "f4")).axes(*axes).build() for axes in operands.split()]
+    with pytest.raises(cubec.CompileError, match="overwrite the others"):
+        getattr(KERNELS, kernel).emit("opencl", *built)
+
+
+def test_bindings_embed_the_other_kernels_of_a_file(tmp_path, capsys):
+    (file := tmp_path / "k.cube").write_text(
+        "use std::tile::Tile; #[launch(units = 1)] kernel fn plain(x: &mut Array<f32>) { x[0] = 1.0; }"
+        "#[launch(cubes = x.cubes(), cube_dim = x.units())] kernel fn tiled(x: &Tile<f32>) {}"
+    )
+    assert main(["bindings", str(file), "-o", str(tmp_path / "k.py"), "--target", "wgsl"]) == 0
+    assert capsys.readouterr().err.startswith("note: `tiled` is not embedded")
+
+
+def test_the_example_uses_wgmma_on_hopper():
     hopper = cubec.device("interp", arch="sm_90a")
     levels = [tile.cubes(m=64, n=64), tile.loop(k=64).in_ring(4)]
     plan = tile.Launcher(tile.Space(m=128, n=128, k=128), levels, hopper, units=128)

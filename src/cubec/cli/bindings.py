@@ -16,6 +16,7 @@ from cubec.compiler import pipeline, targets, types
 from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
+from cubec.compiler.samples import NeedsPlanError
 from cubec.compiler.syntax import tree
 from cubec.runtime import cache
 from cubec.runtime.embedded import Embedded, Prebuilt
@@ -133,8 +134,8 @@ def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) ->
                 generated = pipeline.generate(accepted)
                 found[key] = Prebuilt(program.digest, *key, accepted.plan, generated.description), generated.source
             served |= stated.read
-        except (UsageError, UnsupportedError, StaticAssertionError) as error:
-            if options.kernel and (options.target or isinstance(error, UsageError)):
+        except (UsageError, UnsupportedError, StaticAssertionError, NeedsPlanError) as error:
+            if options.kernel and (options.target or isinstance(error, UsageError | NeedsPlanError)):
                 raise
             refusals.append((name, word, error, stated.read))
     notes: dict[tuple[str, str], dict[str, None]] = {}
