@@ -104,10 +104,17 @@ class Search:
         return all(each.error and self._progress(each) <= self._progress(refused) for each in map(self.outcome, every))
 
     def blames_a_type(self, failed: Outcome) -> bool:
-        """Whether the error may only say that an unbounded generic needs a type that is not among the samples."""
+        """Whether the error may only say that an unbounded generic needs a type that is not among the samples.
+
+        In a kernel, only a generic that is a whole parameter's type counts. The others are what its buffers hold.
+        """
         assert failed.error
+        item, names = self.definition.item, set(failed.questions)
+        if isinstance(item, tree.Function) and item.is_kernel:
+            written = (each.type for each in item.parameters)
+            names = {(each.target if isinstance(each, tree.ReferenceType) else each).span.text for each in written}
         for name, question in failed.questions.items():
-            if question.kind == "unbounded":
+            if question.kind == "unbounded" and name in names:
                 errors = [self.outcome({**failed.picked, name: at}).error for at in range(len(question.answers))]
                 messages = [error.message for error in errors if error and error.span == failed.error.span]
                 if len(messages) == len(set(messages)) > 1:
@@ -226,7 +233,7 @@ def _check_item(findings: Findings, search: Search) -> None:
     for outcome in outcomes:
         if outcome.error is None:
             continue
-        if isinstance(outcome.error, _REFUSALS) or (not is_kernel and search.blames_a_type(outcome)):
+        if isinstance(outcome.error, _REFUSALS) or search.blames_a_type(outcome):
             stopped.append(outcome)
         else:
             findings.add(outcome.error, outcome.sample)

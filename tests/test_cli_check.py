@@ -120,3 +120,9 @@ def test_each_mistake_is_told_once_and_every_file_is_checked(check):
     status, told = check("use shared_part::half; fn f() -> f32 { half(1.0) }", "absent.cube", "other.cube")
     assert status == 1
     assert [told.count(each) for each in ("cannot find `two`", "cannot read absent.cube", "error:")] == [1, 1, 4]
+
+
+def test_a_parameter_of_any_type_may_need_one_that_is_no_sample(check):
+    status, told = check(LAUNCH + "<X>(x: &X, y: &mut Array<f32>) { y[0] = x.read(0); }")
+    assert status == 0 and told.startswith("warning: no sample gets through `k`")
+    assert check(LAUNCH + "<T>(x: &Array<T>, y: &mut Array<f32>) { y[0] = x[0].read(0); }")[0] == 1
