@@ -6,6 +6,8 @@ import pytest
 from editing.client import Editor, lsp
 
 from cubec.compiler.check.modules import LIBRARY
+from cubec.editor.documents import Documents
+from cubec.editor.queries import completions, symbol_at
 
 SHAPES = """\
 //! Plane figures.
@@ -296,3 +298,13 @@ def test_deep_nesting_is_a_diagnostic(editor):
     text = f"fn f(a: u8) -> u8 {{ {'-(' * 3000}§a{')' * 3000} }}"
     assert editor.hover(text) == "```cube\na: u8\n```"
     assert "nest more than" in editor.diagnostics()[0].message
+
+
+@pytest.mark.parametrize("module", ["tensor", "view", "option"])
+def test_unsaved_edits_may_take_from_the_library_what_the_compiler_needs(tmp_path, module):
+    text = "kernel fn k(x: &Tensor<f32>, v: &View<f32, usize>) { let a = Some(v[0]); let b = x.view(a); x.len(); }"
+    documents = Documents({(path := tmp_path / "k.cube"): text, (LIBRARY / f"{module}.cube").resolve(): "fn f() {}"})
+    assert symbol_at(documents, path, text.index("b ="), with_type=True)[0].name == "b"
+    assert "b" in [each.name for each in completions(documents, path, text.index("x.len"))]
+    for word in "len", "Some":
+        completions(documents, path, text.index(word))

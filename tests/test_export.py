@@ -101,3 +101,13 @@ def test_a_refused_export_says_why_and_writes_nothing(line, status, message, cap
     assert main(shlex.split(line)) == status
     assert message in capsys.readouterr().err
     assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("layout", ["Broadcast<C, C>", "Clamped<C>", "Im2col<usize>"])
+def test_a_layout_is_tested_for_repeats_only_where_it_is_written(layout):
+    Path("k.cube").write_text(
+        "use std::layout::*; type C = (usize, usize); #[launch(over = out.shape())]"
+        "kernel fn k(x: &View<f32, C>, out: &mut View<f32, C>) { out[POS] = x[POS]; }"
+    )
+    assert main([*"export k.cube --for js -o out --set".split(), f"x.layout={layout}", f"out.layout={layout}"]) == 0
+    assert ["`out` repeats" in written()["k.js"], "`x` repeats" in written()["k.js"]] == [True, False]

@@ -149,7 +149,7 @@ class Program:
             self._found[key] = entry or (module.parent and self.find(module.parent, name, prelude=False))
         entry = self._found[key]
         if entry is None and prelude and name in PRELUDE:
-            return self.library(PRELUDE[name]).definitions[name]
+            return self.library_item(PRELUDE[name], name)
         return entry
 
     def exported(self, module: Module, name: tree.Segment) -> Definition | Module:
@@ -183,6 +183,13 @@ class Program:
             self._check_imports()
             self._libraries[name] = module
         return self._libraries[name]
+
+    def library_item(self, module: str, name: str) -> Definition:
+        """One that the compiler relies on. An editor's copy of the file may have lost it."""
+        found = self.library(module)
+        if name not in found.definitions:
+            raise CompileError(f"`std::{module}` must define `{name}`", Span(found.source, 0, 0))
+        return found.definitions[name]
 
     def library_at(self, segments: list[tree.Segment]) -> Module:
         """Takes the segments that name a module off the front of what follows `std::`."""

@@ -144,7 +144,7 @@ def _overloaded(body: Body, name: str, values: list[typed.Expression], span: Spa
     """With a struct or an enum, an operator is the one method of this trait of `std::ops`."""
     if not any(isinstance(value.type, types.Struct | types.Enum) for value in values):
         return None
-    trait = body.checker.program.library("ops").definitions[name]
+    trait = body.checker.program.library_item("ops", name)
     method = next(each.name for each in trait.members.values() if isinstance(each.item, tree.Function))
     subject, *others = (current(value.type, settle=at == 0) for at, value in enumerate(values))
     if not impls.is_overloaded(body.checker, subject, trait, span):

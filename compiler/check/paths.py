@@ -168,7 +168,7 @@ def _builtin(
     if name in BUILTIN_FUNCTIONS or name in BUILTIN_VALUES:
         return Builtin(segment)
     if name in ("Some", "None"):
-        option = _item(checker, scope, checker.program.library("option").definitions["Option"], segment)
+        option = _item(checker, scope, checker.program.library_item("option", "Option"), segment)
         assert isinstance(option, types.Enum)
         return VariantOf(option, [variant.name for variant in option.variants].index(name))
     if name in impls.BUILTIN_TRAITS:

@@ -41,7 +41,7 @@ def rank_of(coordinates: Type) -> int | None:
 
 def implements(checker: Checker, subject: Type, module: str, trait: str, span: Span) -> list[Type] | None:
     """The generic arguments with which the type has this trait of the library, or None if it lacks it."""
-    arguments = impls.trait_arguments(checker, subject, checker.program.library(module).definitions[trait], span)
+    arguments = impls.trait_arguments(checker, subject, checker.program.library_item(module, trait), span)
     return None if arguments is None else [each for each in arguments.values() if isinstance(each, Type)]
 
 
@@ -206,7 +206,7 @@ def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, s
     elif (tensor := _tensor_in(subject)) and tensor.rank == rank_of(wanted):
         item, coordinates = tensor.element, types.Tuple((body.usize,) * (tensor.rank or 0))
     elif items := implements(checker, subject, "tensor", "VirtualTensor", span):
-        trait = checker.program.library("tensor").definitions["VirtualTensor"]
+        trait = checker.program.library_item("tensor", "VirtualTensor")
         flat = tree.Segment("flat_mut" if places.is_mutable(receiver) else "flat", span)
         item, source = items[0], places.fields(methods.call_member(body, receiver, flat, [], None, span, trait))[0]
     else:
@@ -219,7 +219,7 @@ def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, s
             f"the coordinates do not chain: `{layout_type}` gives `{wanted}`, and `{subject}` takes `{coordinates}`"
         )
         raise CompileError(message, layout.span)
-    stack = impls.Bound(checker.program.library("view").definitions["stack"], {"T": item})
+    stack = impls.Bound(checker.program.library_item("view", "stack"), {"T": item})
     return calls.call_function(body, stack, [source, layout], None, span)
 
 
@@ -230,7 +230,7 @@ def _tensor_in(subject: Type) -> types.Tensor | None:
 
 def library_type(checker: Checker, module: str, name: str, *arguments: Type | types.Known) -> types.Struct:
     """The last arguments are its generics. Any before those fill in what `impl` leaves open in its first fields."""
-    definition = checker.program.library(module).definitions[name]
+    definition = checker.program.library_item(module, name)
     names = declared.generic_names(definition)
     fields = tuple(each for each in arguments[: len(arguments) - len(names)] if isinstance(each, Type))
     bindings = dict(zip(names, arguments[len(fields) :], strict=True))
@@ -262,6 +262,6 @@ def with_stand_ins(checker: Checker, type_: Type, span: Span) -> Type:
 
 def declares(checker: Checker, layout: Type, name: str, span: Span) -> bool:
     """Whether a layout has a method of its own in place of the trait's default."""
-    trait = checker.program.library("view").definitions["Layout"]
+    trait = checker.program.library_item("view", "Layout")
     member = impls.find_member(checker, Scope(trait.module), layout, tree.Segment(name, span), trait)
     return member is not None and member.definition.owner is not trait

@@ -130,13 +130,17 @@ class _Checks:
                 largest = build.apply("max", largest, real(build.cast(last, I64)))
             holds = build.apply("le", build.apply("max", largest, size), NARROW_EXTENT)
             self.require(holds, lambda: [f"the layout of `{view.name}` reaches too far for 32-bit positions"])
+        if isinstance(memory := layered.items[0], types.Reference) and memory.mutable:
+            message = f"`{view.name}` repeats an element, as a broadcast does, and the kernel writes it"
+            for repeats in self._answer("repeats_of", view, layout, "repeats"):
+                self.require(build.apply("not", repeats), lambda: [message])
         return shape
 
-    def _answer(self, question: str, view: forms.View, layout: Type) -> tuple[ir.Value, ...]:
-        """What a function of std/view.cube says of a layout. Nothing, where only the device knows."""
+    def _answer(self, question: str, view: forms.View, layout: Type, module: str = "view") -> tuple[ir.Value, ...]:
+        """What a function of the library says of a layout. Nothing, where only the device knows."""
         if layout.holds_reference:
             return ()
-        definition = self.checker.program.library("view").definitions[question]
+        definition = self.checker.program.library_item(module, question)
         variable = typed.Variable(f"{view.name}_layout", layout, False, span := definition.item.span)
         try:
             function = calls.specialise(self.checker, definition, {"L": layout}, (layout,), span)

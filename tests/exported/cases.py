@@ -21,6 +21,7 @@ MATMUL = ROOT / "examples/tiled_matmul.cube"
 SETTINGS = [
     *("--set", "bias=Some", "absent=None", "feed=From", "x.rank=2", "out.rank=2", "laid.layout=Columns"),
     *("pairs.layout=Shifted", "from.box=4,8", "to.box=4,8", "--in-place", "x,y"),
+    "spaced.layout=std::layout::Strided<(usize, usize)>",
 ]
 
 
@@ -244,6 +245,15 @@ def _views(cases):
     out[:3, :4] = data[2:].reshape(4, 3).T
     vast = {"source": data, "layout": {"rows": 1 << 16, "columns": 1 << 16, "first": 0}}
     cases.call("vast layout", "gather", vast, out, refused="the layout of `laid` reaches too far for 32-bit positions")
+
+    def spaced(*strides):
+        return {"source": marks, "layout": {"shape": (2, 3), "strides": strides, "offset": 1}}
+
+    marks = cases.pool(8)
+    cases.call("ready-made layout", "mark", spaced(4, 1))
+    marks[1:4] = marks[5:] = 7
+    for strides in (4, 0), (1, 1):
+        cases.call(f"repeating layout {strides}", "mark", spaced(*strides), refused="`spaced` repeats an element")
 
     def shifted(by, length):
         return {"source": data, "layout": {"by": by, "len": length}}

@@ -115,9 +115,9 @@ class Lookup:
         yield from symbols.of_entries(vocabulary.TYPES, "Struct")
         yield from symbols.of_entries(vocabulary.TRAITS, "Interface")
         yield Symbol("std", "Module", "mod std", "The library that comes with cubec")
-        yield from self._members(self._program.library("option").definitions["Option"])
+        yield from self._members(self._program.library_item("option", "Option"))
         for name, library in PRELUDE.items():
-            yield symbols.of_found(name, self._program.library(library).definitions[name])
+            yield symbols.of_found(name, self._program.library_item(library, name))
 
     def _is_matched(self, module: Module, frame: Frame, name: str) -> bool:
         """Whether a name in an arm's pattern is a constant or a variant, and so binds nothing."""
