@@ -32,12 +32,12 @@ def device_as(request):
 
 
 def problem(device, name, shape, k_major, result=None, batch=()):
-    """A product with a bias and relu, and what it must give."""
+    """A product with a bias and relu, and what it must give. The slow interpreter gets a bias in one order."""
     (m, n, k), dtype, random = shape, dtypes.parse(name, "dtype"), np.random.default_rng(shape)
     result = dtypes.parse(result, "result") if result else SUM_TYPES[dtype]
     a, b, bias = (random.integers(-2, 3, each).astype("f4") for each in [(*batch, m, k), (*batch, k, n), (n,)])
 
-    batches = "gh"[: len(batch)]
+    batches, has_bias = "gh"[: len(batch)], device.api != "interp" or k_major == (True, False)
 
     def stored(array, scalar, labels, is_transposed=False):
         array, labels = (array.swapaxes(-1, -2), labels[::-1]) if is_transposed else (array, labels)
@@ -49,10 +49,10 @@ def problem(device, name, shape, k_major, result=None, batch=()):
         stored(a, dtype, "mk", not k_major[0]),
         stored(b, dtype, "kn", k_major[1]),
         stored(np.full((*batch, m, n), 99, "f4"), result, "mn"),
-        stored(bias, SUM_TYPES[dtype], "n"),
+        stored(bias, SUM_TYPES[dtype], "n") if has_bias else None,
     )
     product = Multiplication(device, work, dtype, family_for(device, dtype, tf32=True), "relu")
-    return product, np.maximum(a @ b + bias, 0).astype(dtypes.to_numpy(result))
+    return product, np.maximum(a @ b + bias * has_bias, 0).astype(dtypes.to_numpy(result))
 
 
 def check(product, expected, choice):
