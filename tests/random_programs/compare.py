@@ -65,7 +65,8 @@ def check(batch: Batch, devices: Sequence[str]) -> list[Failure]:
 
     def raised(device: str, error: Exception) -> Failure:
         detail = str(error) if isinstance(error, cubec.Error) else traceback.format_exc(limit=-6)
-        return Failure(device, f"{type(error).__name__}: {str(error).removeprefix('error: ').partition(':')[0][:30]}", detail)
+        gist = str(error).removeprefix("error: ").partition(":")[0][:30]
+        return Failure(device, f"{type(error).__name__}: {gist}", detail)
 
     try:
         module = cubec.compile(batch.source)
