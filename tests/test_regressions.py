@@ -207,3 +207,9 @@ def test_a_constant_can_be_lent_as_a_temporary():
     """, device="interp").main  # fmt: skip
     kernel(out := np.zeros(1, "u4"))
     assert out[0] == 27
+
+
+def test_a_string_in_another_encoding_is_refused(tmp_path):
+    (path := tmp_path / "k.cube").write_bytes('const NAME: str = "café";'.encode("latin-1"))
+    with pytest.raises(cubec.CompileError, match="not UTF-8"):
+        cubec.load(path)

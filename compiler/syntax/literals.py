@@ -40,6 +40,8 @@ def string(span: Span) -> tree.Literal:
             return _ESCAPES[escape[3]]
         raise CompileError(f"unknown escape `{escape[0]}`", span, "write `\\\\` for a backslash")
 
+    if "\ufffd" in span.text:
+        raise CompileError("this string has bytes that are not UTF-8", span, "save the file as UTF-8")
     return tree.Literal(
         span, re.sub(r"\\(?:u\{([0-9a-fA-F]{1,6})\}|x([0-7][0-9a-fA-F])|(.))", unescape, span.text[1:-1])
     )
