@@ -56,9 +56,9 @@ def register(
     launch = _Launch(kernel, fixed)
     launches = [_Launch(each, fixed) for each in (backward if isinstance(backward, Sequence) else [backward])]
     _require_known("`fixed`", fixed, {each for one in (launch, *launches) for each in one.fixed_names})
+    require_passable(kernel.name, launch.arguments.values())
     _require_known("`outputs`", outputs, [each.name for each in launch.arguments.values() if each.is_mutable])
     inputs = {each.name: each for each in launch.arguments.values() if each.name not in outputs}
-    require_passable(kernel.name, inputs.values())
     makers = {each: _maker(launch.arguments[each], how, inputs, zeroed) for each, how in outputs.items()}
     forward = _Operator(name, inputs, makers, [launch])
     forward.gradient = _Gradient(forward, launches, zeroed) if launches else None

@@ -27,6 +27,7 @@ class Argument(NamedTuple):
     is_mutable: bool = False
     is_flat: bool = False
     is_atomic: bool = False
+    is_tile: bool = False
     # A tensor's dtype, unless that is generic.
     scalar: Scalar | None = None
 
@@ -68,7 +69,7 @@ def _described(argument: Argument, type_: Type, surface: Surface) -> Argument:
     elif isinstance(target, types.Hole | types.Opaque) and _is_virtual_tensor(target, surface):
         item = None
     else:
-        return argument._replace(kind=_value_kind(target, surface))
+        return argument._replace(kind=_value_kind(target, surface), is_tile=views.is_a(target, "Tile"))
     scalar = item.element if isinstance(item, types.Line | types.Atomic) else item
     return argument._replace(
         kind="Tensor",
@@ -109,6 +110,8 @@ def require_passable(kernel: str, arguments: Iterable[Argument]) -> None:
     for each in arguments:
         if each.kind is None:
             advice = f'give it when registering, as in `fixed={{"{each.name}": ...}}`'
+            if each.is_tile:
+                advice = "bind its operands in a function, and register that with `torch.library.custom_op`"
             raise UnsupportedError(
                 f"`{each.name}` of `{kernel}` is a `{each.written}`, which no operator takes; {advice}"
             )

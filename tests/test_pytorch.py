@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cubec
+from cubec import tile
 
 torch = pytest.importorskip("torch")
 register = importlib.import_module("cubec.torch").register
@@ -262,3 +263,16 @@ def test_an_operation_gives_a_gradient_or_raises(name):
                 tensor.requires_grad_(False)
         operation(**given)
         check(given)
+
+
+def test_a_tile_kernel_is_no_operator_and_autograd_hears_of_its_writes():
+    copy = cubec.load(Path(__file__).with_name("tiles.cube")).copy
+    with pytest.raises(cubec.UnsupportedError, match="bind its operands in a function"):
+        register("tests::bad", copy, outputs={"out": "x"})
+    plan = tile.Launcher(tile.Space(b=1, m=2, n=3), [tile.cubes(m=1), tile.units(n=1)], "interp")
+    x, saved = torch.arange(6.0).reshape(2, 3), torch.zeros(3, 2)
+    loss = (torch.ones(3, 2, requires_grad=True) * saved).sum()
+    copy(*(plan.arg(each).axes("m", "n").batches("b").in_stride_order().build() for each in (x, saved.T[None])))
+    assert saved.T.tolist() == x.tolist()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
