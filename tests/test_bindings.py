@@ -1,6 +1,7 @@
 """`cubec bindings`: the module that it writes, as Python and mypy see it."""
 
 import importlib
+import importlib.util
 import inspect
 import os
 import pickle
@@ -353,3 +354,15 @@ def test_a_wrong_call_writes_nothing(words, status, message, capsys):
     assert main(["bindings", *words.split()]) == status
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_module_that_is_written_again_at_once_is_not_read_from_old_bytecode(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    source, output = tmp_path / "gain.cube", tmp_path / "gain.py"
+    for gain in 2, 3:
+        source.write_text(f"const GAIN: i32 = {gain};")
+        assert main(["bindings", str(source), "-o", str(output)]) == 0
+        os.utime(output, (1, 1))
+        spec = importlib.util.spec_from_file_location("gain", output)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        assert gain == module.GAIN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import itertools
 import os
 import sys
@@ -85,6 +86,8 @@ def run(options: argparse.Namespace) -> int:
         packed=embedded.packed() if embeds else None,
     )
     files.write_all(output.parent, {output.name: files.text_writer(text)})
+    # Python would keep the old bytecode for a module of the same size that was rewritten within a second.
+    Path(importlib.util.cache_from_source(output)).unlink(missing_ok=True)
     return 0
 
 
