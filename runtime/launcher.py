@@ -75,11 +75,13 @@ class Launcher:
     def _device(self, given: dict[str, Any], options: Options) -> Device:
         found: dict[Device, str] = {}
         waiting = list(given.items())
+        first: tuple[str, Settled] | None = None
         for name, value in waiting:
             if isinstance(value, Region) and value.device:
                 found.setdefault(value.device, name)
             elif isinstance(value, Settled):
                 found.setdefault(value._device, name)
+                value._require_like(name, *(first := first or (name, value)))
             elif isinstance(value, Record | tuple):
                 waiting += [(name, item) for item in (value._items if isinstance(value, Record) else value)]
         if len(found) > 1:

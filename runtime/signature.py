@@ -25,7 +25,7 @@ from cubec.runtime.view_types import ViewTypes
 from cubec.runtime.views import TensorMap
 
 _MOST_REMEMBERED = 4096
-_BIND_IT = "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`"
+_BIND_IT = "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`, and end with `.build()`"
 # The compiler's tables for a program are not made for two threads at once.
 COMPILER_LOCK = threading.RLock()
 

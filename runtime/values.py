@@ -68,6 +68,10 @@ class Settled(Record):
     def _device(self) -> Any:
         raise NotImplementedError
 
+    def _require_like(self, name: str, other_name: str, other: Settled) -> None:
+        """Raises if one launch cannot have both."""
+        raise NotImplementedError
+
     def _infer(self, matcher: Any, name: str, pattern: types.Type, found: dict[str, Any], with_numbers: bool) -> None:
         raise NotImplementedError
 

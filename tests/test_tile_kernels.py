@@ -149,6 +149,17 @@ def test_a_dynamic_space_needs_one_kernel_for_every_size():
     assert source(64) == source(100)
 
 
+def test_operands_agree_on_the_dynamic_extents():
+    def operand(size):
+        space = tile.Space(m=2, n=size).merged(all=["m", "n"]).dynamic()
+        plan = tile.Launcher(space, [tile.cubes(all=4), tile.units(all=1)], "interp")
+        return plan.arg(np.zeros((2, size), "f4")).axes("m", "n").vectorize(1).build()
+
+    KERNELS.copy(operand(4), operand(4))
+    with pytest.raises(cubec.LaunchError, match="dynamic extents differ"):
+        KERNELS.copy(operand(4), operand(8))
+
+
 def test_an_operand_that_the_kernel_cannot_take_is_refused():
     plan = tile.Launcher(tile.Space(b=2, m=8), [tile.cubes(m=4), tile.units(m=1)], "interp")
     whole, x = plan.arg(np.zeros((2, 8), "f4")).axes("b", "m").build(), np.zeros(8, "f4")

@@ -172,6 +172,13 @@ class Operand(Settled):
         device: Device = dict(self.store._constants)["device"]
         return device
 
+    def _require_like(self, name: str, other_name: str, other: Settled) -> None:
+        """The compiler tells plans apart, but for what they pass at launch."""
+        own, theirs = self.region, other.region
+        if own.extents != theirs.extents and own._constants == theirs._constants:
+            problem = f"`{name}` and `{other_name}` are of plans whose dynamic extents differ"
+            raise LaunchError(f"{problem}; build a kernel's operands with one launcher")
+
     def _element(self) -> types.Scalar | None:
         """None where the kernel chooses it."""
         element: types.Scalar | None = dict(self.store._constants)["element"]
