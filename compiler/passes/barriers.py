@@ -7,7 +7,7 @@ between the units of a cube. Anything read from shared memory or a buffer is tak
 from __future__ import annotations
 
 from cubec.compiler import ops
-from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.errors import CompileError, Span, blame_caller
 from cubec.compiler.ir import nodes as ir
 
 
@@ -98,5 +98,6 @@ class _Analysis:
         hint = "move it out of the branch; if every unit agrees on the condition, wrap that in `cube_uniform(...)`"
         error = CompileError(f"only some units of a cube may reach this `{barrier.operation}`", barrier.span, hint)
         error.notes.append(("units can take different paths here", branch))
-        error.notes += [("needed by this call", span) for span in self.callers.get(barrier, ())]
+        for call in self.callers.get(barrier, ()):
+            blame_caller(error, call)
         return error
