@@ -23,6 +23,7 @@ from cubec.compiler.check.context import Checker, OpenValueError
 from cubec.compiler.check.modules import Definition, Program, is_abstract
 from cubec.compiler.check.places import RankError
 from cubec.compiler.errors import LocatedError, UnsupportedConstructError
+from cubec.compiler.passes.barriers import DivergenceError
 from cubec.compiler.samples import NoSampleError, Picks, Question, Samples
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree
@@ -127,6 +128,8 @@ class Search:
         assert error
         if isinstance(error, NoSampleError):
             return []
+        if isinstance(error, DivergenceError):
+            return [(math.inf, 1)]
         spans = [*(span for note, span in reversed(error.notes) if note.startswith("needed by")), error.span]
         places: list[tuple[float, int]] = [(span.end, -span.start) for span in spans]
         if isinstance(item, tree.Function) and item.body:

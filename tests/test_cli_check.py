@@ -85,6 +85,7 @@ def test_right_code_passes_in_silence(check, source):
         "fn unused<F: Float>(x: F) -> F { x * «scale» }",
         OPS + "impl Op for B { fn f(x: f32) -> f32 { «true» } }",
         "#[launch(units = «y.len()»)] kernel fn k<const N: usize>(y: &mut Array<Line<f32, N>>) { y[0] = y[1]; }",
+        CUBES + "<T>(x: &mut Array<T>) { if UNIT_POS == 0 { «sync_cube()»; } x[0] = sqrt(x[1]); }",
         "struct Unused { a: «f33» }",
         "enum Unused { A(«f33») }",
         "const UNUSED: u8 = «256»;",

@@ -11,6 +11,10 @@ from cubec.compiler.errors import CompileError, Span, blame_caller
 from cubec.compiler.ir import nodes as ir
 
 
+class DivergenceError(CompileError):
+    """It is found last, in a kernel whose types are all right."""
+
+
 def is_barrier(statement: ir.Statement) -> bool:
     if not isinstance(statement, ir.Collective) or statement.operation not in ops.FUNCTIONS:
         return False
@@ -96,7 +100,7 @@ class _Analysis:
 
     def error(self, barrier: ir.Collective, branch: Span) -> CompileError:
         hint = "move it out of the branch; if every unit agrees on the condition, wrap that in `cube_uniform(...)`"
-        error = CompileError(f"only some units of a cube may reach this `{barrier.operation}`", barrier.span, hint)
+        error = DivergenceError(f"only some units of a cube may reach this `{barrier.operation}`", barrier.span, hint)
         error.notes.append(("units can take different paths here", branch))
         for call in self.callers.get(barrier, ()):
             blame_caller(error, call)
