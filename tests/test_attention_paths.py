@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from attention_reference import assert_close, normal, poison, reference
-from conftest import DEVICES
 
 import cubec
 from cubec import ops
@@ -13,17 +12,6 @@ HOPPER = {"groups": 2, "keys": 32, "size": 64, "stages": 3}
 STRIPS = {"planes": 2, "strips": 2, "keys": 16, "size": 32}
 ROWS = {"rows": 2, "keys": 16, "teams": 4, "team_units": 2, "lines": 2, "loads": 2}
 TILES = {"rows": 16, "keys": 16, "depth": 16, "columns": 16}
-
-
-@pytest.fixture(params=["interp", *(["cuda"] if "cuda" in DEVICES else [])])
-def nvidia(request):
-    def opened(arch, feature):
-        device = cubec.device("interp", arch=arch) if request.param == "interp" else cubec.device("cuda")
-        if feature not in device.features:
-            pytest.skip(f"{device} has no {feature}")
-        return device
-
-    return opened
 
 
 @pytest.fixture
@@ -56,21 +44,21 @@ def test_amd_matrix_cores(check, arch):
     check(cubec.device("interp", arch=arch), Choice("in_tiles", {**TILES, "teams": (1, 1)}, 1), "f16", 18, 16, keys=20)
 
 
-def test_tiles_on_tensor_cores(check, nvidia):
-    check(nvidia("sm_80", "mma"), Choice("in_tiles", {**TILES, "teams": (1, 1)}, 1), "bf16", 18, 15, keys=20)
+def test_tiles_on_tensor_cores(check, device_as):
+    check(device_as("sm_80", "mma"), Choice("in_tiles", {**TILES, "teams": (1, 1)}, 1), "bf16", 18, 15, keys=20)
 
 
-def test_strips(check, nvidia):
-    check(nvidia("sm_80", "mma"), Choice("in_strips", STRIPS, 2), "f16", 40, 24)
+def test_strips(check, device_as):
+    check(device_as("sm_80", "mma"), Choice("in_strips", STRIPS, 2), "f16", 40, 24)
 
 
-def test_hopper(check, nvidia):
-    check(nvidia("sm_90a", "wgmma"), Choice("pipelined", HOPPER, 1), "bf16", 135, 56, keys=140)
+def test_hopper(check, device_as):
+    check(device_as("sm_90a", "wgmma"), Choice("pipelined", HOPPER, 1), "bf16", 135, 56, keys=140)
 
 
-def test_hopper_in_parts(check, nvidia):
+def test_hopper_in_parts(check, device_as):
     check(
-        nvidia("sm_90a", "wgmma"),
+        device_as("sm_90a", "wgmma"),
         Choice("pipelined", {**HOPPER, "groups": 1, "size": 128}, 2),
         "f16",
         3,
@@ -81,11 +69,11 @@ def test_hopper_in_parts(check, nvidia):
 @pytest.mark.parametrize(
     "choice", [Choice("in_strips", STRIPS, 2), Choice("by_rows", ROWS, 2)], ids=lambda each: each.kernel
 )
-def test_huge_scores_pick_one_value_and_nan_spreads(monkeypatch, nvidia, choice):
+def test_huge_scores_pick_one_value_and_nan_spreads(monkeypatch, device_as, choice):
     monkeypatch.setattr(Heads, "choice", lambda _: choice)
     q, k, v = normal("f16", (1, 1, 4, 24), (1, 1, 40, 24), (1, 1, 40, 24))
     q, k = q * 9000, k * 9000
     q[0, 0, 2, 5] = np.nan
-    result = ops.attention(q, k, v, key_length=np.array([40]), device=nvidia("sm_80", "mma"))
+    result = ops.attention(q, k, v, key_length=np.array([40]), device=device_as("sm_80", "mma"))
     np.testing.assert_array_equal(result, reference(q, k, v).astype("f2"))
     assert np.isnan(result[0, 0, 2]).all()

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-from conftest import DEVICES
 from numpy.testing import assert_array_equal
 
 import cubec
@@ -16,19 +15,6 @@ from cubec.library.ops.matrices import Matrices
 from cubec.runtime import dtypes
 
 BOTH_ORDERS = [(True, True), (True, False), (False, True), (False, False)]
-
-
-@pytest.fixture(params=["interp", *(["cuda"] if "cuda" in DEVICES else [])])
-def device_as(request):
-    """A device that has the feature: the interpreter as that architecture, or the GPU."""
-
-    def opened(arch, feature):
-        device = cubec.device("interp", arch=arch) if request.param == "interp" else cubec.device("cuda")
-        if feature not in device.features:
-            pytest.skip(f"{device} has no {feature}")
-        return device
-
-    return opened
 
 
 def problem(device, name, shape, k_major, result=None, batch=()):
