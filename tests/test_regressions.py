@@ -213,3 +213,71 @@ def test_a_string_in_another_encoding_is_refused(tmp_path):
     (path := tmp_path / "k.cube").write_bytes('const NAME: str = "café";'.encode("latin-1"))
     with pytest.raises(cubec.CompileError, match="not UTF-8"):
         cubec.load(path)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for n in (-1623505891..=x * x).step_by(2035797858) { hash = hash * 31 ^ n as u32; }",
+        "for n in (-1623505891..x * x).step_by(2035797858) { hash = hash * 31 ^ n as u32; }",
+        "let mut n = -1623505891; loop { hash = hash * 31 ^ n as u32;"
+        "if ((x * x - n) as u32) < 2035797858 { break; } n += 2035797858; }",
+    ],
+    ids=["inclusive", "exclusive", "by hand"],
+)
+def test_a_loop_with_a_huge_step(build, loop):
+    """NVIDIA's assembler ran four rounds for one."""
+    kernel = build(f"""
+        #[launch(units = 2)]
+        kernel fn main(given: &Array<i32>, out: &mut Array<u32>) {{
+            let (x, mut hash) = (given[ABSOLUTE_POS], 0u32);
+            {loop}
+            out[ABSOLUTE_POS] = hash;
+        }}
+    """).main
+    given, out, first = np.array([1131194812, 30000], "i4"), np.zeros(2, "u4"), -1623505891 % 2**32
+    assert "#pragma unroll 1" in kernel.emit("cuda", given, out)
+    kernel(given, out)
+    assert out.tolist() == [first, first * 31 % 2**32 ^ 412291967]
+
+
+def test_a_branch_with_a_remainder_by_zero_stays(build):
+    """PoCL took the other branch."""
+    given, out = np.array([38348, 1], "u4"), np.zeros(4, "u4")
+    build("""
+        #[launch(units = 2)]
+        kernel fn main(given: &Array<u32>, out: &mut Array<u32>) {
+            let (x, mut branch, mut bits) = (given[ABSOLUTE_POS] as u16, 5, 0);
+            if x & 1 == 0 {
+                let rest = -1.25f16 % ((x << 15) as f16);
+                bits = select(is_nan(rest), 1, bitcast::<u16>(rest) as u32);
+                branch = 7;
+            }
+            out[2 * ABSOLUTE_POS] = branch;
+            out[2 * ABSOLUTE_POS + 1] = bits;
+        }
+    """).main(given, out)
+    assert out.tolist() == [7, 1, 5, 0]
+
+
+def test_a_value_survives_its_test_for_nan(build):
+    """PoCL's vectoriser changed one."""
+    given, out = np.linspace(-6.25, 6.25, 32, dtype="f4"), np.zeros(96, "u4")
+    build("""
+        #[launch(cubes = 2, cube_dim = 16)]
+        kernel fn main(given: &Array<f32>, steps: &Array<i32>, out: &mut Array<u32>) {
+            let (x, mut hash, mut other) = (given[ABSOLUTE_POS], 1u32, 1u32);
+            for _ in (1i16..=32766).step_by(max(steps[ABSOLUTE_POS] as i16, 10922)) {
+                let floors = floor(max(Line::<f32, 4>::splat(x), Line::new(x, 32766.0, x, 9.223372036854776e18)));
+                for at in 0..4 { hash = hash * 16777619 ^ select(is_nan(floors[at]), 1, bitcast::<u32>(floors[at])); }
+                comptime for _ in 0..16 { other = other * 16777619 ^ 1; }
+            }
+            out[3 * ABSOLUTE_POS] = other;
+            out[3 * ABSOLUTE_POS + 1] = hash;
+            out[3 * ABSOLUTE_POS + 2] = 0;
+        }
+    """).main(given, np.zeros(32, "i4"), out)
+    expected = np.ones(32, "u4")
+    for value in [np.floor(given), 32766, np.floor(given), 2.0**63] * 3:
+        expected = expected * np.uint32(16777619) ^ np.asarray(value, "f4").view("u4")
+    assert out[1::3].tolist() == expected.tolist()

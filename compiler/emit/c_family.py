@@ -6,7 +6,7 @@ import math
 import textwrap
 
 from cubec.compiler import abi, arithmetic, ops, types
-from cubec.compiler.emit import c_native, dialects, text
+from cubec.compiler.emit import c_loops, c_native, dialects, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import INDENT, Module, Printer
 from cubec.compiler.emit.templating import Helpers, render
@@ -138,12 +138,8 @@ class _CPrinter(Printer):
         scalar = scalar_of(loop.counter.type)
         return text.call(self.helper("step_towards", f"step_towards_{scalar}", scalar), counter, step, end)
 
-    def before_loop(self, loop: ir.For) -> None:
-        # Copies of a loop that waits on the hardware gain nothing, and nearly double a Hopper matmul's compile time.
-        is_counted = all(isinstance(each, ir.Constant) for each in loop.inputs)
-        if not is_counted and any(
-            isinstance(each, ir.Native) and each.language == "ptx" for each in ir.walk(loop.body)
-        ):
+    def before_loop(self, loop: ir.For | ir.Loop) -> None:
+        if self.dialect.name != "hip" and c_loops.stays_rolled(loop):
             self.line("#pragma unroll 1")
 
     def repeated(self, statement: ir.Statement) -> tuple[ir.Value, ...]:
@@ -245,11 +241,15 @@ class _CPrinter(Printer):
             return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
         if operation.fast_math and operation.type is F32 and name in dialect.fast_spellings:
             return self.spelled(dialect.fast_spellings[name], operands)
+        if dialect.name == "opencl" and name == "is_nan":
+            return text.call(self.helper("compared_nan", f"is_nan_{source}", source), *operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
             if dialect.name == "opencl" and name in ("min", "max"):
                 return text.call(self.helper("ordered_extreme", f"{name}_{source}", source, name), *operands)
             if dialect.name == "opencl" and name == "tanh":
                 return text.call(self.helper("saturating_tanh", f"tanh_{source}", source), *operands)
+            if dialect.name == "opencl" and name == "rem":
+                return text.call(self.helper("defined_remainder", f"rem_{source}", source), *operands)
             if dialect.name == "opencl" and name == "pow":
                 return text.call(self.helper("exact_power", f"pow_{source}", source), *operands)
             if dialect.name == "cuda" and name == "hypot" and source is types.F64:

@@ -110,7 +110,7 @@ class Printer(ABC):
         """Only the C dialects have these."""
         raise AssertionError(statement)
 
-    def before_loop(self, loop: ir.For) -> None:
+    def before_loop(self, loop: ir.For | ir.Loop) -> None:
         """Prints what the target's compiler should know of a loop."""
         return None
 
@@ -243,6 +243,7 @@ class Printer(ABC):
             case ir.If():
                 self._if(statement, operands[0])
             case ir.Loop():
+                self.before_loop(statement)
                 self._loop(statement)
             case ir.For():
                 self.before_loop(statement)
