@@ -154,7 +154,7 @@ class Operand(Settled):
             try:
                 if (
                     (address := buffer.data_ptr()) & _LOW_BITS == fit.low_bits
-                    and buffer.stride() == fit.strides
+                    and (buffer.is_contiguous() if fit.is_dense else buffer.stride() == fit.strides)
                     and buffer.shape == fit.shape
                     and buffer.dtype is fit.dtype
                     and buffer.get_device() == fit.index
@@ -217,13 +217,15 @@ _new = object.__new__
 class _Fit:
     """A kind of device array that a spec has accepted. It is the key of the launches over such arrays."""
 
-    __slots__ = ("dtype", "index", "low_bits", "shape", "spec", "strides", "torch_class")
+    __slots__ = ("dtype", "index", "is_dense", "low_bits", "shape", "spec", "strides", "torch_class")
 
     def __init__(self, spec: Spec, buffer: Any, address: int) -> None:
         self.spec, self.low_bits, self.torch_class = spec, address & _LOW_BITS, None
         if type(buffer) is not Tensor:
             self.torch_class, self.dtype, self.index = type(buffer), buffer.dtype, buffer.get_device()
             self.shape, self.strides = buffer.shape, buffer.stride()
+            # Then the shape settles the strides, and asking for them costs more.
+            self.is_dense = buffer.is_contiguous() and min(self.shape, default=0) > 1
 
 
 def over(spec: Spec, buffer: Any) -> Operand:
