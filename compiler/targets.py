@@ -26,6 +26,8 @@ class Target:
     max_buffers: int
     # The widest access worth making, which caps LINE_SIZE.
     line_bytes: int = 16
+    # The width of a CPU's vector registers, if that is more.
+    vector_bytes: int = 16
 
     @property
     def has_pointers(self) -> bool:

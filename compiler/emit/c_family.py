@@ -47,6 +47,7 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         shared=shared,
         dynamic_shared_bytes=dynamic,
         uses_doubles=printer.uses_doubles,
+        vector_bytes=min(printer.vector_bytes, module.target.vector_bytes),
         plane_dim=module.target.max_plane_dim,
         arch=module.target.arch,
         body=body,
@@ -59,7 +60,7 @@ class _CPrinter(Printer):
     def __init__(self, module: Module) -> None:
         self.dialect = dialects.DIALECTS[module.target.name]
         super().__init__(module, Names(dialects.is_reserved))
-        self.uses_doubles = False
+        self.uses_doubles, self.vector_bytes = False, 16
         self.helpers = Helpers(dialect=self.dialect, type=self.type, bitcast=self.bitcast, types=types)
         # With `restrict`, a compiler may keep a value in a register across a barrier or an atomic.
         self.communicates = any(
@@ -71,6 +72,7 @@ class _CPrinter(Printer):
     def type(self, type_: Type) -> str:
         self.uses_doubles |= scalar_of(type_) is types.F64
         if isinstance(type_, Line):
+            self.vector_bytes = max(self.vector_bytes, types.size_of(type_))
             return f"{self.dialect.vector_stems[scalar_of(type_).name]}{type_.lanes}"
         return self.dialect.types[scalar_of(type_).name]
 

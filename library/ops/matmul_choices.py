@@ -136,7 +136,8 @@ def _staged(device: Device, facts: Facts) -> _Costed:
 def _blocked(device: Device, facts: Facts) -> _Costed:
     size = max(facts.dtype.size, 4)
     # Two lines for each row of a strip fill the registers: 32 with AVX-512, and else 16.
-    lanes, strip = min(max(device.vector_bytes // size, 2), 16), 12 if device.vector_bytes >= 64 else 6
+    register = device.target.vector_bytes
+    lanes, strip = min(max(register // size, 2), 16), 12 if register >= 64 else 6
     for rows, columns, depth in (
         (192, 384, 256),
         (192, 256, 128),

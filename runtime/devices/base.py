@@ -51,8 +51,6 @@ class Device(ABC):
     is_cpu = False
     # How many multiprocessors or cores it has. This stands where the API does not tell.
     processors = 4
-    # The width of a CPU's vector registers.
-    vector_bytes = 16
 
     def __init__(
         self, api: str, index: int, description: str, target: Target, memory: int, largest_buffer: int

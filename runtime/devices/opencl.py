@@ -84,12 +84,12 @@ class OpenClDevice(CompilingDevice):
             features=frozenset(["f64"] * ("cl_khr_fp64" in handle.extensions) + ["i64"] * has_longs),
             max_cube_dim=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 1024),
             shared_bytes=handle.local_mem_size - _RESERVED_SHARED_BYTES,
+            vector_bytes=16 if adapter.is_gpu else max(4 * handle.native_vector_width_float, 16),
         )
         super().__init__(
             "opencl", index, adapter.description, target, handle.global_mem_size, handle.max_mem_alloc_size
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
-        self.vector_bytes = 4 * handle.native_vector_width_float
         pocl = re.search(r"PoCL (\d+)", handle.platform.version, re.IGNORECASE)
         release = int(pocl[1]) if pocl else -1
         self.settings = [
