@@ -202,11 +202,14 @@ def test_arrays_past_the_limit_of_a_vendor_get_our_error(target, count, kind):
 def test_a_constant_can_be_lent_as_a_temporary():
     kernel = cubec.compile("""
         const THREE: u32 = 3;
+        const TABLE: [u32; 2] = [0, 9];
         fn bump(x: &mut u32) -> u32 { *x += 1; *x }
-        #[launch(units = 1)] kernel fn main(out: &mut Array<u32>) { out[0] = bump(&mut THREE) * bump(&mut 5) + THREE; }
+        #[launch(units = 1)] kernel fn main(out: &mut Array<u32>) {
+            out[0] = bump(&mut THREE) * bump(&mut 5) + THREE + bump(&mut { TABLE[out[0]] }) + TABLE[0];
+        }
     """, device="interp").main  # fmt: skip
     kernel(out := np.zeros(1, "u4"))
-    assert out[0] == 27
+    assert out[0] == 28
 
 
 def test_a_string_in_another_encoding_is_refused(tmp_path):

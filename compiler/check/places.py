@@ -88,7 +88,8 @@ def hold(expression: typed.Expression, name: str) -> tuple[typed.Let, typed.Expr
 
 def copied(value: typed.Expression) -> typed.Expression:
     """A value that is no place, so that borrowing it cannot reach the original."""
-    is_place = isinstance(root_of(value), typed.Local | typed.Deref)
+    root = root_of(value)
+    is_place = isinstance(root, typed.Local | typed.Deref) or (isinstance(root, typed.Constant) and root is not value)
     return typed.Block(value.type, value.span, (), value) if is_place else value
 
 
