@@ -205,7 +205,7 @@ def test_a_constant_can_be_lent_as_a_temporary():
         const TABLE: [u32; 2] = [0, 9];
         fn bump(x: &mut u32) -> u32 { *x += 1; *x }
         #[launch(units = 1)] kernel fn main(out: &mut Array<u32>) {
-            out[0] = bump(&mut THREE) * bump(&mut 5) + THREE + bump(&mut { TABLE[out[0]] }) + TABLE[0];
+            out[0] = bump(&mut THREE) * bump(&mut 5) + THREE + bump(&mut (TABLE[out[0]] as u32)) + TABLE[0];
         }
     """, device="interp").main  # fmt: skip
     kernel(out := np.zeros(1, "u4"))
