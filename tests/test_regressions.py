@@ -284,3 +284,28 @@ def test_a_value_survives_its_test_for_nan(build):
     for value in [np.floor(given), 32766, np.floor(given), 2.0**63] * 3:
         expected = expected * np.uint32(16777619) ^ np.asarray(value, "f4").view("u4")
     assert out[1::3].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("kind", ["f32", "f64"])
+def test_extreme_arguments_that_only_the_driver_knows_to_be_constant(build, device, kind):
+    """PoCL gave other values, skipped the store, or never ended."""
+    if kind == "f64" and kind not in cubec.device(device).features:
+        pytest.skip("this device has no f64")
+    functions = {name: getattr(np, name) for name in "floor ceil trunc round exp exp2 expm1 sinh cosh tanh".split()}
+    functions["erf"] = np.sign
+    values, word = np.array([np.nan, 1e19, -3e38], f"float{kind[1:]}"), f"u{kind[1:]}"
+    cases = itertools.product(functions, values.view(f"u{values.itemsize}"))
+    statements = (
+        f"if ABSOLUTE_POS == {at} {{ out[{at}] = {name}(bitcast::<{kind}>({bits} | zero)); }}"
+        for at, (name, bits) in enumerate(cases)
+    )
+    out = np.full((len(functions), len(values)), 77, values.dtype)
+    build(f"""
+        #[launch(units = out.len())]
+        kernel fn main(out: &mut Array<{kind}>, n: u32) {{
+            let zero = (n * n & 2) as {word};
+            {" ".join(statements)}
+        }}
+    """).main(out.ravel(), 3)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(out, [function(values) for function in functions.values()])

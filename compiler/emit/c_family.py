@@ -246,18 +246,9 @@ class _CPrinter(Printer):
         if dialect.name == "opencl" and name == "is_nan":
             return text.call(self.helper("compared_nan", f"is_nan_{source}", source), *operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
-            if dialect.name == "opencl" and name in ("min", "max"):
-                return text.call(self.helper("ordered_extreme", f"{name}_{source}", source, name), *operands)
-            if dialect.name == "opencl" and name == "tanh":
-                return text.call(self.helper("saturating_tanh", f"tanh_{source}", source), *operands)
-            if dialect.name == "opencl" and name == "rem":
-                return text.call(self.helper("defined_remainder", f"rem_{source}", source), *operands)
-            if dialect.name == "opencl" and name == "pow":
-                return text.call(self.helper("exact_power", f"pow_{source}", source), *operands)
-            if dialect.name == "cuda" and name == "hypot" and source is types.F64:
-                return text.call(self.helper("bounded_hypot", "hypot_f64"), *operands)
-            if dialect.name == "opencl" and name in ("exp", "sinh", "cosh") and source is types.F64:
-                return text.call(self.helper("up_to_overflow", f"{name}_{source}", name), *operands)
+            if macro := dialect.mended.get(f"{name} {source}") or dialect.mended.get(name):
+                function = dialects.FLOAT_FUNCTIONS[name]
+                return text.call(self.helper(macro, f"{name}_{source}", source, function), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is F32), *operands)
         if source.is_signed and name in _WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary

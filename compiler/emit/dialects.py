@@ -50,6 +50,8 @@ class Dialect:
     spellings: dict[str, str]
     # What `#[fast_math]` changes for `f32`.
     fast_spellings: dict[str, str]
+    # The macro of `c/helpers.j2` that stands in for a float function that a vendor gets wrong.
+    mended: dict[str, str]
     positions: dict[str, str]
     # By address space: what goes before the type in a pointer cast.
     spaces: dict[str, str]
@@ -87,6 +89,7 @@ CUDA = Dialect(
     fast_spellings={
         "div": "__fdividef({0}, {1})", **{name: f"__{name}f({{0}})" for name in ("exp", "log", "log2", "sin", "cos")},
     },
+    mended={"hypot f64": "bounded_hypot"},
     positions={
         "unit": "threadIdx.x", "cube_x": "blockIdx.x", "cube_y": "blockIdx.y", "cube_z": "blockIdx.z",
         "cubes_x": "gridDim.x", "cubes_y": "gridDim.y",
@@ -103,6 +106,7 @@ HIP = replace(
         "shuffle": "__shfl({0}, (int){1})",
         "ballot": "__ballot({0})",
     },
+    mended={},
     # They are objects there, which overloaded functions cannot take.
     positions={name: f"(unsigned){spelling}" for name, spelling in CUDA.positions.items()},
 )
@@ -130,6 +134,12 @@ OPENCL = Dialect(
     fast_spellings={
         "div": "native_divide({0}, {1})",
         **{name: f"native_{name}({{0}})" for name in ("exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt")},
+    },
+    mended={
+        "min": "ordered_extreme", "max": "ordered_extreme", "rem": "defined_remainder", "pow": "exact_power",
+        "tanh": "saturating", "erf": "saturating",
+        **dict.fromkeys(("floor", "ceil", "trunc", "round"), "whole_number"),
+        **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), "exponential"),
     },
     positions={
         "unit": "(uint)get_local_id(0)",

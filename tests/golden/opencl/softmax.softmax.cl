@@ -7,6 +7,12 @@ static inline float max_f32(float a, float b) {
     return a == b ? tie : (a > b || b != b) ? a : b;
 }
 
+// PoCL's own is undefined for a NaN or a huge number, which shows where one is a constant.
+static inline float exp_f32(float x) {
+    if (!(fabs(x) < 150)) { return x < 0 ? 0 : x * INFINITY; }
+    return exp(x);
+}
+
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void softmax_kernel(
     __global const float4* restrict x,
     uint x_offset,
@@ -62,20 +68,20 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void softmax_kernel(
     largest = total;
     const float4 t8 = (float4)(largest);
     const float4 t9 = held_0 - t8;
-    held_0 = (float4)(exp(t9.x), exp(t9.y), exp(t9.z), exp(t9.w));
+    held_0 = (float4)(exp_f32(t9.x), exp_f32(t9.y), exp_f32(t9.z), exp_f32(t9.w));
     float sum = 0.0f + (held_0.x + held_0.z + (held_0.y + held_0.w));
     const float4 t10 = held_1 - t8;
-    held_1 = (float4)(exp(t10.x), exp(t10.y), exp(t10.z), exp(t10.w));
+    held_1 = (float4)(exp_f32(t10.x), exp_f32(t10.y), exp_f32(t10.z), exp_f32(t10.w));
     sum += held_1.x + held_1.z + (held_1.y + held_1.w);
     const float4 t11 = held_2 - t8;
-    held_2 = (float4)(exp(t11.x), exp(t11.y), exp(t11.z), exp(t11.w));
+    held_2 = (float4)(exp_f32(t11.x), exp_f32(t11.y), exp_f32(t11.z), exp_f32(t11.w));
     sum += held_2.x + held_2.z + (held_2.y + held_2.w);
     const float4 t12 = held_3 - t8;
-    held_3 = (float4)(exp(t12.x), exp(t12.y), exp(t12.z), exp(t12.w));
+    held_3 = (float4)(exp_f32(t12.x), exp_f32(t12.y), exp_f32(t12.z), exp_f32(t12.w));
     sum += held_3.x + held_3.z + (held_3.y + held_3.w);
     for (uint column_5 = rest; column_5 < x_lines; column_5 += 128u) {
         const float4 t13 = x[x_offset + (t1 * x_stride0 + column_5)] - t8;
-        sum += exp(t13.x) + exp(t13.z) + (exp(t13.y) + exp(t13.w));
+        sum += exp_f32(t13.x) + exp_f32(t13.z) + (exp_f32(t13.y) + exp_f32(t13.w));
     }
     partial_1[column] = sum;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
@@ -92,6 +98,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void softmax_kernel(
     if (t6) { out[out_offset + (t14 + column_3)] = held_3 * t15; }
     for (uint column_6 = rest; column_6 < x_lines; column_6 += 128u) {
         const float4 t16 = x[x_offset + (t1 * x_stride0 + column_6)] - t8;
-        out[out_offset + (t14 + column_6)] = (float4)(exp(t16.x), exp(t16.y), exp(t16.z), exp(t16.w)) * t15;
+        out[out_offset + (t14 + column_6)] = (float4)(exp_f32(t16.x), exp_f32(t16.y), exp_f32(t16.z), exp_f32(t16.w)) * t15;
     }
 }
