@@ -129,7 +129,8 @@ def test_a_comptime_one_or_true_is_not_taken_for_the_line_size():
 
 def test_local_arrays_that_would_overflow_the_stack_of_pocl_are_refused(device):
     """PoCL ended the process."""
-    if getattr(cubec.device(device), "most_local_bytes", None) is None:
+    precautions = getattr(cubec.device(device), "precautions", None)
+    if not precautions or precautions.most_local_bytes is None:
         pytest.skip("this device does not keep a cube on a stack")
     kernel = cubec.compile("""
         kernel fn main<const N: usize>(at: usize, out: &mut Array<Atomic<i32>>) {
@@ -138,7 +139,7 @@ def test_local_arrays_that_would_overflow_the_stack_of_pocl_are_refused(device):
             out[0].fetch_add(own[at]);
         }
     """).main.using(device=device, cubes=1, cube_dim=1024)
-    out, most = np.zeros(1, "i4"), cubec.device(device).most_local_bytes // (4 * 1024)
+    out, most = np.zeros(1, "i4"), precautions.most_local_bytes // (4 * 1024)
     if most >= 16384:
         pytest.skip("the stack holds the largest array")
     with pytest.raises(cubec.UnsupportedError, match="smaller `cube_dim`"):
@@ -263,8 +264,8 @@ def test_a_branch_with_a_remainder_by_zero_stays(build):
     assert out.tolist() == [7, 1, 5, 0]
 
 
-def test_a_value_survives_its_test_for_nan(build):
-    """PoCL's vectoriser changed one."""
+def test_floor_keeps_its_bits_when_a_loop_is_vectorised(build):
+    """With AVX-512, PoCL merged the sign into the result wrongly."""
     given, out = np.linspace(-6.25, 6.25, 32, dtype="f4"), np.zeros(96, "u4")
     build("""
         #[launch(cubes = 2, cube_dim = 16)]

@@ -243,12 +243,10 @@ class _CPrinter(Printer):
             return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
         if operation.fast_math and operation.type is F32 and name in dialect.fast_spellings:
             return self.spelled(dialect.fast_spellings[name], operands)
-        if dialect.name == "opencl" and name == "is_nan":
-            return text.call(self.helper("compared_nan", f"is_nan_{source}", source), *operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
-            if macro := dialect.mended.get(f"{name} {source}") or dialect.mended.get(name):
+            if mender := dialect.mended.get(f"{name} {source}") or dialect.mended.get(name):
                 function = dialects.FLOAT_FUNCTIONS[name]
-                return text.call(self.helper(macro, f"{name}_{source}", source, function), *operands)
+                return text.call(self.helper(mender, f"{name}_{source}", source, function), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is F32), *operands)
         if source.is_signed and name in _WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
-import re
 import struct
 import threading
 import warnings
@@ -21,7 +18,7 @@ from cubec.compiler.errors import DeviceError, UnsupportedError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
 from cubec.runtime import cache
-from cubec.runtime.devices import Adapter
+from cubec.runtime.devices import Adapter, pocl
 from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 
@@ -29,11 +26,6 @@ from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
-# By default PoCL sends all units of a cube the way of one of them: at a branch after a barrier that can be skipped,
-# and in a loop that holds another loop with a fixed count. Each setting is beside the first release that has it.
-_POCL_SETTINGS = [(4, "POCL_WORK_GROUP_METHOD", "cbs"), (0, "POCL_FORCE_PARALLEL_OUTER_LOOP", "0")]
-# Of a PoCL thread's stack, for its own frames and the units' plain variables.
-_RESERVED_STACK_BYTES = 256 << 10
 
 # With a stated byte order, a float that is too large is refused.
 _PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
@@ -49,17 +41,9 @@ def _driver(action: str) -> Iterator[None]:
         raise DeviceError(f"OpenCL failed while {action}: {error}") from None
 
 
-def _thread_stack_bytes() -> int:
-    """What a new thread gets. That follows `ulimit -s`, but is only 2 MiB where that is unlimited."""
-    library, attributes, size = ctypes.CDLL(None), (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
-    library.pthread_attr_init(attributes)
-    library.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    library.pthread_attr_destroy(attributes)
-    return size.value
-
-
 def adapters() -> list[Adapter]:
     found = []
+    pocl.prepare()
     with _driver("listing devices"):
         for platform in cl.get_platforms():
             try:
@@ -90,16 +74,7 @@ class OpenClDevice(CompilingDevice):
             "opencl", index, adapter.description, target, handle.global_mem_size, handle.max_mem_alloc_size
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
-        pocl = re.search(r"PoCL (\d+)", handle.platform.version, re.IGNORECASE)
-        release = int(pocl[1]) if pocl else -1
-        self.settings = [
-            os.environ.setdefault(name, value) for first, name, value in _POCL_SETTINGS if release >= first
-        ]
-        # Without `cbs`, the fault at barriers shows only in optimised code.
-        self.barrier_options = ["-cl-opt-disable"] * (0 <= release < 4)
-        # PoCL keeps the local arrays of a whole cube on one thread's stack, and overflowing it ends the process.
-        is_on_stack = pocl and self.is_cpu and os.name == "posix"
-        self.most_local_bytes = _thread_stack_bytes() - _RESERVED_STACK_BYTES if is_on_stack else None
+        self.precautions = pocl.Precautions(handle.platform.version, handle.name, self.is_cpu)
         self.context = cl.Context([handle])
         self.queue = cl.CommandQueue(self.context)
         rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -141,7 +116,7 @@ class OpenClDevice(CompilingDevice):
             return cl.Program(self.context, *code).build(options, cache_dir=False)
 
     def _require_room(self, description: abi.Description) -> None:
-        each, units, most = description.local_bytes, description.units_per_cube, self.most_local_bytes
+        each, units, most = description.local_bytes, description.units_per_cube, self.precautions.most_local_bytes
         if most is not None and each * units > most:
             raise UnsupportedError(
                 f"this kernel needs {each:,} bytes of local arrays for each of a cube's {units} units, and PoCL's "
@@ -151,15 +126,16 @@ class OpenClDevice(CompilingDevice):
     def load(self, generated: Generated) -> Any:
         self._require_room(generated.description)
         handle, fresh = self.handle, []
-        options = self.options + self.barrier_options * ("barrier(" in generated.source)
+        source, options = self.precautions.applied(generated.source)
+        options += self.options
 
         def build() -> bytes:
-            fresh.append(self._built(options, generated.source))
+            fresh.append(self._built(options, source))
             return bytes(fresh[0].binaries[0])
 
         with _driver("building a generated kernel"):
             toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *options
-            binary = cache.remember(("opencl", generated.source, *self.settings, *toolchain), build)
+            binary = cache.remember(("opencl", source, *self.precautions.settings, *toolchain), build)
             program = fresh[0] if fresh else self._built(options, [handle], [binary])
             # With the scalars that it was last given, by position. It keeps them, and setting one is slow.
             return cl.Kernel(program, generated.description.entry), {}

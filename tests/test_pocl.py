@@ -1,0 +1,77 @@
+"""The precautions against PoCL's fault with AVX-512. The results must hold on any device."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import cubec
+
+MERGE = """
+import numpy as np
+import cubec
+
+a, b, c = np.random.default_rng(0).integers(0, 2**32, (3, 1024), dtype="u4")
+kernel = cubec.compile('''
+    #[launch(units = a.lines())]
+    #[require(a.lines() == b.lines() && a.lines() == c.lines())]
+    kernel fn main(a: &Array<Line<u32>>, b: &mut Array<Line<u32>>, c: &Array<Line<u32>>) {
+        let (x, y) = (a[ABSOLUTE_POS], b[ABSOLUTE_POS]);
+        b[ABSOLUTE_POS] = select(c[ABSOLUTE_POS] < 0x80000000, x & 0x7FF | y & 0xFFFFF800, x);
+    }
+''', device="opencl").main
+expected = np.where(c < 2**31, a & 0x7FF | b & 0xFFFFF800, a)
+kernel(a, b, c)
+np.testing.assert_array_equal(b, expected)
+"""
+MATMULS = """
+import numpy as np
+from cubec import ops
+from cubec.runtime.devices import pocl
+
+applied, a = pocl.Precautions.applied, np.ones((400, 400), "f4")
+pocl.Precautions.applied = lambda self, source: print(pocl._is_wide_arithmetic(source)) or applied(self, source)
+for activation in None, "relu", "gelu":
+    assert (ops.matmul(a, a, a[0], activation, device="opencl") == 401).all()
+"""
+
+
+def in_a_new_process(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def opencl(device):
+    if device != "opencl":
+        pytest.skip("this is about OpenCL")
+    return cubec.device(device)
+
+
+@pytest.mark.parametrize("first", ["", "import pyopencl; pyopencl.get_platforms()[0].get_devices()"])
+def test_bits_merge_under_a_condition(opencl, monkeypatch, first):
+    monkeypatch.delenv("POCL_KERNELLIB_NAME")
+    in_a_new_process(first + MERGE)
+
+
+def test_a_kernel_of_wide_floats_keeps_its_positions_and_its_shared_memory(build):
+    x = np.arange(6 * 4 * 16, dtype="f4")
+    build("""
+        #[launch(cubes = (3, 2), cube_dim = 4)]
+        kernel fn main(x: &mut Array<Line<f32, 16>>, shift: usize) {
+            shared own: [Line<f32, 16>; 8];
+            let at = CUBE_POS * 4 + UNIT_POS;
+            own[2 * UNIT_POS] = x[at];
+            own[2 * UNIT_POS + 1] = x[at] * 3.0;
+            x[at] = own[2 * UNIT_POS + min(shift, 1)] + max(CUBE_POS_Y, shift / 9) as f32;
+        }
+    """).main(x, 5)
+    assert x.tolist() == (np.arange(x.size) * 3 + np.arange(x.size) // (3 * 4 * 16)).tolist()
+
+
+def test_a_matmul_keeps_avx512_unless_it_calls_a_math_function(opencl):
+    if opencl.target.vector_bytes < 64:
+        pytest.skip("this device has no vectors of 64 bytes")
+    assert in_a_new_process(MATMULS).split() == ["True", "True", "False"]
