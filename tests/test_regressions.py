@@ -310,3 +310,28 @@ def test_extreme_arguments_that_only_the_driver_knows_to_be_constant(build, devi
     """).main(out.ravel(), 3)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out, [function(values) for function in functions.values()])
+
+
+def test_twice_a_small_integer_is_not_zero(build):
+    """lavapipe compared it as a subnormal float."""
+    kernel = build("""
+        fn count(total: &mut u32, x: u32) -> u32 {
+            let low = x & 3;
+            if low <= 1 { *total = *total * 3 + (low + low > 0) as u32; }
+            if x % 6 == 0 {
+                for _ in (0..=low).rev() { *total += 1; }
+                return 1;
+            }
+            x
+        }
+        #[launch(cubes = 2, cube_dim = 35)]
+        kernel fn main(given: &Array<u32>, grid: &Tensor<u32>, out: &mut Array<u32>) {
+            let mut total = 1u32;
+            let next = count(&mut total, given[ABSOLUTE_POS]);
+            let last = if given[ABSOLUTE_POS + 70] & 1 == 1 { grid[1, 0] } else { count(&mut total, next); 0 };
+            out[ABSOLUTE_POS] = total ^ last;
+        }
+    """).main
+    given, out = np.concatenate([np.ones(70, "u4"), np.arange(70, dtype="u4")]), np.zeros(70, "u4")
+    kernel(given, np.zeros((2, 2), "u4"), out)
+    assert out.tolist() == [13, 4] * 35

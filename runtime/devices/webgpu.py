@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 import threading
@@ -62,6 +63,8 @@ def why_unfit(info: Mapping[str, Any]) -> str | None:
 
 
 def adapters() -> list[Adapter]:
+    # lavapipe's optimiser compares some integers as floats, and takes the small ones for zero.
+    os.environ.setdefault("GALLIVM_PERF", "nopt")
     # Starting OpenGL is slow and writes to stderr. This fails if the program has used wgpu already.
     with suppress(RuntimeError):
         extras.set_instance_extras(backends=["Primary"])
