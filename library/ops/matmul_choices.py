@@ -8,6 +8,7 @@ from itertools import islice
 
 from cubec.compiler import types
 from cubec.compiler.types import Scalar
+from cubec.library.ops.geometry import div_ceil
 from cubec.runtime.devices.base import Device
 
 Choice = dict[str, int | bool | str]
@@ -37,19 +38,15 @@ class Facts:
     aligned: tuple[bool, ...]
 
     def jobs(self, rows: int, columns: int) -> int:
-        return self.batches * _ceiling(self.m, rows) * _ceiling(self.n, columns)
+        return self.batches * div_ceil(self.m, rows) * div_ceil(self.n, columns)
 
     def splits(self, jobs: int, slots: int, depth: int) -> Iterator[tuple[int, int, float]]:
         """Each count of parts that helps to fill the device, with the steps of a part and the cost of adding them."""
-        steps = _ceiling(self.k, depth)
+        steps = div_ceil(self.k, depth)
         for parts in _SPLITS:
             if parts == 1 or (jobs * parts <= 2 * slots and steps >= 4 * parts):
                 adding = _LAUNCH_CYCLES + 8 * parts * self.batches * self.m * self.n / _MEMORY_BYTES
-                yield parts, _ceiling(steps, parts), adding * (parts > 1)
-
-
-def _ceiling(a: int, b: int) -> int:
-    return -(-a // b)
+                yield parts, div_ceil(steps, parts), adding * (parts > 1)
 
 
 def choices(device: Device, facts: Facts, suits: Callable[[Choice], bool]) -> list[Choice]:
@@ -76,7 +73,7 @@ def _hopper(device: Device, facts: Facts) -> _Costed:
             step = max(multiplying, reading, loading) * (1.1 if groups == 1 else 1)
             for parts, steps, adding in facts.splits(jobs, slots, _ROW_BYTES // facts.dtype.size) if slots else ():
                 ending = strips * columns * 4 + 400
-                cost = _ceiling(jobs * parts, slots) * (steps * step + ending) + adding + 1200 * (cluster - 1)
+                cost = div_ceil(jobs * parts, slots) * (steps * step + ending) + adding + 1200 * (cluster - 1)
                 shape: Choice = {"groups": groups, "strips": strips, "columns": columns, "stages": stages}
                 yield cost, {"kernel": "hopper", **shape, "cluster": cluster, "band": 16, "splits": parts}
 
@@ -128,7 +125,7 @@ def _staged(device: Device, facts: Facts) -> _Costed:
             step = rows * columns * depth / rate / share * (1 if depth * size == 64 else 1.1)
             for parts, steps, adding in facts.splits(jobs, device.processors * 2, depth):
                 # A lone cube cannot hide the latency of its loads.
-                cost = steps * max(_ceiling(jobs * parts, device.processors) * step, 1200 / (stages - 1)) + adding
+                cost = steps * max(div_ceil(jobs * parts, device.processors) * step, 1200 / (stages - 1)) + adding
                 shape: Choice = {"rows": rows, "columns": columns, "depth": depth, "down": down, "across": across}
                 yield cost, {"kernel": "staged", **shape, "stages": stages, "resident": resident, "splits": parts}
 
@@ -149,9 +146,9 @@ def _blocked(device: Device, facts: Facts) -> _Costed:
         if size * (rows * columns + (rows + 2 * lanes + 16) * (depth + 16)) > device.target.shared_bytes:
             continue
         jobs = facts.jobs(rows, columns)
-        height, width = min(rows, _ceiling(facts.m, strip) * strip), min(columns, facts.n + lanes)
+        height, width = min(rows, div_ceil(facts.m, strip) * strip), min(columns, facts.n + lanes)
         step = depth * (height * width / lanes / 2 + (rows + width) / 2) + height * width / lanes * 2
         for parts, steps, adding in facts.splits(jobs, device.processors // 2, depth):
             shape: Choice = {"rows": rows, "columns": columns, "depth": depth, "strip": strip, "lanes": lanes}
-            cost = _ceiling(jobs * parts, device.processors) * max(steps, 1) * step + 20 * adding
+            cost = div_ceil(jobs * parts, device.processors) * max(steps, 1) * step + 20 * adding
             yield cost, {"kernel": "blocked", **shape, "splits": parts}
