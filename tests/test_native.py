@@ -90,7 +90,7 @@ def test_an_operand_that_is_written_shares_no_register_with_one_that_is_read():
 
 
 def test_text_reaches_the_assembler_as_written():
-    text = r"""// "); abort(); ( \ ??/ é %0 %% {{ x }} {% y %} $x"""
+    text = r"""// "); abort(); ( \ ??/ %0 %% {{ x }} {% y %} $x"""
     written = text.replace("\\", "\\\\").replace('"', '\\"')
     assert f"{text} $0 $9 %1" in compiled_ptx(f'ptx("{written} $1", &mut v, "$0 $9 %1");')
 
@@ -108,6 +108,8 @@ def test_text_reaches_the_source_as_written(target):
         ('native("$1", v);', r"names `\$1`, and has 1 operand"),
         ('ptx("$0", v as u16);', "32- and 64-bit scalars and arrays of them, not `u16`"),
         ('ptx("$0", ABSOLUTE_POS);', "not `usize`"),
+        ('ptx("// é");', "must be ASCII"),
+        ('ptx("// $0", "é");', "must be ASCII"),
         ('ptx("$0", x);', "32- and 64-bit scalars"),
         ("v = shared_address(x);", "must be in shared memory"),
         ("let a = [v; 2]; v = buffer_address(&a) as u32;", "must be in a buffer"),

@@ -82,6 +82,8 @@ def _code(
             raise CompileError(f"the code names `${piece}`, and has {counted(len(values), 'operand')}", span)
         text = spliced[int(piece)] if at % 2 else piece
         pieces.append(operands.index(values[int(piece)]) if text is None else text)
+    if language == "ptx" and not all(piece.isascii() for piece in pieces if isinstance(piece, str)):
+        raise CompileError("PTX must be ASCII, in its comments too", span)
     return typed.Native(types.UNIT, span, language, tuple(pieces), tuple(operands))
 
 
