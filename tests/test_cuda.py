@@ -221,3 +221,17 @@ def test_running_out_of_memory_raises_and_the_next_launch_works(k):
     y = ones()
     k.saxpy(1.0, ones(), y)
     assert (y == 2).all()
+
+
+def test_a_thread_without_a_context_keeps_the_first_device_s():
+    """Otherwise each of its launches fails once, which costs time and is an error to compute-sanitizer."""
+    from cuda.bindings import driver
+
+    def contexts():
+        before = int(driver.cuCtxGetCurrent()[1])
+        device.sync()
+        return before, int(driver.cuCtxGetCurrent()[1])
+
+    device = cubec.device("cuda")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(contexts).result() == (0, int(device.context))

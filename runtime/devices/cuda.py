@@ -30,7 +30,8 @@ _GEOMETRY, _HEADER = struct.Struct("<7I4x"), "<32sQ16xQ"
 _SIZE_OFFSET, _BLOCK_OFFSET = struct.calcsize(_HEADER) - 8, struct.calcsize(_HEADER)
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 # As CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion number them. TMA only moves bits.
-_UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_256_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, (0, 32, 64, 128), 3
+# Promotion to 256 bytes is no faster, and costs a fifth of a matmul whose rows straddle the cache's lines.
+_UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_128_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, (0, 32, 64, 128), 2
 
 
 def _checked(result: tuple[Any, ...], action: str) -> Any:
@@ -101,6 +102,9 @@ class CudaDevice(StreamedDevice):
     def current(self) -> Iterator[None]:
         """Leaves the thread's own device as it was. Relaxed capture lets kernels load while a graph is recorded."""
         self.check_process()
+        # To CUDA's runtime, no context already means the first device. With none, each launch would fail once.
+        if self.index == 0 and not int(_checked(driver.cuCtxGetCurrent(), "selecting the device")):
+            _checked(driver.cuCtxSetCurrent(self.context), "selecting the device")
         _checked(driver.cuCtxPushCurrent(self.context), "selecting the device")
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
@@ -187,7 +191,7 @@ class CudaDevice(StreamedDevice):
             (ctypes.c_uint64 * 5)(*each[::-1]) for each in (region.shape, descriptors.byte_strides(region))
         )
         box, steps = ((ctypes.c_uint32 * 5)(*each[::-1]) for each in (descriptor.box, (1,) * rank))
-        settings = extents, strides, box, steps, 0, _SWIZZLES.index(descriptor.swizzle), _PROMOTE_256_BYTES, 0
+        settings = extents, strides, box, steps, 0, _SWIZZLES.index(descriptor.swizzle), _PROMOTE_128_BYTES, 0
 
         @functools.lru_cache(maxsize=64)
         def describe(address: int) -> bytes:
