@@ -114,6 +114,15 @@ def test_every_staged_tile(device_as, family):
         check(product, expected, choice)
 
 
+@pytest.mark.parametrize("shape", [(136, 72, 40), (37, 150, 41)])
+def test_copies_transpose_both_operands(device_as, shape):
+    product, expected = problem(device_as("sm_80", "async_copy"), "f32", shape, (True, True))
+    product = dataclasses.replace(product, family="Registers")
+    assert product.facts.is_asynchronous
+    for choice in staged_choices(product):
+        check(product, expected, choice)
+
+
 @pytest.mark.parametrize("plane_dim", [1, 8, 64])
 def test_registers_at_any_plane_width(plane_dim):
     product, expected = problem(cubec.device("interp", plane_dim=plane_dim), "f32", (37, 50, 70), (True, True))
@@ -134,3 +143,27 @@ def test_amd_s_layouts_on_the_interpreter(arch, name):
     product, expected = problem(cubec.device("interp", arch=arch), name, (40, 72, 80), (True, False))
     assert product.family == ("Wmma" if arch == "gfx1100" else "Mfma")
     check(product, expected, staged_choices(product)[0])
+
+
+@pytest.mark.parametrize(
+    "name, lanes, message",
+    [("bf16", 8, "change the type"), ("f16", 4, "lines are the tile's"), ("f32", 4, "lines are the tile's")],
+)
+def test_a_copy_that_would_have_to_convert_is_refused(name, lanes, message):
+    source = """
+    use std::matmul::epilogue::Unchanged;
+    use std::matmul::operands::matrices;
+    use std::matmul::problem::{Banded, Problem};
+    use std::matmul::staged::{Tiling, multiply};
+    const TILING = Tiling { rows: 64, columns: 64, depth: 16, teams: (2, 2), stages: 2, asynchronous: (true, true) };
+    type Matrix = (usize, usize);
+    #[launch(cubes = 1, cube_dim = 128)]
+    kernel fn main(a: &View<ITEM, Matrix>, c: &mut View<f32, Matrix>, problem: Problem) {
+        let a = matrices(a, true);
+        multiply::<std::mma::Best<f16>, Banded<8>, _, _, _, _>(&a, &a, c, &Unchanged, problem, TILING);
+    }"""
+    device = cubec.device("interp", arch="sm_80")
+    kernels = cubec.compile(source.replace("ITEM", f"Line<{name}, {lanes}>"), device=device)
+    sizes = kernels.Problem(outer=1, inner=1, m=64, n=64, k=64, splits=1)
+    with pytest.raises(cubec.CompileError, match=message):
+        kernels.main(device.zeros((64, 64), name), device.zeros((64, 64)), sizes)

@@ -147,6 +147,12 @@ def test_asynchronous_copies_land_group_by_group(launch, lanes):
     assert_array_equal(out[:, ::-1].ravel(), np.pad(x, (0, 84 * lanes)))
 
 
+def test_a_prefetch_changes_nothing_even_out_of_range(launch):
+    x = np.arange(64, dtype="u4")
+    launch("async_copy", "prefetch_and_add", x)
+    assert_array_equal(x, np.arange(1, 65))
+
+
 def test_named_barriers(launch):
     before = np.arange(256, dtype="u4").reshape(2, 2, 2, 32)
     launch("mma", "swap_in_pairs", x := before.copy())

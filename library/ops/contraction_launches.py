@@ -165,11 +165,13 @@ class Multiplication:
 
     @property
     def _asynchronous(self) -> tuple[bool, ...]:
+        kept = [self._keeps_order(self._is_k_major(spec)) for spec in self._packed_specs]
+        # Beside its sums, a unit has the registers to transpose only one operand. Copies can transpose single words.
+        by_words = self.family == "Registers" and self.dtype.size == 4 and not any(kept)
         return tuple(
             not spec.derivation.why_not_async()
-            and self._keeps_order(self._is_k_major(spec))
-            and spec.width == self._tile_lanes == _LINE_BYTES // self.dtype.size
-            for spec in self._packed_specs
+            and (by_words or (is_kept and spec.width == self._tile_lanes == _LINE_BYTES // self.dtype.size))
+            for spec, is_kept in zip(self._packed_specs, kept, strict=True)
         )
 
     @cached_property
@@ -255,8 +257,8 @@ class Multiplication:
         # A unit transposes a block whose sides are the two kinds of line, so that block must stay small.
         transposing = 2 if self.dtype.size >= 4 else 4
         widths = [
-            self._tile_lanes if self._keeps_order(self._is_k_major(each)) else transposing
-            for each in self._packed_specs
+            self._tile_lanes if self._keeps_order(self._is_k_major(each)) else 1 if is_copied else transposing
+            for each, is_copied in zip(self._packed_specs, self._asynchronous, strict=True)
         ]
         operands = _bound(
             self._packed_plan(*sizes), terms, [*widths, {"Registers": 4, "MmaSync": 2}.get(self.family, 1)]

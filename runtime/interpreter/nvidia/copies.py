@@ -71,7 +71,8 @@ def _copy(
 ) -> None:
     tile, units, queue, site = tile_at(strand, place, call.span), strand.active, _queue(strand), strand.site(call.span)
     to, index, wanted = (strand.of_active(each) for each in (to.astype(np.int64), index.astype(np.int64), wanted))
-    size = prod(tile.window.shape[place.depth :]) * tile.window.memory.data.itemsize
+    read = _source_cells(strand, call, source, index, wanted)
+    size = read.shape[-1] * source.store.memory.data.itemsize
     length = (tile.ends - tile.starts) // size
     strand.require(
         (to >= 0) & (to < length),
@@ -79,7 +80,6 @@ def _copy(
         lambda at: f"copies to item {to[at]} of a tile of {length[at]} in shared `{tile.window.name}`",
         _UNCHECKED,
     )
-    read = _source_cells(strand, call, source, index, wanted)
     written = tile.cells(strand.of_active(strand.slots), tile.starts + to * size, size).reshape(len(units), -1)
     data, groups = np.zeros(written.shape, tile.window.memory.data.dtype), strand.of_active(queue.committed).copy()
     if wanted.any():
@@ -89,6 +89,11 @@ def _copy(
     agent = strand.order.agent("copies", "an asynchronous copy")
     strand.store(tile.window, written.reshape(-1), data.reshape(-1), units, call.span, agent)
     queue.under_way.append(_Side(tile.window, written, units, groups, strand.order.now, site))
+
+
+@primitive("prefetch")
+def _prefetch(strand: Strand, call: typed.Primitive, source: Place, index: Array) -> None:
+    """There is no cache here, and a kernel cannot see one."""
 
 
 @primitive("commit_copies")
