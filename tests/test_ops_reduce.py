@@ -10,6 +10,7 @@ from ops_cases import BF16, at_each_plane_width, floats, gpu, integers, strided_
 import cubec
 from cubec import ops
 from cubec.runtime.interpreter.device import Interpreter
+from cubec.runtime.tensor import Tensor
 
 
 def check(name, x, device="interp", given=None, **options):
@@ -63,6 +64,36 @@ def test_an_infinity_changes_only_the_sums_after_it():
     x = integers(3000)
     x[1500] = np.inf
     check("cumsum", x)
+
+
+@pytest.mark.parametrize("shape, dtype", [((2, 70_001), "f4"), ((2, 40_000), "i4"), ((1, 40_003), "f4")])
+def test_cubes_hand_on_their_totals(device_as, shape, dtype):
+    device = device_as("sm_90a", "planes")
+    for shift in range(2):
+        host = integers(*shape, dtype=dtype) + shift
+        x = device.tensor(host)
+        assert_array_equal(ops.cumsum(x, 1, out=x if dtype == "f4" else None), host.cumsum(1))
+
+
+def test_a_long_row_that_runs_backwards(device_as):
+    host = integers(40_004)
+    region = device_as("sm_90a", "planes").tensor(host).region
+    backwards = Tensor(replace(region, strides=(-1,), address=region.address + host.nbytes - 4))
+    assert_array_equal(ops.cumsum(backwards), host[::-1].cumsum())
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "i4"])
+@pytest.mark.parametrize("shape", [(1, 70_000_001), (3, 1 << 23), (37, 300_000)])
+def test_long_running_sums(device, shape, dtype):
+    device, x = gpu(device), integers(*shape, dtype=dtype)
+    if dtype != "f4" and f"{dtype[0]}64" not in device.features:
+        pytest.skip(f"{device} has no {dtype[0]}64")
+    check("cumsum", x, device, axis=1)
+    if dtype == "f4":
+        x[0, 200_000], x[-1, -9999] = np.inf, np.nan
+        in_place, noise = device.tensor(x), device.tensor(floats(*shape))
+        assert_array_equal(ops.cumsum(in_place, 1, out=in_place), x.cumsum(1))
+        assert len({hash(ops.cumsum(noise, 1).numpy().tobytes()) for _ in range(3)}) == 1
 
 
 @pytest.mark.parametrize("name", ["sum", "argmax", "cumsum"])

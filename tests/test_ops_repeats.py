@@ -105,7 +105,7 @@ CASES = {
         "shifted_copies shifted_copies ragged",
     ),
     "argmax": (ops.argmax, lambda turn: [empty(300, 3000)[:, 1:]], "copy reduce reduce"),
-    "cumsum": (lambda x: ops.cumsum(x, out=x), lambda turn: [empty(1 << 22)], "reduce along_rows along_rows"),
+    "cumsum": (lambda x: ops.cumsum(x, out=x), lambda turn: [empty(1 << 22)], "clear in_one_pass"),
 }
 
 

@@ -1,9 +1,15 @@
-"""`ops.cumsum`. A long axis is cut into parts, whose totals are found and summed up before the parts themselves."""
+"""`ops.cumsum`. A long axis is cut into parts.
+
+On CUDA, the parts of a row hand on their totals as they run. Elsewhere no cube may wait for another, so the totals are
+found and summed up first.
+"""
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
+from cubec.compiler import types
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import packed
@@ -12,6 +18,9 @@ from cubec.library.ops.placement import kernels
 from cubec.library.ops.reduce_launches import LONGEST_RUN, Cut, Reduction, accumulator, reduce_parts, sum_type
 from cubec.runtime.devices.base import Device
 from cubec.runtime.values import Size
+
+# The more that a cube's units hold, the less its wait counts.
+_ONE_PASS_UNITS, _HELD_BYTES, _PREFETCHED_BYTES = 512, 128, 3 << 20
 
 
 def cumsum(x: Any, axis: int | None = None, *, out: Any = None, device: str | Device | None = None) -> Any:
@@ -36,8 +45,12 @@ def _plan(call: Call, x: Operand, axis: int | None) -> None:
         _scan(call, x, out, len(x.shape) - 1)
 
 
+def _lanes(device: Device, x: Operand, out: Operand) -> int:
+    return min(geometry.lanes_for(device, x, out), 32 // out.dtype.size)
+
+
 def _cut(device: Device, x: Operand, out: Operand, axis: int) -> Cut:
-    lanes, units = min(geometry.lanes_for(device, x, out), 32 // out.dtype.size), geometry.cube_units(device)
+    lanes, units = _lanes(device, x, out), geometry.cube_units(device)
     extent = x.shape[axis] // (lanes if axis else 1)
     batch = 4 if axis else 8
     team = min(power_of_two(div_ceil(extent, batch)), units) if axis else 1
@@ -52,6 +65,9 @@ def _cut(device: Device, x: Operand, out: Operand, axis: int) -> Cut:
 
 def _scan(call: Call, x: Operand, out: Operand, axis: int) -> None:
     cut, sums, carries = _cut(call.device, x, out, axis), accumulator(out.dtype), None
+    if axis and call.device.target.name == "cuda" and cut.parts > 1:
+        _scan_in_one_pass(call, x, out)
+        return
     if cut.parts > 1:
         carries = call.scratch(cut.results(x), sums)
         reduce_parts(call, Reduction("Sum", sums), cut, x, carries)
@@ -60,3 +76,33 @@ def _scan(call: Call, x: Operand, out: Operand, axis: int) -> None:
     kernel, settings = (module.along_rows, {"team": cut.team}) if axis else (module.down_columns, {})
     arguments = x, out, carries, geometry.numbering(cut.jobs(x)), Size(cut.length)
     call.launch(kernel, cut.lanes, *arguments, A=sums, units=cut.units, batch=cut.batch, **settings)
+
+
+def _scan_in_one_pass(call: Call, x: Operand, out: Operand) -> None:
+    sums, module = accumulator(out.dtype), kernels("cumsum")
+    rests: list[Operand | None] = [None, None]
+    # A single row keeps wide lines whatever its length.
+    if x.size == x.shape[-1] and x.strides[-1] == out.strides[-1] == 1:
+        whole = x.size - x.size % _lanes(call.device, *(_first(each, 16) for each in (x, out)))
+        if whole < x.size:
+            rests = [each.arranged([x.size - whole], [1], whole) for each in (x, out)]
+            x, out = _first(x, whole), _first(out, whole)
+    lanes = _lanes(call.device, x, out)
+    # Single words spend as many registers on their addresses.
+    batch = _HELD_BYTES // (lanes * sums.size) // (2 if lanes == 1 and x.dtype.size >= 4 else 1)
+    length = _ONE_PASS_UNITS * batch * lanes
+    rows, parts = x.shape[:-1], div_ceil(x.shape[-1], length)
+    # As `std::ledger` lays it out.
+    ledger = call.scratch((1 + prod(rows) * (parts + parts // 31) * (sums.bits // 31 + 1),), types.U32)
+    call.launch(module.clear, 1, ledger)
+    jobs, ahead = geometry.numbering([*rows, parts]), Size(_PREFETCHED_BYTES // (length * x.dtype.size))
+    arguments = x, out, *rests, ledger, jobs, ahead
+    # A prefetch counts from the first element, so it cannot reach what lies before that.
+    prefetches = "async_copy" in call.device.features and min(x.strides) >= 0
+    call.launch(
+        module.in_one_pass, lanes, *arguments, A=sums, units=_ONE_PASS_UNITS, batch=batch, prefetches=prefetches
+    )
+
+
+def _first(row: Operand, count: int) -> Operand:
+    return row.arranged([*row.shape[:-1], count], row.strides)
