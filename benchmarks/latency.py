@@ -102,14 +102,17 @@ def cold_compile(folder):
 
 
 def new_process():
-    """Both start with PyTorch imported and CUDA ready. The time includes importing the compiler."""
-    samples = {name: [] for name in SOURCES}
-    for _ in range(3):
+    """Both start with PyTorch imported and CUDA ready. The time includes importing the compiler.
+
+    A first round, which does not count, leaves the bytecode that an installed package has.
+    """
+    samples, environment = {name: [] for name in SOURCES}, os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    for _ in range(4):
         for name in SOURCES:
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, __file__, name, folder]
-                samples[name].append(float(subprocess.check_output(command, env=os.environ | empty_caches(folder))))
-    compare("a new process's first result, empty cache", samples, 0.5)
+                samples[name].append(float(subprocess.check_output(command, env=environment | empty_caches(folder))))
+    compare("a new process's first result, empty cache", {name: times[1:] for name, times in samples.items()}, 0.5)
 
 
 def main():

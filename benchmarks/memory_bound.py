@@ -51,9 +51,11 @@ PARTS = {
 
 
 def checked(result, work, arguments):
-    """The bytes that it moved."""
+    """The bytes that it moved. The reference is large, so one part at a time may hold it."""
     expected = work.theirs(*(each.double() for each in arguments))
     error = (result - expected).norm() / expected.norm()
+    del expected
+    torch.cuda.empty_cache()
     assert error < (4e-3 if result.dtype == torch.bfloat16 else 1e-4), f"the relative error is {error}"
     return arguments[0].nbytes + result.nbytes
 
@@ -67,7 +69,6 @@ def on_cuda(part):
     name, length, copy_bar, peer_bar = PARTS[part]
     work, (copy, copied) = WORKS[name], device_copy(BYTES)
     arguments, compiled = operands(work, length), torch.compile(work.theirs, dynamic=False)
-    moved = checked(work.ours(*arguments), work, arguments)
     rivals = {
         "ours": lambda: work.ours(*arguments),
         "eager": lambda: work.theirs(*arguments),
@@ -76,13 +77,13 @@ def on_cuda(part):
     }
     if part in NORMS:
         ragged = operands(work, length + 1)
-        ragged_moved = checked(work.ours(*ragged), work, ragged)
         rivals["ragged"] = lambda: work.ours(*ragged)
-    torch.cuda.empty_cache()
     compiled(*arguments)
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
     def measure():
+        moved = checked(work.ours(*arguments), work, arguments)
         times = alternate(rivals, rounds=5)
         speeds = {rival: moved / seconds / 1e9 for rival, seconds in times.items()}
         what, ours = f"{name}, rows of {length:,}", f"{speeds['ours']:.0f} GB/s"
@@ -91,7 +92,7 @@ def on_cuda(part):
         peers = f"eager {speeds['eager']:.0f}, compiled {speeds['compiled']:.0f}"
         report(what, ours, peers, speeds["ours"] / max(speeds["eager"], speeds["compiled"]), peer_bar)
         if "ragged" in times:
-            speed = ragged_moved / times["ragged"] / 1e9
+            speed = checked(work.ours(*ragged), work, ragged) / times["ragged"] / 1e9
             report(f"{name}, rows of {length + 1:,}", f"{speed:.0f} GB/s", ours, speed / speeds["ours"], 0.80)
 
     return measure
@@ -101,15 +102,16 @@ def on_wgpu():
     device, (copy, copied) = cubec.device("wgpu"), device_copy(BYTES)
     assert torch.cuda.get_device_name() in device.description, f"{device} is not the same card"
     x = torch.randn(BYTES // 4 // 4096, 4096, device="cuda")
-    ours, rivals, moved = device.tensor(x.cpu()), {"copy": copy}, {}
+    ours, rivals, results = device.tensor(x.cpu()), {"copy": copy}, {}
     for name in "sum", "softmax":
         run, out = WORKS[name].ours, WORKS[name].ours(ours)
-        moved[name] = checked(torch.from_numpy(out.numpy()).cuda(), WORKS[name], [x])
+        results[name] = out
         rivals[name] = (lambda run=run, out=out: run(ours, out=out)), by_clock(device.sync)
 
     def measure():
         times = alternate(rivals, rounds=5, repeats=50)
-        for name, size in moved.items():
+        for name, out in results.items():
+            size = checked(torch.from_numpy(out.numpy()).cuda(), WORKS[name], [x])
             report_bandwidth(f"{name} f32, wgpu", size, times[name], copied, times["copy"], 0.75)
 
     return measure
@@ -122,6 +124,7 @@ def run_part(part, ready, turn):
         ready.wait()
     with turn:
         measure()
+        torch.cuda.empty_cache()
 
 
 def main(parts):
