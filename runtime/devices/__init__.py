@@ -10,8 +10,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cubec.compiler.errors import DeviceError, did_you_mean
+from cubec.compiler.errors import DeviceError, UnsupportedError, did_you_mean
 from cubec.runtime.devices.base import Device
+from cubec.runtime.memory import OutOfMemoryError
 
 
 class Adapter(NamedTuple):
@@ -20,6 +21,8 @@ class Adapter(NamedTuple):
     description: str
     is_gpu: bool
     handle: Any = None
+    # Why it cannot run kernels. It keeps its number, so that `cuda:1` is the same card to every library.
+    unusable: str | None = None
 
 
 # Each API's module here, and what it needs. On equal hardware the earlier is the faster.
@@ -72,11 +75,32 @@ def opened(api: str, index: int) -> Device:
             raise DeviceError(f"there is no {api} device here ({adapters}). Install {_APIS[api][1]}")
         if index >= len(adapters):
             raise DeviceError(f"there is no {api}:{index}; this machine has {len(adapters)}, counted from 0")
-        if _listed_in[api] != os.getpid():
-            raise DeviceError(f"the {api} driver was loaded before this process forked; start workers with `spawn`")
-        if (api, index) not in _opened:
-            _opened[api, index] = _module(api).open_device(index, adapters[index])
-        return _opened[api, index]
+        if found := _try_to_open(api, index, adapters):
+            return found
+        raise DeviceError(f"{_name(api, index)} cannot be used: {_why_unusable(adapters[index])}")
+
+
+def _try_to_open(api: str, index: int, adapters: list[Adapter]) -> Device | None:
+    """None if it is unusable, and then its adapter says why."""
+    with _lock:
+        if (api, index) not in _opened and not adapters[index].unusable:
+            if _listed_in[api] != os.getpid():
+                raise DeviceError(f"the {api} driver was loaded before this process forked; start workers with `spawn`")
+            try:
+                _opened[api, index] = _module(api).open_device(index, adapters[index])
+            except OutOfMemoryError:
+                raise
+            except (DeviceError, UnsupportedError) as error:
+                adapters[index] = adapters[index]._replace(unusable=str(error))
+        return _opened.get((api, index))
+
+
+def _name(api: str, index: int) -> str:
+    return f"{api}:{index}" if index else api
+
+
+def _why_unusable(adapter: Adapter) -> str:
+    return f"{adapter.description}: {adapter.unusable}"
 
 
 def device(name: str | Device | None = None, *, plane_dim: int | None = None, arch: str | None = None) -> Device:
@@ -102,32 +126,43 @@ def device(name: str | Device | None = None, *, plane_dim: int | None = None, ar
 
 
 def absent() -> dict[str, str]:
-    """For each API that has no device here: why, and what it needs."""
-    return {api: f"{why}. It needs {_APIS[api][1]}" for api, why in _survey() if isinstance(why, str)}
+    """Why each API that has no device here has none, and why each unusable device is so."""
+    reasons = {}
+    for api, listed in _survey():
+        if isinstance(listed, str):
+            reasons[api] = f"{listed}. It needs {_APIS[api][1]}"
+        else:
+            reasons |= {_name(api, index): _why_unusable(each) for index, each in enumerate(listed) if each.unusable}
+    return reasons
+
+
+def _fastest_first() -> Iterator[Device]:
+    """The usable devices. Each is opened only when its turn comes, since loading a driver takes time."""
+
+    def usable(api: str, listed: list[Adapter] | str, is_gpu: bool) -> Iterator[Device]:
+        adapters = listed if isinstance(listed, list) else []
+        for index, adapter in enumerate(adapters):
+            if adapter.is_gpu == is_gpu and (found := _try_to_open(api, index, adapters)):
+                yield found
+
+    for api, listed in _survey():
+        yield from usable(api, listed, is_gpu=True)
+    # On a CPU, OpenCL's compiler beats a Vulkan driver's.
+    for api in "opencl", "wgpu":
+        yield from usable(api, _list(api), is_gpu=False)
 
 
 def devices() -> list[Device]:
-    """Every device that is present, the fastest first."""
-    found = [
-        (api, index, adapter)
-        for api, listed in _survey()
-        if isinstance(listed, list)
-        for index, adapter in enumerate(listed)
-    ]
-    # On a CPU, OpenCL's compiler beats a Vulkan driver's.
-    found.sort(key=lambda each: (not each[2].is_gpu, not each[2].is_gpu and each[0] != "opencl"))
-    return [*(opened(api, index) for api, index, _ in found), device("interp")]
+    """Every device that can run kernels, the fastest first."""
+    return [*_fastest_first(), device("interp")]
 
 
 def _default() -> Device:
     global _fastest
     with _lock:
+        _fastest = _fastest or next(_fastest_first(), None)
         if _fastest is None:
-            # Stops at the first GPU, since loading a driver takes time.
-            gpus = (api for api, listed in _survey() if isinstance(listed, list) and listed[0].is_gpu)
-            api = next(gpus, None) or next((api for api in ("opencl", "wgpu") if isinstance(_list(api), list)), None)
-            _fastest = device(api or "interp")
-            if api is None:
-                advice = "for speed, install a GPU driver or pocl-opencl-icd (see `cubec devices`)"
-                print(f"cubec: no device is present, so kernels run on the interpreter; {advice}", file=sys.stderr)
+            _fastest = device("interp")
+            advice = "for speed, install a GPU driver or pocl-opencl-icd (see `cubec devices`)"
+            print(f"cubec: no device is present, so kernels run on the interpreter; {advice}", file=sys.stderr)
         return _fastest
