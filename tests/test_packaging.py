@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import cubec
+from cubec.runtime import cache
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("compiler", "grammar", "library", "runtime", "templates")
@@ -73,6 +74,26 @@ def test_a_git_url_runs(tmp_path):
     for words in ["init"], ["add", "."], [*settings, "commit", "--message", "Snapshot"]:
         run("git", *words, cwd=repository, GIT_CONFIG_GLOBAL=os.devnull)
     install_and_use(f"git+{repository.as_uri()}", tmp_path)
+
+
+def test_a_checkout_without_links_runs(tmp_path):
+    """As git makes it on Windows: each link is a text file, and lines end in CRLF."""
+    checkout = tmp_path / "checkout"
+    for folder in *FOLDERS, "src":
+        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in FOLDERS:
+        (link := checkout / "src/cubec" / folder).unlink()
+        link.write_text(f"../../{folder}")
+    for path in filter(Path.is_file, checkout.rglob("*.*")):
+        path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
+
+    def python(*words):
+        return run(sys.executable, *words, cwd=tmp_path, PYTHONPATH=str(checkout / "src"), CUBEC_CACHE_DIR="cache")
+
+    more = "from cubec.runtime import cache; print(cubec.ops.sum(x, device='interp'), cache.files_digest())"
+    assert python("-c", USE + more, checkout) == f"[7, 7] []\n14 {cache.files_digest()}\n"
+    python("-m", "cubec", "export", ROOT / "examples/saxpy.cube", "--for", "js", "--set", "F=f32", "-o", ".")
+    assert "saxpy" in (tmp_path / "saxpy.js").read_text()
 
 
 def test_check_and_build_need_no_device_package(tmp_path):

@@ -1,7 +1,12 @@
 """A GPU kernel language that compiles to CUDA, HIP, WGSL and OpenCL."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+# In a checkout, this folder links to the top-level ones. Where git makes no links, as on Windows, each is a text file.
+if os.path.isfile(os.path.join(__path__[0], "compiler")):
+    __path__.append(os.path.dirname(os.path.dirname(os.path.realpath(__path__[0]))))
 
 from cubec.compiler.errors import CompileError, DeviceError, Error, KernelError, LaunchError, UnsupportedError
 from cubec.runtime.devices import device, devices
