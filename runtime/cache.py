@@ -7,29 +7,58 @@ import hashlib
 import os
 import pickle
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
 
 from cubec.compiler.errors import Error
+from cubec.runtime import private
 
 Entry = TypeVar("Entry")
 
 DEFAULT_MEGABYTES = 512
-_SUFFIX, _UNFINISHED = ".entry", ".unfinished"
+_SUFFIX = ".entry"
 _DIGEST_BYTES = 32
 # Entries are spread over this many folders, each with its share of the limit, so a write scans only one of them.
 _SHARDS = 16
 _ABANDONED_SECONDS = 3600
+_ABSENT = object()
+_has_warned = False
 
 
 def folder() -> Path:
-    return Path(os.environ.get("CUBEC_CACHE_DIR") or platformdirs.user_cache_dir("cubec")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("CUBEC_CACHE_DIR") or platformdirs.user_cache_dir("cubec")))
+
+
+def why_unused() -> str | None:
+    """How another user could change the folder."""
+    for each in folder(), *folder().glob("kernels-[0-9][0-9]/"), *folder().glob("tuning-[0-9]/"):
+        try:
+            private.checked_folder(each)
+        except private.SharedError as error:
+            return str(error)
+        except OSError:
+            continue
+    return None
+
+
+@contextmanager
+def best_effort() -> Iterator[None]:
+    """For a write that the work does not need. Only a folder that is unsafe is mentioned, and only once."""
+    global _has_warned
+    try:
+        yield
+    except private.SharedError as error:
+        if not _has_warned and sys.stderr:
+            advice = "set CUBEC_CACHE_DIR to a new folder that only you can write to"
+            print(f"cubec: the cache is not used, since {error}; {advice}", file=sys.stderr)
+        _has_warned = True
+    except (OSError, RecursionError):
+        pass
 
 
 def limit_bytes() -> int:
@@ -52,28 +81,43 @@ def files_digest() -> str:
     for part in "compiler", "grammar", "library", "templates":
         for path in sorted((package / part).rglob("*.*")):
             if path.suffix != ".pyc":
-                digest.update(f"{path.relative_to(package).as_posix()}\0".encode() + path.read_bytes())
+                # A checkout on Windows may have other line ends.
+                contents = path.read_bytes().replace(b"\r\n", b"\n")
+                digest.update(f"{path.relative_to(package).as_posix()}\0".encode() + contents)
     return digest.hexdigest()
 
 
 def remember(key: tuple[str, ...], build: Callable[[], Entry]) -> Entry:
     """What `build` gives. The key must name everything that shapes it, apart from the compiler itself."""
-    name = hashlib.sha256(ascii((compiler_digest(), key)).encode()).hexdigest()
-    path = folder() / f"kernels-{int(name[:2], 16) % _SHARDS:02}" / (name + _SUFFIX)
+    entry: Entry = find(key, _ABSENT)
+    if entry is _ABSENT:
+        keep(key, entry := build())
+    return entry
+
+
+def find(key: tuple[str, ...], default: Any) -> Any:
+    path = _path(key)
     with suppress(OSError, RecursionError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == _checksum(name, stored[_DIGEST_BYTES:]):
+        stored = private.read(path)
+        if stored[:_DIGEST_BYTES] == _checksum(path.stem, stored[_DIGEST_BYTES:]):
             with suppress(OSError):
                 os.utime(path)
-            found: Entry = pickle.loads(stored[_DIGEST_BYTES:])
-            return found
-    entry, room = build(), limit_bytes() // _SHARDS
-    with suppress(OSError, RecursionError):
+            return pickle.loads(stored[_DIGEST_BYTES:])
+    return default
+
+
+def keep(key: tuple[str, ...], entry: object) -> None:
+    path, room = _path(key), limit_bytes() // _SHARDS
+    with best_effort():
         payload = pickle.dumps(entry)
         if _DIGEST_BYTES + len(payload) <= room:
-            _write(path, _checksum(name, payload) + payload)
+            private.write(path, _checksum(path.stem, payload) + payload)
         _evict(path.parent, room)
-    return entry
+
+
+def _path(key: tuple[str, ...]) -> Path:
+    name = hashlib.sha256(ascii((compiler_digest(), key)).encode()).hexdigest()
+    return folder() / f"kernels-{int(name[:2], 16) % _SHARDS:02}" / (name + _SUFFIX)
 
 
 def remember_binary(source: str, toolchain: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
@@ -85,23 +129,11 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
-def _write(path: Path, contents: bytes) -> None:
-    """Other processes see the whole entry or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    handle, temporary = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(contents)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-
-
 def _files(shard: Path) -> list[tuple[float, int, Path]]:
     """The time of last use, the size and the path of each file that the cache made."""
     files = []
     for path in shard.iterdir():
-        if path.suffix in (_SUFFIX, _UNFINISHED):
+        if path.suffix in (_SUFFIX, private.UNFINISHED):
             with suppress(OSError):
                 status = path.stat()
                 files.append((status.st_mtime, status.st_size, path))
@@ -111,7 +143,7 @@ def _files(shard: Path) -> list[tuple[float, int, Path]]:
 def _evict(shard: Path, room: int) -> None:
     for used, size, path in sorted(_files(shard), reverse=True):
         room -= size
-        if room < 0 or (path.suffix == _UNFINISHED and time.time() - used > _ABANDONED_SECONDS):
+        if room < 0 or (path.suffix == private.UNFINISHED and time.time() - used > _ABANDONED_SECONDS):
             path.unlink(missing_ok=True)
 
 

@@ -31,4 +31,6 @@ def run(options: argparse.Namespace) -> int:
         print(f"removed {contents} from {cache.folder()}")
     else:
         print(f"folder  {cache.folder()}\nholds   {contents}\nlimit   {cache.limit_bytes() / 2**20:g} MiB")
+        if why := cache.why_unused():
+            print(f"unused  {why}")
     return 0
