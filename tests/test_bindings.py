@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import cubec
-from cubec.cli import main
+from cubec.cli import generated, main
 from cubec.compiler import pipeline
 from cubec.compiler.targets import default_target
 from cubec.runtime import cache
@@ -144,7 +144,7 @@ def replace_in(path, old, new):
 
 
 def test_the_module_is_as_recorded(golden):
-    golden("python/filters.py", write())
+    golden("python/filters.py", generated.without_checksum(write()))
 
 
 def test_embedded_code_is_the_same_in_every_process():
@@ -336,7 +336,7 @@ def test_a_kernel_that_lacks_a_setting_is_left_out_with_a_note(capsys):
     "words, status, message",
     [
         ("filters.cube -o filters.cube", 2, "the name of a Python module"),
-        ("filters.cube -o main.py", 1, "main.py was not written by `cubec bindings`"),
+        ("filters.cube -o main.py", 1, "main.py was not written by cubec"),
         ("absent.cube -o new.py", 1, "cannot read absent.cube"),
         ("main.py -o new.py", 1, "--> main.py:1"),
         ("filters.cube -o new.py --set", 2, "needs `F`"),

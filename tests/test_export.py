@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cubec.cli import main
+from cubec.cli import generated, main
 
 TESTS = Path(__file__).parent
 SAXPY = "export saxpy.cube --set F=f32 -o out"
@@ -35,7 +35,7 @@ def test_golden(kind, options, names, golden):
     assert main(["export", str(TESTS / "exported/golden.cube"), *words]) == 0
     assert list(written()) == names
     for name, text in written().items():
-        golden(f"export/{kind}/{name}", text)
+        golden(f"export/{kind}/{name}", generated.without_checksum(text))
 
 
 @pytest.mark.parametrize(

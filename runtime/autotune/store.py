@@ -1,6 +1,7 @@
 """Tuning results on disk: one JSON file for each, so that processes never write over each other's.
 
-An export has the same form with any number of results. A file that cannot be trusted counts as absent.
+An export has the same form with any number of results. A stored file counts as absent if it is damaged, or if
+another user could have written it.
 """
 
 from __future__ import annotations
@@ -8,13 +9,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import Error
-from cubec.runtime import cache
+from cubec.runtime import cache, outputs, private
 from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.keys import Subject
 
@@ -76,7 +78,9 @@ def _path(subject: Subject) -> Path:
 
 
 def _files() -> list[Path]:
-    return list(folder().glob("[0-9a-f]" * 64 + ".json"))
+    with suppress(OSError):
+        return list(folder().glob("[0-9a-f]" * 64 + ".json"))
+    return []
 
 
 def encode(results: Iterable[Result]) -> str:
@@ -89,14 +93,21 @@ def _decode_entry(entry: Any) -> Result:
     if entry.pop("checksum") != digest(entry):
         raise ValueError
     result = Result(**{**entry, "key": tuple(entry["key"]), "trials": tuple(Trial(**each) for each in entry["trials"])})
+    texts = [*result[:3], *(trial.reason for trial in result.trials)]
+    if not all(isinstance(each, str) for each in texts) or not all(isinstance(each, str | int) for each in result.key):
+        raise ValueError
+    for trial in result.trials:
+        is_timed = trial.seconds is None or 0 <= trial.seconds < 1e300
+        if not (isinstance(trial.candidate, dict) and trial.outcome in OUTCOMES and is_timed):
+            raise ValueError
     if result.trials[0].outcome != TIMED:
         raise ValueError
     return result
 
 
-def _read(path: Path) -> list[Result]:
+def _read(path: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> list[Result]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read(path))
         if document["format"] != FORMAT:
             raise ValueError
         if document["version"] != VERSION:
@@ -108,31 +119,31 @@ def _read(path: Path) -> list[Result]:
         raise Error(f"{path} is damaged, or is not a file of tuning results") from None
 
 
-def _write(path: Path, results: Iterable[Result]) -> None:
-    """Other processes see the whole file or none of it."""
-    draft = path.parent / f".{os.urandom(8).hex()}.unfinished"
+def _is_export(path: Path) -> bool:
+    """Whether it holds results, and nothing that a person has added."""
     try:
-        draft.write_text(encode(results), encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+        return bool(json.loads(encode(_read(path))) == json.loads(path.read_bytes()))
+    except Error:
+        return False
 
 
 def _stored_at(path: Path) -> Result | None:
     if path not in _in_memory:
         with suppress(Error):
-            _in_memory.update((path, each) for each in _read(path) if _path(each.subject) == path)
+            found = _read(path, partial(private.read, any_umask=True))
+            _in_memory.update((path, each) for each in found if _path(each.subject) == path)
     return _in_memory.get(path)
 
 
 def _save(result: Result) -> None:
-    # If this fails, the write says why.
-    with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-    _write(_path(result.subject), [result])
+    private.write(_path(result.subject), encode([result]).encode())
+
+
+def _given_path(path: Any) -> Path:
+    with suppress(TypeError, ValueError):
+        if b"\0" not in os.fsencode(path):
+            return Path(os.fsdecode(path))
+    raise Error(f"`path` must be the name of a file, not {path!r}")
 
 
 def find(subject: Subject) -> Result | None:
@@ -140,13 +151,15 @@ def find(subject: Subject) -> Result | None:
 
 
 def keep(result: Result) -> None:
-    with suppress(Error):
+    with cache.best_effort():
         _save(result)
     _in_memory[_path(result.subject)] = result
     settings.note_change()
 
 
 def _by_path(name: str | None) -> dict[Path, Result]:
+    if not isinstance(name, str | None):
+        raise Error(f"`name` must be the name of a kernel or an operation, not {name!r}")
     paths = {*_files(), *(path for path in list(_in_memory) if path.parent == folder())}
     return {path: result for path in paths if (result := _stored_at(path)) and name in (None, result.name)}
 
@@ -160,20 +173,27 @@ def results(name: str | None = None) -> list[Result]:
     return sorted(_by_path(name).values(), key=order)
 
 
-def export_results(path: str | os.PathLike[str], name: str | None = None) -> int:
-    """Writes the stored results to one file, and counts them."""
-    found = results(name)
-    _write(Path(path), found)
+def export_results(path: str | os.PathLike[str], name: str | None = None, *, force: bool = False) -> int:
+    """Writes the stored results to one file, and counts them. Without `force`, it replaces only an earlier export."""
+    file, found = _given_path(path), results(name)
+    if not isinstance(force, bool):
+        raise Error(f"`force` must be True or False, not {force!r}")
+    if not os.path.isdir(file.parent):
+        raise Error(f"cannot write {file}: there is no folder {file.parent}")
+    contents, override = encode(found).encode(), "--force, or `force=True` in Python"
+    outputs.write_all({file: outputs.Output(lambda draft: draft.write(contents), _is_export, override)}, force)
     return len(found)
 
 
 def import_results(path: str | os.PathLike[str]) -> int:
     """Stores a file's results in place of any for the same keys, and counts them. A damaged file changes nothing."""
-    found = _read(Path(path))
+    found = _read(_given_path(path))
     try:
         for result in found:
             _save(result)
             _in_memory[_path(result.subject)] = result
+    except OSError as error:
+        raise Error(f"cannot write into {folder()}: {error.strerror or error}") from None
     finally:
         settings.note_change()
     return len(found)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import cubec
-from cubec.cli import bench, bindings, build, cache, check, devices, export, lsp, run, tuning
+from cubec.cli import bench, bindings, build, cache, check, devices, export, interrupts, lsp, run, tuning
 from cubec.cli.failure import FAILED, WRONG_CALL, UsageError, report
 from cubec.compiler.errors import did_you_mean
 
@@ -25,22 +25,34 @@ _COMMANDS = {
     "tuning": tuning,
     "lsp": lsp,
 }
-# As a shell reports a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+# As a shell reports a process that SIGPIPE ended.
+_PIPE_CLOSED = 141
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Runs one command and gives its exit status."""
+    """Runs one command and gives its exit status. Without `words` it is the process's own, which Ctrl-C ends."""
+    try:
+        if words is not None:
+            return _flushed(words)
+        interrupts.watch()
+        status = _flushed(sys.argv[1:])
+        interrupts.watch_exit()
+        return status
+    except KeyboardInterrupt:
+        if words is None:
+            interrupts.end()
+        return interrupts.INTERRUPTED
+
+
+def _flushed(words: Sequence[str]) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = _guarded(sys.argv[1:] if words is None else words)
+        status = _guarded(words)
         if sys.stdout:
             sys.stdout.flush()
         return status
-    except KeyboardInterrupt:
-        return _INTERRUPTED
     except OSError as error:
         # Python flushes once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import cubec
-from cubec.cli import files, phrases, settings
+from cubec.cli import files, generated, phrases, settings
 from cubec.cli.failure import UsageError
 from cubec.compiler import pipeline, targets, types
 from cubec.compiler.check.builtins import StaticAssertionError
@@ -19,7 +19,7 @@ from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
 from cubec.compiler.samples import NeedsPlanError
 from cubec.compiler.syntax import tree
-from cubec.runtime import cache
+from cubec.runtime import cache, outputs
 from cubec.runtime.embedded import Embedded, Prebuilt
 from cubec.runtime.programs import snapshot_of
 
@@ -43,6 +43,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a .cube file")
     add("-o", "--output", type=Path, required=True, metavar="MODULE.py", help="the module to write")
+    files.add_force(parser)
     add("--set", action="append", nargs="?", metavar="NAME=VALUE", help="embed generated code; more may follow")
     parser.set_defaults(more_words="set")
     add("--kernel", action="append", metavar="NAME", help="embed only this kernel; may be repeated")
@@ -59,9 +60,8 @@ def run(options: argparse.Namespace) -> int:
     output = options.output
     if output.suffix != ".py":
         raise UsageError(f"-o takes the name of a Python module, such as kernels.py, not {output}")
-    if output.is_file() and output.stat().st_size and _MARKER.encode() not in output.read_bytes().splitlines():
-        raise Error(f"{output} was not written by `cubec bindings`, so it is left alone; choose another name")
-    snapshot, embedded = snapshot_of(files.load(options.file)).relative(), Embedded()
+    on_disk = files.load(options.file)
+    snapshot, embedded = snapshot_of(on_disk).relative(), Embedded()
     embeds = any(each is not None for each in (options.set, options.kernel, options.target, options.line_size))
 
     def parse(source: Source) -> tuple[tree.Item, ...]:
@@ -79,13 +79,13 @@ def run(options: argparse.Namespace) -> int:
     text = binder.render(
         marker=_MARKER,
         made_by=f"cubec {cubec.__version__}",
-        folder=Path(os.path.relpath(options.file.parent.resolve(), output.parent.resolve())).as_posix(),
+        folder=Path(os.path.relpath(options.file.parent.resolve(), os.path.realpath(output.parent))).as_posix(),
         snapshot=snapshot,
         compiler=cache.files_digest(),
         sources=embedded.sources,
         packed=embedded.packed() if embeds else None,
     )
-    files.write_all(output.parent, {output.name: files.text_writer(text)})
+    outputs.write_all({output: generated.output(text)}, options.force, on_disk.paths)
     # Python would keep the old bytecode for a module of the same size that was rewritten within a second.
     Path(importlib.util.cache_from_source(output)).unlink(missing_ok=True)
     return 0
@@ -134,8 +134,8 @@ def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) ->
         try:
             accepted = settings.accept(program, name, chosen[word], stated)
             if (key := (chosen[word], accepted.specialisation.fingerprint)) not in found:
-                generated = pipeline.generate(accepted)
-                found[key] = Prebuilt(program.digest, *key, accepted.plan, generated.description), generated.source
+                made = pipeline.generate(accepted)
+                found[key] = Prebuilt(program.digest, *key, accepted.plan, made.description), made.source
             served |= stated.read
         except (UsageError, UnsupportedError, StaticAssertionError, NeedsPlanError) as error:
             if options.kernel and (options.target or isinstance(error, UsageError | NeedsPlanError)):

@@ -6,11 +6,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from cubec.cli import files, joining, settings
+from cubec.cli import files, generated, joining, settings
 from cubec.cli.failure import UsageError
 from cubec.compiler import dump_ast, dump_ir, pipeline, targets, types
 from cubec.compiler.errors import Error, UnsupportedError
 from cubec.compiler.ir import nodes as ir
+from cubec.runtime import outputs
 
 SUMMARY = "compile kernels to CUDA, HIP, WGSL or OpenCL source"
 DESCRIPTION = """\
@@ -45,6 +46,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--arch", help="for cuda (default sm_80) or hip (default gfx942)")
     add("--dump", metavar="ast|ir[=STAGE]", help="give the typed AST, or the IR after the last stage, one, or `all`")
     add("-o", "--output", type=Path, metavar="DIR", help="write DIR/KERNEL.cu, .hip, .wgsl or .cl in place of printing")
+    files.add_force(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -72,17 +74,18 @@ def run(options: argparse.Namespace) -> int:
         }
         whole = "\n".join(texts.values())
     else:
-        generated = {name: pipeline.generate(each) for name, each in accepted.items()}
-        texts = {name: each.source for name, each in generated.items()}
-        entries = {each.description.entry: each.source for each in generated.values()}
-        if options.output is None and len(entries) < len(generated):
+        made = {name: pipeline.generate(each) for name, each in accepted.items()}
+        texts = {name: each.source for name, each in made.items()}
+        entries = {each.description.entry: each.source for each in made.values()}
+        if options.output is None and len(entries) < len(made):
             raise UsageError("two of these kernels have the same name in the output; use --kernel or -o")
         whole = joining.join(entries) if options.output is None else ""
     if options.output is None:
         sys.stdout.write(whole)
         return 0
     suffix = form or SUFFIXES[target.name]
-    files.write_all(options.output, {f"{name}.{suffix}": files.text_writer(text) for name, text in texts.items()})
+    results = {options.output / f"{name}.{suffix}": generated.output(text) for name, text in texts.items()}
+    outputs.write_all(results, options.force, program.paths)
     return 0
 
 

@@ -6,10 +6,11 @@ import argparse
 import re
 from pathlib import Path
 
-from cubec.cli import files, settings
+from cubec.cli import files, generated, settings
 from cubec.cli.failure import UsageError
 from cubec.compiler import targets, types
 from cubec.compiler.errors import Error, UnsupportedError
+from cubec.runtime import outputs
 
 SUMMARY = "write kernels with a C++ or JavaScript launcher that needs no Python"
 DESCRIPTION = """\
@@ -38,6 +39,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--in-place", action="append", default=[], metavar="A,B", help="these may be one array; may be repeated")
     add("--name", help="for the files and the C++ namespace (default: FILE's)")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write into")
+    files.add_force(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -63,7 +65,8 @@ def run(options: argparse.Namespace) -> int:
         if not any(kernel.works_in_place(group) for kernel in exported):
             raise UsageError(f"--in-place {','.join(group)}: no kernel has all these buffers and writes one of them")
     texts = (cpp if options.language == "cpp" else js).files(name, exported)
-    files.write_all(options.output, {file: files.text_writer(text) for file, text in texts.items()})
+    results = {options.output / file: generated.output(text) for file, text in texts.items()}
+    outputs.write_all(results, options.force, program.paths)
     return 0
 
 

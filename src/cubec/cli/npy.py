@@ -1,21 +1,28 @@
-"""Reads .npy files, including those of the floats that NumPy saves but cannot name."""
+"""Reads and writes .npy files, including those of the floats that NumPy saves but cannot name."""
 
 from __future__ import annotations
 
 import io
+import re
+import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from cubec.compiler import types
 from cubec.compiler.errors import Error
 from cubec.runtime import dtypes
+from cubec.runtime.outputs import Output
 
 # `np.save` writes bf16 and e4m3 as opaque bytes, and e5m2 under a name that `np.load` refuses.
 _OPAQUE = {"|V2": types.BF16, "|V1": types.E4M3}
 _E5M2_HEADER, _BYTES_HEADER = b"{'descr': '<f1'", b"{'descr': '|u1'"
 _HEADER_START = 32
+# A header is a dictionary, and then blanks up to a line end.
+_HEADER = re.compile(rb"\x93NUMPY.{4,6}\{[^\n]*\}([ \t]+)\n", re.DOTALL)
+_LONGEST_HEADER, _CHUNK = 1 << 12, 1 << 20
 
 
 def read(path: Path) -> np.ndarray[Any, Any]:
@@ -34,3 +41,38 @@ def read(path: Path) -> np.ndarray[Any, Any]:
         raise Error(f"{path} is damaged or does not hold numbers: {error}") from None
     scalar = types.E5M2 if is_e5m2 else None if array.dtype.names else _OPAQUE.get(array.dtype.str)
     return array.view(dtypes.to_numpy(scalar)) if scalar else array
+
+
+def output(array: np.ndarray[Any, Any], started_from: Collection[Path]) -> Output:
+    """It replaces an earlier result, or a file that the array was read from."""
+
+    def write(file: BinaryIO) -> None:
+        np.save(file, array)
+        start, signature = _signature(file)
+        file.seek(start)
+        file.write(signature)
+
+    return Output(write, lambda path: any(map(path.samefile, started_from)) or _is_result(path))
+
+
+def _is_result(path: Path) -> bool:
+    with path.open("rb") as file:
+        start, signature = _signature(file)
+        file.seek(start)
+        return bool(signature) and file.read(len(signature)) == signature
+
+
+def _signature(file: BinaryIO) -> tuple[int, bytes]:
+    """Where the header's blanks start, and the blanks that mark this file as cubec's: a tab, and then its checksum.
+
+    The format has no field for a checksum, and readers skip blanks, so each bit is written as a space or a tab.
+    """
+    file.seek(0)
+    if not (header := _HEADER.match(file.read(_LONGEST_HEADER))):
+        return 0, b""
+    checksum = zlib.crc32(header[0][: header.start(1)])
+    file.seek(header.end())
+    while chunk := file.read(_CHUNK):
+        checksum = zlib.crc32(chunk, checksum)
+    blanks = f"1{checksum:032b}".replace("0", " ").replace("1", "\t")
+    return header.start(1), blanks.encode()[: len(header[1])]

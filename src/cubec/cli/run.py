@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cubec.cli import files, phrases, settings
+from cubec.cli import files, npy, phrases, settings
 from cubec.cli.failure import UsageError
 from cubec.cli.values import Reader
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.targets import Target
-from cubec.runtime import arguments, devices
+from cubec.runtime import arguments, devices, outputs
 from cubec.runtime.module import Module
 from cubec.runtime.signature import Signature
 
 SUMMARY = "run a kernel on .npy files"
 DESCRIPTION = """\
 Launches one kernel, and writes DIR/NAME.npy for each &mut argument. If anything fails, no
-file is changed.
+file is changed. A result replaces only an earlier result, or the file that it started from.
 
 Arguments go by name. An array is a .npy file or zeros, and the rest is in the language's
 syntax:
@@ -45,6 +43,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(more_words="arguments")
     add("--device", help=f"{', '.join(devices.NAMES)}; `cuda:1` is the second (default: CUBEC_DEVICE, or the fastest)")
     add("-o", "--output", type=Path, metavar="DIR", help="where the results go")
+    files.add_force(parser)
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest that fits)")
     add("--debug", action="store_true", help="fail on an index out of range or a failed assert")
     geometry = parser.add_argument_group("geometry, for a kernel without #[launch]")
@@ -86,14 +85,12 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(message) from None
     if results and options.output is None:
         raise UsageError(f"`{options.kernel}` writes {', '.join(results)}; say where with -o DIR")
-    if results:
-        files.require_folder(options.output)
-        _protect_inputs(reader, {options.output / name: array for name, array in results.items()})
+    saved = {options.output / name: _output(reader, options.output / name, array) for name, array in results.items()}
+    outputs.check(saved, options.force, program.paths)
 
     getattr(Module(program, device), options.kernel).using(**using)(**given)
     device.sync()
-    if results:
-        files.write_all(options.output, {name: partial(np.save, arr=array) for name, array in results.items()})
+    outputs.write_all(saved, options.force, program.paths)
     return 0
 
 
@@ -113,12 +110,14 @@ def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
     }
 
 
-def _protect_inputs(reader: Reader, results: dict[Path, Any]) -> None:
+def _output(reader: Reader, path: Path, result: Any) -> outputs.Output:
     """A result may replace the file that it started from, and no other input."""
-    for path, result in results.items():
-        readers = [array for source, array in reader.inputs if path.exists() and path.samefile(source)]
-        if readers and not any(array is result for array in readers):
-            raise UsageError(f"the result {path} would replace another argument's input; choose another folder with -o")
+    target = os.path.realpath(path)
+    inputs = [(source, array) for source, array in reader.inputs if os.path.exists(target) and source.samefile(target)]
+    own = [source for source, array in inputs if array is result]
+    if inputs and not own:
+        raise UsageError(f"the result {path} would replace another argument's input; choose another folder with -o")
+    return npy.output(result, own)
 
 
 def _written(signature: Signature, given: dict[str, Any], target: Target) -> dict[str, Any]:

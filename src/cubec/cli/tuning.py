@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from cubec.cli import files
 from cubec.compiler.errors import counted
 from cubec.runtime.autotune import store
 
@@ -29,13 +30,16 @@ def describe(parser: argparse.ArgumentParser) -> None:
             each.add_argument("file", metavar="FILE", type=Path)
         if action != "import":
             each.add_argument("name", metavar="NAME", nargs="?", help="a kernel or an operation; default: all")
+        if action == "export":
+            files.add_force(each)
         if action == "list":
             each.add_argument("--all", action="store_true", help="show every candidate")
 
 
 def run(options: argparse.Namespace) -> int:
     if options.action == "export":
-        print(f"wrote {counted(store.export_results(options.file, options.name), 'result')} to {options.file}")
+        count = store.export_results(options.file, options.name, force=options.force)
+        print(f"wrote {counted(count, 'result')} to {options.file}")
     elif options.action == "import":
         print(f"stored {counted(store.import_results(options.file), 'result')} in {store.folder()}")
     elif options.action == "clear":

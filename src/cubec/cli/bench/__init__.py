@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cubec.cli import files
+from cubec.cli import files, generated
 from cubec.cli.failure import FAILED, UsageError
-from cubec.compiler.errors import Error, did_you_mean
+from cubec.compiler.errors import did_you_mean
+from cubec.runtime import outputs
 
 if TYPE_CHECKING:
     from cubec.cli.bench.results import Report
@@ -37,6 +39,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", type=Path, help="saves the figures")
     parser.add_argument("--chart", metavar="FILE", type=Path, help="draws the figures as an SVG")
     parser.add_argument("--from", metavar="FILE", type=Path, dest="saved", help="shows saved figures; runs nothing")
+    files.add_force(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -51,9 +54,9 @@ def run(options: argparse.Namespace) -> int:
         print(table.heading(report), *map(table.row, report.results), sep="\n")
     else:
         report = _measured(options)
-    for path, text_of in (options.json, results.as_json), (options.chart, chart.draw):
-        if path:
-            files.write_all(path.parent, {path.name: files.text_writer(text_of(report))})
+    forms = (options.json, results.as_json), (options.chart, chart.draw)
+    saved = {path: generated.output(text_of(report)) for path, text_of in forms if path}
+    outputs.write_all(saved, options.force, filter(None, [options.saved]))
     failed = [result for result in report.results if result.outcome == results.FAILED]
     for result in failed:
         print(results.printable(f"error: {result.name}: {result.reason}"), file=sys.stderr)
@@ -62,15 +65,13 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_files(options: argparse.Namespace) -> None:
     """Before the run, so that its figures are not lost."""
-    named = [path.resolve() for path in (options.saved, options.json, options.chart) if path]
+    named = [os.path.realpath(path) for path in (options.saved, options.json, options.chart) if path]
     if len(set(named)) < len(named):
         raise UsageError("--from, --json and --chart must name different files")
     if options.chart and options.chart.suffix.lower() != ".svg":
         raise UsageError(f"a chart is an SVG file, so {options.chart} must end in .svg")
-    for path in filter(None, (options.json, options.chart)):
-        files.require_folder(path.parent)
-        if path.is_dir():
-            raise Error(f"cannot write {path}: it is a folder")
+    planned = dict.fromkeys(filter(None, (options.json, options.chart)), generated.output(""))
+    outputs.check(planned, options.force, filter(None, [options.saved]))
 
 
 def _measured(options: argparse.Namespace) -> Report:
