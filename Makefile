@@ -2,8 +2,9 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-# Where an NVIDIA driver is present, CUDA is the fastest device.
-EXTRAS := dev$(shell command -v nvidia-smi >/dev/null && echo ,cuda)
+# Where an NVIDIA driver is present, CUDA is the fastest device. CUDA 13 needs driver 580.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+EXTRAS := dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
 WITH_DRIVERS := if [ -f .tools/env.sh ]; then . .tools/env.sh; fi;
 
 .PHONY: help demo test drivers lint

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubec.compiler import arithmetic, types
+from cubec.compiler.errors import LaunchError
 from cubec.runtime.memory import Region, contiguous_strides, phantom
 
 if TYPE_CHECKING:
@@ -17,6 +18,15 @@ HOST_KINDS = (CPU, 3, 11)
 API_OF_KIND = {2: "cuda", 13: "cuda", 10: "hip"}
 _KIND_OF_API = {"cuda": 2, "hip": 10}
 _READ_ONLY, _COPIED = 1, 2
+# What libraries raise for an array that they will not share.
+ERRORS = BufferError, RuntimeError, ValueError, TypeError, AttributeError
+
+
+class Borrowed(NamedTuple):
+    """The capsule is kept and never consumed, so its own destructor tells the library when we are done."""
+
+    source: Any
+    capsule: Any
 
 
 def _code(scalar: types.Scalar) -> int:
@@ -67,17 +77,23 @@ def _opened(capsule: Any) -> tuple[_Tensor, int]:
     return versioned.tensor, versioned.flags
 
 
-def borrow(source: Any, device: Device | None, stream: int | None) -> Region | None:
-    """Describes another library's array, which is then ready for `stream`. None if its dtype is not a scalar.
+def refusal(name: str, error: Exception) -> LaunchError:
+    return LaunchError(f"`{name}` could not be shared through DLPack: {error}")
 
-    The capsule is kept and never consumed, so its own destructor tells the library when we are done.
-    """
+
+def capsule_of(source: Any, device: Device | None, stream: int | None) -> Any:
+    """Asking for it also makes `stream` wait for the work that the array's library has queued."""
     # To DLPack, CUDA's default stream is 1.
     ready_for = 1 if device and device.target.name == "cuda" and stream == 0 else stream
     try:
-        capsule = source.__dlpack__(stream=ready_for, max_version=(1, 0))
+        return source.__dlpack__(stream=ready_for, max_version=(1, 0))
     except TypeError:
-        capsule = source.__dlpack__(stream=ready_for)
+        return source.__dlpack__(stream=ready_for)
+
+
+def borrow(source: Any, device: Device | None, stream: int | None) -> Region | None:
+    """Describes another library's array, which is then ready for `stream`. None if its dtype is not a scalar."""
+    capsule = capsule_of(source, device, stream)
     tensor, flags = _opened(capsule)
     scalar = _SCALARS.get((tensor.code, tensor.bits, tensor.lanes))
     shape = tuple(tensor.shape[: tensor.rank])
@@ -87,7 +103,7 @@ def borrow(source: Any, device: Device | None, stream: int | None) -> Region | N
         return None
     # CuPy divides a negative stride in bytes as if it were unsigned.
     strides = tuple(arithmetic.wrap(types.I64, stride * scalar.size) // scalar.size for stride in strides)
-    return Region(scalar, shape, strides, address, device, read_only=read_only, owner=(source, capsule))
+    return Region(scalar, shape, strides, address, device, read_only=read_only, owner=Borrowed(source, capsule))
 
 
 def device_of(device: Device) -> tuple[int, int]:

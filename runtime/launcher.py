@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,10 @@ import numpy as np
 from cubec.compiler.check import kernels
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.places import RankError
-from cubec.compiler.errors import LaunchError
+from cubec.compiler.errors import KernelError, LaunchError
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
-from cubec.runtime import arguments, devices, geometry, regions
+from cubec.runtime import arguments, devices, geometry, pytorch_guards, regions
 from cubec.runtime.arguments import Buffer, Leaves
 from cubec.runtime.devices.base import Device, Launch
 from cubec.runtime.embedded import Embedded
@@ -25,6 +25,8 @@ from cubec.runtime.signature import Match, Signature
 from cubec.runtime.values import Record, Settled
 from cubec.runtime.variant import Variant
 from cubec.runtime.view_survey import Findings, Surveyor
+
+_FOR_A_GRADIENT = "give it a backward kernel with `cubec.torch.register` or a `torch.autograd.Function`"
 
 
 @dataclass
@@ -62,6 +64,9 @@ class Launcher:
 
     def launch(self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> tuple[Device, Planned]:
         given, key = self.signature.adapt(self.signature.by_name(positional, named), options.stream)
+        for name, value in _parts(given):
+            if isinstance(value, Region) and pytorch_guards.is_torch(value.owner):
+                pytorch_guards.require_no_gradient(name, value.owner, f"a launch of `{self.name}`", _FOR_A_GRADIENT)
         device = self._device(given, options)
         device.check_process()
         if options.stream is not None and not device.has_pointers:
@@ -69,21 +74,18 @@ class Launcher:
         planned = self._plan(given, key, options, device.target)
         device.prepare(planned.variant)
         if planned.geometry.units:
-            _run(device, planned, device.current_stream() if options.stream is None else options.stream)
+            _run(device, planned, stream_of(device, planned, options))
         return device, planned
 
     def _device(self, given: dict[str, Any], options: Options) -> Device:
         found: dict[Device, str] = {}
-        waiting = list(given.items())
         first: tuple[str, Settled] | None = None
-        for name, value in waiting:
+        for name, value in _parts(given):
             if isinstance(value, Region) and value.device:
                 found.setdefault(value.device, name)
             elif isinstance(value, Settled):
                 found.setdefault(value._device, name)
                 value._require_like(name, *(first := first or (name, value)))
-            elif isinstance(value, Record | tuple):
-                waiting += [(name, item) for item in (value._items if isinstance(value, Record) else value)]
         if len(found) > 1:
             raise LaunchError(", but ".join(f"`{name}` is on {device.name}" for device, name in found.items()))
         return next(iter(found), None) or options.device or devices.device(self.default_device)
@@ -101,7 +103,7 @@ class Launcher:
                 f"`{self.name}` has no `#[launch]`; give `.using(units=n)` or `.using(cubes=c, cube_dim=d)`"
             )
         if region := regions.region_of(options.cubes, "cubes", options.stream):
-            if region.device and region.device.is_capturing(options.stream or region.device.current_stream()):
+            if region.device and region.device.is_capturing(options.stream or region.device.stream_for([region])):
                 raise LaunchError("`cubes` must be read back from the device, which a graph cannot capture")
             counts = region.device.read(region, options.stream) if region.device else np.asarray(region.host)
             return tuple(counts.tolist())
@@ -146,6 +148,21 @@ class WrongRankError(RankError, LaunchError):
     """Either the kernel or the argument is at fault, so it is both kinds of error."""
 
 
+def _parts(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each argument and all that it holds, with the argument's name."""
+    waiting = list(given.items())
+    for name, value in waiting:
+        yield name, value
+        if isinstance(value, Record | tuple):
+            waiting += [(name, item) for item in (value._items if isinstance(value, Record) else value)]
+
+
+def stream_of(device: Device, planned: Planned, options: Options) -> int | None:
+    if options.stream is not None:
+        return options.stream
+    return device.stream_for(buffer.region for buffer in planned.layout.buffers)
+
+
 def _run(device: Device, planned: Planned, stream: int | None) -> None:
     layout, buffers = planned.layout, planned.layout.buffers
     placed: list[Region] = []
@@ -160,10 +177,15 @@ def _run(device: Device, planned: Planned, stream: int | None) -> None:
     on_device = iter(placed)
     leaves = [leaf._replace(region=next(on_device)) if isinstance(leaf, Buffer) else leaf for leaf in planned.leaves]
     inputs = layout.inputs + planned.geometry.inputs
-    device.run(Launch(planned.variant, leaves, list(bindings.values()), inputs, planned.geometry, stream))
     written = [(buffer.region, region) for buffer, region in zip(buffers, placed, strict=True) if buffer.type.mutable]
+    try:
+        device.run(Launch(planned.variant, leaves, list(bindings.values()), inputs, planned.geometry, stream))
+    except KernelError:
+        # Device tensors keep what the kernel wrote before the fault.
+        pytorch_guards.note_written(given.owner for given, _ in written if given.host is None)
+        raise
     # All are fetched before any is stored, so that a failure changes nothing.
     results = [(given.host, device.read(region, stream)) for given, region in written if given.host is not None]
     for host, result in results:
         host[...] = result
-    regions.note_written(given for given, _ in written)
+    pytorch_guards.note_written(given.owner for given, _ in written)

@@ -60,7 +60,7 @@ class Pool:
         # The garbage collector can give a block back in the middle of any call.
         self.lock = threading.RLock()
 
-    def take(self, size: int) -> Allocation:
+    def take(self, size: int, may_reuse: bool = True) -> Allocation:
         if size > self.largest:
             raise OutOfMemoryError(
                 f"out of device memory: asked for {size:,} bytes, and a buffer holds {self.largest:,}"
@@ -68,15 +68,10 @@ class Pool:
         step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
         size = min(max(-(-size // step) * step, _SMALLEST_BLOCK), self.largest)
         with self.lock:
-            if self.idle.get(size):
+            if may_reuse and self.idle.get(size):
                 self.idle_bytes -= size
                 return Allocation(self, self.idle[size].pop())
-        try:
-            handle = self.create(size)
-        except OutOfMemoryError:
-            self.release()
-            handle = self.create(size)
-        return Allocation(self, Block(handle, size))
+        return Allocation(self, Block(self.create(size), size))
 
     def give_back(self, block: Block) -> None:
         with self.lock:
@@ -119,6 +114,8 @@ class Region:
     read_only: bool = False
     # The object that it came from, and whatever else must live while it is in use.
     owner: Any = None
+    # Where the array is another library's, on a device: "torch", "cupy" or "jax".
+    library: str | None = None
 
     @property
     def size(self) -> int:

@@ -78,7 +78,12 @@ def _restore(snapshot: Snapshot, device: Device | None) -> Module:
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Module:
     """Reads a .cube file and its imports. Each kernel is compiled when it is first launched."""
-    file = Path(path)
+    try:
+        file = Path(os.fsdecode(path))
+    except TypeError:
+        raise Error(f"`cubec.load` takes the path of a file, not {path!r:.60}") from None
+    if "\0" in str(file):
+        raise Error(f"{str(file)!r:.60} is no path, since it holds a null character")
     return Module(load_program(read_source(file), file.parent, file), device)
 
 

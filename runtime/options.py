@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.runtime import devices
@@ -52,6 +54,8 @@ def _triple(name: str, value: Any, lowest: int) -> tuple[int, ...]:
 
 def _checked(name: str, value: Any) -> Any:
     if name in ("debug", "line_information"):
+        if not (value is None or isinstance(value, int | np.bool_)):
+            raise LaunchError(f"`{name}` must be True or False, not a {type(value).__name__}")
         return bool(value)
     if value is None:
         return None

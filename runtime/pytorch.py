@@ -16,7 +16,7 @@ import torch
 
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
-from cubec.runtime import dtypes
+from cubec.runtime import dtypes, pytorch_guards
 from cubec.runtime.autotune.tuned import TunedKernel
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.pytorch_schema import Argument, arguments_of, require_passable, schema
@@ -50,9 +50,12 @@ def register(
     and any of the kernel's own is saved for it. `fixed` gives what an operator cannot take, such as a struct.
     With `zeroed=False`, new tensors start with any contents, unless they hold atomics.
     """
+    pytorch_guards.require_version(str(torch.__version__))
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise LaunchError(f'an operator\'s name is as in "my_project::saxpy", not {name!r}')
-    fixed, outputs = dict(fixed or {}), dict(outputs or {})
+    fixed, outputs = _by_name("fixed", fixed), _by_name("outputs", outputs)
+    if not isinstance(zeroed, bool):
+        raise LaunchError(f"`zeroed` must be True or False, not a {type(zeroed).__name__}")
     launch = _Launch(kernel, fixed)
     launches = [_Launch(each, fixed) for each in (backward if isinstance(backward, Sequence) else [backward])]
     _require_known("`fixed`", fixed, {each for one in (launch, *launches) for each in one.fixed_names})
@@ -69,6 +72,12 @@ def register(
         _current[each.name] = each
         each.overload = _overload(each.name, each.schema)
     return forward.overload
+
+
+def _by_name(name: str, given: Any) -> Values:
+    if not (given is None or isinstance(given, Mapping)):
+        raise LaunchError(f"`{name}` must be a dictionary by the kernel's parameters, not a {type(given).__name__}")
+    return dict(given or {})
 
 
 def _require_free(operator: _Operator) -> None:
@@ -103,6 +112,9 @@ class _Launch:
 
     def __init__(self, kernel: AnyKernel, fixed: Values) -> None:
         every, signature = arguments_of(kernel), kernel._launcher.signature
+        if (kernel.kernel if isinstance(kernel, TunedKernel) else kernel)._options.stream is not None:
+            advice = "leave that out, and call the operator under `torch.cuda.stream(...)`"
+            raise LaunchError(f"`{kernel.name}` is set to a stream, but an operator runs on PyTorch's; {advice}")
         self.kernel, self.fixed_names = kernel, [*signature.names, *signature.generics]
         self.arguments = {name: each for name, each in every.items() if name not in fixed}
         self.fixed = {name: value for name, value in fixed.items() if name in self.fixed_names}
@@ -157,12 +169,32 @@ def _maker(result: Argument, how: Any, inputs: Mapping[str, Argument], zeroed: b
     return made
 
 
+def _span(tensor: Any) -> int:
+    """The elements from its first to its last."""
+    steps = ((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum(steps) if tensor.numel() else 0
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    if not torch._C._is_alias_of(one, other):
+        return False
+    ends = (each.data_ptr() + _span(each) * each.element_size() for each in (one, other))
+    return bool(max(one.data_ptr(), other.data_ptr()) < min(ends))
+
+
+def _copy(tensor: Any) -> Any:
+    """With the same strides, which a kernel can see."""
+    return tensor.as_strided([_span(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
 class _Operator:
     def __init__(
         self, name: str, inputs: dict[str, Argument], makers: dict[str, Maker], launches: list[_Launch]
     ) -> None:
         self.name, self.inputs, self.makers, self.launches = name, inputs, makers, launches
         self.schema = schema(name.partition("::")[2], inputs, ["Tensor"] * len(makers))
+        self.written = [name for name, each in inputs.items() if each.is_mutable]
+        self.read = [name for name, each in inputs.items() if each.kind == "Tensor" and not each.is_mutable]
         self.overload: Any = None
         self.gradient: _Gradient | None = None
 
@@ -174,11 +206,22 @@ class _Operator:
         values = self.values(arguments)
         for name, make in self.makers.items():
             values[name] = make(values)
+        if self.written and not is_fake:
+            values |= self._copies_of_overwritten(values)
         for launch in () if is_fake else self.launches:
             launch(values)
         # A schema has no optional results, so an empty tensor stands for the gradient of a None.
         results = tuple([torch.empty(0) if values[name] is None else values[name] for name in self.makers])
         return results[0] if len(results) == 1 else results or None
+
+    def _copies_of_overwritten(self, values: Values) -> Values:
+        """To Inductor, an operator reads before it writes. So it may turn `f(x.clone(), x)` into `f(x, x)`."""
+        written = [tensor for name in self.written if (tensor := values[name]) is not None]
+        return {
+            name: _copy(tensor)
+            for name in self.read
+            if (tensor := values[name]) is not None and any(_overlap(tensor, each) for each in written)
+        }
 
     def without_gradient(self, arguments: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -199,7 +242,7 @@ class _Operator:
 
     def _refuse_tangents(self, arguments: Sequence[Any]) -> None:
         for name, value in self.values(arguments).items():
-            if isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            if isinstance(value, torch.Tensor) and pytorch_guards.has_tangent(value):
                 raise UnsupportedError(f"`{name}` has a tangent, and `{self.name}` gives no forward-mode gradient")
 
 

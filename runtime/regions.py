@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +10,10 @@ import numpy as np
 
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
-from cubec.runtime import devices, dlpack, dtypes
+from cubec.runtime import devices, dlpack, dtypes, pytorch_guards
 from cubec.runtime.memory import Region, contiguous_strides, phantom
+from cubec.runtime.pytorch_guards import is_torch as is_torch
 from cubec.runtime.tensor import Tensor
-
-
-def is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def region_of(value: Any, name: str, stream: int | None) -> Region | None:
@@ -56,6 +52,7 @@ def _on_host(region: Region, name: str) -> Region:
 
 
 def _of_torch(tensor: Any, name: str) -> Region:
+    pytorch_guards.require_readable(name)
     scalar = dtypes.from_library(tensor.dtype)
     if scalar is None:
         raise _unusable(name, tensor.dtype)
@@ -70,28 +67,30 @@ def _of_torch(tensor: Any, name: str) -> Region:
     if tensor.is_cpu:
         return _on_host(region, name)
     region.device = devices.opened("hip" if sys.modules["torch"].version.hip else "cuda", tensor.get_device())
+    region.library = "torch"
     return region
 
 
+def _library_of(array: Any) -> str | None:
+    packages = {each.__module__.partition(".")[0] for each in type(array).__mro__}
+    return "cupy" if "cupy" in packages else "jax" if packages & {"jax", "jaxlib"} else None
+
+
 def _of_dlpack(value: Any, name: str, stream: int | None) -> Region:
+    library = _library_of(value)
     try:
         kind, index = map(int, value.__dlpack_device__())
         if kind not in dlpack.HOST_KINDS and kind not in dlpack.API_OF_KIND:
             raise BufferError(f"its device, of DLPack kind {kind}, is not one of cubec's")
         device = devices.opened(dlpack.API_OF_KIND[kind], index) if kind in dlpack.API_OF_KIND else None
-        region = dlpack.borrow(
-            value, device, (device.current_stream() if stream is None else stream) if device else None
-        )
-    except (BufferError, RuntimeError, ValueError, TypeError, AttributeError) as error:
-        raise LaunchError(f"`{name}` could not be shared through DLPack: {error}") from None
+        if device and (stream is None or library == "cupy"):
+            stream = device.stream_of(library)
+        region = dlpack.borrow(value, device, stream if device else None)
+    except dlpack.ERRORS as error:
+        raise dlpack.refusal(name, error) from None
     if region is None:
         raise _unusable(name, getattr(value, "dtype", "that it has"))
     # JAX's arrays are immutable, but it does not say so through DLPack.
-    region.read_only |= type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    region.read_only |= library == "jax"
+    region.library = library
     return region if device else _on_host(region, name)
-
-
-def note_written(regions: Iterable[Region]) -> None:
-    """Tells autograd, so that it raises where it would use a saved tensor that a kernel has since changed."""
-    if written := [region.owner for region in regions if is_torch(region.owner)]:
-        sys.modules["torch"].autograd.graph.increment_version(written)

@@ -18,7 +18,7 @@ from typing import Any
 from cubec.compiler import abi, arithmetic, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.specialisation import NARROW_EXTENT
-from cubec.runtime import arguments, regions
+from cubec.runtime import arguments, pytorch_guards, regions
 from cubec.runtime.aliasing import byte_range
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import CompilingDevice, Device, Launch, passed
@@ -245,7 +245,10 @@ class Replays:
         lines += [f"if {' or '.join(unvouched)}: {decline}"] * bool(unvouched)
         lines += ["try:", *(f"    {line}" for line in addresses)]
         lines += [f"    record = {find}(({', '.join(key)},))"]
-        lines += [f"    if record is not None and record({_passed_on(kinds)}): return True", "except errors: pass"]
+        tensors = [a for a, kind in zip(variables, kinds, strict=True) if kind == "torch"]
+        allowed = f" and not ({pytorch_guards.refused_source(tensors, constants.name)})" if tensors else ""
+        lines.append(f"    if record is not None{allowed} and record({_passed_on(kinds)}): return True")
+        lines.append("except errors: pass")
         self.attempt = _function("positional, named", [*lines, decline], constants)
         return records, _function(", ".join(variables), [*addresses, f"return ({', '.join(key)},)"], [])
 
@@ -286,6 +289,7 @@ class Replays:
             lines.append(f"{constants.name(device.check_process)}()")
             lines.append(f"{constants.name(device.dispatch)}({', '.join(given)}, {lists}, {constants.name(launch)})")
             return _function(header, [*lines, "return True"], constants)
+        # As `launcher.stream_of` chooses it. No array here is CuPy's.
         if self.options.stream is not None:
             lines.append(f"stream = {constants.name(self.options.stream)}")
         elif "torch" in kinds:
@@ -293,6 +297,8 @@ class Replays:
             lines.append(f"stream = {constants.name(current)}({constants.name(device.index)})")
         else:
             lines.append(f"stream = {constants.name(device.current_stream)}()")
+        keep = f"{constants.name(device.keep_for_graph)}(stream, [{', '.join(variables)}])"
+        lines.append(f"if stream and {constants.name(device.is_capturing)}(stream): {keep}")
         for at, kind in enumerate(kinds):
             if kind == "tensor":
                 lines.append(f"if a{at}.block.stream != stream: {constants.name(device.order)}(a{at}.block, stream)")

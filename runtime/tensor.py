@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cubec.compiler.errors import LaunchError
 from cubec.runtime import dlpack, dtypes
 from cubec.runtime.memory import Region, contiguous_strides
 
 if TYPE_CHECKING:
     from cubec.runtime.devices.base import Device
+
+
+class TensorValueError(LaunchError, ValueError):
+    """These three are also what NumPy raises for the same mistake, which Python's own protocols rely on."""
+
+
+class TensorIndexError(LaunchError, IndexError):
+    pass
+
+
+class TensorTypeError(LaunchError, TypeError):
+    pass
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    """On the host, as NumPy compares. Python would otherwise say that no tensor equals any number."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        if not (isinstance(other, Number | Sequence | np.generic) or hasattr(other, "__dlpack__")):
+            return NotImplemented
+        try:
+            return compare(self.numpy(), np.asarray(other) if hasattr(other, "__dlpack__") else other)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TensorValueError(f"the tensor cannot be compared with that: {error}") from None
+
+    return method
 
 
 class Tensor:
@@ -54,18 +84,24 @@ class Tensor:
 
     def transpose(self, *order: int | Sequence[int]) -> Tensor:
         """As in NumPy: the axes one by one, as a sequence, or none to reverse them."""
-        axes = np.array(order).ravel().tolist() if order else range(self.ndim)[::-1]
-        if sorted(axis + self.ndim * (axis < 0) for axis in axes) != list(range(self.ndim)):
-            raise ValueError(f"{axes} is not an order of {self.ndim} axes")
+        # Of an array whose extents are the numbers of its axes, the transpose's shape is the order.
+        axes = self._like_numpy("transpose", range(self.ndim), order)
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
         return Tensor(replace(self.region, shape=shape, strides=strides))
 
     def reshape(self, *shape: Any) -> Tensor:
         """Another shape for a contiguous tensor. One extent may be -1."""
         if not self.region.is_contiguous:
-            raise ValueError("only a contiguous tensor can be reshaped")
-        extents = np.broadcast_to(np.uint8(0), self.size).reshape(*shape).shape
+            raise TensorValueError("only a contiguous tensor can be reshaped; `ops.contiguous` makes one")
+        extents = self._like_numpy("reshape", [self.size], shape)
         return Tensor(replace(self.region, shape=extents, strides=contiguous_strides(extents)))
+
+    def _like_numpy(self, method: str, shape: Sequence[int], arguments: tuple[Any, ...]) -> tuple[int, ...]:
+        """The shape that NumPy's method makes of this one."""
+        try:
+            return tuple(getattr(np.broadcast_to(np.uint8(0), tuple(shape)), method)(*arguments).shape)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise TensorValueError(f"cannot {method} a tensor of shape {self.shape}: {error}") from None
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host, once the launches so far have finished."""
@@ -73,7 +109,7 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
-            raise ValueError("a device tensor cannot be viewed from the host without a copy")
+            raise TensorValueError("a device tensor cannot be viewed from the host without a copy")
         return np.asarray(self.numpy(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,43 +121,50 @@ class Tensor:
         return bool(self._item())
 
     def __int__(self) -> int:
-        return int(self._item())
+        if not math.isfinite(value := self._item()):
+            raise TensorValueError(f"the tensor holds {value}, which is no integer")
+        return int(value)
 
     def __float__(self) -> float:
         return float(self._item())
 
     def _item(self) -> Any:
         if self.size != 1:
-            raise ValueError(f"a tensor of {self.size} elements is not one value; use `.numpy()`")
+            raise TensorValueError(f"a tensor of {self.size} elements is not one value; use `.numpy()`")
         return self.numpy().item()
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("a tensor of rank 0 has no length")
+            raise TensorTypeError("a tensor of rank 0 has no length")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
+        _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+    )
+    __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> Tensor:
         parts = list(index) if isinstance(index, tuple) else [index]
         unnamed = self.ndim - sum(part is not None and part is not Ellipsis for part in parts)
         if unnamed < 0:
-            raise IndexError(f"too many indices for a tensor of rank {self.ndim}")
+            raise TensorIndexError(f"too many indices for a tensor of rank {self.ndim}")
         gap = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
         parts[gap : gap + 1] = [slice(None)] * unnamed
         axes, kept, offset = iter(zip(self.shape, self.strides, strict=True)), [], 0
         for part in parts:
             extent, stride = (1, 0) if part is None else next(axes, (0, 0))
             if part is None or isinstance(part, slice):
-                chosen = range(extent)[part or slice(None)]
-                if chosen.step < 0:
-                    raise IndexError("a tensor is sliced with positive steps only")
+                chosen = _sliced(extent, part or slice(None))
                 kept.append((len(chosen), stride * chosen.step))
                 offset += stride * chosen.start
-            elif isinstance(part, bool) or not hasattr(part, "__index__"):
-                raise IndexError(f"a tensor is indexed by integers and slices, not by {type(part).__name__}")
-            elif not -extent <= operator.index(part) < extent:
-                raise IndexError(f"index {part} is out of range for an extent of {extent}")
             else:
-                offset += stride * (operator.index(part) % extent)
+                offset += stride * _position(extent, part)
         shape, strides = tuple(extent for extent, _ in kept), tuple(stride for _, stride in kept)
         address = self.region.address + offset * self.region.dtype.size * (0 not in shape)
         return Tensor(replace(self.region, shape=shape, strides=strides, address=address))
@@ -138,3 +181,19 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.region.dtype}, device={self.device.name!r})"
+
+
+def _sliced(extent: int, part: slice) -> range:
+    with suppress(TypeError, ValueError):
+        if (chosen := range(extent)[part]).step > 0:
+            return chosen
+    raise TensorIndexError(f"a tensor is sliced with integers and positive steps only, not with {part}")
+
+
+def _position(extent: int, part: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(part, bool | np.bool_):
+            if not -extent <= (at := operator.index(part)) < extent:
+                raise TensorIndexError(f"index {at} is out of range for an extent of {extent}")
+            return at % extent
+    raise TensorIndexError(f"a tensor is indexed by integers and slices, not by {type(part).__name__}")

@@ -67,7 +67,9 @@ if ! command -v chromium >/dev/null; then
 fi
 
 echo "installing NVRTC and hip-python"
-.venv/bin/python -m pip install --quiet --editable '.[cuda]' "hip-python==$hip_python"
+# `make` has already chosen a release of CUDA if there is an NVIDIA driver.
+cuda=$(.venv/bin/python -m pip show --quiet nvidia-cuda-nvrtc-cu12 2>/dev/null && echo cuda12 || echo cuda13)
+.venv/bin/python -m pip install --quiet --editable ".[$cuda]" "hip-python==$hip_python"
 
 # Only these two go on the library path. A whole prefix there would replace the system's C++ library.
 ln -sf ../rocm/lib/libhiprtc.so ../vulkan/lib/libvulkan.so.1 "$tools/lib"

@@ -2,12 +2,16 @@
 
 import gc
 import os
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import cubec
+from cubec import ops
 
 if "cuda" not in os.environ.get("CUBEC_TEST_DEVICES", "cuda").split(","):
     pytest.skip("cuda is not among the test devices", allow_module_level=True)
@@ -146,6 +150,130 @@ def test_a_graph_captures_launches_even_the_first(warm):
     assert (own.numpy() == 1).all()
 
 
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+def captured(stream, work):
+    """By CuPy, which unlike PyTorch gives a graph no memory of its own."""
+    with stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("library", ["cubec", "cupy", "torch"])
+def test_nothing_that_a_graph_uses_is_reused(k, cupy, library, blocking, warm):
+    """Neither an operation's scratch, nor a result that was dropped, nor an input that has been deleted."""
+    gpu, stream, count = cubec.device("cuda"), cupy.cuda.Stream(non_blocking=not blocking), 2**22 + 4 * warm
+    make = {"cubec": gpu.tensor, "cupy": cupy.asarray, "torch": lambda host: torch.tensor(host).cuda()}[library]
+    in_torch = torch.cuda.ExternalStream(stream.ptr) if library == "torch" else None
+
+    def work():
+        ops.sum(inputs[0], out=total)
+        k.saxpy(1.0, ops.cumsum(inputs[1]), y)
+
+    with stream, torch.cuda.stream(in_torch):
+        inputs = [make(np.ones(count, "f4")), make(np.ones(8, "f4"))]
+        total, y = make(np.zeros((), "f4")), make(np.zeros(8, "f4"))
+        if warm:
+            work()
+            y = make(np.zeros(8, "f4"))
+        gpu.sync()
+        graph = captured(stream, work)
+        inputs.clear()
+        gc.collect()
+        sizes = [8, 128, 256, 512, 1024, 2048, 4096, count] * 4
+        sevens = [each(np.full(size, 7, "f4")) for size in sizes for each in (make, gpu.tensor)]
+        graph.launch(stream)
+        gpu.sync()
+        assert all(bool((each == 7).all()) for each in sevens)
+        assert (float(total), gpu.tensor(y).numpy().tolist()) == (count, list(range(1, 9)))
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_graphs_memory_is_freed_with_it(k, cupy, library):
+    gpu, y = cubec.device("cuda"), cubec.device("cuda").zeros(8, "f32")
+    inputs = [gpu.tensor(np.ones(8, "f4"))]
+    memory = weakref.ref(inputs[0].region.allocation)
+    if library == "cupy":
+        graph = captured(cupy.cuda.Stream(), lambda: k.saxpy(1.0, inputs.pop(), y))
+    else:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            k.saxpy(1.0, inputs.pop(), y)
+    for _ in range(3):
+        graph.launch() if library == "cupy" else graph.replay()
+        gpu.sync()
+        assert memory() is not None
+    del graph
+    # The driver says so from a thread of its own.
+    deadline = time.monotonic() + 10
+    while memory() is not None and time.monotonic() < deadline:
+        gpu.sync()
+    assert memory() is None and (y == 3).all()
+
+
+def test_pytorchs_own_graph_still_reuses_its_memory(k):
+    x = ones(2**20)
+    ops.cumsum(x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        addresses = {ops.cumsum(x).data_ptr() for _ in range(8)}
+    assert len(addresses) == 1
+
+
+def test_the_stream_follows_from_the_arguments(cupy):
+    """A graph shows which stream a launch took: in a capture on that stream, nothing is written."""
+    k, gpu, stream = cubec.compile(SOURCE), cubec.device("cuda"), cupy.cuda.Stream(non_blocking=True)
+    for _ in range(3):
+        x, y, total = ones(2**20), ones(2**20), torch.zeros((), device="cuda")
+        own, theirs = gpu.tensor(x), cupy.ones(2**20, "f4")
+        gpu.sync()
+        captured(stream, partial(k.saxpy, 1.0, x, y))
+        captured(stream, partial(k.saxpy, 1.0, own, y))
+        captured(stream, partial(ops.sum, x, out=total))
+        captured(stream, partial(k.saxpy, 1.0, own, own))
+        captured(stream, partial(k.saxpy, 1.0, own, theirs))
+        gpu.sync()
+        assert (y == 3).all() and total == 2**20 and (own == 1).all() and (theirs == 1).all()
+
+
+def test_launches_wait_for_the_library_of_each_argument(cupy):
+    k, gpu = cubec.compile(SOURCE), cubec.device("cuda")
+    for torch_stream in [None, torch.cuda.Stream()] * 2:
+        x, y, theirs, also = torch.zeros(64, device="cuda"), ones(64), cupy.zeros(64, "f4"), cupy.zeros(64, "f4")
+        gpu.sync()
+        with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch_stream):
+            torch.cuda._sleep(50_000_000)
+            x.fill_(1)
+            k.saxpy(1.0, x, y)
+            assert (gpu.tensor(y) == 2).all()
+            k.slowly(LONG, theirs)
+            theirs += 1
+            k.saxpy(1.0, theirs, y)
+            torch.cuda._sleep(50_000_000)
+            k.saxpy(1.0, y, also)
+            assert float(also.sum()) == 4 * 64
+
+
+def test_cupy_arrays_are_not_left_out_of_pytorchs_graph(k, cupy):
+    x, y, theirs = ones(), ones(), cupy.ones(1024, "f4")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for arguments in (theirs, theirs), (theirs, y):
+            with pytest.raises(cubec.LaunchError, match="current in both"):
+                k.saxpy(1.0, *arguments)
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+            k.saxpy(1.0, x, theirs)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert (theirs == 2).all() and (y == 1).all()
+
+
 def test_autograd_notices_a_saved_tensor_that_a_kernel_changed(k):
     for _ in range(3):
         weights, saved = ones().requires_grad_(), ones()
@@ -163,8 +291,7 @@ def test_inference_tensors_and_parameters(k):
         assert (y == 4).all()
 
 
-def test_cupy_arrays_with_negative_strides_and_streams(k):
-    cupy = pytest.importorskip("cupy")
+def test_cupy_arrays_with_negative_strides_and_streams(k, cupy):
     x, out = cupy.arange(24, dtype="f4").reshape(4, 6), cupy.zeros((4, 3), "f4")
     k.copy(x[::-1, ::-2], out[::-1])
     assert out.tolist() == x[:, ::-2].tolist()
@@ -184,6 +311,12 @@ def test_jax_arrays_are_read_in_place_and_never_written(k, monkeypatch):
     assert y.tolist() == list(range(1, 1025))
     with pytest.raises(cubec.LaunchError, match="read-only"):
         k.saxpy(1.0, y, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        k.saxpy(1.0, x, y)
+    del x
+    jax.zeros(1024, dtype="float32").block_until_ready()
+    graph.replay()
+    assert y.tolist() == list(range(1, 2049, 2))
 
 
 def test_our_tensors_go_to_torch_through_dlpack(k):

@@ -6,14 +6,17 @@ The shim runs work as late as HIP allows, so a missing wait gives a wrong result
 import gc
 import importlib.util
 import os
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cubec
+from cubec import ops
 
 if "hip_shim" not in str(importlib.util.find_spec("hip")):
     pytest.skip("test_hip.py runs these", allow_module_level=True)
@@ -53,6 +56,28 @@ class Foreign:
 
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+class CupyArray(Foreign):
+    __module__ = "cupy"
+
+
+@pytest.fixture
+def cupy_stream(monkeypatch):
+    """Stands in for CuPy, whose current stream is this one's `ptr`."""
+    stream = SimpleNamespace(ptr=0)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(get_current_stream=lambda _: stream)))
+    return stream
+
+
+def captured(stream, work):
+    """A function that runs the graph of the work, and waits for it."""
+    hip.hipStreamBeginCapture(stream, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
+    try:
+        work()
+    finally:
+        graph = hip.hipGraphInstantiateWithFlags(hip.hipStreamEndCapture(stream)[1], 0)[1]
+    return lambda: (hip.hipGraphLaunch(graph, stream), cubec.device("hip").sync())
 
 
 def test_each_device_gets_code_for_its_own_architecture(k):
@@ -98,19 +123,76 @@ def test_a_graph_captures_launches_even_the_first(k, warm):
     if warm:
         saxpy(0.0, x, y)
     cubec.device("hip").sync()
-    hip.hipStreamBeginCapture(stream, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
-    try:
+
+    def work():
         saxpy(2.0, x, y)
         saxpy(3.0, x, y)
         with pytest.raises(cubec.LaunchError, match="graph"):
             saxpy(1.0, np.ones(8, "f4"), y)
-    finally:
-        graph = hip.hipGraphInstantiateWithFlags(hip.hipStreamEndCapture(stream)[1], 0)[1]
+
+    replay = captured(stream, work)
     assert y.numpy().tolist() == [1] * 8
-    hip.hipGraphLaunch(graph, stream)
-    hip.hipGraphLaunch(graph, stream)
-    cubec.device("hip").sync()
+    replay()
+    replay()
     assert y.numpy().tolist() == [11] * 8
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_nothing_that_a_graph_uses_is_reused(k, cupy_stream, warm):
+    """Neither an operation's scratch, nor a result that was dropped, nor zeros, nor an input that has been deleted."""
+    gpu, cupy_stream.ptr, count = cubec.device("hip"), new_stream(), 100_000 + warm
+    inputs, total, y = [gpu.tensor(np.ones(count, "f4")), ones(), Foreign(ones())], gpu.zeros((), "f32"), ones()
+
+    def work():
+        ops.sum(inputs[0], out=total)
+        k.saxpy(1.0, ops.cumsum(inputs[1]), y)
+        k.saxpy(1.0, inputs[2], y)
+        gpu.zeros(8, "f32")
+
+    if warm:
+        work()
+        y = ones()
+    gpu.sync()
+    replay = captured(cupy_stream.ptr, work)
+    inputs.clear()
+    gc.collect()
+    sevens = [gpu.tensor(np.full(size, 7, "f4")) for size in [8, 128, 256, 512, count] * 6]
+    replay()
+    assert all((each == 7).all() for each in sevens)
+    assert (float(total), y.numpy().tolist()) == (count, list(range(3, 11)))
+
+
+def test_a_graph_gets_no_memory_that_earlier_launches_still_use(k, cupy_stream):
+    gpu, y = cubec.device("hip"), ones()
+    k.saxpy(1.0, ones(), y)
+    cupy_stream.ptr = new_stream()
+    hip.hipStreamBeginCapture(cupy_stream.ptr, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
+    gpu.zeros(8, "f32")
+    hip.hipGraphLaunch(hip.hipStreamEndCapture(cupy_stream.ptr)[1], cupy_stream.ptr)
+    hip.hipStreamSynchronize(cupy_stream.ptr)
+    assert y.numpy().tolist() == [2] * 8
+
+
+def test_copies_to_and_from_the_host_are_refused_in_a_capture(k, cupy_stream):
+    x, cupy_stream.ptr = ones(), new_stream()
+
+    def work():
+        for copy in ones, x.numpy, lambda: ops.rms_norm(x, np.ones(8, "f4")):
+            with pytest.raises(cubec.LaunchError, match="graph cannot capture a copy"):
+                copy()
+
+    captured(cupy_stream.ptr, work)()
+
+
+def test_a_launch_on_another_stream_comes_between_cupys_work(k, cupy_stream):
+    x, y, cupy_stream.ptr = ones(), ones(), new_stream()
+    theirs, their_stream = CupyArray(x), machine.streams[cupy_stream.ptr]
+    cubec.device("hip").sync()
+    hip.hipMemsetAsync(x.region.address, 0, 16, cupy_stream.ptr)
+    k.saxpy.using(stream=new_stream())(1.0, theirs, y)
+    hip.hipMemsetAsync(x.region.address, 0, 32, cupy_stream.ptr)
+    their_stream.run_until(their_stream.given)
+    assert y.numpy().tolist() == [1] * 4 + [2] * 4
 
 
 def test_a_borrowed_array_is_used_in_place_and_lives_until_its_launch_ends(k):

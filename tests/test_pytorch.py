@@ -276,3 +276,141 @@ def test_a_tile_kernel_is_no_operator_and_autograd_hears_of_its_writes():
     assert saved.T.tolist() == x.tolist()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def launches(k):
+    """Ways in which a tensor reaches a kernel without an operator. Each takes an input and an output."""
+    plan = tile.Launcher(
+        tile.Space(b=1, m=1, n=4), [tile.cubes(m=1), tile.units(n=1)], "cuda" if HOME == "cuda" else "interp"
+    )
+    copy, tuned = cubec.load(Path(__file__).with_name("tiles.cube")).copy, cubec.autotune(k.saxpy, {"F": ["f32"]})
+    return {
+        "kernel": lambda x, y: k.saxpy(1.0, x, y),
+        "tuned": lambda x, y: tuned(1.0, x, y),
+        "option": lambda x, y: k.affine(y, y, x, y),
+        "tile": lambda x, y: copy(*(plan.arg(each[None]).axes("m", "n").batches("b").build() for each in (x, y))),
+        "operation": lambda x, y: cubec.ops.cumsum(x, out=y, device="interp"),
+    }
+
+
+@pytest.fixture(params=["kernel", "tuned", "option", "tile", "operation"])
+def launch(k, request):
+    """Already warm, since a repeat takes a way of its own."""
+    launch = launches(k)[request.param]
+    for _ in range(2):
+        launch(random(4), random(4))
+    return launch
+
+
+def test_a_launch_drops_no_gradient(launch):
+    x, y = torch.nn.Parameter(random(4)), torch.zeros(4, device=HOME)
+    for arguments in (x, y), (y, x), (x + 1, y):
+        with pytest.raises(cubec.UnsupportedError, match=r"needs a gradient.*no_grad.*detach.*autograd\.Function"):
+            launch(*arguments)
+    assert not y.any()
+    with torch.no_grad():
+        launch(x, y)
+    assert y[0] == x[0]
+
+
+def test_a_launch_drops_no_tangent(launch):
+    x, y, forward = random(4), torch.zeros(4, device=HOME), torch.autograd.forward_ad
+    with forward.dual_level(), torch.no_grad():
+        for arguments in (forward.make_dual(x, x), y), (y, forward.make_dual(x, x)):
+            with pytest.raises(cubec.UnsupportedError, match="has a tangent"):
+                launch(*arguments)
+        launch(x, y)
+    assert y[0] == x[0]
+
+
+def jit_trace(function, *arguments):
+    return torch.jit.trace(function, arguments, check_trace=False)
+
+
+def fx_trace(function, *arguments):
+    return importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx(function)(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [jit_trace, fx_trace])
+def test_a_trace_leaves_out_no_launch(launch, trace):
+    def function(x):
+        launch(x, y := torch.empty_like(x))
+        return y
+
+    with pytest.raises(cubec.UnsupportedError, match=r"is being traced.*cubec\.torch\.register"):
+        trace(function, random(4))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [jit_trace, fx_trace])
+def test_an_operator_can_be_traced(affine, k, trace):
+    saxpy = register("tests::saxpy", k.saxpy)
+
+    def function(x):
+        saxpy(2.0, x, y := affine(x, x))
+        return y
+
+    assert trace(function, random(2))(torch.full((2,), 3.0, device=HOME)).tolist() == [15, 15]
+
+
+def test_a_function_of_ones_own_gives_a_launch_its_gradient(k):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            k.saxpy(2.0, x, y := torch.zeros_like(x))
+            return y
+
+        backward = jvp = staticmethod(lambda context, change: 2 * change)
+
+    x, forward = random(4, grad=True), torch.autograd.forward_ad
+    assert torch.autograd.grad(Twice.apply(x).sum(), x)[0].tolist() == [2] * 4
+    with forward.dual_level():
+        assert torch.equal(forward.unpack_dual(Twice.apply(forward.make_dual(x, x))).tangent, 2 * x)
+
+
+@pytest.mark.parametrize("home", sorted({"cpu", HOME}))
+@pytest.mark.parametrize("name", cubec.ops.__all__)
+def test_out_tells_autograd(name, home):
+    operation, arguments = getattr(cubec.ops, name), arguments_for(name)
+    out = operation(**arguments)
+    if not isinstance(out, cubec.View):
+        out = torch.as_tensor(out).to(home)
+    written = [out.values, out.scales] if isinstance(out, cubec.View) else [out]
+    for _ in range(3):
+        before = [each._version for each in written]
+        operation(**arguments, out=out)
+        assert all(each._version > version for each, version in zip(written, before, strict=True))
+
+
+def test_an_old_pytorch_is_refused_before_anything_runs(k, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cu121")
+    y = torch.zeros(7, device=HOME)
+    for call in (
+        lambda: k.saxpy(1.0, y + 1, y),
+        lambda: cubec.ops.uniform(7, 1, out=y),
+        lambda: register("a::b", k.saxpy),
+    ):
+        with pytest.raises(cubec.UnsupportedError, match=r"PyTorch 2\.5 or later, and this is 2\.4\.1"):
+            call()
+    assert not y.any()
+
+
+def test_an_operator_reads_its_inputs_as_they_were():
+    source = """#[launch(units = 1)]
+        kernel fn shift(x: &Tensor<f32>, out: &mut Tensor<f32>) { for i in 1..x.len() { out[i] = x[i - 1]; } }"""
+    shift = register("tests::shift", cubec.compile(source, device="interp").shift)
+
+    def function(x):
+        shift(x.clone(), x)
+        return x + 1
+
+    assert torch.compile(function, fullgraph=True)(torch.arange(5.0, device=HOME)).tolist() == [1, 1, 2, 3, 4]
+    x = torch.arange(9.0, device=HOME)
+    shift(x[1::2], x[3:7])
+    assert x.tolist() == [0, 1, 2, 3, 1, 3, 5, 7, 8]
+
+
+def test_an_operator_has_no_stream_of_its_own(k):
+    with pytest.raises(cubec.LaunchError, match="set to a stream"):
+        register("tests::bad", k.saxpy.using(stream=1))

@@ -22,10 +22,48 @@ def test_slices_and_transposes_match_numpy(device, dtype):
     assert_array_equal(tensor.reshape(-1, 7).numpy(), host.reshape(-1, 7))
 
 
-@pytest.mark.parametrize("cut", [np.s_[::-1], np.s_[3], np.s_[0, 0], [0, 1], 1.5, True])
+@pytest.mark.parametrize(
+    "cut", [np.s_[::-1], np.s_[3], np.s_[0, 0], [0, 1], 1.5, True, np.s_[::0], np.s_[:1.5], np.ones(2, int)]
+)
 def test_indices_that_a_tensor_refuses(cut):
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError) as caught:
         cubec.device("interp").zeros(3)[cut]
+    assert isinstance(caught.value, cubec.Error)
+
+
+def test_tensors_compare_as_arrays_do():
+    values = cubec.device("interp").tensor(np.arange(6, dtype="f4"))
+    total = cubec.ops.sum(values)
+    assert total == 15.0 and 15 == total and total != 14 and 14 < total <= 15 and total >= values[5]  # noqa: SIM300
+    assert (values == values).all() and (values[:2] == [0, 2]).tolist() == [True, False]
+    assert 5 in values.reshape(2, 3) and 6 not in values
+    assert total not in (None, object()) and {total: 1}[total] == 1
+
+
+ODD = {
+    "load": lambda gpu: cubec.load(None),
+    "null in a path": lambda gpu: cubec.load("a\0.cube"),
+    "ragged": lambda gpu: gpu.tensor([[1], [1, 2]]),
+    "text": lambda gpu: gpu.tensor("abc"),
+    "huge": lambda gpu: gpu.tensor(10**30),
+    "rank": lambda gpu: gpu.zeros((1,) * 100),
+    "huge and empty": lambda gpu: gpu.zeros((0, 2**70)),
+    "reshape": lambda gpu: gpu.zeros(6).reshape(4),
+    "reshape by text": lambda gpu: gpu.zeros(6).reshape("6"),
+    "reshape with gaps": lambda gpu: gpu.zeros(6)[::2].reshape(3),
+    "transpose": lambda gpu: gpu.zeros((2, 3)).transpose(0, 0),
+    "transpose by floats": lambda gpu: gpu.zeros((2, 3)).transpose(1.0, 0.0),
+    "iterating one value": lambda gpu: list(gpu.zeros(())),
+    "comparing other shapes": lambda gpu: gpu.zeros(2) == gpu.zeros(3),
+    "int of NaN": lambda gpu: int(gpu.tensor(np.float32("nan"))),
+    "debug": lambda gpu: cubec.compile("kernel fn k() {}").k.using(debug=np.ones(2)),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_arguments_raise_a_cubec_error(name):
+    with pytest.raises(cubec.Error):
+        ODD[name](cubec.device("interp"))
 
 
 @pytest.mark.parametrize("axes", [(), (2, 0, 1), ((-1, 0, 1),), ([1, 0, 2],)])

@@ -16,7 +16,7 @@ from cubec.library.ops.geometry import Operand
 from cubec.library.ops.placement import Placement, described, sharing_memory, torch_dtype
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
-from cubec.runtime.regions import is_torch
+from cubec.runtime.pytorch_guards import is_refused, is_torch
 from cubec.runtime.replay import opened
 from cubec.runtime.tensor import Tensor
 from cubec.runtime.views import View
@@ -70,8 +70,9 @@ def array_key(array: Any) -> Hashable:
             raise TypeError
         layers, arrays = opened(array)
         return layers, *map(array_key, arrays)
-    is_odd = (array.requires_grad and torch.is_grad_enabled()) or array.is_neg()
-    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63, is_odd
+    if is_refused(array) or array.is_neg():
+        raise TypeError
+    return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr() & 63
 
 
 def _transposed(arrays: list[Any], slot: int, axes: list[int]) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler import types
-from cubec.compiler.errors import LaunchError, UnsupportedError
+from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
-from cubec.runtime import aliasing, devices, dtypes
+from cubec.runtime import aliasing, devices, dtypes, pytorch_guards
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import Region
@@ -60,11 +60,11 @@ class Placement:
 
     def __init__(self, operands: Mapping[str, Any], device: str | Device | None) -> None:
         arrays = [(name, array) for name, operand in operands.items() for array in arrays_in(operand)]
-        for name, array in arrays:
-            if is_torch(array) and array.requires_grad and sys.modules["torch"].is_grad_enabled():
-                advice = "call it under `torch.no_grad()`, or pass `.detach()`"
-                raise UnsupportedError(f"`{name}` needs a gradient, which this operation does not give; {advice}")
         homes = [(described(name, array).device, name, array) for name, array in arrays]
+        for name, array in arrays:
+            if is_torch(array):
+                remedy = "call it in a `torch.autograd.Function`"
+                pytorch_guards.require_no_gradient(name, array, "this operation", remedy)
         resident = [(home, name, array) for home, name, array in homes if home]
         if len({home for home, _, _ in resident}) > 1:
             raise LaunchError(", but ".join(f"`{name}` is on {home.name}" for home, name, _ in resident))
@@ -112,4 +112,5 @@ class Placement:
         host = described("out", out).host
         assert host is not None
         host[...] = self.device.read(region)
+        pytorch_guards.note_written([out])
         return out

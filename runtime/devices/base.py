@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from cubec.compiler.errors import DeviceError, LaunchError, UnsupportedError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import Target
 from cubec.runtime import dtypes, report
-from cubec.runtime.memory import Allocation, Block, Pool, Region, contiguous_strides
+from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Pool, Region, contiguous_strides
 from cubec.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from cubec.runtime.variant import Variant
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+# As in NumPy 1, which a tensor is read into.
+_MOST_AXES = 32
 
 
 @dataclass
@@ -80,7 +82,11 @@ class Device(ABC):
         """A contiguous copy of an array, on this device."""
         from cubec.runtime.regions import region_of
 
-        region = region_of(array, "array", None) or region_of(np.asarray(array), "array", None)
+        if (region := region_of(array, "array", None)) is None:
+            try:
+                region = region_of(np.asarray(array), "array", None)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise LaunchError(f"`array` must be an array, or something that NumPy makes one of: {error}") from None
         assert region
         if region.device:
             region = replace(region, host=region.device.read(region), strides=contiguous_strides(region.shape))
@@ -94,11 +100,15 @@ class Device(ABC):
             extents = (-1,)
         if min(extents, default=0) < 0:
             raise LaunchError(f"`shape` must be a count or a sequence of counts, not {shape!r}")
+        if len(extents) > _MOST_AXES or prod(filter(None, extents)) >= 2**60:
+            raise LaunchError(f"`shape` has more axes or elements than an array can: {shape!r:.80}")
         return Tensor(self.allocate(dtypes.parse(dtype, "`dtype`"), extents))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
         tensor = self.empty(shape, dtype)
-        self.clear(tensor.block, self.current_stream())
+        if self.is_capturing(stream := self.current_stream()):
+            self.keep_for_graph(stream, [tensor])
+        self.clear(tensor.block, stream)
         return tensor
 
     def sync(self) -> None:
@@ -125,17 +135,26 @@ class Device(ABC):
         self.check_process()
         if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in self.target.features:
             raise UnsupportedError(f"{self.name} ({self.description}) has no `{scalar}`")
-        allocation = self.pool.take(prod(shape) * scalar.size)
+        # A graph cannot wait for the launches that may still be using a freed block.
+        size, may_reuse = prod(shape) * scalar.size, not self.is_capturing(self.current_stream())
+        try:
+            allocation = self.pool.take(size, may_reuse)
+        except OutOfMemoryError:
+            self.release_memory()
+            allocation = self.pool.take(size)
         address = allocation.block.handle if self.has_pointers else 0
         return Region(scalar, shape, contiguous_strides(shape), address, self, allocation)
 
     def upload(self, host: Region, stream: int | None = None) -> Region:
         assert host.host is not None
+        stream = self.current_stream() if stream is None else stream
+        if self.is_capturing(stream):
+            raise LaunchError("a graph cannot capture a copy from the host; put the array on the device beforehand")
         region = self.allocate(host.dtype, host.shape)
         assert region.allocation
         if region.size:
             contents = np.ascontiguousarray(host.host, dtypes.to_numpy(host.dtype)).reshape(-1).view(np.uint8)
-            self.copy_in(region.allocation.block, contents, self.current_stream() if stream is None else stream)
+            self.copy_in(region.allocation.block, contents, stream)
         return region
 
     def read(self, region: Region, stream: int | None = None) -> np.ndarray[Any, Any]:
@@ -145,14 +164,24 @@ class Device(ABC):
         contents = np.empty((high - low) * dtype.itemsize, np.uint8)
         if not region.size:
             return np.empty(region.shape, dtype)
-        stream = self.current_stream() if stream is None else stream
+        stream = self.stream_for([region]) if stream is None else stream
+        if self.is_capturing(stream):
+            raise LaunchError("a graph cannot capture a copy to the host; read the result after the graph has run")
         self.copy_out(region.allocation, region.address + low * dtype.itemsize, contents, stream)
         strides = [stride * dtype.itemsize for stride in region.strides]
         array = np.ndarray(region.shape, dtype, contents, -low * dtype.itemsize, strides)
         return array if region.is_contiguous else array.copy()
 
     def current_stream(self) -> int | None:
-        """None where the API has no streams."""
+        """For work on arrays whose library has no current stream, such as ours. None where the API has no streams."""
+        return None
+
+    def stream_of(self, library: str | None) -> int | None:
+        """For work on the arrays of one library."""
+        return None
+
+    def stream_for(self, regions: Iterable[Region]) -> int | None:
+        """For work on these arrays together."""
         return None
 
     def order(self, block: Block, stream: int | None) -> None:
@@ -162,6 +191,10 @@ class Device(ABC):
     def is_capturing(self, stream: int | None) -> bool:
         """Whether the stream records a graph in place of running."""
         return False
+
+    def keep_for_graph(self, stream: int | None, owners: Iterable[Any]) -> None:
+        """Holds these, and so their memory, until the graph that the stream is capturing has been destroyed."""
+        return None
 
     @abstractmethod
     def create(self, size: int) -> Any:

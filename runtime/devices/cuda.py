@@ -21,6 +21,7 @@ from cubec.runtime import cache, descriptors
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices import Adapter, nvrtc
 from cubec.runtime.devices.base import Bytes
+from cubec.runtime.devices.graphs import Latch
 from cubec.runtime.devices.streamed import Launcher, StreamedDevice
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError
 
@@ -29,6 +30,7 @@ _Result = driver.CUresult
 _GEOMETRY, _HEADER = struct.Struct("<7I4x"), "<32sQ16xQ"
 _SIZE_OFFSET, _BLOCK_OFFSET = struct.calcsize(_HEADER) - 8, struct.calcsize(_HEADER)
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 # As CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion number them. TMA only moves bits.
 # Promotion to 256 bytes is no faster, and costs a fifth of a matmul whose rows straddle the cache's lines.
 _UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_128_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, (0, 32, 64, 128), 2
@@ -47,11 +49,42 @@ def adapters() -> list[Adapter]:
         _checked(driver.cuInit(0), "starting")
     except RuntimeError:
         raise DeviceError("the NVIDIA driver is not installed") from None
-    count = _checked(driver.cuDeviceGetCount(), "listing devices")
-    handles = [_checked(driver.cuDeviceGet(index), "listing devices") for index in range(count)]
-    names = [_checked(driver.cuDeviceGetName(128, handle), "listing devices") for handle in handles]
-    nvrtc.version()
-    return [Adapter(name.split(b"\0")[0].decode(), True, handle) for name, handle in zip(names, handles, strict=True)]
+    return [_adapter(index) for index in range(_checked(driver.cuDeviceGetCount(), "listing devices"))]
+
+
+def _adapter(index: int) -> Adapter:
+    handle = _checked(driver.cuDeviceGet(index), "listing devices")
+    name = _checked(driver.cuDeviceGetName(128, handle), "listing devices").split(b"\0")[0].decode()
+    return Adapter(name, True, handle, _why_unusable(handle))
+
+
+def _why_unusable(handle: Any) -> str | None:
+    capability, compiler = _capability(handle), nvrtc.release()
+    number = _checked(driver.cuDriverGetVersion(), "starting")
+    supported = number // 1000, number % 1000 // 10
+    has = f"its driver is for CUDA {nvrtc.spelled(supported)}"
+    if capability < 75:
+        return f"it is sm_{capability}, and cubec needs sm_75 or later on CUDA; the `wgpu` device may serve it"
+    if _attribute(handle, "COMPUTE_MODE") == driver.CUcomputemode.CU_COMPUTEMODE_PROHIBITED:
+        return "its compute mode is set to prohibited"
+    # A kernel with TMA descriptors is asked where its parameters lie, which is new in 12.4.
+    if supported < (oldest := (12, 4) if capability >= 90 else (12, 0)):
+        return f"{has}, and this card needs {nvrtc.spelled(oldest)} or later; update the driver"
+    if compiler[0] > supported[0]:
+        advice = "update the driver, or install cubec's `cuda12` extra (pip install '.[cuda12]' in its folder)"
+        return f"{has}, and cannot run what NVRTC {nvrtc.spelled(compiler)} compiles; {advice}"
+    if capability not in nvrtc.architectures():
+        return f"NVRTC {nvrtc.spelled(compiler)} does not know sm_{capability}; upgrade {nvrtc.package()}"
+    return None
+
+
+def _attribute(handle: Any, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_checked(driver.cuDeviceGetAttribute(attribute, handle), "asking about the device"))
+
+
+def _capability(handle: Any) -> int:
+    return 10 * _attribute(handle, "COMPUTE_CAPABILITY_MAJOR") + _attribute(handle, "COMPUTE_CAPABILITY_MINOR")
 
 
 def open_device(index: int, adapter: Adapter) -> CudaDevice:
@@ -66,6 +99,7 @@ class _Scratch(threading.local):
         start = ctypes.addressof(memory)
         extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, start + _BLOCK_OFFSET, _BUFFER_SIZE, start + _SIZE_OFFSET, 0)
         self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)
+        self.capture_status = (ctypes.c_int * 1)()
 
 
 _scratch = _Scratch()
@@ -82,17 +116,12 @@ def _bare(name: bytes) -> Any:
 
 class CudaDevice(StreamedDevice):
     def __init__(self, index: int, adapter: Adapter) -> None:
-        self.handle = adapter.handle
-        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        target = default_target("cuda", f"sm_{major}{minor}{'a' * (major == 9)}")
-        target = replace(target, shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        self.handle, capability = adapter.handle, _capability(adapter.handle)
+        target = default_target("cuda", f"sm_{capability}{'a' * (capability == 90)}")
+        target = replace(target, shared_bytes=_attribute(self.handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         memory = _checked(driver.cuDeviceTotalMem(self.handle), "opening the device")
-        self.processors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.processors = _attribute(self.handle, "MULTIPROCESSOR_COUNT")
         super().__init__("cuda", index, adapter.description, target, memory, memory)
-
-    def attribute(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_checked(driver.cuDeviceGetAttribute(attribute, self.handle), "opening the device"))
 
     @functools.cached_property
     def context(self) -> Any:
@@ -148,7 +177,32 @@ class CudaDevice(StreamedDevice):
         self.call("waiting for the device", driver.cuCtxSynchronize)
 
     def is_capturing(self, stream: int | None) -> bool:
-        return bool(stream) and bool(self.call("asking about a stream", driver.cuStreamIsCapturing, stream))
+        if not stream:
+            return False
+        # Every launch on a stream asks, so the binding is left for when the thread has no context.
+        if _bare(b"cuStreamIsCapturing")(ctypes.c_void_p(stream), status := _scratch.capture_status):
+            return bool(self.call("asking about a stream", driver.cuStreamIsCapturing, stream))
+        return bool(status[0])
+
+    def _capture(self, stream: int) -> tuple[int, Any]:
+        """Its number and its graph."""
+        with self.current():
+            _checked(result := driver.cuStreamGetCaptureInfo(stream), "asking about a capture")
+        if result[1] != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+            raise DeviceError("an earlier error has invalidated the graph that this stream is capturing")
+        return int(result[2]), result[3]
+
+    def capture_number(self, stream: int) -> int:
+        return self._capture(stream)[0]
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """A graph and its copies share a user object, which is destroyed when the last of them is and has finished."""
+        action, latch = "keeping a graph's memory", Latch()
+        with self.current():
+            handle, create = ctypes.c_void_p(), _bare(b"cuUserObjectCreate")
+            _checked((create(ctypes.byref(handle), latch.argument, latch.opener, 1, _NO_DESTRUCTOR_SYNC),), action)
+            _checked(driver.cuGraphRetainUserObject(self._capture(stream)[1], handle.value, 1, _MOVE_REFERENCE), action)
+        return latch.is_open
 
     def record(self, stream: int) -> Any:
         event = self.call("ordering streams", driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)

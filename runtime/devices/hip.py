@@ -177,7 +177,15 @@ class HipDevice(StreamedDevice):
         self.call("waiting for the device", hip.hipDeviceSynchronize)
 
     def is_capturing(self, stream: int | None) -> bool:
-        return bool(stream) and bool(self.call("asking about a stream", hip.hipStreamIsCapturing, stream))
+        return bool(stream) and bool(_checked(hip.hipStreamIsCapturing(stream), "asking about a stream"))
+
+    def capture_number(self, stream: int) -> int:
+        _checked(result := hip.hipStreamGetCaptureInfo(stream), "asking about a capture")
+        return int(result[2])
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """HIP does not promise that a graph's user objects outlive its executable copies, so its memory is kept."""
+        return lambda: False
 
     def record(self, stream: int) -> Any:
         event = self.call("ordering streams", hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)

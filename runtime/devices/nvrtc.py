@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from cuda import bindings
 from cuda.bindings import nvrtc
 
 from cubec.compiler.errors import DeviceError
+
+# The first that has `--minimal`.
+_OLDEST = 12, 4
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -15,11 +19,34 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def package() -> str:
+    """cuda-bindings loads only the NVRTC of its own major release."""
+    return "nvidia-cuda-nvrtc-cu12" if bindings.__version__.startswith("12.") else "nvidia-cuda-nvrtc"
+
+
+def spelled(release: tuple[int, int]) -> str:
+    return "{}.{}".format(*release)
+
+
 def version() -> str:
+    return spelled(release())
+
+
+def release() -> tuple[int, int]:
     try:
-        return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+        found: tuple[int, int] = _checked(nvrtc.nvrtcVersion())
     except RuntimeError as error:
-        raise DeviceError(f"NVRTC is missing; install nvidia-cuda-nvrtc ({str(error).splitlines()[0]})") from None
+        raise DeviceError(f"NVRTC is missing; install {package()} ({str(error).splitlines()[0]})") from None
+    if found < _OLDEST:
+        raise DeviceError(
+            f"NVRTC is {spelled(found)}, and cubec needs {spelled(_OLDEST)} or later; upgrade {package()}"
+        )
+    return found
+
+
+def architectures() -> list[int]:
+    """As in 90 for sm_90."""
+    return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 def compile_source(source: str, arch: str, form: str = "CUBIN") -> bytes:

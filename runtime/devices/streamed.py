@@ -6,13 +6,16 @@ import sys
 import threading
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cubec.compiler import abi
+from cubec.compiler.errors import LaunchError
+from cubec.runtime import dlpack
 from cubec.runtime.aliasing import byte_range
 from cubec.runtime.arguments import Buffer
 from cubec.runtime.devices.base import CompilingDevice, Launch
+from cubec.runtime.devices.graphs import Graphs
 from cubec.runtime.memory import Block, Region
 
 # Takes a stream, and then the values of the parameter block.
@@ -25,10 +28,11 @@ class StreamedDevice(CompilingDevice):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._lock = threading.Lock()
-        # The default stream and PyTorch's, which are never destroyed.
+        # The default stream and PyTorch's own, which are never destroyed.
         self._lasting = {0}
         # Arrays that came through DLPack, each with an event after the launch that uses it.
         self._borrowed: deque[tuple[Any, list[Any]]] = deque()
+        self._graphs = Graphs(self.index, self.watch_graph)
 
     @abstractmethod
     def launcher(self, loaded: Any, description: abi.Description, grid: tuple[int, int, int]) -> Launcher: ...
@@ -61,13 +65,44 @@ class StreamedDevice(CompilingDevice):
     @abstractmethod
     def discard(self, event: Any) -> None: ...
 
+    @abstractmethod
+    def capture_number(self, stream: int) -> int:
+        """Tells the capture that the stream is in from every other of this process."""
+
+    @abstractmethod
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """A test of whether the graph that the stream is capturing can no longer run, nor any copy of it."""
+
+    def keep_for_graph(self, stream: int | None, owners: Iterable[Any]) -> None:
+        assert stream
+        self._graphs.keep(self.capture_number(stream), stream, owners)
+
     def current_stream(self) -> int:
-        """PyTorch's, else CuPy's, else the default one."""
-        torch, stream = sys.modules.get("torch"), 0
-        if torch and torch.cuda.is_initialized():
-            stream = torch._C._cuda_getCurrentRawStream(self.index)
+        """PyTorch's unless that is the default stream, and else CuPy's."""
+        return self._torch_stream() or self._cupy_stream()
+
+    def stream_of(self, library: str | None) -> int:
+        return {"torch": self._torch_stream, "cupy": self._cupy_stream}.get(library or "", self.current_stream)()
+
+    def stream_for(self, regions: Iterable[Region]) -> int:
+        libraries = {region.library for region in regions}
+        if "cupy" in libraries and ("torch" in libraries or self._torch_stream()):
+            # The launch would be left out of one library's graph, or would not wait for the other's work.
+            both = {self._torch_stream(), self._cupy_stream()}
+            if len(both) > 1 and any(map(self.is_capturing, both)):
+                advice = "make the capturing stream current in both"
+                raise LaunchError(f"a graph is being captured, and PyTorch's current stream is not CuPy's; {advice}")
+        return self.stream_of(next((each for each in ("torch", "cupy") if each in libraries), None))
+
+    def _torch_stream(self) -> int:
+        torch = sys.modules.get("torch")
+        if not (torch and torch.cuda.is_initialized()):
+            return 0
+        stream: int = torch._C._cuda_getCurrentRawStream(self.index)
+        # The number that PyTorch gives another library's stream is its handle.
+        if stream not in self._lasting and torch._C._cuda_getCurrentStream(self.index)[0] != stream:
             self._lasting.add(stream)
-        return stream or self._cupy_stream()
+        return stream
 
     def _cupy_stream(self) -> int:
         cupy = sys.modules.get("cupy")
@@ -104,18 +139,31 @@ class StreamedDevice(CompilingDevice):
             next(values) if isinstance(each, abi.Field) else byte_range(bindings[each.number])[0]
             for each in description.parameters
         ]
-        self.launcher(loaded, description, launch.geometry.grid)(stream, *block)
-        if borrowed := [region.owner for region in bindings if isinstance(region.owner, tuple)]:
-            self._hold(borrowed, stream)
-
-    def _hold(self, owners: list[Any], stream: int) -> None:
-        """Keeps arrays from being freed and reused before the launch ends, and makes CuPy's later work wait for it."""
+        borrowed = [each for each in buffers if isinstance(each.region.owner, dlpack.Borrowed)]
         if self.is_capturing(stream):
-            return
-        if any(type(source).__module__.partition(".")[0] == "cupy" for source, _ in owners):
+            self.keep_for_graph(stream, [each.region.allocation or each.region.owner for each in buffers])
+            borrowed = []
+        for each in borrowed:
+            self._wait_for_library(each, stream)
+        self.launcher(loaded, description, launch.geometry.grid)(stream, *block)
+        if borrowed:
+            self._hold([each.region for each in borrowed], stream)
+
+    def _wait_for_library(self, buffer: Buffer, stream: int) -> None:
+        """The array was described before the stream was known, and a tile operand's long before."""
+        if buffer.region.library == "cupy":
+            return self.follow(stream, self._cupy_stream())
+        try:
+            dlpack.capsule_of(buffer.region.owner.source, self, stream)
+        except dlpack.ERRORS as error:
+            raise dlpack.refusal(buffer.name, error) from None
+
+    def _hold(self, regions: list[Region], stream: int) -> None:
+        """Keeps arrays from being freed and reused before the launch ends, and makes CuPy's later work wait for it."""
+        if any(region.library == "cupy" for region in regions):
             self.follow(self._cupy_stream(), stream)
         with self._lock:
-            self._borrowed.append((self.record(stream), owners))
+            self._borrowed.append((self.record(stream), regions))
         self.drop_finished()
 
     def drop_finished(self) -> None:
@@ -126,3 +174,8 @@ class StreamedDevice(CompilingDevice):
     def sync(self) -> None:
         super().sync()
         self.drop_finished()
+        self._graphs.drop_destroyed()
+
+    def release_memory(self) -> None:
+        self._graphs.drop_destroyed()
+        super().release_memory()

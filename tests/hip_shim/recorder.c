@@ -47,6 +47,7 @@ int hipSetDevice(int index) { return device = index, 0; }
 int hipDeviceSynchronize(void) { return is_ready = 1, SAY("synchronize device %d", device); }
 int hipStreamSynchronize(size_t stream) { return SAY("synchronize stream %zu", stream); }
 int hipStreamIsCapturing(size_t stream, int* status) { return *status = 0; }
+int hipStreamGetCaptureInfo(size_t stream, int* status, unsigned long long* id) { return *id = *status = 0; }
 
 int hipMalloc(void** memory, size_t size) {
     *memory = size >> 32 ? NULL : aligned_alloc(256, size);

@@ -189,12 +189,16 @@ def hipStreamSynchronize(stream):
 @_call
 def hipStreamBeginCapture(stream, mode):
     _require(stream)
-    machine.stream_of(stream).graph = []
+    machine.stream_of(stream).graph, machine.stream_of(stream).capture = [], next(machine.captures)
 
 
 @_call
 def hipStreamIsCapturing(stream):
     return hipStreamCaptureStatus(machine.stream_of(stream).graph is not None)
+
+
+def hipStreamGetCaptureInfo(stream):
+    return *hipStreamIsCapturing(stream), machine.stream_of(stream).capture
 
 
 @_call

@@ -4,6 +4,7 @@ Work runs as late as HIP allows, and no stream waits for another unasked, so a m
 """
 
 import ctypes
+import itertools
 import mmap
 import threading
 from collections import deque
@@ -27,8 +28,8 @@ thread = _Thread()
 class Stream:
     def __init__(self, device):
         self.device, self.queue, self.given = device, deque(), 0
-        # While it is capturing: the work so far.
-        self.graph = None
+        # While it is capturing: the work so far, and the capture's number.
+        self.graph, self.capture = None, 0
         device.streams.append(self)
 
     @property
@@ -80,6 +81,7 @@ class Device:
 devices = [Device(b"gfx942:sramecc+:xnack-", 64), Device(b"gfx1100", 32)]
 # The streams that were created, by handle.
 streams = {}
+captures = itertools.count(1)
 
 
 def current():
