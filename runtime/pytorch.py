@@ -230,7 +230,7 @@ class _Operator:
     def with_autograd(self, arguments: Sequence[Any]) -> Any:
         if torch.autograd.forward_ad._current_level >= 0:
             self._refuse_tangents(arguments)
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in arguments)):
             return self.without_gradient(arguments)
         values, gradient = self.values(arguments), self.gradient
         for name, value in values.items():

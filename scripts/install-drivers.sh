@@ -4,6 +4,7 @@
 #   .tools/pocl     PoCL, which runs OpenCL on the CPU
 #   .tools/vulkan   lavapipe and a Vulkan loader, which run WGSL on the CPU
 #   .tools/rocm     hiprtc, which compiles HIP
+#   .tools/hip      a recent hip-python, beside the one in .venv that matches that hiprtc
 #   .tools/dawn     Dawn, which checks WGSL as Chrome does, TypeScript, which checks exported declarations,
 #                   and VS Code's TextMate engine, which runs the highlighting grammar
 #   .venv           NVRTC, which compiles CUDA, and the Python bindings of NVRTC and hiprtc
@@ -19,6 +20,7 @@ tools=$PWD/.tools
 # hip-python binds one release of ROCm, so these two change together.
 rocm=6.3.3
 hip_python=6.3.3.540.31
+newest_hip_python=10.0.0.0.1.2
 
 problems=()
 [ "$(uname -sm)" = "Linux x86_64" ] || problems+=("these drivers are built for Linux on x86_64, and this is $(uname -sm)")
@@ -70,6 +72,8 @@ echo "installing NVRTC and hip-python"
 # `make` has already chosen a release of CUDA if there is an NVIDIA driver.
 cuda=$(.venv/bin/python -m pip show --quiet nvidia-cuda-nvrtc-cu12 2>/dev/null && echo cuda12 || echo cuda13)
 .venv/bin/python -m pip install --quiet --editable ".[$cuda]" "hip-python==$hip_python"
+[ -d "$tools/hip/hip_python-$newest_hip_python.dist-info" ] ||
+    .venv/bin/python -m pip install --quiet --upgrade --target "$tools/hip" "hip-python==$newest_hip_python"
 
 # Only these two go on the library path. A whole prefix there would replace the system's C++ library.
 ln -sf ../rocm/lib/libhiprtc.so ../vulkan/lib/libvulkan.so.1 "$tools/lib"
@@ -80,6 +84,7 @@ ln -sf ../rocm/lib/libhiprtc.so ../vulkan/lib/libvulkan.so.1 "$tools/lib"
         OCL_ICD_VENDORS "$tools/pocl/etc/OpenCL/vendors" \
         VK_ICD_FILENAMES "$tools/vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json" \
         ROCM_PATH "$tools/rocm" \
+        CUBEC_NEWEST_HIP "$tools/hip" \
         CUBEC_DAWN_DIR "$tools/dawn"
     printf 'export LD_LIBRARY_PATH=%q"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n' "$tools/lib"
 } >"$tools/env.sh"

@@ -115,24 +115,43 @@ def test_the_shim_has_the_real_packages_names_values_and_parameters(part, monkey
             assert all(theirs[member.name] == member for member in ours), name
         elif isinstance(ours, type):
             fields = [field for field in vars(ours) if not field.startswith("_")]
-            assert [getattr(theirs(), field) for field in fields] == [getattr(ours, field) for field in fields]
+            # Text is bytes in older releases, and str in newer ones.
+            assert [getattr(theirs(), each) or None for each in fields] == [
+                getattr(ours, each) or None for each in fields
+            ]
         elif callable(ours):
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
+            # Newer releases return what these two receive, and the device takes either form.
+            ours, theirs = (list(inspect.signature(each).parameters) for each in (ours, theirs))
+            assert theirs in (ours, [each for each in ours if each not in ("prop", "pfn")]), name
         else:
             assert ours == theirs, name
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="missing driver: gcc")
 def test_every_call_reaches_the_c_api_through_the_real_bindings(hiprtc, tmp_path):
-    library = tmp_path / "libamdhip64.so"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, SHIM / "recorder.c"], check=True)
-    said = python(SCRIPT, LD_LIBRARY_PATH=library_path(tmp_path))
+    # Older releases look for HIP on the library path, and newer ones under ROCM_PATH first.
+    (folder := tmp_path / "lib").mkdir()
+    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
+    for part in *rocm.glob("*"), *rocm.glob("lib/*"):
+        if part.name not in ("lib", "libamdhip64.so"):
+            (tmp_path / part.relative_to(rocm)).symlink_to(part)
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libamdhip64.so", SHIM / "recorder.c"], check=True)
+    said = python(SCRIPT, LD_LIBRARY_PATH=library_path(folder), ROCM_PATH=str(tmp_path))
     lines = iter(said.splitlines())
     for call in CALLS.splitlines():
         assert call in lines, said
     device = Path(cubec.__file__).parent / "runtime" / "devices" / "hip.py"
     called = set(re.findall(r"\bhip\.(hip\w+)[(,)]", device.read_text())) - {"hipDeviceProp_t", "hipEventDisableTiming"}
     assert {name for name in called if f"int {name}" not in (SHIM / "recorder.c").read_text()} == set()
+
+
+@pytest.mark.skipif("CUBEC_NEWEST_HIP" not in os.environ, reason="missing driver: the newest hip-python")
+def test_the_same_holds_for_the_newest_hip_python():
+    """`make drivers` pins the release that matches its hiprtc, and a fresh `hip` extra gets another."""
+    path = os.pathsep.join(filter(None, [os.environ["CUBEC_NEWEST_HIP"], os.environ.get("PYTHONPATH")]))
+    words = ["-p", "no:cacheprovider", __file__, "-k", "real_packages or real_bindings"]
+    said = python(f"import hip, pytest; print(hip.__file__); pytest.main({words})", PYTHONPATH=path, PYTEST_ADDOPTS="")
+    assert said.startswith(os.environ["CUBEC_NEWEST_HIP"]) and " 3 passed, " in said, said
 
 
 @pytest.mark.skipif(Path("/dev/kfd").exists(), reason="this machine has an AMD GPU")

@@ -208,9 +208,9 @@ def test_a_name_that_is_registered_again_gets_the_new_kernel(k):
 
 def test_one_graph_serves_every_size(example):
     compiled = torch.compile(example["fused"], fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows, stance in (3, "default"), (5, "fail_on_recompile"):
+    for rows in 3, 5:
         leaves = random(rows, 8, grad=True), random(rows, 8, grad=True), random(8, grad=True)
-        with torch.compiler.set_stance(stance):
+        with torch._dynamo.config.patch(error_on_recompile=rows > 3):
             ours = torch.autograd.grad(compiled(*leaves)[0].sum(), leaves)
         torch.testing.assert_close(ours, torch.autograd.grad(example["plain"](*leaves)[0].sum(), leaves))
 
