@@ -9,7 +9,7 @@ from math import prod
 from cubec.compiler import ops, targets, typed, types
 from cubec.compiler.check import calls, comptime, declared, expressions, native, operators, paths, places
 from cubec.compiler.check.context import Body, OpenValueError
-from cubec.compiler.check.inference import current, is_open, unify
+from cubec.compiler.check.inference import at_defaults, current, is_open, unify
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, UNIT, Line, Type, scalar_or_none
@@ -137,7 +137,8 @@ def _select(body: Body, arguments: Arguments, hint: Type | None, span: Span) -> 
 def _bitcast(body: Body, wanted: Type, written: tree.Expression, span: Span) -> typed.Expression:
     is_pattern = isinstance(written, tree.Number) and isinstance(written.magnitude, int) and not written.negative
     value = expressions.operand(body, written, types.UNSIGNED[types.scalar_of(wanted).bits] if is_pattern else None)
-    given = current(value.type, settle=True)
+    # Its bits are what matters, so this use fixes a literal's type.
+    unify(value.type, given := at_defaults(value.type))
     for type_ in given, wanted:
         if scalar_or_none(type_) in (None, BOOL, body.usize):
             raise CompileError(f"`{type_}` cannot be bitcast", span)

@@ -18,9 +18,10 @@ from cubec.compiler.check import (
     paths,
     statements,
 )
-from cubec.compiler.check.context import Body, Checker, Exit, Scope, in_two_passes
+from cubec.compiler.check.context import Body, Checker, Exit, Scope
 from cubec.compiler.check.inference import Bindings, current, is_open, is_unbound, needs_value, settled, unify
 from cubec.compiler.check.modules import Definition
+from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, LocatedError, Span, blame_caller, counted
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
@@ -231,7 +232,7 @@ def _declare(checker: Checker, scope: Scope, item: tree.Function, given: tuple[T
     return typed.Function(item.name, item.span, parameters, result, fast_math)
 
 
-def _check_body(body: Body, item: tree.Function, function: typed.Function) -> None:
+def _check_body(body: Body, item: tree.Function, function: typed.Function) -> typed.Expression:
     assert item.body
     wanted = _result_type(body.checker, body.scope, item)
     body.returns = Exit(typed.Label("return"), wanted, 0)
@@ -256,3 +257,4 @@ def _check_body(body: Body, item: tree.Function, function: typed.Function) -> No
     if body.pins is not None or not body.pending:
         function.result = result
         function.body = typed.Block(result, block.span, tuple(unpacked), block, body.returns.label)
+    return block

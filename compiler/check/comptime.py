@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from cubec.compiler import arithmetic, limits, ops, typed, types
-from cubec.compiler.check import declared, expressions
-from cubec.compiler.check.context import Checker, Scope, in_two_passes
+from cubec.compiler.check import declared, expressions, untyped
+from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.inference import Bindings, current
 from cubec.compiler.check.modules import Definition
+from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, Span, brief
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Choice, Known, Type
@@ -27,7 +28,9 @@ def constant(checker: Checker, scope: Scope, written: tree.Expression, wanted: T
 def declared_constant(checker: Checker, scope: Scope, item: tree.Const) -> Known:
     if item.value is None:
         raise CompileError(f"`{item.name}` needs a value", item.span)
-    return constant(checker, scope, item.value, declared.resolve(checker, scope, item.type) if item.type else None)
+    if item.type is None:
+        return untyped.constant(checker, scope, item.value)
+    return constant(checker, scope, item.value, declared.resolve(checker, scope, item.type))
 
 
 def named_constant(checker: Checker, definition: Definition, bindings: Bindings, span: Span) -> Known:

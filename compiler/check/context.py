@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from cubec.compiler import limits, typed, types
-from cubec.compiler.check.inference import Bindings, Pending, current
+from cubec.compiler.check.inference import Bindings, Pending
 from cubec.compiler.check.modules import Definition, Module, Program
 from cubec.compiler.errors import CompileError, LocatedError, Span, keep_out_of_library
 from cubec.compiler.syntax import tree
@@ -18,6 +18,8 @@ from cubec.compiler.types import Known, Scalar, Type
 
 Meaning = typed.Variable | Known | Type
 Result = TypeVar("Result")
+# Types of literals, by the literal and which visit to it this is.
+Pins = dict[tuple[int, int], Scalar]
 
 OPEN_LINE_SIZE = types.OpenSize("LINE_SIZE")
 
@@ -130,7 +132,12 @@ class Body:
     checker: Checker
     scope: Scope
     # What the first pass learned about literals. None during that pass.
-    pins: dict[tuple[int, int], Scalar] | None = None
+    pins: Pins | None = None
+    # The literals that a repeated first pass tries with 64 bits.
+    wide: Pins = field(default_factory=dict)
+    # Values that would rather have 64 bits than be the `f32` or `i32` given here, and the casts that say so.
+    widened: list[tuple[Span, typed.Expression, Scalar]] = field(default_factory=list)
+    arithmetic: set[typed.Expression] = field(default_factory=set)
     pending: dict[tuple[int, int], Pending] = field(default_factory=dict)
     visits: Counter[int] = field(default_factory=Counter)
     returns: Exit | None = None
@@ -148,6 +155,8 @@ class Body:
         key = id(literal), self.visits[id(literal)]
         if self.pins is not None:
             return self.pins.get(key, default)
+        if key in self.wide:
+            return self.wide[key]
         self.pending[key] = Pending(default.name, default.kind, default.bits, default.mantissa_bits)
         return self.pending[key]
 
@@ -161,19 +170,3 @@ class Body:
         finally:
             self.scope = outer
             self.branch_depth -= branches
-
-
-def in_two_passes(checker: Checker, scope: Scope, check: Callable[[Body], Result]) -> Result:
-    """Checks a body. If a literal's type was open, as in `let mut i = 0;`, checks again with what its uses showed."""
-    counts = checker.expressions, checker.steps
-    first = Body(checker, scope.child())
-    result = check(first)
-    if not first.pending:
-        return result
-    # The work repeats, and a limit should not depend on that. But repeats can nest, so only so much is forgiven.
-    share = (checker.expressions - counts[0]) / limits.CHECKED_EXPRESSIONS
-    checker.forgiven += max(share, (checker.steps - counts[1]) / limits.COMPTIME_STEPS)
-    if checker.forgiven <= 1:
-        checker.expressions, checker.steps = counts
-    pins = {key: types.scalar_of(current(pending, settle=True)) for key, pending in first.pending.items()}
-    return check(Body(checker, scope.child(), pins))

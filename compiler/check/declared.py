@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubec.compiler import limits, types
-from cubec.compiler.check import comptime, impls, paths
+from cubec.compiler.check import comptime, impls, paths, untyped
 from cubec.compiler.check.context import Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, current, is_open, settled
 from cubec.compiler.check.modules import Definition
@@ -87,7 +87,8 @@ def const_argument(checker: Checker, scope: Scope, written: tree.Node, type_: Ty
         meaning = Hole() if written.name == "_" else scope.find(written.name)
         if isinstance(meaning, Hole):
             return meaning
-        if isinstance(meaning, Known) and (is_open(meaning) or meaning.type == type_):
+        is_typed = not isinstance(meaning, untyped.Untyped)
+        if isinstance(meaning, Known) and is_typed and (is_open(meaning) or meaning.type == type_):
             return meaning
         if meaning is None and written.name == "LINE_SIZE" and type_ is checker.usize:
             return Known(type_, checker.line_size)

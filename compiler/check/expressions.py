@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any
 
-from cubec.compiler import arithmetic, limits, typed, types
+from cubec.compiler import limits, typed, types
 from cubec.compiler.check import (
     aggregates,
     builtins,
@@ -18,10 +17,12 @@ from cubec.compiler.check import (
     paths,
     places,
     statements,
+    untyped,
     views,
 )
 from cubec.compiler.check.context import Body, OpenValueError
-from cubec.compiler.check.inference import Bindings, Pending, current, is_open, unify
+from cubec.compiler.check.inference import Bindings, current, is_open, unify
+from cubec.compiler.check.widening import note_arithmetic
 from cubec.compiler.errors import CompileError, LocatedError, Span, brief, keep_out_of_library
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Known, Type
@@ -170,17 +171,11 @@ def _number(body: Body, written: tree.Number, hint: Type | None) -> typed.Expres
         scalar = body.usize if written.suffix == "usize" else types.SCALARS[written.suffix]
     elif scalar is None or not (scalar.is_float or (scalar.is_integer and is_whole)):
         scalar = body.literal_type(written, types.I32 if is_whole else types.F32)
-    number: Any
     if scalar.is_float:
-        number = arithmetic.round_to(scalar, written.magnitude, saturate=False)
-        fits, limit = math.isfinite(number), f"its largest value is {scalar.largest_finite:g}"
-        number = -number if written.negative else number
-    else:
-        number = -written.magnitude if written.negative else written.magnitude
-        fits, limit = scalar.lowest <= number <= scalar.highest, f"its range is {scalar.lowest} to {scalar.highest}"
-    if not fits and not isinstance(scalar, Pending):
-        raise CompileError(f"`{written.span.text[:40]}` does not fit in `{scalar}`", written.span, limit)
-    return typed.Constant(scalar, written.span, number)
+        size = untyped.fitted(scalar, written.magnitude, written.span)
+        return typed.Constant(scalar, written.span, -size if written.negative else size)
+    number = untyped.fitted(scalar, -written.magnitude if written.negative else written.magnitude, written.span)
+    return note_arithmetic(body, typed.Constant(scalar, written.span, number))
 
 
 def _literal(body: Body, written: tree.Literal, hint: Type | None) -> typed.Expression:
@@ -198,6 +193,8 @@ def _path(body: Body, written: tree.Path, hint: Type | None) -> typed.Expression
         return typed.Local(current(entity.type) if body.pins is None else entity.type, span, entity)
     if isinstance(entity, types.Hole) or (isinstance(entity, Known) and is_open(entity)):
         raise OpenValueError(f"`{span.text}` is not known here", span)
+    if isinstance(entity, untyped.Untyped):
+        return untyped.use(body, written, entity)
     if isinstance(entity, Known):
         return known(entity, span)
     if isinstance(entity, paths.Builtin) and entity.segment.name in paths.BUILTIN_VALUES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from cubec.compiler import types
@@ -10,27 +11,58 @@ from cubec.compiler.types import Hole, Known, OpenSize, Scalar, Type
 Bindings = dict[str, Type | Known]
 
 
+@dataclass(eq=False)
+class _Link:
+    to: Scalar | None = None
+    # No use named the type: it was needed before one had.
+    is_default: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Pending(Scalar):
     """The type of a literal that no use has fixed yet. Until one does, it acts as `i32` or `f32`."""
 
-    link: list[Scalar] = field(default_factory=list)
+    link: _Link = field(default_factory=_Link)
+    age: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def leader(self) -> Pending:
+        """The oldest of the literals that must have the same type. It holds the link to that type."""
+        leader = self
+        while isinstance(leader.link.to, Pending):
+            leader = leader.link.to
+        if leader is not self:
+            self.link.to = leader
+        return leader
+
+    @property
+    def is_defaulted(self) -> bool:
+        return self.link.is_default
+
+    @property
+    def is_unclaimed(self) -> bool:
+        return self.leader.link.to is None or self.leader.is_defaulted
 
 
 def _followed(type_: Type) -> Type:
-    root = type_
-    while isinstance(root, Pending) and root.link:
-        root = root.link[0]
-    if isinstance(type_, Pending) and isinstance(root, Scalar) and type_.link:
-        type_.link[0] = root
-    return root
+    if not isinstance(type_, Pending):
+        return type_
+    leader = type_.leader
+    return leader.link.to or leader
 
 
 def _settled(type_: Type) -> Type:
     type_ = _followed(type_)
     if isinstance(type_, Pending):
-        type_.link.append(types.SCALARS[type_.name])
+        type_.link.to, type_.link.is_default = types.SCALARS[type_.name], True
     return _followed(type_)
+
+
+def at_defaults(type_: Type) -> Type:
+    """What it would settle to now. It pins nothing."""
+    if not _has_pending(type_ := current(type_)):
+        return type_
+    return types.rebuild(type_, lambda part: types.SCALARS[part.name] if isinstance(part, Pending) else part)
 
 
 def current(type_: Type, settle: bool = False) -> Type:
@@ -113,10 +145,11 @@ def closeness(wanted: Type, given: Type) -> int:
     """0 if a value cannot be passed, 1 if it can, 2 if it can with literals at their defaults. It pins nothing."""
     if isinstance(wanted, types.Reference) and isinstance(given, types.Reference):
         wanted, given = wanted.target, given.target
-    usual = types.rebuild(current(given), lambda part: types.SCALARS[part.name] if isinstance(part, Pending) else part)
-    if unify(wanted, usual):
+    if unify(wanted, at_defaults(given)):
         return 2
-    fresh = types.rebuild(current(given), lambda part: replace(part, link=[]) if isinstance(part, Pending) else part)
+    fresh = types.rebuild(
+        current(given), lambda part: replace(part, link=_Link()) if isinstance(part, Pending) else part
+    )
     return int(unify(wanted, fresh))
 
 
@@ -152,8 +185,10 @@ def _unify_sizes(wanted: int, given: int, found: Bindings | None) -> bool:
 def _unify_scalars(first: Scalar, second: Scalar) -> bool:
     if first is second:
         return True
+    if isinstance(first, Pending) and isinstance(second, Pending) and first.age < second.age:
+        first, second = second, first
     for one, other in (first, second), (second, first):
         if isinstance(one, Pending) and one.is_float == other.is_float and other is not types.BOOL:
-            one.link.append(other)
+            one.link.to = other
             return True
     return False

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 from cubec.compiler import typed, types
 from cubec.compiler.check import calls, comptime, declared, expressions, operators, paths, places, views
-from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope, in_two_passes
+from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope
 from cubec.compiler.check.inference import Bindings
 from cubec.compiler.check.modules import Definition, Program
+from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, did_you_mean
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from cubec.compiler import ops, typed, types
 from cubec.compiler.arithmetic import wrap
-from cubec.compiler.check import comptime, declared, expressions, impls, methods, places, statements, views
+from cubec.compiler.check import comptime, declared, expressions, impls, methods, places, statements, untyped, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, unify
+from cubec.compiler.check.widening import note_arithmetic
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, Line, Type, scalar_of, scalar_or_none
@@ -115,7 +116,7 @@ def unary(body: Body, written: tree.Unary, hint: Type | None) -> typed.Expressio
         return call
     if operator == "-" and element and element.kind == "unsigned":
         raise CompileError(f"cannot negate `{value.type}`", span, "subtract it from 0 to wrap around")
-    return apply(ops.OPERATORS["neg" if operator == "-" else "not"], [value], operator, span)
+    return note_arithmetic(body, apply(ops.OPERATORS["neg" if operator == "-" else "not"], [value], operator, span))
 
 
 def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Expression:
@@ -127,6 +128,8 @@ def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Express
         short = boolean(operator == "||", span)
         return typed.If(BOOL, span, first, *((second, short) if operator == "&&" else (short, second)))
     row = ops.BINARY_OPERATORS[operator]
+    if constant := untyped.comparison(body, written, row.name):
+        return constant
     if operator in ("<<", ">>"):
         left = expressions.operand(body, written.left, hint)
         right = _shift_count(body, written.right, left.type)
@@ -137,7 +140,8 @@ def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Express
         return same if row.name == "eq" else typed.Apply(BOOL, span, "not", (same,))
     if operator in _TRAITS and (call := _overloaded(body, _TRAITS[operator], [left, right], span)):
         return call
-    return apply(row, broadcast([left, right], _VERBS.get(operator, f"apply `{operator}` to"), span), operator, span)
+    values = broadcast([left, right], _VERBS.get(operator, f"apply `{operator}` to"), span)
+    return note_arithmetic(body, apply(row, values, operator, span))
 
 
 def _overloaded(body: Body, name: str, values: list[typed.Expression], span: Span) -> typed.Expression | None:
@@ -217,7 +221,9 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
         raise CompileError("`as` needs a scalar type's name", written.type.span)
     if not isinstance(wanted, types.Scalar):
         raise CompileError(f"`as` names a scalar type, not `{wanted}`", written.type.span, "a line is cast per lane")
-    value = expressions.operand(body, written.operand, _literal_hint(written.operand, wanted))
+    if constant := untyped.cast(body, written.operand, wanted, span):
+        return constant
+    value = expressions.operand(body, written.operand)
     if isinstance(value.type, types.Enum) and not value.type.parts and wanted.is_integer:
         let, held = places.hold(value, "variant")
         numbers = [typed.Constant(wanted, span, wrap(wanted, each.discriminant)) for each in value.type.variants]
@@ -230,17 +236,9 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
         raise CompileError(f"cannot cast `{value.type}` to `{wanted}`", span)
     if wanted is BOOL and given is not BOOL:
         raise CompileError(f"cannot cast `{value.type}` to `bool`", span, "compare it with `!= 0`")
+    if wanted in (types.F64, types.I64, types.U64):
+        body.widened.append((span, value, types.F32 if wanted.is_float else types.I32))
     return places.copied(convert(value, wanted, span))
-
-
-def _literal_hint(written: tree.Expression, wanted: types.Scalar) -> Type | None:
-    """As in Rust, `0xFFFFFFFF as u32` and `0.1 as f64` read the literal as the type that they name."""
-    if not isinstance(written, tree.Number):
-        return None
-    if not isinstance(written.magnitude, int):
-        return wanted if wanted is types.F64 else None
-    number = -written.magnitude if written.negative else written.magnitude
-    return wanted if wanted.is_integer and wanted.lowest <= number <= wanted.highest else None
 
 
 def assign(body: Body, written: tree.Assign, hint: Type | None) -> typed.Expression:

@@ -1,0 +1,182 @@
+"""Constants made of literals without a suffix. They are computed in 64 bits, and each use rounds them once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cubec.compiler import arithmetic, typed, types
+from cubec.compiler.check import comptime, expressions, paths
+from cubec.compiler.check.context import Body, Checker, Scope
+from cubec.compiler.check.inference import Pending, at_defaults
+from cubec.compiler.check.widening import in_two_passes, note_arithmetic
+from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.syntax import tree
+from cubec.compiler.syntax.operators import COMPARISONS
+from cubec.compiler.types import F32, F64, I32, I64, U64, Known, Scalar, Type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Untyped(Known):
+    """Its `type` has 64 bits in each part that a use decides. `usual` has `f32` or `i32` there."""
+
+    usual: Type
+    # The value in each type that a use has asked for.
+    rounded: dict[Type, Any] = field(default_factory=dict)
+
+
+def constant(checker: Checker, scope: Scope, written: tree.Expression) -> Known:
+    """The value of a `const` that has no type written."""
+    value, usual = _widest(checker, scope, written)
+    known = comptime.evaluate(checker, value)
+    return known if at_defaults(known.type) == usual else Untyped(known.type, known.value, usual)
+
+
+def _widest(checker: Checker, scope: Scope, written: tree.Expression) -> tuple[typed.Expression, Type]:
+    """With 64 bits wherever only literals decide its type; and the type that it has by default."""
+    seen: list[Type] = []
+
+    def check(body: Body) -> typed.Expression:
+        value = expressions.value(body, written)
+        seen.append(at_defaults(value.type))
+        body.widened += [(written.span, value, F32), (written.span, value, I32)]
+        return value
+
+    value = in_two_passes(checker, scope, check)
+    if _differ_only_in_width(seen[0], seen[-1]):
+        return value, seen[0]
+    value = in_two_passes(checker, scope, lambda body: expressions.value(body, written))
+    return value, at_defaults(value.type)
+
+
+def _differ_only_in_width(usual: Type, wide: Type) -> bool:
+    """Whether a use can choose between them part by part, which it cannot inside a struct or an enum."""
+    if usual in (F32, I32):
+        return wide is usual or wide in ((F64,) if usual is F32 else (I64, U64))
+    if isinstance(usual, types.Array | types.Line) and isinstance(wide, types.Array | types.Line):
+        return usual == replace(wide, element=usual.element) and _differ_only_in_width(usual.element, wide.element)
+    if isinstance(usual, types.Tuple) and isinstance(wide, types.Tuple) and len(usual.items) == len(wide.items):
+        return all(map(_differ_only_in_width, usual.items, wide.items))
+    return usual == wide
+
+
+def use(body: Body, written: tree.Path, known: Untyped) -> typed.Expression:
+    """Each use is like a literal of its own, but an integer never stands for a float."""
+
+    def chosen(usual: Type, wide: Type) -> Type:
+        if usual == at_defaults(wide):
+            return wide
+        if isinstance(usual, Scalar):
+            return body.literal_type(written, usual)
+        parts = tuple(map(chosen, usual.parts, wide.parts))
+        return replace(wide, element=parts[0]) if isinstance(wide, types.Array | types.Line) else types.Tuple(parts)
+
+    type_ = chosen(known.usual, known.type)
+    if any(isinstance(part, Pending) for part in type_.walk()):
+        # A later pass has the type, and so the value.
+        value = typed.Constant(type_, written.span, known.value)
+        return note_arithmetic(body, value)
+    if type_ not in known.rounded:
+        known.rounded[type_] = _converter(type_, written.span)(known.value)
+    return typed.Constant(type_, written.span, known.rounded[type_])
+
+
+def _converter(type_: Type, span: Span) -> Callable[[Any], Any]:
+    if isinstance(type_, Scalar) and type_ is not types.BOOL:
+        return lambda number: fitted(type_, number, span)
+    inner = [_converter(part, span) for part in type_.parts]
+    if isinstance(type_, types.Array | types.Line):
+        return lambda items: tuple(map(inner[0], items))
+    if isinstance(type_, types.Tuple):
+        return lambda items: tuple(convert(item) for convert, item in zip(inner, items, strict=True))
+    return lambda value: value
+
+
+def fitted(scalar: Scalar, number: arithmetic.Number, span: Span) -> Any:
+    """A literal's or an untyped constant's value in this type, which must hold it once that type is final."""
+    if scalar.is_float:
+        rounded = arithmetic.round_to(scalar, number, saturate=False)
+        fits = math.isfinite(rounded) or (isinstance(number, float) and not math.isfinite(number))
+        number, limit = rounded, f"its largest value is {scalar.largest_finite:g}"
+    else:
+        fits, limit = scalar.lowest <= number <= scalar.highest, f"its range is {scalar.lowest} to {scalar.highest}"
+    if not fits and not isinstance(scalar, Pending):
+        raise CompileError(f"`{span.text[:40]}` does not fit in `{scalar}`", span, limit)
+    return number
+
+
+def cast(body: Body, written: tree.Expression, wanted: Scalar, span: Span) -> typed.Expression | None:
+    """`written as wanted`, if only literals decide the operand. No 64-bit value is left for run time."""
+    number = _number(body, written) if wanted is not types.BOOL else None
+    if number is None:
+        return None
+    if wanted.is_float:
+        if isinstance(written, tree.Number) and not isinstance(written.magnitude, int):
+            # Straight from its digits, so that it is rounded once.
+            return typed.Constant(wanted, span, math.copysign(arithmetic.round_to(wanted, written.magnitude), number))
+    elif isinstance(number, int) and not I32.lowest <= number <= I32.highest:
+        fitted(wanted, number, written.span)
+    return typed.Constant(wanted, span, arithmetic.cast(wanted, number))
+
+
+def comparison(body: Body, written: tree.Binary, operation: str) -> typed.Expression | None:
+    """Its result, if only literals decide both sides."""
+    sides = written.left, written.right
+    if written.operator not in COMPARISONS or not all(_may_be_untyped(body, side) for side in sides):
+        return None
+    numbers = [_number(body, side) for side in sides]
+    # Beside a float, `1 / 2` is not 0, and an integer constant is a mistake.
+    kinds = {
+        type(number)
+        for side, number in zip(sides, numbers, strict=True)
+        if not (isinstance(side, tree.Number) and isinstance(number, int))
+    }
+    if None in numbers or len(kinds) > 1:
+        return None
+    return typed.Constant(types.BOOL, written.span, arithmetic.scalar(operation, types.BOOL, F64, numbers))
+
+
+def _number(body: Body, written: tree.Expression) -> int | float | None:
+    if not _may_be_untyped(body, written):
+        return None
+    if isinstance(written, tree.Number):
+        size = written.magnitude
+        number = size if isinstance(size, int) else fitted(F64, size, written.span)
+        return -number if written.negative else number
+    steps = body.checker.steps
+    try:
+        value, usual = _widest(body.checker, body.scope, written)
+        if isinstance(usual, Scalar) and at_defaults(value.type) is not usual:
+            exact: int | float = comptime.evaluate(body.checker, value).value
+            return exact
+    except CompileError:
+        # It runs on the device after all, or has a mistake that checking it in place reports.
+        body.checker.steps = steps
+    return None
+
+
+def _may_be_untyped(body: Body, written: tree.Expression, kind: type[Known] = Untyped) -> bool:
+    """A quick look at the syntax. A shift's count and an index decide no type, so any constant will do there."""
+    match written:
+        case tree.Number():
+            return written.suffix is None or kind is Known
+        case tree.Path():
+            return isinstance(paths.resolve(body.checker, body.scope, written), kind)
+        case tree.Unary(operator="-" | "!"):
+            return _may_be_untyped(body, written.operand, kind)
+        case tree.Cast() if kind is Known:
+            return _may_be_untyped(body, written.operand, kind)
+        case tree.Binary():
+            right = Known if written.operator in ("<<", ">>") else kind
+            return _may_be_untyped(body, written.left, kind) and _may_be_untyped(body, written.right, right)
+        case tree.Member():
+            return _may_be_untyped(body, written.base, kind)
+        case tree.Index():
+            is_constant = (_may_be_untyped(body, index, Known) for index in written.indices)
+            return _may_be_untyped(body, written.base, kind) and all(is_constant)
+        case tree.Call() if kind is Untyped:
+            operands = [*([written.callee] if isinstance(written.callee, tree.Member) else ()), *written.arguments]
+            return bool(operands) and all(_may_be_untyped(body, operand) for operand in operands)
+    return False
