@@ -73,7 +73,7 @@ def refused_source(tensors: list[str], name: Callable[[Any], str]) -> str:
     """`is_refused` as Python text, behind cheap tests that spare most launches the call. `name` names any object."""
     torch = sys.modules["torch"]
     signs = [
-        f"({name(torch.is_grad_enabled)}() and ({' or '.join(f'{each}.requires_grad' for each in tensors)}))",
+        f"(({' or '.join(f'{each}.requires_grad' for each in tensors)}) and {name(torch.is_grad_enabled)}())",
         f"{name(torch.autograd.forward_ad)}._current_level >= 0",
         f"{name(torch._C._is_tracing)}()",
         f"{name(torch._C._len_torch_dispatch_stack)}()",

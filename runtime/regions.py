@@ -85,6 +85,9 @@ def _of_dlpack(value: Any, name: str, stream: int | None) -> Region:
         device = devices.opened(dlpack.API_OF_KIND[kind], index) if kind in dlpack.API_OF_KIND else None
         if device and (stream is None or library == "cupy"):
             stream = device.stream_of(library)
+        if device and device.is_capturing(stream):
+            # A capture cannot wait for other work. Without a stream JAX waits on the host, and -1 asks for no wait.
+            stream = None if library == "jax" else -1
         region = dlpack.borrow(value, device, stream if device else None)
     except dlpack.ERRORS as error:
         raise dlpack.refusal(name, error) from None

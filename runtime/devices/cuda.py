@@ -71,8 +71,9 @@ def _why_unusable(handle: Any) -> str | None:
     if supported < (oldest := (12, 4) if capability >= 90 else (12, 0)):
         return f"{has}, and this card needs {nvrtc.spelled(oldest)} or later; update the driver"
     if compiler[0] > supported[0]:
-        advice = "update the driver, or install cubec's `cuda12` extra (pip install '.[cuda12]' in its folder)"
-        return f"{has}, and cannot run what NVRTC {nvrtc.spelled(compiler)} compiles; {advice}"
+        # Of two that are installed, cuda-bindings loads the newer.
+        older = "uninstall nvidia-cuda-nvrtc and install cubec's `cuda12` extra (pip install '.[cuda12]' in its folder)"
+        return f"{has}, and cannot run what NVRTC {nvrtc.spelled(compiler)} compiles; update the driver, or {older}"
     if capability not in nvrtc.architectures():
         return f"NVRTC {nvrtc.spelled(compiler)} does not know sm_{capability}; upgrade {nvrtc.package()}"
     return None
@@ -99,10 +100,12 @@ class _Scratch(threading.local):
         start = ctypes.addressof(memory)
         extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, start + _BLOCK_OFFSET, _BUFFER_SIZE, start + _SIZE_OFFSET, 0)
         self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)
-        self.capture_status = (ctypes.c_int * 1)()
+        status = ctypes.c_int()
+        self.capture_status = status, ctypes.byref(status)
 
 
 _scratch = _Scratch()
+_as_pointer = ctypes.c_void_p.from_param
 
 
 @functools.cache
@@ -180,9 +183,10 @@ class CudaDevice(StreamedDevice):
         if not stream:
             return False
         # Every launch on a stream asks, so the binding is left for when the thread has no context.
-        if _bare(b"cuStreamIsCapturing")(ctypes.c_void_p(stream), status := _scratch.capture_status):
+        status, where = _scratch.capture_status
+        if _bare(b"cuStreamIsCapturing")(_as_pointer(stream), where):
             return bool(self.call("asking about a stream", driver.cuStreamIsCapturing, stream))
-        return bool(status[0])
+        return status.value != 0
 
     def _capture(self, stream: int) -> tuple[int, Any]:
         """Its number and its graph."""

@@ -183,10 +183,6 @@ class HipDevice(StreamedDevice):
         _checked(result := hip.hipStreamGetCaptureInfo(stream), "asking about a capture")
         return int(result[2])
 
-    def watch_graph(self, stream: int) -> Callable[[], bool]:
-        """HIP does not promise that a graph's user objects outlive its executable copies, so its memory is kept."""
-        return lambda: False
-
     def record(self, stream: int) -> Any:
         event = self.call("ordering streams", hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)
         self.call("ordering streams", hip.hipEventRecord, event, stream)

@@ -20,7 +20,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def package() -> str:
-    """cuda-bindings loads only the NVRTC of its own major release."""
+    """The NVRTC that goes with the cuda-bindings that is installed."""
     return "nvidia-cuda-nvrtc-cu12" if bindings.__version__.startswith("12.") else "nvidia-cuda-nvrtc"
 
 

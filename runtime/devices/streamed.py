@@ -65,13 +65,16 @@ class StreamedDevice(CompilingDevice):
     @abstractmethod
     def discard(self, event: Any) -> None: ...
 
-    @abstractmethod
     def capture_number(self, stream: int) -> int:
-        """Tells the capture that the stream is in from every other of this process."""
+        """Tells the capture that the stream is in from the others. Where the API has none, a stream's count as one."""
+        return stream
 
-    @abstractmethod
     def watch_graph(self, stream: int) -> Callable[[], bool]:
-        """A test of whether the graph that the stream is capturing can no longer run, nor any copy of it."""
+        """A test of whether the graph that the stream is capturing can no longer run, nor any copy of it.
+
+        Only CUDA promises to tell. Elsewhere a graph's memory is kept for good.
+        """
+        return lambda: False
 
     def keep_for_graph(self, stream: int | None, owners: Iterable[Any]) -> None:
         assert stream
