@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import cubec
 from cubec import tuning
-from cubec.runtime.autotune import scratch, store
+from cubec.runtime.autotune import scratch, settings, store, verdicts
 from cubec.runtime.memory import OutOfMemoryError
 
 SOURCE = """
@@ -53,6 +53,24 @@ SOURCE = """
     kernel fn append(count: &mut Array<u32>, list: &mut Array<u32>, comptime cost: u32) {
         list.write_unchecked(count[0] as usize, 7);
         count[0] += 1;
+    }
+    // Each of these leaves out what does not fill a group of `each`.
+    #[launch(units = y.len() / each)]
+    kernel fn grouped(x: &Array<f32>, y: &mut Array<f32>, comptime cost: u32, comptime each: usize) {
+        for i in 0..each { y[ABSOLUTE_POS * each + i] += x[ABSOLUTE_POS * each + i]; }
+    }
+    #[launch(units = out.len())]
+    kernel fn rows(x: &Tensor<f32>, out: &mut Array<f32>, comptime cost: u32, comptime each: usize) {
+        let mut sum = 0.0;
+        for i in 0..x.shape(1) / each * each { sum += x[ABSOLUTE_POS, i]; }
+        out[ABSOLUTE_POS] = sum;
+    }
+    fn count_to(limit: u32) -> u32 { let mut count = 0; for _ in 0..limit { count += 1; } count }
+    #[launch(units = 1)]
+    kernel fn rounded(a: usize, b: u32, c: (u32, u32), seed: u32, out: &mut Array<u32>, comptime cost: u32,
+                      comptime each: u32) {
+        let limit = b - b % each;
+        out[0] = (a as u32 / each + c.1 / each) * each + count_to(limit) + seed;
     }
     kernel fn bare(out: &mut Array<u32>, comptime cost: u32 = 1) { out[ABSOLUTE_POS] += 1; }
 """
@@ -154,6 +172,116 @@ def test_warm_calls_follow_the_size_the_settings_and_the_stored_results(k, gpu, 
     assert marked(tuned, gpu) == 3
     tuning.import_results(tmp_path / "kept.json")
     assert marked(tuned, gpu) == 2
+
+
+def plain_and(*groups):
+    """The larger its group, the faster a candidate."""
+    return [{"cost": 9 - 2 * at, "each": each} for at, each in enumerate((1, *groups))]
+
+
+def added(tuned, gpu, size):
+    y = gpu.tensor(np.ones(size, "f4"))
+    tuned(gpu.tensor(np.ones(size, "f4")), y)
+    return set(y.numpy().tolist())
+
+
+def forget_the_process():
+    store._in_memory.clear()
+    verdicts._records.clear()
+    tuning.configure()
+
+
+@pytest.mark.parametrize(
+    ("each", "whole", "ragged"), [(16, 64, 56), (48, 240, 160), (3, 60, 64), (1024, 2048, 1536), (11, 44, 52)]
+)
+def test_a_choice_is_checked_once_for_each_class_of_sizes(k, gpu, clock, each, whole, ragged):
+    if each > 100 and gpu.api == "interp":
+        pytest.skip("too large for the interpreter")
+    tuned = cubec.autotune(k.grouped, plain_and(each))
+    for size in whole, ragged:
+        assert added(tuned, gpu, size) == {2}
+    clock.launches = 0
+    for size in whole, ragged, whole, ragged:
+        assert added(tuned, gpu, size) == {2}
+    forget_the_process()
+    assert [tuned.tune(gpu.zeros(size), gpu.zeros(size))["each"] for size in (whole, ragged)] == [each, 1]
+    assert (clock.launches, len(tuning.results())) == (0, 1)
+
+
+def test_imported_results_fall_to_the_next_best_with_tuning_off(k, gpu, tmp_path, monkeypatch):
+    tuned = cubec.autotune(k.grouped, plain_and(8, 16))
+    added(tuned, gpu, 64)
+    tuning.export_results(tmp_path / "kept.json")
+    monkeypatch.setattr(store, "folder", lambda: tmp_path / "elsewhere")
+    forget_the_process()
+    tuning.configure(mode="off")
+    tuning.import_results(tmp_path / "kept.json")
+    assert [added(tuned, gpu, size) for size in (56, 60, 48)] == [{2}] * 3
+    assert [tuned.tune(gpu.zeros(size), gpu.zeros(size))["each"] for size in (56, 60, 48)] == [8, 1, 16]
+
+
+def test_an_input_that_is_blank_or_padded_hides_nothing(k, gpu):
+    tuned, out = cubec.autotune(k.rows, plain_and(16)), gpu.zeros(2)
+    tuned(gpu.zeros((2, 64)), out)
+    assert outcomes() == [(7, "timed"), (9, "timed")]
+    for size, filled in (56, 0), (60, 48):
+        tuned(x := gpu.tensor(np.tile(np.arange(size) < filled, (2, 1)).astype("f4")), out)
+        assert out.numpy().tolist() == x.numpy().sum(1).tolist() == [filled] * 2
+        tuned(gpu.tensor(np.ones((2, size), "f4")), out)
+        assert out.numpy().tolist() == [size] * 2
+
+
+def test_integers_that_count_are_checked_on_warm_calls_and_a_seed_is_not(k, gpu, clock):
+    tuned, out = cubec.autotune(k.rounded, plain_and(16)), gpu.zeros(1, "u32")
+    for a, b, c in [(64, 64, 64), (56, 64, 64), (64, 56, 64), (64, 64, 56), (np.int64(60), 64, 64)] * 2:
+        tuned(a, b, (0, c), 1, out)
+        assert out.numpy()[0] == a + b + c + 1
+    clock.launches = 0
+    tuned(64, 64, (0, 64), 48, out)
+    assert (out.numpy()[0], clock.launches) == (240, 0)
+
+
+def test_choose_checks_its_choice_on_the_arrays_and_the_sizes(k, gpu):
+    def chosen(size, used=None):
+        def run(candidate, x, y):
+            k.grouped(x[:used], y[:used], **candidate)
+
+        arrays = [gpu.tensor(np.ones(size, "f4")), gpu.zeros(size)]
+        return tuning.choose("add", gpu, (64,), plain_and(8, 16), run, arrays, [1], True, sizes=[used or 0])["each"]
+
+    assert [chosen(64), chosen(56), chosen(60), chosen(48), chosen(64, 40)] == [16, 8, 1, 16, 8]
+
+
+def test_a_registered_operator_is_checked(k, gpu):
+    torch = pytest.importorskip("torch", reason="missing driver: PyTorch")
+    import cubec.torch
+
+    add = cubec.torch.register("tuned::grouped", cubec.autotune(k.grouped, plain_and(16)), outputs={"y": "x"})
+    place = "cuda" if gpu.api == "cuda" else "cpu"
+    assert [add(torch.ones(size, device=place)).sum() for size in (64, 56, 56)] == [64, 56, 56]
+
+
+@on_the_interpreter
+def test_where_nothing_can_be_checked_only_what_is_right_runs(k, gpu, monkeypatch):
+    def add(x, y):
+        y += x
+
+    plain = cubec.compile(SOURCE).add
+    tuned = [cubec.autotune(k.grouped, plain_and(16))]
+    tuned += [cubec.autotune(k.grouped, plain_and(16)[::-1], reference=each) for each in (plain, add)]
+    assert [added(each, gpu, 64) for each in tuned] == [{2}] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr(settings, "is_capturing", lambda *_: True)
+        assert [added(each, gpu, size) for each in tuned[:2] for size in (64, 56)] == [{2}] * 4
+        assert [tuned[0].tune(gpu.zeros(size), gpu.zeros(size))["each"] for size in (64, 48)] == [16, 1]
+        with pytest.raises(cubec.LaunchError, match=r"call `.tune"):
+            added(tuned[2], gpu, 56)
+    assert tuned[0].tune(gpu.zeros(48), gpu.zeros(48))["each"] == 16
+    assert [added(tuned[2], gpu, size) for size in (56, 8)] == [{2}] * 2
+    only_wide = cubec.autotune(k.grouped, plain_and(16)[1:], reference=add)
+    added(only_wide, gpu, 64)
+    with pytest.raises(cubec.LaunchError, match="reference's result on these sizes"):
+        added(only_wide, gpu, 56)
 
 
 def test_sizes_are_part_of_the_key_and_other_numbers_are_not(k, gpu):
@@ -443,11 +571,45 @@ def test_only_a_terminal_gets_a_progress_bar(k, gpu, monkeypatch, is_terminal, s
         ([{}], {"reference": print, "check": False}, "nothing is compared"),
         ([{}], {"sizes": ["x"]}, "no run-time integer `x`"),
         ([{}], {"sizes": "x"}, "a list of names"),
+        ([{}], {"sizes": [["x"]]}, "no run-time integer"),
+        ([{}], {"check": np.ones(2)}, "`check` must be True or False"),
+        ({"cost": np.array(1)}, {}, "a list of values for `cost`"),
+        ({"cost": [10**5000]}, {}, "too large"),
     ],
 )
 def test_wrong_candidates_and_rules(k, candidates, more, message):
     with pytest.raises(cubec.Error, match=message):
         cubec.autotune(k.add, candidates, **more)
+
+
+@on_the_interpreter
+@pytest.mark.parametrize(
+    "name", ["name", "device", "key", "candidates", "run", "arrays", "written", "measure", "tolerance", "sizes"]
+)
+def test_choose_names_an_odd_argument(gpu, name):
+    given = {"name": "idle", "device": gpu, "key": (), "candidates": [{"a": 1}, {"a": 2}], "run": lambda *_: None}
+    given |= {"arrays": [gpu.zeros(1)], "written": [0], "measure": True}
+    for odd in np.ones(2, "f4"), *([object(), [object()]] if name not in ("measure", "arrays") else []):
+        with pytest.raises(cubec.Error, match=f"`{name}`"):
+            tuning.choose(**given | {name: odd})
+
+
+@on_the_interpreter
+def test_other_odd_arguments(k):
+    x = np.ones(8, "f4")
+    for call in (
+        lambda: tuning.bucket("8"),
+        lambda: tuning.bucket(float("inf")),
+        lambda: tuning.configure("off"),
+        lambda: tuning.results(np.ones(2)),
+        lambda: tuning.clear(3),
+        lambda: tuning.export_results(None),
+        lambda: tuning.import_results("a\0b"),
+        lambda: cubec.autotune(k.add, [{}], reference=lambda: None)(x, x),
+        lambda: [tuning.configure(clock=lambda: "noon"), cubec.autotune(k.add, {"cost": [1, 2]})(x, x)],
+    ):
+        with pytest.raises(cubec.Error, match=r"take|must"):
+            call()
 
 
 @on_the_interpreter

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,17 @@ def test_results_outlast_the_process_as_plain_json(folder):
     (path,) = folder.iterdir()
     document = json.loads(path.read_text())
     assert (document["version"], document["results"][0]["trials"][0]["candidate"]) == (1, {"tile": 16})
+
+
+def test_a_file_of_version_1_opens_whole(tmp_path):
+    sample = Path(__file__).parent / "formats/tuning-1.json"
+    assert tuning.import_results(sample) == 1
+    assert [(trial.candidate, trial.outcome) for trial in afresh()[0].trials] == [
+        ({"each": each}, "timed") for each in (1, 4)
+    ]
+    (tmp_path / "again.json").write_bytes(sample.read_bytes())
+    tuning.export_results(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == sample.read_text()
 
 
 def test_a_damaged_file_is_never_misread(folder):

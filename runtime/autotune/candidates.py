@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.runtime.arguments import described
 from cubec.runtime.autotune import keys, store
 from cubec.runtime.options import Options
 from cubec.runtime.signature import Signature
@@ -29,10 +32,10 @@ def listed(candidates: Candidates) -> list[dict[str, Any]]:
     """Lists of values by name become every combination, starting with the first value of each."""
     if isinstance(candidates, Mapping):
         for name, values in candidates.items():
-            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-                raise LaunchError(f"`candidates` must have a list of values for `{name}`, not {values!r}")
+            if isinstance(values, str | Mapping) or not np.iterable(values):
+                raise LaunchError(f"`candidates` must have a list of values for `{name}`, not {described(values)}")
         candidates = [dict(zip(candidates, values, strict=True)) for values in itertools.product(*candidates.values())]
-    found = list(candidates) if isinstance(candidates, Iterable) else [candidates]
+    found = list(candidates) if np.iterable(candidates) else [candidates]
     if not all(isinstance(each, Mapping) for each in found):
         raise LaunchError('`candidates` must be as in [{"tile": 8}, {"tile": 16}], or as in {"tile": [8, 16]}')
     if not found:
@@ -51,8 +54,11 @@ def forms(candidates: list[dict[str, Any]], signature: Signature, options: Optio
         changed = options.changed(changes)
         if "cubes" in changes and not isinstance(changed.cubes, tuple | None):
             raise LaunchError("a candidate's `cubes` must be a number or up to three, not an array")
-        stored = {name: value if type(value) in (int, bool) else keys.text(value) for name, value in given.items()}
-        found.setdefault(store.spelled(stored), Form(given, stored, named, changed))
+        try:
+            stored = {name: value if type(value) in (int, bool) else keys.text(value) for name, value in given.items()}
+            found.setdefault(store.spelled(stored), Form(given, stored, named, changed))
+        except (ValueError, RecursionError):
+            raise LaunchError(f"a candidate of `{signature.kernel.name}` has a value that is too large") from None
     return found
 
 

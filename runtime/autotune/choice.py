@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from cubec.compiler.errors import LaunchError
-from cubec.runtime.autotune import contest, keys, settings, store
+from cubec.runtime.arguments import described
+from cubec.runtime.autotune import contest, divisibility, keys, settings, store
 from cubec.runtime.autotune.scratch import Scratch, parts_of, with_parts
 from cubec.runtime.autotune.store import Candidate
+from cubec.runtime.autotune.verdicts import Verdicts
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import OutOfMemoryError
 from cubec.runtime.regions import region_of
@@ -26,43 +32,109 @@ def choose(
     measure: bool,
     *,
     tolerance: float | None = None,
+    sizes: Sequence[int] = (),
 ) -> Candidate:
     """The stored choice if it is among the candidates; else the fastest, if that may be measured now; else the first.
 
     `run(candidate, *arrays)` launches the work, and writes the arrays at the positions in `written`. It is only called
-    with `cubec.Tensor` copies in place of those. The caller then launches the choice itself.
+    with `cubec.Tensor` copies in place of those. The caller then launches the choice itself. A stored choice is first
+    checked on each new class of the arrays' extents and of `sizes`.
     """
+    key, by_spelling = _checked_key(name, device, key), _by_spelling(name, candidates)
+    _require_work(run, arrays, written, sizes)
+    measure = settings.flag("`measure`", measure)
+    tolerance = None if tolerance is None else settings.amount("`tolerance`", tolerance)
+    subject, plain = keys.subject(name, device, key), tuple(by_spelling)
+
+    def stored() -> store.Result | None:
+        result = store.find(subject)
+        return result if result and store.spelled(result.choice) in by_spelling else None
+
+    def contest_of(names: Sequence[str]) -> contest.Contest:
+        settings.require_takes("`run`", run, candidates[0], *arrays)
+        scratch, stand_ins = _scratch(name, device, arrays, written)
+        rivals = [
+            contest.Rival(store.as_stored(by_spelling[each]), partial(run, by_spelling[each], *stand_ins))
+            for each in names
+        ]
+        return contest.Contest(scratch, rivals, tolerance=tolerance)
+
+    def verdicts_of(result: store.Result) -> Verdicts:
+        parts = [region_of(part, name, None) or part for part in parts_of([*arrays, *sizes])]
+        size_class = divisibility.class_of(divisibility.sizes_in(parts), divisibility.base(candidates))
+        return Verdicts(result, plain, size_class)
+
+    def check(candidate: str) -> str:
+        if settings.is_capturing(device, None) or not _writes_on(name, device, arrays, written):
+            return store.UNTRIED
+        held = contest_of(names := verdicts.judges())
+        return held.outcome_of(held.rivals[names.index(candidate)])
+
+    result = stored()
+    wants_measuring = not result and measure and len(plain) > 1 and settings.mode() != "off"
+    if wants_measuring and not settings.is_capturing(device, None):
+        # Without room for the copies, there may still be room for the work itself.
+        with contest.LOCK, suppress(OutOfMemoryError):
+            # Another thread may have finished meanwhile.
+            if not (result := stored()):
+                verdicts_of(result := contest_of(plain).hold(subject)).note_tuning()
+    if not result:
+        return candidates[0]
+    verdicts = verdicts_of(result)
+    return by_spelling[next(verdicts.best_first(check), plain[0])]
+
+
+def _checked_key(name: Any, device: Any, key: Any) -> tuple[str | int, ...]:
+    if not isinstance(name, str):
+        raise LaunchError(f"`name` must be a string, not {described(name)}")
+    if not isinstance(device, Device):
+        raise LaunchError(f"`device` must be a device, as `cubec.device()` gives, not {described(device)}")
+    if not np.iterable(key):
+        raise LaunchError(f"`key` must be a tuple of strings and integers, not {described(key)}")
+    parts = tuple(key)
+    return parts if all(type(part) in (str, int) for part in parts) else tuple(json.loads(_spelled("`key`", parts)))
+
+
+def _spelled(what: str, value: Any) -> str:
+    try:
+        return store.spelled(value)
+    except (TypeError, ValueError, RecursionError):
+        raise LaunchError(f"{what} can hold only integers, booleans and strings") from None
+
+
+def _by_spelling(name: str, candidates: Any) -> dict[str, Candidate]:
+    if not (isinstance(candidates, Sequence) and all(isinstance(each, Mapping) for each in candidates)):
+        raise LaunchError('`candidates` must be as in [{"tile": 8}, {"tile": 16}]')
     if not candidates:
         raise LaunchError(f"`{name}` has no candidate to choose")
-    subject = keys.subject(name, device, key)
+    found: dict[str, Candidate] = {}
+    for each in candidates:
+        found.setdefault(_spelled("a candidate", each), each)
+    return found
 
-    def among_candidates(result: store.Result | None) -> Candidate | None:
-        choice = result and store.spelled(result.choice)
-        return next((each for each in candidates if store.spelled(each) == choice), None) if choice else None
 
-    if (found := among_candidates(store.find(subject))) is not None:
-        return found
-    if not measure or len(candidates) == 1 or settings.mode() == "off" or settings.is_capturing(device, None):
-        return candidates[0]
-    with contest.LOCK:
-        # Another thread may have finished meanwhile.
-        if (found := among_candidates(store.find(subject))) is not None:
-            return found
-        try:
-            scratch, stand_ins = _scratch(name, device, arrays, written)
-            rivals = [contest.Rival(dict(each), partial(run, each, *stand_ins)) for each in candidates]
-            found = among_candidates(contest.Contest(subject, scratch, rivals, tolerance=tolerance).hold())
-        except OutOfMemoryError:
-            # There is no room for the copies, but there may be for the work itself.
-            found = None
-    return candidates[0] if found is None else found
+def _require_work(run: Any, arrays: Any, written: Any, sizes: Any) -> None:
+    if not callable(run):
+        raise LaunchError(f"`run` must be a function, not {described(run)}")
+    if not isinstance(arrays, tuple | list):
+        raise LaunchError(f"`arrays` must be a list, not a {type(arrays).__name__}")
+    for name, numbers in ("written", written), ("sizes", sizes):
+        if not (np.iterable(numbers) and isinstance(numbers, Sized) and all(map(divisibility.is_integer, numbers))):
+            raise LaunchError(f"`{name}` must be a list of integers")
+    if not all(-len(arrays) <= position < len(arrays) for position in written):
+        raise LaunchError(f"`written` must hold positions in `arrays`, which has {len(arrays)}")
+
+
+def _writes_on(name: str, device: Device, arrays: Sequence[Any], written: Sequence[int]) -> bool:
+    regions = [region_of(part, name, None) for part in parts_of([arrays[position] for position in written])]
+    return all(region.device is device for region in regions if region)
 
 
 def _scratch(name: str, device: Device, arrays: Sequence[Any], written: Sequence[int]) -> tuple[Scratch, list[Any]]:
     parts = [(position, part) for position, value in enumerate(arrays) for part in parts_of(value)]
     regions = {at: region for at, (_, part) in enumerate(parts) if (region := region_of(part, name, None))}
     outputs = {range(len(arrays))[position] for position in written}
-    if any(region.device is not device for at, region in regions.items() if parts[at][0] in outputs):
+    if not _writes_on(name, device, arrays, written):
         raise LaunchError(f"to tune `{name}`, the arrays that it writes must be on {device.name}")
     names = {at: f"arrays[{parts[at][0]}]" for at in regions if parts[at][0] in outputs}
     scratch = Scratch(device, regions, names, None)

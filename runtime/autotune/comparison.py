@@ -83,7 +83,8 @@ class Expectation:
             kept = before == output.within(self.result)
             if not output.region.dtype.is_float:
                 kept &= before != 0
-            if np.count_nonzero(kept) > _COINCIDENCE * kept.size:
+            # However few they are, the last elements are those that a ragged size leaves out.
+            if np.count_nonzero(kept) > _COINCIDENCE * kept.size or (kept.size and kept.flat[-1]):
                 start = start or [contents.copy() for contents in self.start]
                 is_zero = _widened(output, before[kept]) == 0 if output.region.dtype.is_float else np.False_
                 output.values(output.within(start))[kept] = is_zero.astype(np.float32)

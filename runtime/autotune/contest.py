@@ -39,7 +39,6 @@ def _reason(error: Error) -> str:
 
 @dataclass
 class Contest:
-    subject: Subject
     scratch: Scratch
     rivals: Sequence[Rival]
     # Writes the right result to the scratch arrays. Without it, the first rival that runs does.
@@ -48,15 +47,15 @@ class Contest:
     tolerance: float | None = None
     seconds: float | None = None
     _expected: list[Expectation] = field(default_factory=list)
-    _refusals: list[Error] = field(default_factory=list)
+    refusals: list[Error] = field(default_factory=list)
 
-    def hold(self) -> Result:
+    def hold(self, subject: Subject) -> Result:
         """Stores the result too. Raises if no candidate will do."""
         clock = settings.clock()
         deadline = clock() + (settings.seconds() if self.seconds is None else self.seconds)
         trials: list[Trial] = []
         fit: list[int] = []
-        with progress.steps(self.subject.name, len(self.rivals) + 1) as step:
+        with progress.steps(subject.name, len(self.rivals) + 1) as step:
             if self.reference:
                 self._expect(self.reference)
             for at, rival in enumerate(self.rivals):
@@ -64,15 +63,29 @@ class Contest:
                 fit += [at] * (trials[at].outcome == TIMED)
                 step()
             if not fit:
-                raise self._failure(trials)
+                raise self._failure(subject.name, trials)
             if len(fit) > 1:
                 launches = [self.rivals[at].launch for at in fit]
                 times = Stopwatch(clock, self.scratch.wait, self._prelude(launches[0])).medians(launches, deadline)
                 for at, seconds in zip(fit, times, strict=True):
                     trials[at] = trials[at]._replace(seconds=seconds)
             step()
-        store.keep(result := Result(*self.subject, ranked(trials)))
+        store.keep(result := Result(*subject, ranked(trials)))
         return result
+
+    def outcome_of(self, rival: Rival) -> str:
+        """Checks one rival, and times nothing."""
+        if self.reference:
+            self._expect(self.reference)
+        else:
+            judge = next((each for each in self.rivals if self._try(each).outcome == TIMED), None)
+            if judge is None or judge is rival:
+                return TIMED if judge else UNTRIED
+        try:
+            return self._try(rival).outcome
+        except KernelError:
+            # The judge ran, so the fault is the rival's own.
+            return DIFFERS
 
     def _result_of(self, launch: Callable[[], None], start: State) -> State:
         self.scratch.load(start)
@@ -84,7 +97,10 @@ class Contest:
             return Expectation(self.scratch.outputs, start, self._result_of(launch, start), self.tolerance)
 
         self._expected = [expectation(self.scratch.initial)]
-        if self.check and (start := self._expected[0].revealing_start()):
+        if not self.check:
+            return
+        start = self._expected[0].revealing_start()
+        if start := self.scratch.with_inputs_filled(start or self.scratch.initial) or start:
             # The kernel may assert something of its data that this start does not keep.
             with suppress(KernelError):
                 self._expected.append(expectation(start))
@@ -101,16 +117,16 @@ class Contest:
         except (*REFUSALS, DeviceError) as error:
             # A driver may refuse a kernel, say for its registers. If the device itself has failed, this raises.
             self.scratch.wait()
-            self._refusals.append(error)
+            self.refusals.append(error)
             return Trial(rival.candidate, REFUSED, reason=_reason(error))
         return Trial(rival.candidate, TIMED)
 
-    def _failure(self, trials: list[Trial]) -> Error:
+    def _failure(self, name: str, trials: list[Trial]) -> Error:
         for trial in trials:
             if trial.outcome == DIFFERS:
                 example = f"with {store.described(trial.candidate)}, {trial.reason}"
-                return LaunchError(f"no candidate of `{self.subject.name}` gives the reference's result: {example}")
-        return self._refusals[0]
+                return LaunchError(f"no candidate of `{name}` gives the reference's result: {example}")
+        return self.refusals[0]
 
     def _prelude(self, launch: Callable[[], None]) -> Callable[[], None] | None:
         """What a launch carries over to the next, such as a counter or a running sum, is put back before each."""

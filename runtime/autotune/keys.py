@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
+from cubec.runtime.arguments import described
 from cubec.runtime.devices.base import Device
 from cubec.runtime.layout import WIDEST_ALIGNMENT
 from cubec.runtime.memory import Region
@@ -30,7 +32,10 @@ class Subject(NamedTuple):
 
 def bucket(size: int) -> int:
     """The size rounded up to a power of two. Sizes in one bucket share a tuning result."""
-    return 1 << (int(size) - 1).bit_length() if size > 0 else 0
+    try:
+        return 1 << (int(size) - 1).bit_length() if size > 0 else 0
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise LaunchError(f"`bucket` takes a size, not {described(size)}") from None
 
 
 def subject(name: str, device: Device, key: tuple[str | int, ...]) -> Subject:
@@ -134,4 +139,4 @@ def of_call(signature: Signature, given: Mapping[str, Any], sizes: Collection[st
 
 def size_bucket(value: Any) -> int:
     """Anything but an integer is left for the launch to refuse."""
-    return bucket(int(value)) if isinstance(value, int | np.integer) else 0
+    return bucket(min(int(value), 2**64)) if isinstance(value, int | np.integer) else 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.candidates import Form
 from cubec.runtime.autotune.contest import REFUSALS
 from cubec.runtime.autotune.scratch import Scratch, parts_of, with_parts
@@ -18,6 +19,13 @@ from cubec.runtime.memory import Region
 from cubec.runtime.tensor import Tensor
 
 
+def plan(launcher: Launcher, device: Device, form: Form, arguments: dict[str, Any]) -> tuple[dict[str, Any], Planned]:
+    """Raises if the candidate refuses the call."""
+    signature = launcher.signature
+    given, key = signature.adapt(signature.by_name((), arguments | form.named), form.options.stream)
+    return given, launcher._plan(given, key, form.options, device.target)
+
+
 def prepare(
     launcher: Launcher,
     device: Device,
@@ -26,18 +34,22 @@ def prepare(
     positional_count: int,
 ) -> Rehearsal | None:
     """None if the call writes nothing."""
-    signature, refusals = launcher.signature, []
+    refusals, is_idle = [], False
     for form in candidates:
         try:
-            given, key = signature.adapt(signature.by_name((), arguments | form.named), form.options.stream)
-            planned = launcher._plan(given, key, form.options, device.target)
+            given, planned = plan(launcher, device, form, arguments)
         except REFUSALS as error:
             refusals.append(error)
             continue
-        if not (planned.geometry.units and any(each.type.mutable for each in planned.layout.buffers)):
-            return None
-        stream = form.options.stream if device.has_pointers else None
-        return Rehearsal(launcher, device, planned, arguments, given, positional_count, stream)
+        is_idle = True
+        if not any(each.type.mutable for each in planned.layout.buffers):
+            break
+        # A candidate that rounds its count down may have no units where another has.
+        if planned.geometry.units:
+            stream = form.options.stream if device.has_pointers else None
+            return Rehearsal(launcher, device, planned, arguments, given, positional_count, stream)
+    if is_idle:
+        return None
     raise refusals[0]
 
 
@@ -84,6 +96,8 @@ class Rehearsal:
         """A kernel runs on the scratch arrays, and a function on NumPy copies of them."""
         if isinstance(reference, Kernel):
             return partial(reference.using(stream=self.stream), *self.positional, **self.named)
+
+        settings.require_takes("`reference`", reference, *self.positional, **self.named)
 
         def run() -> None:
             state = self.scratch.read()

@@ -83,10 +83,20 @@ def _groups(regions: Mapping[int, Region], written: Collection[int]) -> list[lis
     return [group for group in groups if any(at in written and regions[at].size for at in group)]
 
 
+def _ends_in_zero(region: Region, device: Device, stream: int | None) -> bool:
+    """As an array of floats does that is blank, or is padded along any axis."""
+    if region.device is not device or not region.dtype.is_float or not region.size:
+        return False
+    last = sum((extent - 1) * stride for extent, stride in zip(region.shape, region.strides, strict=True))
+    element = replace(region, shape=(1,), strides=(1,), address=region.address + last * region.dtype.size)
+    return not device.read(element, stream).any()
+
+
 class Scratch:
     """Copies of the written regions, and of those that meet them, with their strides, alignment and overlaps.
 
-    `written` has a name for the number of each region that is written. Those are on the device.
+    `written` has a name for the number of each region that is written. Those are on the device. Inputs that end in a
+    zero are copied too, so that a check can fill them.
     """
 
     def __init__(
@@ -98,7 +108,10 @@ class Scratch:
         self.areas: list[Tensor] = []
         self.initial: State = []
         self._marker = device.allocate(types.U32, (1,))
-        for group in _groups(regions, written):
+        self._blank = [
+            at for at, each in regions.items() if at not in written and _ends_in_zero(each, device, self.stream)
+        ]
+        for group in _groups(regions, [*written, *self._blank]):
             lows, highs = zip(*(aliasing.byte_range(regions[at]) for at in group), strict=True)
             low, high = min(lows), max(highs)
             start = low - low % _ALIGNMENT
@@ -121,6 +134,18 @@ class Scratch:
     def on_host(self, state: State) -> dict[int, np.ndarray[Any, Any]]:
         """Like `stand_ins`, as NumPy arrays that share the state's memory."""
         return {at: place.values(place.within(state)) for at, place in self._places.items()}
+
+    def with_inputs_filled(self, state: State) -> State | None:
+        """Zeros would hide a candidate that leaves terms out. None if no input is blank."""
+        if not self._blank:
+            return None
+        state, random = [contents.copy() for contents in state], np.random.default_rng(0)
+        arrays = self.on_host(state)
+        for at in self._blank:
+            is_zero = arrays[at] == 0
+            # Every float holds these exactly.
+            arrays[at][is_zero] = random.integers(2, 8, np.count_nonzero(is_zero), np.uint8) / np.float32(8)
+        return state
 
     def load(self, state: State) -> None:
         for area, contents in zip(self.areas, state, strict=True):

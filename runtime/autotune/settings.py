@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import os
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubec.compiler.errors import Error, did_you_mean
+from cubec.runtime.arguments import described
 from cubec.runtime.devices.base import Device
 
 MODES = ("off", "on", "all")
@@ -29,8 +31,10 @@ def note_change() -> None:
     current_generation = next(_generations)
 
 
-def configure(**changes: Any) -> dict[str, Any]:
+def configure(*positional: Any, **changes: Any) -> dict[str, Any]:
     """Sets `mode`, `seconds`, `progress` or `clock`; None is the default. Gives the settings that undo the change."""
+    if positional:
+        raise Error('`configure` takes its settings by name, as in `configure(mode="off")`')
     for name, value in changes.items():
         if name not in _stated:
             advice = did_you_mean(name, _stated) or f"it takes {', '.join(_stated)}"
@@ -42,7 +46,9 @@ def configure(**changes: Any) -> dict[str, Any]:
         elif name == "seconds":
             amount("`seconds`", value)
         elif not (callable(value) if name == "clock" else isinstance(value, bool)):
-            raise Error(f"`{name}` must be {'a function' if name == 'clock' else 'True or False'}, not {value!r}")
+            raise Error(
+                f"`{name}` must be {'a function' if name == 'clock' else 'True or False'}, not {described(value)}"
+            )
     earlier = {name: _stated[name] for name in changes}
     _stated.update(changes)
     note_change()
@@ -51,7 +57,7 @@ def configure(**changes: Any) -> dict[str, Any]:
 
 def _checked_mode(name: str, value: Any) -> str:
     if not isinstance(value, str) or value not in MODES:
-        raise Error(f"{name} must be off, on or all, not {value!r}")
+        raise Error(f"{name} must be off, on or all, not {described(value)}")
     return value
 
 
@@ -59,9 +65,16 @@ def amount(name: str, value: Any) -> float:
     try:
         if not isinstance(value, bool) and float(value) >= 0:
             return float(value)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
-    raise Error(f"{name} must be a number from 0 up, not {value!r}")
+    raise Error(f"{name} must be a number from 0 up, not {described(value)}")
+
+
+def flag(name: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Error(f"{name} must be True or False, not {described(value)}") from None
 
 
 def mode() -> str:
@@ -78,7 +91,26 @@ def shows_progress() -> bool:
 
 
 def clock() -> Callable[[], float]:
-    return _stated["clock"] or time.perf_counter
+    if (stated := _stated["clock"]) is None:
+        return time.perf_counter
+
+    def checked() -> float:
+        try:
+            return float(stated())
+        except (TypeError, ValueError) as error:
+            raise Error(f"`clock` must take no arguments and give the time in seconds: {error}") from error
+
+    return checked
+
+
+def require_takes(name: str, function: Callable[..., object], /, *positional: Any, **named: Any) -> None:
+    try:
+        inspect.signature(function).bind(*positional, **named)
+    except TypeError as error:
+        raise Error(f"{name} cannot take the call's arguments: {error}") from None
+    except ValueError:
+        # Some built-in functions do not tell what they take.
+        return
 
 
 def library_tunes() -> bool:

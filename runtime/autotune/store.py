@@ -6,17 +6,18 @@ another user could have written it.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import Error
-from cubec.runtime import cache, outputs, private
+from cubec.runtime import arguments, cache, outputs, private
 from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.keys import Subject
 
@@ -58,7 +59,21 @@ _in_memory: dict[Path, Result] = {}
 
 def spelled(value: Any) -> str:
     """Equal for equal candidates. Unlike Python, it tells 1 from True."""
-    return json.dumps(value, sort_keys=True, default=dict)
+    return _SPELLING.encode(value)
+
+
+def as_stored(value: Any) -> Any:
+    """As it reads back from a file."""
+    return json.loads(json.dumps(value, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return operator.index(value)
+
+
+_SPELLING = json.JSONEncoder(sort_keys=True, default=_plain)
 
 
 def described(candidate: Candidate) -> str:
@@ -74,7 +89,12 @@ def folder() -> Path:
 
 
 def _path(subject: Subject) -> Path:
-    return folder() / f"{digest(subject)}.json"
+    return _path_in(folder(), spelled(subject))
+
+
+@functools.lru_cache(maxsize=1024)
+def _path_in(folder: Path, subject: str) -> Path:
+    return folder / f"{hashlib.sha256(subject.encode()).hexdigest()}.json"
 
 
 def _files() -> list[Path]:
@@ -93,8 +113,7 @@ def _decode_entry(entry: Any) -> Result:
     if entry.pop("checksum") != digest(entry):
         raise ValueError
     result = Result(**{**entry, "key": tuple(entry["key"]), "trials": tuple(Trial(**each) for each in entry["trials"])})
-    texts = [*result[:3], *(trial.reason for trial in result.trials)]
-    if not all(isinstance(each, str) for each in texts) or not all(isinstance(each, str | int) for each in result.key):
+    if not all(isinstance(each, str) for each in (*result[:3], *(trial.reason for trial in result.trials))):
         raise ValueError
     for trial in result.trials:
         is_timed = trial.seconds is None or 0 <= trial.seconds < 1e300
@@ -130,7 +149,7 @@ def _is_export(path: Path) -> bool:
 def _stored_at(path: Path) -> Result | None:
     if path not in _in_memory:
         with suppress(Error):
-            found = _read(path, partial(private.read, any_umask=True))
+            found = _read(path, functools.partial(private.read, any_umask=True))
             _in_memory.update((path, each) for each in found if _path(each.subject) == path)
     return _in_memory.get(path)
 
@@ -143,7 +162,7 @@ def _given_path(path: Any) -> Path:
     with suppress(TypeError, ValueError):
         if b"\0" not in os.fsencode(path):
             return Path(os.fsdecode(path))
-    raise Error(f"`path` must be the name of a file, not {path!r}")
+    raise Error(f"`path` must be the name of a file, not {arguments.described(path)}")
 
 
 def find(subject: Subject) -> Result | None:
@@ -159,7 +178,7 @@ def keep(result: Result) -> None:
 
 def _by_path(name: str | None) -> dict[Path, Result]:
     if not isinstance(name, str | None):
-        raise Error(f"`name` must be the name of a kernel or an operation, not {name!r}")
+        raise Error(f"`name` must be the name of a kernel or an operation, not {arguments.described(name)}")
     paths = {*_files(), *(path for path in list(_in_memory) if path.parent == folder())}
     return {path: result for path in paths if (result := _stored_at(path)) and name in (None, result.name)}
 
@@ -168,7 +187,7 @@ def results(name: str | None = None) -> list[Result]:
     """The stored results: all, or those of one kernel or operation."""
 
     def order(result: Result) -> tuple[Any, ...]:
-        return *result[:3], [(isinstance(part, str), part) for part in result.key]
+        return *result[:3], [(0, part) if isinstance(part, int) else (1, str(part)) for part in result.key]
 
     return sorted(_by_path(name).values(), key=order)
 
@@ -176,8 +195,7 @@ def results(name: str | None = None) -> list[Result]:
 def export_results(path: str | os.PathLike[str], name: str | None = None, *, force: bool = False) -> int:
     """Writes the stored results to one file, and counts them. Without `force`, it replaces only an earlier export."""
     file, found = _given_path(path), results(name)
-    if not isinstance(force, bool):
-        raise Error(f"`force` must be True or False, not {force!r}")
+    force = settings.flag("`force`", force)
     if not os.path.isdir(file.parent):
         raise Error(f"cannot write {file}: there is no folder {file.parent}")
     contents, override = encode(found).encode(), "--force, or `force=True` in Python"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from cubec.compiler.errors import LaunchError, counted, did_you_mean
-from cubec.runtime.autotune import contest, keys, rehearsal, settings, store
-from cubec.runtime.autotune.candidates import Candidates, Form, forms, listed
+from cubec.compiler.errors import Error, LaunchError, counted, did_you_mean
+from cubec.runtime.arguments import described
+from cubec.runtime.autotune import contest, counting, divisibility, keys, rehearsal, settings, store
+from cubec.runtime.autotune.candidates import Candidates, forms, listed
+from cubec.runtime.autotune.verdicts import IDLE, Verdicts
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.launcher import Launcher
@@ -19,6 +20,7 @@ from cubec.runtime.memory import OutOfMemoryError
 from cubec.runtime.replay import Replays
 
 _MOST_REMEMBERED = 256
+_MOST_SIZES = 4096
 
 
 class Rules(NamedTuple):
@@ -30,6 +32,20 @@ class Rules(NamedTuple):
     tolerance: float | None
     seconds: float | None
     sizes: tuple[str, ...]
+
+
+class UncheckedError(LaunchError):
+    """Only the reference is known to be right for a call."""
+
+
+class _Call(NamedTuple):
+    device: Device
+    # By name, without those that are tuned.
+    arguments: dict[str, Any]
+    positional_count: int
+    # Its key, and then its class of sizes.
+    key: tuple[str, ...]
+    size_class: tuple[int, ...]
 
 
 def autotune(
@@ -53,11 +69,12 @@ def autotune(
         raise LaunchError(f"`autotune` takes a kernel, such as `module.saxpy`, not a {type(kernel).__name__}")
     if reference is not None and not callable(reference):
         raise LaunchError(f"`reference` must be a kernel or a function, not a {type(reference).__name__}")
-    if not check and (reference or tolerance is not None):
+    check = settings.flag("`check`", check)
+    if not check and (reference is not None or tolerance is not None):
         raise LaunchError("with `check=False` nothing is compared, so `reference` and `tolerance` have no use")
     tolerance = None if tolerance is None else settings.amount("`tolerance`", tolerance)
     seconds = None if seconds is None else settings.amount("`seconds`", seconds)
-    rules = Rules(listed(candidates), reference, bool(check), tolerance, seconds, _sizes(kernel._launcher, sizes))
+    rules = Rules(listed(candidates), reference, check, tolerance, seconds, _sizes(kernel._launcher, sizes))
     return TunedKernel(kernel, rules)
 
 
@@ -70,10 +87,10 @@ def _sizes(launcher: Launcher, stated: Sequence[str] | None) -> tuple[str, ...]:
         integers = [name for name in counting if re.fullmatch(r"[iu]\d+", written.get(name, ""))]
         return tuple(name for name, type_ in written.items() if type_ == "usize" or name in integers)
     if isinstance(stated, str) or not isinstance(stated, Sequence):
-        raise LaunchError(f"`sizes` must be a list of names, not {stated!r}")
+        raise LaunchError(f"`sizes` must be a list of names, not {described(stated)}")
     for name in stated:
-        if name not in written or written[name].startswith("&"):
-            advice = name not in written and did_you_mean(str(name), written)
+        if not isinstance(name, str) or written.get(name, "&").startswith("&"):
+            advice = str(name) not in written and did_you_mean(str(name), written)
             raise LaunchError(f"`{launcher.name}` has no run-time integer `{name}`" + f"; {advice}" * bool(advice))
     return tuple(stated)
 
@@ -87,54 +104,71 @@ class TunedKernel:
         signature = self._launcher.signature
         self._forms = forms(rules.candidates, signature, kernel._options)
         self._tuned_names = {name for form in self._forms.values() for name in form.named}
-        self._sizes = [(signature.names.index(name), name) for name in rules.sizes]
+        self._counts = {name: signature.names.index(name) for name in counting.parameters(signature, rules.sizes)}
+        self._base = divisibility.base(rules.candidates)
         # Without paths, so that a result holds wherever the files lie.
         texts = [(module.name, module.source.text) for module in signature.program.user_modules]
-        judging = rules.check, rules.tolerance, rules.reference is not None
+        self._has_reference = rules.reference is not None
+        judging = rules.check, rules.tolerance, self._has_reference
         self._digest = store.digest([texts, self._launcher.lookup_name, list(self._forms), judging])[:16]
         self._configured: dict[Kernel, TunedKernel] = {}
         self._forget()
 
     def _forget(self) -> None:
         self._generation = settings.generation()
-        self._orders: dict[tuple[Any, ...], list[Form]] = {}
-        # A replay knows a call by its exact shapes, so a warm call needs no key of ours, but for its sizes.
-        self._replays: dict[tuple[int, ...], Replays] = defaultdict(
-            partial(Replays, self._launcher.signature.names, self.kernel._options)
-        )
+        self._results: dict[tuple[Any, ...], store.Result | None] = {}
+        # The compiler would take as long to refuse these each time, so they go last.
+        self._refused: dict[tuple[Any, ...], set[str]] = {}
+        # A replay knows a call by its exact shapes, so a warm call needs no key of ours, but for its integers.
+        self._replays_by_counts: dict[tuple[Any, ...], Replays] = {}
+        self._replays_by_class: dict[tuple[Any, ...], Replays] = {}
 
     def __call__(self, /, *positional: Any, **named: Any) -> None:
         if self._generation != settings.current_generation:
             self._forget()
-        replays = self._replays[self._buckets(positional, named) if self._sizes else ()]
+        counts: tuple[Any, ...] = ()
+        for name, at in self._counts.items() if self._counts else ():
+            value: Any = positional[at] if at < len(positional) else named.get(name)
+            # Anything but an integer is left for the launch to refuse.
+            counts += (value if type(value) is int else int(value) if divisibility.is_integer(value) else 0,)
+        replays = self._replays_by_counts.get(counts) or self._replays_for(counts)
         if not replays.attempt(positional, named):
-            self._launch(positional, named, replays)
+            try:
+                self._launch(positional, named, replays)
+            except UncheckedError:
+                if not isinstance(reference := self._rules.reference, Kernel):
+                    raise
+                reference.using(stream=self.kernel._options.stream)(*positional, **named)
 
-    def _buckets(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[int, ...]:
-        count = len(positional)
-        return tuple([keys.size_bucket(positional[at] if at < count else named.get(name)) for at, name in self._sizes])
+    def _replays_for(self, counts: tuple[int, ...]) -> Replays:
+        """Integers with the same buckets and the same factors get the same candidate."""
+        if len(self._replays_by_counts) >= _MOST_SIZES:
+            self._replays_by_counts.clear()
+        if len(self._replays_by_class) >= _MOST_SIZES:
+            self._replays_by_class.clear()
+        buckets = [
+            keys.bucket(each) for name, each in zip(self._counts, counts, strict=True) if name in self._rules.sizes
+        ]
+        key = *buckets, *divisibility.class_of(counts, self._base)
+        replays = self._replays_by_class.setdefault(key, Replays(self._launcher.signature.names, self.kernel._options))
+        return self._replays_by_counts.setdefault(counts, replays)
 
     def _launch(self, positional: tuple[Any, ...], named: Mapping[str, Any], replays: Replays) -> None:
-        """The best candidate may refuse another size of its bucket. Nothing has run then, so the next one is tried."""
-        order, is_settled = self._order(positional, named)
-        refusals = []
-        for form in order.copy():
+        """A candidate may refuse another size of its class. Nothing has run then, so the next one is tried."""
+        call, refusals = self._call(positional, named), list[Error]()
+        for name, is_settled in self._best_first(call, refusals):
+            form = self._forms[name]
             try:
                 device, planned = self._launcher.launch(positional, {**named, **form.named}, form.options)
             except contest.REFUSALS as error:
-                refusals.append(error)
-                if not isinstance(error, LaunchError):
-                    # The compiler refused it, and would take as long to do so each time.
-                    order[:] = sorted(order, key=lambda each: each is form)
+                self._note_refusal(call, name, error, refusals)
                 continue
             if is_settled:
                 replays.record(positional, named, device, planned)
             return
-        raise refusals[0]
 
-    def _order(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[list[Form], bool]:
-        """The candidates to try, best first, and whether later calls should keep to that."""
-        signature, options, plain = self._launcher.signature, self.kernel._options, list(self._forms.values())
+    def _call(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> _Call:
+        signature, options = self._launcher.signature, self.kernel._options
         if clash := self._tuned_names.intersection([*signature.names[: len(positional)], *named]):
             raise LaunchError(f"`{min(clash)}` of `{self.name}` is tuned, so a call cannot give it")
         every = signature.by_name(positional, {**named, **dict.fromkeys(self._tuned_names)})
@@ -142,43 +176,117 @@ class TunedKernel:
         given, _ = signature.adapt(arguments, options.stream)
         device = self._launcher._device(given, options)
         key = self._digest, *keys.of_call(signature, given, self._rules.sizes, options)
-        if order := self._orders.get((device, key)):
-            return order, True
+        # Any other integer, such as a seed, would make a new class on most calls.
+        others = [name for name in given if name not in self._counts and divisibility.is_integer(given[name])]
+        sized = [given.get(name) for name in signature.names if name not in others]
+        sizes = divisibility.sizes_in([*sized, options.units, options.cubes])
+        return _Call(device, arguments, len(positional), key, divisibility.class_of(sizes, self._base))
+
+    def _note_refusal(self, call: _Call, name: str, error: Error, refusals: list[Error]) -> None:
+        refusals.append(error)
+        if not isinstance(error, LaunchError):
+            self._refused.setdefault((call.device, call.key), set()).add(name)
+
+    def _best_first(self, call: _Call, refusals: list[Error]) -> Iterator[tuple[str, bool]]:
+        """The candidates to try, each with whether later calls should keep to it. It raises when none is left."""
+        result, is_settled = self._result(call)
+        skipped = self._refused.get((call.device, call.key), set()).copy()
+        verdicts = None
+        if result is None:
+            order: Iterable[str] = self._forms
+        elif not self._rules.check:
+            order = [name for each in result.trials if (name := store.spelled(each.candidate)) in self._forms]
+        else:
+            verdicts = Verdicts(result, tuple(self._forms), call.size_class)
+            check = partial(self._check, call, verdicts, refusals)
+            order = verdicts.best_first(lambda name: None if name in skipped else check(name), self._has_reference)
+        for name in order:
+            if name not in skipped:
+                yield name, is_settled and not (verdicts and verdicts.is_provisional)
+        if skipped:
+            self._refused.pop((call.device, call.key), None)
+            yield from self._best_first(call, refusals)
+        if verdicts and verdicts.is_provisional and self._has_reference:
+            raise UncheckedError(
+                f"no candidate of `{self.name}` has been checked against its reference on such sizes, which cannot be "
+                "done while a graph is captured or memory is short; call `.tune(...)` with these arguments beforehand"
+            )
+        if refusals:
+            raise refusals[0]
+        raise LaunchError(f"no candidate of `{self.name}` gives the reference's result on these sizes")
+
+    def _result(self, call: _Call) -> tuple[store.Result | None, bool]:
+        """Measured now if need be, and whether later calls should keep to it."""
+        device, key = call.device, call.key
+        if (device, key) in self._results:
+            return self._results[device, key], True
         subject = keys.subject(self.name, device, key)
         result = store.find(subject)
-        if result is None and settings.mode() != "off" and (len(plain) > 1 or self._rules.reference):
-            device.check_process()
-            if settings.is_capturing(device, options.stream):
-                return plain, False
+        if result is None and settings.mode() != "off" and (len(self._forms) > 1 or self._has_reference):
+            if self._is_capturing(device):
+                return None, False
             # Without room for the copies, there may still be room for the work itself.
             with contest.LOCK, suppress(OutOfMemoryError):
-                result = store.find(subject) or self._measure(subject, device, arguments, len(positional))
+                result = store.find(subject) or self._measure(subject, call)
                 if result is None:
-                    return plain, False
-        trials = [trial for trial in result.trials if trial.outcome != store.DIFFERS] if result else []
-        ranked = [form for trial in trials if (form := self._forms.get(store.spelled(trial.candidate)))]
-        if len(self._orders) >= _MOST_REMEMBERED:
-            self._orders.clear()
-        return self._orders.setdefault((device, key), ranked or plain), True
+                    return None, False
+        if len(self._results) >= _MOST_REMEMBERED:
+            self._results.clear()
+            self._refused.clear()
+        return self._results.setdefault((device, key), result), True
 
-    def _measure(
-        self, subject: keys.Subject, device: Device, arguments: dict[str, Any], count: int
-    ) -> store.Result | None:
+    def _is_capturing(self, device: Device) -> bool:
+        device.check_process()
+        return settings.is_capturing(device, self.kernel._options.stream)
+
+    def _contest(self, call: _Call, names: Sequence[str]) -> contest.Contest | None:
         """None if the call has nothing to do."""
-        rules, candidates = self._rules, list(self._forms.values())
-        stage = rehearsal.prepare(self._launcher, device, candidates, arguments, count)
+        rules, candidates = self._rules, [self._forms[name] for name in names]
+        stage = rehearsal.prepare(self._launcher, call.device, candidates, call.arguments, call.positional_count)
         if stage is None:
             return None
         rivals = [contest.Rival(form.stored, stage.launch_of(form)) for form in candidates]
-        reference = stage.reference(rules.reference) if rules.reference else None
-        limits = rules.check, rules.tolerance, rules.seconds
-        return contest.Contest(subject, stage.scratch, rivals, reference, *limits).hold()
+        reference = None if rules.reference is None else stage.reference(rules.reference)
+        return contest.Contest(stage.scratch, rivals, reference, rules.check, rules.tolerance, rules.seconds)
+
+    def _measure(self, subject: keys.Subject, call: _Call) -> store.Result | None:
+        if (held := self._contest(call, list(self._forms))) is None:
+            return None
+        result = held.hold(subject)
+        Verdicts(result, tuple(self._forms), call.size_class).note_tuning()
+        return result
+
+    def _check(self, call: _Call, verdicts: Verdicts, refusals: list[Error], name: str) -> str | None:
+        """A candidate that refuses this call gets no verdict, since it may take another size of the class."""
+        try:
+            rehearsal.plan(self._launcher, call.device, self._forms[name], call.arguments)
+        except contest.REFUSALS as error:
+            self._note_refusal(call, name, error, refusals)
+            return None
+        if self._is_capturing(call.device):
+            return store.UNTRIED
+        names = verdicts.judges()
+        held = self._contest(call, names)
+        if held is None:
+            return IDLE
+        outcome = held.outcome_of(held.rivals[names.index(name)])
+        if outcome == store.REFUSED and isinstance(held.refusals[-1], LaunchError):
+            refusals.append(held.refusals[-1])
+            return None
+        return outcome
 
     def tune(self, /, *positional: Any, **named: Any) -> dict[str, Any]:
-        """The best candidate for these arguments, measured now if a call would measure it. They are not written."""
+        """The best candidate for these arguments, measured and checked now if a call would. They are not written."""
         if self._generation != settings.current_generation:
             self._forget()
-        return dict(self._order(positional, named)[0][0].given)
+        call, refusals = self._call(positional, named), list[Error]()
+        for name, _ in self._best_first(call, refusals):
+            try:
+                rehearsal.plan(self._launcher, call.device, self._forms[name], call.arguments)
+                break
+            except contest.REFUSALS as error:
+                self._note_refusal(call, name, error, refusals)
+        return dict(self._forms[name].given)
 
     def using(self, **changes: Any) -> TunedKernel:
         """The same tuned kernel with other options, as for a kernel."""
