@@ -17,6 +17,7 @@ import pytest
 
 import cubec
 from cubec import ops
+from cubec.runtime import devices
 
 if "hip_shim" not in str(importlib.util.find_spec("hip")):
     pytest.skip("test_hip.py runs these", allow_module_level=True)
@@ -89,6 +90,20 @@ def test_each_device_gets_code_for_its_own_architecture(k):
         k.saxpy(1.0, ones(), ones("hip:1"))
     with pytest.raises(cubec.DeviceError, match="has 2"):
         cubec.device("hip:2")
+
+
+def test_a_card_that_hiprtc_does_not_know_is_not_listed(monkeypatch):
+    def crash(source, arch):
+        raise cubec.DeviceError(f"hiprtc crashed while compiling for {arch}")
+
+    cubec.devices()
+    monkeypatch.setattr(machine.devices[1], "arch", b"gfx950")
+    monkeypatch.setattr("cubec.runtime.devices.hiprtc.compile_source", crash)
+    monkeypatch.delitem(devices._adapters, "hip")
+    monkeypatch.delitem(devices._opened, ("hip", 1))
+    assert [each.name for each in cubec.devices() if each.api == "hip"] == ["hip"]
+    with pytest.raises(cubec.DeviceError, match=r"hip:1 cannot be used.*gfx950"):
+        cubec.device("hip:1")
 
 
 def test_a_kernel_without_parameters(k):

@@ -85,7 +85,10 @@ def adapters() -> list[Adapter]:
 
 
 def open_device(index: int, adapter: Adapter) -> HipDevice:
-    return HipDevice(index, adapter)
+    device = HipDevice(index, adapter)
+    # hiprtc has no list of the architectures that it knows.
+    device.binary('extern "C" __global__ void nothing() {}')
+    return device
 
 
 def _target(properties: Any) -> Target:
@@ -201,13 +204,13 @@ class HipDevice(StreamedDevice):
     def discard(self, event: Any) -> None:
         self.call("ordering streams", hip.hipEventDestroy, event)
 
-    def binary(self, generated: Generated) -> bytes:
-        source, arch = generated.source, self.full_arch
+    def binary(self, source: str) -> bytes:
+        arch = self.full_arch
         toolchain = "hsaco", arch, str(_runtime_version()), *hiprtc.toolchain()
         return cache.remember_binary(source, toolchain, lambda: hiprtc.compile_source(source, arch))
 
     def load(self, generated: Generated) -> Any:
-        description, action, binary = generated.description, "loading a kernel", self.binary(generated)
+        description, action, binary = generated.description, "loading a kernel", self.binary(generated.source)
         module = self.call(action, hip.hipModuleLoadData, binary)
         function = self.call(action, hip.hipModuleGetFunction, module, description.entry.encode())
         # HIP does not promise to copy the binary, so it is kept.
