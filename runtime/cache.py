@@ -36,7 +36,7 @@ def folder() -> Path:
 
 def why_unused() -> str | None:
     """How another user could change the folder."""
-    for each in folder(), *folder().glob("kernels-[0-9][0-9]/"), *folder().glob("tuning-[0-9]/"):
+    for each in folder(), *folder().glob("kernels-[0-9][0-9]/"):
         try:
             private.checked_folder(each)
         except private.SharedError as error:
@@ -47,7 +47,7 @@ def why_unused() -> str | None:
 
 
 @contextmanager
-def best_effort() -> Iterator[None]:
+def _best_effort() -> Iterator[None]:
     """For a write that the work does not need. Only a folder that is unsafe is mentioned, and only once."""
     global _has_warned
     try:
@@ -108,7 +108,7 @@ def find(key: tuple[str, ...], default: Any) -> Any:
 
 def keep(key: tuple[str, ...], entry: object) -> None:
     path, room = _path(key), limit_bytes() // _SHARDS
-    with best_effort():
+    with _best_effort():
         payload = pickle.dumps(entry)
         if _DIGEST_BYTES + len(payload) <= room:
             private.write(path, _checksum(path.stem, payload) + payload)

@@ -64,9 +64,7 @@ class Launcher:
 
     def launch(self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> tuple[Device, Planned]:
         given, key = self.signature.adapt(self.signature.by_name(positional, named), options.stream)
-        for name, value in _parts(given):
-            if isinstance(value, Region) and pytorch_guards.is_torch(value.owner):
-                pytorch_guards.require_no_gradient(name, value.owner, f"a launch of `{self.name}`", _FOR_A_GRADIENT)
+        self.require_no_gradient(given)
         device = self._device(given, options)
         device.check_process()
         if options.stream is not None and not device.has_pointers:
@@ -74,8 +72,16 @@ class Launcher:
         planned = self._plan(given, key, options, device.target)
         device.prepare(planned.variant)
         if planned.geometry.units:
-            _run(device, planned, stream_of(device, planned, options))
+            stream = options.stream
+            if stream is None:
+                stream = device.stream_for(buffer.region for buffer in planned.layout.buffers)
+            _run(device, planned, stream)
         return device, planned
+
+    def require_no_gradient(self, given: dict[str, Any]) -> None:
+        for name, value in _parts(given):
+            if isinstance(value, Region) and pytorch_guards.is_torch(value.owner):
+                pytorch_guards.require_no_gradient(name, value.owner, f"a launch of `{self.name}`", _FOR_A_GRADIENT)
 
     def _device(self, given: dict[str, Any], options: Options) -> Device:
         found: dict[Device, str] = {}
@@ -155,12 +161,6 @@ def _parts(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield name, value
         if isinstance(value, Record | tuple):
             waiting += [(name, item) for item in (value._items if isinstance(value, Record) else value)]
-
-
-def stream_of(device: Device, planned: Planned, options: Options) -> int | None:
-    if options.stream is not None:
-        return options.stream
-    return device.stream_for(buffer.region for buffer in planned.layout.buffers)
 
 
 def _run(device: Device, planned: Planned, stream: int | None) -> None:

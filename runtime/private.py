@@ -17,25 +17,26 @@ class SharedError(OSError):
     """Another user could write the file, or put another in its place."""
 
 
-def read(path: Path, any_umask: bool = False) -> bytes:
-    """`any_umask` lets the file's group write it, if that group cannot enter its folder."""
-    folder = checked_folder(path.parent)
-    status = (path := folder / path.name).lstat()
-    is_closed = any_umask and not folder.stat().st_mode & stat.S_IXGRP
-    if not stat.S_ISREG(status.st_mode) or _exposure(path, status, is_closed):
+def read(path: Path) -> bytes:
+    status = (path := checked_folder(path.parent) / path.name).lstat()
+    if not stat.S_ISREG(status.st_mode) or _exposure(path, status):
         raise SharedError(f"another user could have written {path}")
     return path.read_bytes()
 
 
 def write(path: Path, contents: bytes) -> None:
-    """Other processes see the whole file or none of it."""
     _make_folder(path.parent)
-    folder = checked_folder(path.parent)
-    handle, draft = tempfile.mkstemp(UNFINISHED, dir=folder)
+    write_anywhere(checked_folder(path.parent) / path.name, contents)
+
+
+def write_anywhere(path: Path, contents: bytes) -> None:
+    """For data that is not run. Other processes see the whole file or none of it."""
+    _make_folder(path.parent)
+    handle, draft = tempfile.mkstemp(UNFINISHED, dir=path.parent)
     try:
         with open(handle, "wb") as file:
             file.write(contents)
-        os.replace(draft, folder / path.name)
+        os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
 
@@ -63,7 +64,7 @@ def checked_folder(folder: Path) -> Path:
     return real
 
 
-def _exposure(path: Path, status: os.stat_result, ignores_group: bool = False) -> str | None:
+def _exposure(path: Path, status: os.stat_result) -> str | None:
     """How another user could change it."""
     if not hasattr(os, "geteuid"):
         return None
@@ -75,7 +76,7 @@ def _exposure(path: Path, status: os.stat_result, ignores_group: bool = False) -
         return None
     if mode & stat.S_IWOTH:
         return f"anyone can write to {path}"
-    if mode & stat.S_IWGRP and not ignores_group and (not _is_own_group(status.st_gid) or _has_acl(path)):
+    if mode & stat.S_IWGRP and (not _is_own_group(status.st_gid) or _has_acl(path)):
         return f"its group can write to {path}"
     return None
 

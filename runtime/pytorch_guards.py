@@ -9,6 +9,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from cubec.compiler.errors import UnsupportedError
@@ -60,8 +61,13 @@ def require_no_gradient(name: str, tensor: Any, subject: str, remedy: str) -> No
         raise UnsupportedError(f"`{name}` has a tangent, and {subject} gives no forward-mode gradient; {advice}")
 
 
+def without_gradients() -> AbstractContextManager[object]:
+    """For launches whose results are thrown away."""
+    return sys.modules["torch"].no_grad() if sys.modules.get("torch") else nullcontext()
+
+
 def is_refused(*tensors: Any) -> bool:
-    """Whether the two functions above would raise. A remembered call asks, and then takes the long way to the error."""
+    """For a gradient, a tangent or a trace. A remembered call asks, and then takes the long way to the error."""
     torch = sys.modules["torch"]
     for tensor in tensors:
         if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):

@@ -289,7 +289,7 @@ class Replays:
             lines.append(f"{constants.name(device.check_process)}()")
             lines.append(f"{constants.name(device.dispatch)}({', '.join(given)}, {lists}, {constants.name(launch)})")
             return _function(header, [*lines, "return True"], constants)
-        # As `launcher.stream_of` chooses it. No array here is CuPy's.
+        # As `stream_for` chooses it. No array here is CuPy's.
         if self.options.stream is not None:
             lines.append(f"stream = {constants.name(self.options.stream)}")
         elif "torch" in kinds:

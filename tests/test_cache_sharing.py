@@ -1,4 +1,4 @@
-"""Nothing is loaded from a cache that another user could have written."""
+"""No code is loaded from a cache that another user could have written. Tuning results are data, and always open."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import cubec
 from cubec import tuning
 from cubec.cli import main
 from cubec.runtime import cache, private
@@ -29,9 +28,10 @@ def folder(tmp_path, monkeypatch):
 
 
 def loaded():
-    """Whether a new process would use the entry, and the result."""
+    """Whether a new process would use the entry."""
     store._in_memory.clear()
-    return cache.find(("key",), None) == "stored", tuning.results() == [RESULT]
+    assert tuning.results() == [RESULT]
+    return cache.find(("key",), None) == "stored"
 
 
 @pytest.mark.parametrize("change", [0o002, 0o020, "owner"])
@@ -39,29 +39,28 @@ def loaded():
 def test_what_others_could_write_or_swap_is_not_loaded(tmp_path, pattern, change):
     if change == "owner" and os.geteuid():
         pytest.skip("only the superuser can give a file away")
-    assert loaded() == (True, True)
+    assert loaded()
     for path in tmp_path.glob(pattern):
         os.chown(path, 1234, -1) if change == "owner" else path.chmod(path.stat().st_mode | change)
-    # The group cannot enter the folder of the results.
-    assert loaded() == (False, (pattern, change) == ("above/*/*/*", 0o020))
+    assert not loaded()
 
 
 def test_a_sticky_folder_and_a_group_of_ones_own_are_safe(folder, monkeypatch):
     folder.chmod(0o1777)
-    assert loaded() == (True, True)
+    assert loaded()
     folder.chmod(0o775)
     monkeypatch.setattr(private, "_is_own_group", lambda _: True)
-    assert loaded() == (True, True)
+    assert loaded()
 
 
 def test_a_link_counts_where_it_lies_and_where_it_leads(folder, tmp_path, monkeypatch):
     (links := tmp_path / "links").mkdir(0o700)
     (links / "cache").symlink_to(folder)
     monkeypatch.setenv("CUBEC_CACHE_DIR", str(links / "cache"))
-    assert loaded() == (True, True)
+    assert loaded()
     for each in links, folder.parent:
         each.chmod(0o777)
-        assert loaded() == (False, False)
+        assert not loaded()
         each.chmod(0o700)
 
 
@@ -74,8 +73,7 @@ def test_kernels_run_beside_an_open_cache_which_is_mentioned_once(folder, tmp_pa
     assert (out[0], cache.entries(), store.find(other.subject)) == (41, before, other)
     assert capsys.readouterr().err.count(f"anyone can write to {folder}") == 1
     assert main(["cache"]) == 0 and "unused  anyone can write" in capsys.readouterr().out
-    with pytest.raises(cubec.Error, match="anyone can write"):
-        tuning.import_results(tmp_path / "kept.json")
+    assert tuning.import_results(tmp_path / "kept.json") == 1
 
 
 def test_without_owners_as_on_windows_only_the_profile_is_trusted(folder, monkeypatch):
@@ -83,6 +81,6 @@ def test_without_owners_as_on_windows_only_the_profile_is_trusted(folder, monkey
     for path in folder.rglob("*"):
         path.chmod(0o777)
     monkeypatch.setenv("HOME", str(folder.parent))
-    assert loaded() == (True, True)
+    assert loaded()
     monkeypatch.setenv("HOME", str(Path(folder, "elsewhere")))
-    assert loaded() == (False, False)
+    assert not loaded()

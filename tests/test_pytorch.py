@@ -414,3 +414,8 @@ def test_an_operator_reads_its_inputs_as_they_were():
 def test_an_operator_has_no_stream_of_its_own(k):
     with pytest.raises(cubec.LaunchError, match="set to a stream"):
         register("tests::bad", k.saxpy.using(stream=1))
+
+
+def test_tuning_alone_needs_no_gradient(k):
+    tuned = cubec.autotune(k.saxpy, {"cube_dim": [32, 64]})
+    assert tuned.tune(1.0, random(5, grad=True), random(5))["cube_dim"] in (32, 64)

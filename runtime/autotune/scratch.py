@@ -102,7 +102,7 @@ class Scratch:
     def __init__(
         self, device: Device, regions: Mapping[int, Region], written: dict[int, str], stream: int | None
     ) -> None:
-        self.device, self.stream = device, device.current_stream() if stream is None else stream
+        self.device, self.stream = device, device.stream_for(regions.values()) if stream is None else stream
         self.stand_ins: dict[int, Tensor] = {}
         self._places: dict[int, Place] = {}
         self.areas: list[Tensor] = []
@@ -124,7 +124,8 @@ class Scratch:
             area = device.allocate(types.U32, (contents.size // 4,))
             for at in group:
                 region, offset = regions[at], regions[at].address - start
-                moved = replace(region, address=area.address + offset, allocation=area.allocation, owner=None)
+                moved = replace(area, dtype=region.dtype, shape=region.shape, strides=region.strides)
+                moved.address += offset
                 self.stand_ins[at] = Tensor(moved)
                 self._places[at] = Place(written.get(at), moved, len(self.areas), offset)
             self.areas.append(Tensor(area))
@@ -159,6 +160,9 @@ class Scratch:
         if self.stream is None:
             self.device.sync()
         else:
+            # A launch on stand-ins alone may have taken another stream.
+            for area in self.areas:
+                self.device.order(area.block, self.stream)
             self.device.read(self._marker, self.stream)
 
     def restorer(self, areas: Sequence[int]) -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """Tuning results on disk: one JSON file for each, so that processes never write over each other's.
 
-An export has the same form with any number of results. A stored file counts as absent if it is damaged, or if
-another user could have written it.
+An export has the same form with any number of results. A damaged file counts as absent. A shared folder is safe
+here, unlike for kernels: a result only ranks the caller's own candidates, whose checks the private cache keeps.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import hashlib
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -124,9 +124,9 @@ def _decode_entry(entry: Any) -> Result:
     return result
 
 
-def _read(path: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> list[Result]:
+def _read(path: Path) -> list[Result]:
     try:
-        document = json.loads(read(path))
+        document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             raise ValueError
         if document["version"] != VERSION:
@@ -149,13 +149,12 @@ def _is_export(path: Path) -> bool:
 def _stored_at(path: Path) -> Result | None:
     if path not in _in_memory:
         with suppress(Error):
-            found = _read(path, functools.partial(private.read, any_umask=True))
-            _in_memory.update((path, each) for each in found if _path(each.subject) == path)
+            _in_memory.update((path, each) for each in _read(path) if _path(each.subject) == path)
     return _in_memory.get(path)
 
 
 def _save(result: Result) -> None:
-    private.write(_path(result.subject), encode([result]).encode())
+    private.write_anywhere(_path(result.subject), encode([result]).encode())
 
 
 def _given_path(path: Any) -> Path:
@@ -170,7 +169,7 @@ def find(subject: Subject) -> Result | None:
 
 
 def keep(result: Result) -> None:
-    with cache.best_effort():
+    with suppress(OSError):
         _save(result)
     _in_memory[_path(result.subject)] = result
     settings.note_change()

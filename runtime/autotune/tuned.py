@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import Error, LaunchError, counted, did_you_mean
+from cubec.runtime import pytorch_guards
 from cubec.runtime.arguments import described
 from cubec.runtime.autotune import contest, counting, divisibility, keys, rehearsal, settings, store
 from cubec.runtime.autotune.candidates import Candidates, forms, listed
@@ -174,6 +175,8 @@ class TunedKernel:
         every = signature.by_name(positional, {**named, **dict.fromkeys(self._tuned_names)})
         arguments = {name: value for name, value in every.items() if name not in self._tuned_names}
         given, _ = signature.adapt(arguments, options.stream)
+        # Here, so that it does not count as a refusal by each candidate.
+        self._launcher.require_no_gradient(given)
         device = self._launcher._device(given, options)
         key = self._digest, *keys.of_call(signature, given, self._rules.sizes, options)
         # Any other integer, such as a seed, would make a new class on most calls.
@@ -279,13 +282,14 @@ class TunedKernel:
         """The best candidate for these arguments, measured and checked now if a call would. They are not written."""
         if self._generation != settings.current_generation:
             self._forget()
-        call, refusals = self._call(positional, named), list[Error]()
-        for name, _ in self._best_first(call, refusals):
-            try:
-                rehearsal.plan(self._launcher, call.device, self._forms[name], call.arguments)
-                break
-            except contest.REFUSALS as error:
-                self._note_refusal(call, name, error, refusals)
+        with pytorch_guards.without_gradients():
+            call, refusals = self._call(positional, named), list[Error]()
+            for name, _ in self._best_first(call, refusals):
+                try:
+                    rehearsal.plan(self._launcher, call.device, self._forms[name], call.arguments)
+                    break
+                except contest.REFUSALS as error:
+                    self._note_refusal(call, name, error, refusals)
         return dict(self._forms[name].given)
 
     def using(self, **changes: Any) -> TunedKernel:
