@@ -1,7 +1,10 @@
-"""`std::reduce` and `std::scan` in a user's kernel."""
+"""`std::reduce`, `std::scan` and `std::ledger` in a user's kernel."""
+
+import importlib
 
 import dawn
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from ops_cases import at_each_plane_width, integers
 
@@ -66,3 +69,133 @@ def test_browsers_accept_them():
 @at_each_plane_width
 def test_no_race_at_any_plane_width(plane_dim):
     check(cubec.device("interp", plane_dim=plane_dim))
+
+
+COMPOUND = """
+use std::reduce::{Max, Min, Sum, Teams, cube_reduce, plane_reduce, team_reduce};
+
+#[launch(cubes = 2, cube_dim = 64)]
+kernel fn main(x: &Array<f32>, out: &mut Tensor<f32>) {
+    const TEAMS = Teams { size: 4, apart: 2 };
+    let own = x[ABSOLUTE_POS];
+    let (sum, count) = cube_reduce(Sum, (own, 2u32));
+    let largest = cube_reduce(Max, Line::new(own, -own));
+    let (smallest, (place, _)) = team_reduce(Min, (Line::new(own, -own), (UNIT_POS, own)), TEAMS);
+    let results = [
+        sum, count as f32, largest[0], largest[1], smallest[0], smallest[1], place as f32,
+        plane_reduce(Sum, Line::new(1.0, 3.0)).sum() / PLANE_DIM as f32,
+        TEAMS.team() as f32, TEAMS.team_in_cube() as f32,
+    ];
+    for at in 0..results.len() { out[at, ABSOLUTE_POS] = results[at]; }
+}
+"""
+
+
+def test_tuples_and_lines_are_reduced_part_by_part(build):
+    x, out, unit = integers(128), np.zeros((10, 128), "f4"), np.arange(128)
+    x[70] = np.nan
+    build(COMPOUND).main(x, out)
+    cubes, teams, team = x.reshape(2, 64), x.reshape(16, 4, 2), unit // 8 * 2 + unit % 2
+    of_cubes = cubes.sum(1), [128, 128], cubes.max(1), (-cubes).max(1)
+    assert_array_equal(out[:4], np.repeat(of_cubes, 64, 1))
+    assert_array_equal(out[4:6], [each.min(1).ravel()[team] for each in (teams, -teams)])
+    assert_array_equal(out[6:], [unit % 64 & ~6, np.full(128, 4), team, team % 16])
+
+
+def launched(device, units, value):
+    source = f"""use std::reduce::{{Sum, Teams, cube_reduce, plane_reduce, team_reduce}};
+    use std::scan::{{cube_scan, plane_scan, team_scan}};
+    #[launch(cubes = 1, cube_dim = {units})]
+    kernel fn main(out: &mut Tensor<u32>) {{
+        let x = UNIT_POS as u32 + 1;
+        let results = [PLANE_DIM as u32, {value}];
+        for at in 0..results.len() {{ out[at, UNIT_POS] = results[at]; }}
+    }}"""
+    out = np.zeros((4, units), "u4")
+    cubec.compile(source, device=device).main(out)
+    return out
+
+
+@pytest.mark.parametrize("units", [2, 27, 44])
+def test_the_last_plane_of_a_cube_may_be_short(device, units):
+    out = launched(device, units, "plane_reduce(Sum, x), plane_scan(x).0, plane_scan(x).1")
+    planes = np.split(np.arange(1, units + 1), range(out[0, 0], units, out[0, 0]))
+    totals = np.concatenate([np.full_like(each, each.sum()) for each in planes])
+    assert_array_equal(out[1:], [totals, np.concatenate([each.cumsum() - each for each in planes]), totals])
+
+
+@at_each_plane_width
+def test_teams_may_divide_a_cube_that_is_no_power_of_two(plane_dim):
+    values = "team_reduce(Sum, x, Teams { size: 16, apart: 1 }), team_scan(x, 16).0, team_scan(x, 16).1"
+    out, teams = launched(cubec.device("interp", plane_dim=plane_dim), 48, values), np.arange(1, 49).reshape(3, 16)
+    assert_array_equal(out[1:], [teams.sum(1).repeat(16), (teams.cumsum(1) - teams).ravel(), teams.sum(1).repeat(16)])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "cube_reduce(Sum, x)",
+        "cube_scan(x).0",
+        "team_scan(x, 12).0",
+        "team_scan(x, 32).0",
+        "team_reduce(Sum, x, Teams { size: 3, apart: 1 })",
+        "team_reduce(Sum, x, Teams { size: 16, apart: 2 })",
+        "team_reduce(Sum, x, Teams { size: 0, apart: 1 })",
+    ],
+)
+def test_other_sizes_do_not_compile(value):
+    with pytest.raises(cubec.CompileError, match="power of two"):
+        launched("interp", 48, value)
+
+
+SCAN = cubec.compile("""
+use std::ledger::{sum_before, take_ticket};
+
+#[launch(cubes = out.len(), cube_dim = 224)]
+kernel fn scan<A>(ledger: &mut Array<Atomic<u32>>, x: &Array<A>, out: &mut Array<A>, parts: usize) {
+    let ticket = take_ticket(ledger);
+    let sum = sum_before(ledger, x[ticket], ticket / parts, ticket % parts, parts);
+    if UNIT_POS == 0 { out[ticket] = sum; }
+}
+""").scan
+
+
+@pytest.mark.parametrize("dtype, words", [("u4", 2), ("i8", 3)])
+def test_a_ledger_serves_launch_after_launch(device_as, dtype, words):
+    gpu = device_as("sm_90a", "mma")
+    ledger, shapes = gpu.zeros(1 + 35 * words, "u32"), [(1, 34), (3, 2), (2, 1), (1, 32)]
+    if gpu.name == "cuda":
+        ledger, shapes = gpu.zeros(1 << 20, "u32"), [*shapes, (1, 100_000), (7, 1024), (1, 100_000)]
+    for rows, parts in shapes:
+        x, out = np.abs(integers(rows, parts)).astype(dtype), np.zeros((rows, parts), dtype)
+        SCAN(ledger, x, out, parts)
+        assert_array_equal(out, x.cumsum(1) - x)
+        assert not ledger.numpy().any()
+
+
+@pytest.mark.parametrize(
+    "ledger, words",
+    [
+        ([], "too short"),
+        ([0] * 3, "too short"),
+        ([0] * 8, "too short"),
+        ([4] + [0] * 8, "must start as zeros"),
+        ([1] + [0] * 8, "must start as zeros"),
+        ([0] + [1 << 31] * 8, "must start as zeros"),
+    ],
+)
+def test_a_ledger_that_is_short_or_not_zeros_fails_the_launch(ledger, words):
+    scan, x = SCAN.using(device=cubec.device("interp", arch="sm_90a")), np.ones(4, "u4")
+    with pytest.raises(cubec.KernelError, match=words):
+        scan(np.array(ledger, "u4"), x, x.copy(), 4)
+
+
+def test_on_cuda_a_bad_ledger_stops_the_kernel():
+    source = SCAN.emit("cuda:sm_90a", *(np.zeros(9, "u4") for _ in range(3)), 4)
+    assert "the ledger is too short" in source
+    try:
+        nvrtc = importlib.import_module("cubec.runtime.devices.nvrtc")
+        nvrtc.version()
+    except (ImportError, cubec.DeviceError) as error:
+        pytest.skip(f"missing driver: nvrtc ({error})")
+    assert b"__assertfail" in nvrtc.compile_source(source, "sm_90a", "PTX")

@@ -9,7 +9,9 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from cubec.compiler import types
+from cubec.compiler import limits, typed, types
+from cubec.compiler.check import calls, comptime
+from cubec.compiler.check.context import Checker
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import packed
@@ -17,6 +19,7 @@ from cubec.library.ops.geometry import Operand, div_ceil, power_of_two
 from cubec.library.ops.placement import kernels
 from cubec.library.ops.reduce_launches import LONGEST_RUN, Cut, Reduction, accumulator, reduce_parts, sum_type
 from cubec.runtime.devices.base import Device
+from cubec.runtime.signature import COMPILER_LOCK
 from cubec.runtime.values import Size
 
 # The more that a cube's units hold, the less its wait counts.
@@ -92,8 +95,7 @@ def _scan_in_one_pass(call: Call, x: Operand, out: Operand) -> None:
     batch = _HELD_BYTES // (lanes * sums.size) // (2 if lanes == 1 and x.dtype.size >= 4 else 1)
     length = _ONE_PASS_UNITS * batch * lanes
     rows, parts = x.shape[:-1], div_ceil(x.shape[-1], length)
-    # As `std::ledger` lays it out.
-    ledger = call.scratch((1 + prod(rows) * (parts + parts // 31) * (sums.bits // 31 + 1),), types.U32)
+    ledger = call.scratch((_ledger_len(call.device, sums, prod(rows), parts),), types.U32)
     call.launch(module.clear, 1, ledger)
     jobs, ahead = geometry.numbering([*rows, parts]), Size(_PREFETCHED_BYTES // (length * x.dtype.size))
     arguments = x, out, *rests, ledger, jobs, ahead
@@ -102,6 +104,17 @@ def _scan_in_one_pass(call: Call, x: Operand, out: Operand) -> None:
     call.launch(
         module.in_one_pass, lanes, *arguments, A=sums, units=_ONE_PASS_UNITS, batch=batch, prefetches=prefetches
     )
+
+
+def _ledger_len(device: Device, sums: types.Scalar, rows: int, parts: int) -> int:
+    """Runs the function of `std::ledger` on the host."""
+    with COMPILER_LOCK, limits.deep_recursion():
+        checker = Checker(kernels("cumsum")._program, device.target, usize=types.USIZE[64])
+        definition = checker.program.library("ledger").definitions["ledger_len"]
+        span = definition.item.span
+        function = calls.specialise(checker, definition, {"A": sums}, (checker.usize,) * 2, span)
+        counts = tuple(typed.Constant(checker.usize, span, count) for count in (rows, parts))
+        return int(comptime.evaluate(checker, typed.Call(function.result, span, function, counts)).value)
 
 
 def _first(row: Operand, count: int) -> Operand:
