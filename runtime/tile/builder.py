@@ -7,16 +7,19 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
+import numpy as np
+
 from cubec.compiler import types
 from cubec.compiler.check.tiles import BOUNDARIES, DELIVERIES
 from cubec.runtime import devices, dtypes, views
+from cubec.runtime.arguments import described
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import contiguous_strides
 from cubec.runtime.regions import region_of
 from cubec.runtime.tile.derivation import derived
 from cubec.runtime.tile.operand import Operand, memory_of_array, over, spec_for
 from cubec.runtime.tile.plan import planned
-from cubec.runtime.tile.refusal import Reason, Refusal, one_of, whole_number
+from cubec.runtime.tile.refusal import Reason, Refusal, listed, one_of, text, whole_number
 from cubec.runtime.tile.space import Level, Projection, Space
 from cubec.runtime.tile.statement import Memory, Statement
 from cubec.runtime.view_layouts import permuted
@@ -56,6 +59,7 @@ class Launcher:
 
     def arg(self, buffer: Any, name: str = "operand") -> Arg:
         """Starts an operand over an array or a view. `name` is for refusals and for printing."""
+        text("the name of an operand", name)
         is_view = isinstance(buffer, views.View)
         array = views.memory_of(buffer)
         region = region_of(views.memory_of(array.values) if isinstance(array, views.Quantized) else array, name, None)
@@ -73,8 +77,12 @@ class Launcher:
         self, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, name: str = "operand"
     ) -> Arg:
         """Starts an operand that has no memory, for `build_spec`."""
-        extents = tuple(whole_number(f"an extent of `{name}`", each, 0) for each in shape)
-        steps = tuple(whole_number(f"a stride of `{name}`", each, 0) for each in strides or contiguous_strides(extents))
+        text("the name of an operand", name)
+        extents = tuple(
+            whole_number(f"an extent of `{name}`", each, 0) for each in listed(f"the shape of `{name}`", shape)
+        )
+        given = () if strides is None else listed(f"the strides of `{name}`", strides)
+        steps = tuple(whole_number(f"a stride of `{name}`", each, 0) for each in given or contiguous_strides(extents))
         if len(steps) != len(extents):
             raise Refusal(Reason.BAD_VALUE, f"`{name}` has the shape {extents}, so it needs {len(extents)} strides")
         return Arg(Statement(self._plan, name, Memory("none", dtypes.parse(dtype, f"`{name}`"), extents, steps)), ())
@@ -143,7 +151,10 @@ class Arg:
     def vectorize(self, width: int, or_narrower: bool = False) -> Arg:
         """Reads it in lines of this many values. Without this step it gets the widest that it serves."""
         if type(width) is not int or width not in types.LINE_SIZES:
-            raise self._statement.refusal(Reason.WIDTH, f"cannot have lines of {width!r}", "use 1, 2, 4, 8 or 16")
+            problem = f"cannot have lines of {described(width)}"
+            raise self._statement.refusal(Reason.WIDTH, problem, "use 1, 2, 4, 8 or 16")
+        if not isinstance(or_narrower, int | np.bool_):
+            raise Refusal(Reason.BAD_VALUE, f"`or_narrower` must be True or False, not {described(or_narrower)}")
         return self._with(width=width, or_narrower=bool(or_narrower))
 
     def boundary(self, policy: str) -> Arg:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
 
 from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.runtime.arguments import described
+
+# More than any list of axes or dimensions may have.
+_LONGEST_LIST = 100
 
 
 class Reason(StrEnum):
@@ -51,14 +56,38 @@ def whole_number(what: str, value: Any, lowest: int, highest: int = 2**62) -> in
     try:
         if not isinstance(value, bool) and lowest <= operator.index(value) <= highest:
             return operator.index(value)
-    except TypeError:
+    except (TypeError, ValueError, RuntimeError):
         pass
     span = f"from {lowest} up" if highest == 2**62 else f"from {lowest} to {highest}"
-    raise Refusal(Reason.BAD_VALUE, f"{what} must be a whole number {span}, not {value!r}")
+    raise Refusal(Reason.BAD_VALUE, f"{what} must be a whole number {span}, not {described(value)}")
 
 
 def one_of(what: str, value: Any, known: Collection[str], reason: Reason = Reason.BAD_VALUE) -> str:
     if isinstance(value, str) and value in known:
         return value
-    advice = did_you_mean(str(value), known) or f"use one of {', '.join(known)}"
-    raise Refusal(reason, f"{what} cannot be {value!r}; {advice}")
+    advice = (isinstance(value, str) and did_you_mean(value, known)) or f"use one of {', '.join(known)}"
+    raise Refusal(reason, f"{what} cannot be {described(value)}; {advice}")
+
+
+def text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise Refusal(Reason.BAD_VALUE, f"{what} must be a string, not {described(value)}")
+    return value
+
+
+def listed(what: str, value: Any) -> tuple[Any, ...]:
+    """A set will not do, since the order counts."""
+    try:
+        if (
+            not isinstance(value, set | frozenset)
+            and len(items := tuple(itertools.islice(value, _LONGEST_LIST))) < _LONGEST_LIST
+        ):
+            return items
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise Refusal(Reason.BAD_VALUE, f"{what} must be a short list, not {described(value)}")
+
+
+def require_named(unnamed: tuple[Any, ...], example: str) -> None:
+    if unnamed:
+        raise Refusal(Reason.BAD_VALUE, f"{described(unnamed[0])} has no axis name; write it as in `{example}`")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Never
 
-from cubec.runtime.tile.refusal import Reason, Refusal, one_of, whole_number
+from cubec.compiler.check.tiles import TAKERS
+from cubec.runtime.tile.refusal import Reason, Refusal, listed, one_of, require_named, text, whole_number
 
 # A set of axes is a `u32` in a kernel.
 MOST_AXES = 32
@@ -26,7 +27,8 @@ class Axis:
 class Space:
     """Named axes with their extents, which are compiled in unless `dynamic` says otherwise."""
 
-    def __init__(self, /, **extents: int) -> None:
+    def __init__(self, /, *unnamed: object, **extents: int) -> None:
+        require_named(unnamed, "Space(m=200)")
         self._set([Axis(name, whole_number(f"the extent of `{name}`", each, 0)) for name, each in extents.items()])
 
     def _set(self, axes: Sequence[Axis]) -> Space:
@@ -53,10 +55,12 @@ class Space:
 
         return object.__new__(Space)._set([changed(axis, False) for axis in self.axes])
 
-    def merged(self, /, **groups: Sequence[str]) -> Space:
+    def merged(self, /, *unnamed: object, **groups: Sequence[str]) -> Space:
         """With each group of axes as one, the last running fastest. Levels cut it, and operands name its parts."""
+        require_named(unnamed, 'merged(rows=["n", "p"])')
         axes = list(self.axes)
-        for name, group in groups.items():
+        for name, given in groups.items():
+            group = listed(f"the parts of `{name}`", given)
             free = {axis.name: axis for axis in axes if not axis.parts}
             parts = tuple(free[one_of(f"a part of `{name}`", part, free, Reason.UNKNOWN_AXIS)] for part in group)
             if not parts:
@@ -83,36 +87,51 @@ class Level:
     tiles: tuple[tuple[str, int], ...]
     stages: int = 2
 
+    def __post_init__(self) -> None:
+        one_of("the taker of a level", self.taker, TAKERS)
+        object.__setattr__(self, "tiles", _by_axis("the tile", self.tiles, 1))
+        object.__setattr__(self, "stages", whole_number("the stages of a ring", self.stages, 1, 64))
+
     def in_ring(self, stages: int) -> Level:
         """For a loop: how many stages its ring has. The default is 2."""
         if self.taker != "loop":
             raise Refusal(Reason.BAD_VALUE, f"only a loop has a ring, and this level is for {self.taker}")
-        return replace(self, stages=whole_number("the stages of a ring", stages, 1, 64))
+        return replace(self, stages=stages)
 
 
-def _level(taker: str, tiles: Mapping[str, int]) -> Level:
-    sizes = {name: whole_number(f"the tile of `{name}`", size, 1, _LARGEST_TERM) for name, size in tiles.items()}
-    return Level(taker, tuple(sizes.items()))
+def _by_axis(what: str, pairs: Any, lowest: int) -> tuple[tuple[str, int], ...]:
+    numbers = {}
+    for pair in listed(f"{what} of each axis", pairs):
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise Refusal(Reason.BAD_VALUE, f"{what} of an axis must be a pair of its name and a number")
+        name = text("the name of an axis", pair[0])
+        numbers[name] = whole_number(f"{what} of `{name}`", pair[1], lowest, _LARGEST_TERM)
+    return tuple(numbers.items())
 
 
-def cubes(**tiles: int) -> Level:
+def _level(taker: str, unnamed: tuple[Any, ...], tiles: Mapping[str, int]) -> Level:
+    require_named(unnamed, f"tile.{taker}(m=64)")
+    return Level(taker, tuple(tiles.items()))
+
+
+def cubes(*unnamed: object, **tiles: int) -> Level:
     """Each cube takes a tile of this size."""
-    return _level("cubes", tiles)
+    return _level("cubes", unnamed, tiles)
 
 
-def planes(**tiles: int) -> Level:
+def planes(*unnamed: object, **tiles: int) -> Level:
     """The planes of a cube share out tiles of this size."""
-    return _level("planes", tiles)
+    return _level("planes", unnamed, tiles)
 
 
-def units(**tiles: int) -> Level:
+def units(*unnamed: object, **tiles: int) -> Level:
     """The units of a cube, or of a plane, share out tiles of this size."""
-    return _level("units", tiles)
+    return _level("units", unnamed, tiles)
 
 
-def loop(**tiles: int) -> Level:
+def loop(*unnamed: object, **tiles: int) -> Level:
     """Whoever has the box takes all of its tiles in turn."""
-    return _level("loop", tiles)
+    return _level("loop", unnamed, tiles)
 
 
 @dataclass(frozen=True)
@@ -125,16 +144,23 @@ class Projection:
     # Within a stored block: the remainder by this many.
     modulus: int = 0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "terms", _by_axis("the coefficient", self.terms, -_LARGEST_TERM))
+        object.__setattr__(self, "offset", _term("an offset", self.offset))
+        object.__setattr__(self, "divisor", whole_number("a divisor", self.divisor, 1, _LARGEST_TERM))
+        object.__setattr__(self, "modulus", whole_number("a modulus", self.modulus, 0, _LARGEST_TERM))
+
     @staticmethod
     def of(value: Any) -> Projection:
         if isinstance(value, Projection):
             return value
-        return axis(value) if isinstance(value, str) else Projection((), _term("an offset", value))
+        return axis(value) if isinstance(value, str) else Projection((), value)
 
     @property
     def label(self) -> str | None:
         """The axis, if the coordinate is just that."""
-        return self.terms[0][0] if self.terms and self == axis(self.terms[0][0]) else None
+        is_plain = len(self.terms) == 1 and (self.terms[0][1], self.offset, self.divisor, self.modulus) == (1, 0, 1, 0)
+        return self.terms[0][0] if is_plain else None
 
     def _undivided(self) -> Projection:
         if self.divisor != 1:
@@ -144,14 +170,14 @@ class Projection:
     def __add__(self, other: Any) -> Projection:
         terms, added = dict(self._undivided().terms), Projection.of(other)._undivided()
         for name, coefficient in added.terms:
-            terms[name] = _term("a coefficient", terms.get(name, 0) + coefficient)
+            terms[name] = terms.get(name, 0) + coefficient
         kept = tuple(term for term in terms.items() if term[1])
-        return Projection(kept, _term("an offset", self.offset + added.offset))
+        return Projection(kept, self.offset + added.offset)
 
     def __mul__(self, other: Any) -> Projection:
         factor = _term("a coefficient", other)
-        terms = tuple((name, _term("a coefficient", each * factor)) for name, each in self._undivided().terms if factor)
-        return Projection(terms, _term("an offset", self.offset * factor))
+        terms = tuple((name, each * factor) for name, each in self._undivided().terms if factor)
+        return Projection(terms, self.offset * factor)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -165,7 +191,13 @@ class Projection:
         return -self + Projection.of(other)
 
     def __floordiv__(self, divisor: Any) -> Projection:
-        return replace(self, divisor=_term("a divisor", self.divisor * whole_number("a divisor", divisor, 1)))
+        return replace(self, divisor=self.divisor * whole_number("a divisor", divisor, 1))
+
+    def _refuse(self, other: Any) -> Never:
+        advice = "it can be added to, multiplied by a whole number, and last divided by one with `//`"
+        raise Refusal(Reason.BAD_VALUE, f"`{self}` has no such operation; {advice}")
+
+    __truediv__ = __rtruediv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = _refuse
 
     def __str__(self) -> str:
         terms = [{1: name, -1: f"-{name}"}.get(each, f"{each}*{name}") for name, each in self.terms]
