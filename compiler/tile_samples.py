@@ -10,7 +10,7 @@ from cubec.compiler import types
 from cubec.compiler.check import tiles
 from cubec.compiler.check.context import Checker
 from cubec.compiler.check.views import library_type
-from cubec.compiler.types import Choice, Type
+from cubec.compiler.types import Choice, Known, Type
 
 if TYPE_CHECKING:
     from cubec.compiler.samples import Picks
@@ -55,13 +55,15 @@ class TileSamples:
             window, team = window | sizes, team if taker == "loop" else taker
             takers = Choice(tiles.TAKERS.index(taker)), Choice(tiles.TAKERS.index(team))
             overhangs = self._mask("m") * bool(sizes)
-            levels.append(tiles.Level(*takers, tuple(window.values()), self._mask(sizes), overhangs, 0, 2))
+            cuts = self._mask(sizes)
+            levels.append(tiles.Level(*takers, tuple(window.values()), cuts, 0, overhangs, 0, 2))
         axes = [tiles.Axis(name, tiles.option(extent), at) for at, (name, extent) in enumerate(self.extents.items())]
         stage_depth = sum(level.team == levels[0].team for level in levels) - 1
         return tiles.Space(tuple(axes), tuple(levels), stage_depth, _CUBE_UNITS)
 
     def point(self, declared: types.Struct) -> Type:
-        kind = library_type(self.checker, "tile::space", "Cut")
+        depth, is_moved = Known(self.checker.usize, 1), Known(types.BOOL, False)
+        kind = library_type(self.checker, "tile::space", "Provenance", depth, is_moved)
         return replace(declared, items=(self.type, tiles.position_type(self.checker, self.space), kind))
 
     def tile(self, name: str, element: types.Scalar, mutable: bool) -> Type:
@@ -75,9 +77,9 @@ class TileSamples:
             for label in labels
         ]
         axes, last, first = self._mask(labels), self._mask(labels[-1]), Choice(0)
-        lines = last.bit_length() - 1, width
+        lines, writes = (last.bit_length() - 1, width), tiles.Writes.distinct(len(self.extents))
         spec = tiles.Spec(
-            tuple(dimensions), axes, axes, last, 0, 0, *lines, first, first, first, first, has_memory, False
+            tuple(dimensions), axes, axes, last, 0, 0, *lines, first, first, first, first, has_memory, False, writes
         )
         item, usize = types.Line(element, width), self.checker.usize
         view = library_type(self.checker, "view", "View", item, types.Tuple((usize, usize)) if labels[1:] else usize)

@@ -83,6 +83,7 @@ def twins(buffers: Sequence[Buffer]) -> list[int]:
             if at == position or not _may_meet(buffer.region, other.region):
                 continue
             if _is_same(buffer.region, other.region):
+                _require_same_labels(buffer, other)
                 same.append(at)
             elif _share_an_element(buffer.region, other.region):
                 reason = "only the very same array can be passed twice"
@@ -90,6 +91,14 @@ def twins(buffers: Sequence[Buffer]) -> list[int]:
         for at in same:
             first[at] = min(same)
     return first
+
+
+def _require_same_labels(written: Buffer, other: Buffer) -> None:
+    """Under other labels, one worker would read or write what another writes."""
+    if written.labels and other.labels and written.labels != other.labels:
+        ours, theirs = (", ".join(labels) for labels in (written.labels, other.labels))
+        problem = f"the kernel writes `{written.name}` as ({ours}), and `{other.name}` is the same array as ({theirs})"
+        raise LaunchError(f"{problem}; work in place needs the same labels, so pass a copy as one of them")
 
 
 def _share_an_element(one: Region, other: Region) -> bool:

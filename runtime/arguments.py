@@ -16,7 +16,7 @@ from cubec.compiler.types import BOOL, Choice, Scalar, Type
 from cubec.runtime import descriptors, dtypes, views
 from cubec.runtime.memory import Region
 from cubec.runtime.regions import region_of
-from cubec.runtime.values import Record, Size
+from cubec.runtime.values import Record, Settled, Size
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -29,6 +29,8 @@ class Buffer(NamedTuple):
     type: types.Reference
     # The layouts that the kernel sees it through, each with its scalars.
     layouts: tuple[tuple[Type, tuple[Any, ...]], ...] = ()
+    # For a tile operand, the coordinate of each dimension.
+    labels: tuple[str, ...] | None = None
 
     @property
     def element(self) -> Type:
@@ -184,6 +186,13 @@ def flatten(name: str, type_: Type, value: Any, leaves: Leaves) -> None:
     elif is_a(type_, "Layered"):
         source, layout = parts(name, type_, value)[1]
         _flatten_layer(source, layout, leaves)
+    elif isinstance(value, Settled) and is_a(type_, "Tile"):
+        inner: Leaves = []
+        for item in parts(name, type_, value)[1]:
+            flatten(*item, inner)
+        leaves += [
+            each._replace(name=name, labels=value._labels) if isinstance(each, Buffer) else each for each in inner
+        ]
     else:
         chosen, items = parts(name, type_, value)
         is_tagged = isinstance(type_, types.Enum) and not type_.holds_reference

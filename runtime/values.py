@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
-from cubec.compiler import types
+from cubec.compiler import limits, types
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.syntax import tree
@@ -43,6 +43,9 @@ class Record:
             raise AttributeError(name)
         return self._items[self._names.index(name)]
 
+    def __call__(self, /, *positional: Any, **named: Any) -> Never:
+        raise LaunchError(f"`{self._variant_name or self._definition.name}` is a value already, and cannot be called")
+
     @property
     def _variant_name(self) -> str:
         item = self._definition.item if isinstance(self._definition, Definition) else None
@@ -68,6 +71,11 @@ class Settled(Record):
     def _device(self) -> Any:
         raise NotImplementedError
 
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        """How its array is indexed."""
+        raise NotImplementedError
+
     def _require_like(self, name: str, other_name: str, other: Settled) -> None:
         """Raises if one launch cannot have both."""
         raise NotImplementedError
@@ -79,9 +87,11 @@ class Settled(Record):
         raise NotImplementedError
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(name: str, value: Any, depth: int = 0) -> Any:
     """A launch remembers a struct's fields, so they must not change."""
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    if depth > limits.TYPE_DEPTH:
+        raise LaunchError(f"the field `{name}` nests too deeply")
+    return tuple([_frozen(name, item, depth + 1) for item in value]) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +116,9 @@ class Constructor:
         for name in self.names:
             if name not in given:
                 raise LaunchError(f"`{self.title}` lacks its field `{name}`")
-        return Record(self.definition, self.variant, self.names, tuple(_frozen(given[name]) for name in self.names))
+        return Record(
+            self.definition, self.variant, self.names, tuple(_frozen(name, given[name]) for name in self.names)
+        )
 
     def __repr__(self) -> str:
         return f"<cubec type {self.title}>"
@@ -130,6 +142,12 @@ class NamedType:
                 constructor = Constructor(self._definition, position, f"{self._definition.name}::{name}", names)
                 return constructor if names else constructor()
         raise missing_attribute(f"`{self._definition.name}`", name, dir(self))
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Never:
+        name, variants = self._definition.name, dir(self)
+        if variants:
+            raise LaunchError(f"`{name}` is an enum; choose a variant, as in `{name}.{variants[0]}`")
+        raise LaunchError(f"`{name}` only names a type, and makes no value; pass it for a generic")
 
     def __dir__(self) -> list[str]:
         return [variant.name for variant in self._variants()]

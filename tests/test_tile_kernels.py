@@ -81,6 +81,100 @@ def test_one_kernel_takes_every_delivery(arch, dtype, orders, deliveries, depth,
             assert_array_equal(multiply(plan, a, b, dtype, deliveries), a @ b)
 
 
+@pytest.mark.parametrize(
+    "arch, sizes, levels",
+    [
+        (None, (32, 16, 16), [tile.cubes(m=16)]),
+        (None, (40, 12, 24), [tile.cubes(m=16, n=16), tile.loop(k=16)]),
+        ("sm_80", (24, 40, 16), [tile.cubes(m=16, n=16)]),
+        ("sm_90a", (128, 64, 64), [tile.cubes(m=64)]),
+    ],
+)
+def test_a_stage_may_be_larger_than_the_region_of_the_sums(arch, sizes, levels):
+    m, n, k = sizes
+    a, b = integers(m, k, dtype="f2"), integers(k, n, dtype="f2")
+    for device in devices(arch):
+        units, out = 128 if m == 128 else 32 if "mma" in device.features else 16, np.zeros((m, n), "f2")
+        if m < 128 or device.target.shared_bytes > 64 << 10:
+            plan = tile.Launcher(tile.Space(m=m, n=n, k=k), levels, device, units)
+            labelled = (a, "mk"), (b, "kn"), (out, "mn")
+            KERNELS.product_of_wholes(*(plan.arg(each).axes(*axes).build() for each, axes in labelled))
+            assert_array_equal(out, a @ b)
+
+
+def test_a_region_may_overhang_the_stage_that_it_is_copied_from():
+    plan, x = tile.Launcher(tile.Space(m=6, n=12), [tile.cubes(m=4, n=8)], "interp", 8), integers(6, 12)
+    out = np.zeros_like(x)
+    KERNELS.copy_of_whole.using(debug=True)(*(plan.arg(each).axes("m", "n").build() for each in (x, out)))
+    assert_array_equal(out, x)
+
+
+STEP = "let (left, right) = ring.next(); sums.mma(left, right);"
+
+
+@pytest.mark.parametrize(
+    "body, error, words",
+    [
+        ("let (left, right) = ring.next(); sums.mma(right, left);", cubec.CompileError, "in the order"),
+        ("sums.mma(a.at(block).stage(), b.at(block).stage());", cubec.CompileError, "several steps of the loop"),
+        ("a.at(block).stage().copy_from(&ring.next().0);", cubec.CompileError, "only a part of the region"),
+        ("let whole = ring.next().0.at(block).reduce(Sum, Same);", cubec.CompileError, "only a part of the region"),
+        (f"for _ in 0..3 {{ {STEP} }}", cubec.KernelError, "another region than the sums"),
+        (STEP, cubec.KernelError, "another region than the sums"),
+        (
+            "let s = a.at(block).stage(); for other in a.walk() { s.at(other).copy_from(a); }",
+            cubec.KernelError,
+            "made for another region",
+        ),
+        ("for _ in 0..3 { ring.next(); }", cubec.KernelError, "one stage for each region"),
+    ],
+)
+def test_a_stage_that_does_not_fit_its_use_is_refused(body, error, words):
+    kernel = cubec.compile(f"""use std::tile::{{Same, Sum, Tile, accumulator}};
+        #[launch(cubes = a.cubes(), cube_dim = a.units())]
+        kernel fn misuse(a: &Tile<f32>, b: &Tile<f32>) {{
+            let mut ring = a.walk().ring((a, b));
+            for block in a.walk() {{ let mut sums = accumulator(a, b, block); {body} }}
+        }}""").misuse
+    plan = tile.Launcher(tile.Space(m=32, n=16, k=32), [tile.cubes(m=16), tile.loop(k=16)], "interp", 16, cubes=1)
+    with pytest.raises(error, match=words):
+        kernel(plan.arg(integers(32, 32)).axes("m", "k").build(), plan.arg(integers(32, 16)).axes("k", "n").build())
+
+
+def test_a_batch_that_is_not_cut_into_tiles_of_one_is_refused():
+    plan = tile.Launcher(tile.Space(b=2, m=16, n=16, k=16), [tile.cubes(m=16), tile.loop(b=1, k=16)], "interp", 16)
+    with pytest.raises(cubec.CompileError, match="cut each batch axis"):
+        KERNELS.product(*(plan.arg(integers(2, 16, 16)).axes(*axes).build() for axes in ("bmk", "bkn", "bmn")))
+
+
+@pytest.mark.parametrize(
+    "level", [tile.planes(row=1), tile.units(row=1), tile.loop(row=1)], ids=lambda each: each.taker
+)
+def test_a_nan_wins_the_largest_and_the_smallest(device, level):
+    x, out = integers(4, 44), np.zeros(4, "f4")
+    x[0, 0] = x[1, 43] = np.nan
+    plan = tile.Launcher(tile.Space(row=4, column=44), [tile.cubes(row=2), level], device)
+    for largest in True, False:
+        KERNELS.extremes(plan.arg(x).axes("row", "column").build(), plan.arg(out).axes("row").build(), largest)
+        assert_array_equal(out, x.max(1) if largest else x.min(1))
+
+
+def test_a_reduction_of_ones_own():
+    kernel = cubec.compile("""use std::reduce::*;
+        use std::tile::*;
+        struct Product;
+        impl Reduction for Product {
+            fn identity<V>(&self, model: V) -> V { Reduction::identity(&Sum, model) + 1 as V }
+            fn combine<V>(&self, a: V, b: V) -> V { a * b }
+            fn across_plane<V>(&self, value: V) -> V { plane_prod(value) }
+        }
+        #[launch(cubes = out.cubes(), cube_dim = out.units())]
+        kernel fn products(x: &Tile<f32>, out: &mut Tile<f32>) { out.reduce_from(x, Product, Same); }""").products
+    plan, x, out = tile.Launcher(tile.Space(m=2, k=3), [], "interp"), np.arange(1, 7, dtype="f4"), np.zeros(2, "f4")
+    kernel(plan.arg(x.reshape(2, 3)).axes("m", "k").build(), plan.arg(out).axes("m").build())
+    assert out.tolist() == [6, 120]
+
+
 def small_plan(device, **options):
     levels = [tile.cubes(m=16, n=16), tile.loop(k=16)]
     return tile.Launcher(tile.Space(m=20, n=12, k=40), levels, device, units=16, **options)

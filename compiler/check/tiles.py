@@ -14,6 +14,8 @@ from cubec.compiler.types import Choice, Known, Type
 TAKERS = ("cubes", "planes", "units", "loop")
 BOUNDARIES = ("zero", "clamp", "unchecked")
 DELIVERIES = ("registers", "async", "tma")
+# A depth that no plan has.
+NEVER = 2**31
 
 
 def option(value: Any) -> Choice:
@@ -34,6 +36,7 @@ class Level(NamedTuple):
     team: Choice
     window: tuple[int, ...]
     cuts: int
+    shared_out: int
     overhangs: int
     ragged: int
     stages: int
@@ -45,6 +48,17 @@ class Dimension(NamedTuple):
     divisor: int
     modulus: int
     checked: bool
+
+
+class Writes(NamedTuple):
+    repeated: int
+    shared_from: tuple[int, ...]
+    single_from: tuple[int, ...]
+
+    @staticmethod
+    def distinct(axes: int) -> Writes:
+        """Where each position has an element of its own."""
+        return Writes(0, (NEVER,) * axes, (NEVER,) * axes)
 
 
 class Spec(NamedTuple):
@@ -62,6 +76,7 @@ class Spec(NamedTuple):
     run_depth: Choice
     is_plain: bool
     is_storable: bool
+    writes: Writes
 
 
 class Space(NamedTuple):

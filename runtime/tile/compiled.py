@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ from cubec.compiler.check.tiles import BOUNDARIES, DELIVERIES, TAKERS
 from cubec.compiler.check.views import library_type
 from cubec.compiler.types import Choice, Type
 from cubec.runtime.tile.derivation import Derivation
-from cubec.runtime.tile.plan import Cut, Plan
+from cubec.runtime.tile.plan import Plan
 from cubec.runtime.tile.space import Axis
+from cubec.runtime.tile.writes import writes_of
 from cubec.runtime.values import LibraryStruct, Record, Size
 from cubec.runtime.view_layouts import divisor
 from cubec.runtime.view_types import ViewTypes
@@ -50,14 +52,29 @@ def _spec(derivation: Derivation) -> tiles.Spec:
         tiles.option(derivation.run_depth),
         statement.memory.kind in ("device", "host"),
         derivation.is_storable,
+        tiles.Writes.distinct(len(names)),
     )
+
+
+def _labels(derivation: Derivation) -> tuple[str, ...]:
+    """Equal for two operands of one array only if each position is the same element of both."""
+    statement, labels = derivation.statement, []
+    for projection in (each.projection for each in derivation.dimensions):
+        terms = sorted(term for term in projection.terms if derivation.space.named[term[0]].extent != 1)
+        clamps = statement.boundary == "clamp" and statement.projections is not None and not projection.label
+        labels.append(str(replace(projection, terms=tuple(terms))) + " (clamped)" * clamps)
+    return *labels, *[f"packed as {statement.packing}"] * bool(statement.packing)
 
 
 def bound_constants(derivation: Derivation) -> tuple[tuple[str, Any], ...]:
     """They stay with the record when a launch or the tuner replaces its array."""
     statement, space = derivation.statement, derivation.space
+    writes, scattered = writes_of(derivation)
     constants = {
         "spec": _spec(derivation),
+        "writes": writes,
+        "scattered": scattered,
+        "labels": _labels(derivation),
         "stored_width": derivation.stored_width(derivation.width),
         "element": None if statement.packing else statement.memory.dtype,
         "device": derivation.plan.device,
@@ -80,12 +97,15 @@ def _space(plan: Plan) -> tiles.Space:
         after = len(whole.parts) - before - 1 if axis is not whole else 0
         return tiles.Axis(axis.name, extent, names.index(whole.name), before, after)
 
-    def level(cut: Cut) -> tiles.Level:
+    def level(depth: int) -> tiles.Level:
+        cut = plan.cuts[depth]
         taker, team = (Choice(TAKERS.index(each)) for each in (cut.taker, cut.team))
-        cuts, overhangs, ragged = map(plan.mask, (cut.axes, cut.overhangs, cut.ragged))
-        return tiles.Level(taker, team, tuple(cut.window.values()), cuts, overhangs, ragged, cut.stages)
+        cuts, shared_out, overhangs, ragged = map(
+            plan.mask, (cut.axes, plan.shared_out(depth), cut.overhangs, cut.ragged)
+        )
+        return tiles.Level(taker, team, tuple(cut.window.values()), cuts, shared_out, overhangs, ragged, cut.stages)
 
-    axes, levels = tuple(map(described, space.named.values())), tuple(map(level, plan.cuts))
+    axes, levels = tuple(map(described, space.named.values())), tuple(map(level, range(len(plan.cuts))))
     return tiles.Space(axes, levels, plan.stage_depth, plan.units)
 
 
@@ -109,6 +129,9 @@ def tile_type(matcher: Matcher, name: str, element: types.Scalar, tile: Record, 
     checker, (bound, space) = matcher.checker, tile._items
     constants = dict(bound._constants + space._constants)
     spec, views = constants["spec"], ViewTypes(matcher, name)
+    # These depend on dynamic extents, so an operand that is only read goes without, and keeps one type for all sizes.
+    if mutable or isinstance(bound.view, tuple):
+        spec = spec._replace(writes=constants["writes"])
     view: Type = types.UNIT
     if not isinstance(bound.view, tuple):
         item = types.Line(types.U32 if spec.packing.variant else element, constants["stored_width"])

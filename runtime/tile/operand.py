@@ -172,6 +172,11 @@ class Operand(Settled):
         device: Device = dict(self.store._constants)["device"]
         return device
 
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        labels: tuple[str, ...] = dict(self.store._constants)["labels"]
+        return labels
+
     def _require_like(self, name: str, other_name: str, other: Settled) -> None:
         """The compiler tells plans apart, but for what they pass at launch."""
         own, theirs = self.region, other.region
@@ -205,6 +210,11 @@ class Operand(Settled):
             raise LaunchError(f"`{name}` is packed, which is read-only, and the kernel writes it")
         if pattern.mutable and dict(self.store._constants)["broadcasts"]:
             raise LaunchError(f"`{name}` is written, and is broadcast along a batch; give it the batch's full extent")
+        if pattern.mutable and (scattered := dict(self.store._constants)["scattered"]):
+            axes, coordinates = " and ".join(f"`{axis}`" for axis in scattered), ", ".join(self._labels)
+            problem = f"`{name}` is written, and its coordinates ({coordinates}) can repeat an element along {axes}"
+            advice = "give each position an element of its own, and combine those in a second launch"
+            raise LaunchError(f"{problem}; {advice}")
         return types.Reference(compiled.tile_type(matcher, name, element, self, pattern.mutable), pattern.mutable)
 
     def __repr__(self) -> str:

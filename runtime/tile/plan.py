@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 
 from cubec.compiler.check.tiles import TAKERS
 from cubec.runtime.devices.base import Device
@@ -108,6 +108,19 @@ class Plan:
         """A set of axes, as a kernel has it."""
         order = list(self.space.named)
         return sum(1 << order.index(name) for name in set(names))
+
+    def shared_out(self, depth: int) -> set[str]:
+        """The axes along which the workers of a level take different regions.
+
+        Cubes count as sharing any dynamic axis that they cut, so that one kernel serves a grid of any size.
+        """
+        cut, above = self.cuts[depth], self.cuts[depth - 1].window
+        if cut.taker == "loop":
+            return set()
+        sizes = {
+            name: above[name] or (inf if cut.taker == "cubes" else self.space.named[name].extent) for name in cut.axes
+        }
+        return {name for name, size in sizes.items() if size > cut.window[name]}
 
     def padded(self, name: str) -> int:
         """No position that a region holds along this axis, or along the axis that it is a part of, reaches this."""
