@@ -18,6 +18,7 @@ from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
 from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
+from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.simplify import simplify
@@ -97,6 +98,7 @@ def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
         "split-arrays": split_arrays,
         "collectives": lambda body: expand_collectives(body, target, units),
         "memory": lambda body: legalise_memory(body, target, span),
+        "float-support": lambda body: require_float_support(body, target, span),
         "split-lines": lambda body: split_lines(body, target),
         "widen": lambda body: widen(body, narrow_cells=target.name != "wgsl"),
         "simplify": simplify,

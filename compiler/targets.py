@@ -28,6 +28,9 @@ class Target:
     line_bytes: int = 16
     # The width of a CPU's vector registers, if that is more.
     vector_bytes: int = 16
+    # False where a device says that it flushes `f32` subnormals, or may misround `f32` division and `sqrt`.
+    has_subnormals: bool = True
+    rounds_division: bool = True
 
     @property
     def has_pointers(self) -> bool:

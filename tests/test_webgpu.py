@@ -1,6 +1,9 @@
 """What only the wgpu device does: choosing an adapter, batching, and working around WebGPU's rules for buffers."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -80,6 +83,49 @@ def test_adapters_come_fastest_first_and_without_the_unfit(gpu, monkeypatch):
 def test_an_unfit_adapter_is_refused_even_if_it_is_the_only_one(gpu, monkeypatch, adapter, words):
     with pytest.raises(cubec.DeviceError, match=words):
         listing(monkeypatch, adapter)
+
+
+SMALL_INTEGERS = """
+import os, subprocess, sys
+import numpy as np
+import cubec
+
+def environment():
+    inherited = subprocess.check_output([sys.executable, "-c", "import os; print(os.getenv('GALLIVM_PERF'))"])
+    return os.getenv("GALLIVM_PERF"), inherited
+
+before, x = environment(), np.ones(16, "u4")
+try:
+    cubec.compile('''#[launch(cubes = 1, cube_dim = 8)] kernel fn main(x: &mut Array<u32>) {
+        let mut n = x.read_unchecked(UNIT_POS);
+        for i in 1..x.read_unchecked(UNIT_POS + 8) { n = x.read_unchecked(i); }
+        x[UNIT_POS] = 12 + (n + n > 0) as u32;
+    }''', device="wgpu").main(x)
+    print(x[0])
+except cubec.DeviceError as error:
+    print(error)
+    assert "wgpu" not in [each.name for each in cubec.devices()] and cubec.device().name != "wgpu"
+assert environment() == before
+"""
+OWN_DEVICE = "import pyopencl, wgpu; pyopencl.get_platforms(); wgpu.gpu.request_adapter_sync().request_device_sync()"
+
+
+@pytest.mark.parametrize(
+    ("first", "flags", "printed"),
+    [
+        ("", None, "13"),
+        ("", "no_aos_sampling", "13"),
+        (OWN_DEVICE, "nopt", "13"),
+        (OWN_DEVICE, None, "start Python with GALLIVM_PERF=nopt"),
+    ],
+    ids=["unset", "another flag", "in time", "too late"],
+)
+def test_lavapipe_runs_only_with_its_optimiser_off(gpu, first, flags, printed):
+    if "llvmpipe" not in gpu.description:
+        pytest.skip("this is about lavapipe")
+    variables = {name: value for name, value in {**os.environ, "GALLIVM_PERF": flags}.items() if value is not None}
+    output = subprocess.check_output([sys.executable, "-c", first + SMALL_INTEGERS], env=variables, text=True)
+    assert output.strip().endswith(printed)
 
 
 def test_a_long_loop_runs_to_its_end(gpu, k):

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from cubec.compiler.errors import DeviceError, UnsupportedError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
 from cubec.runtime import cache
-from cubec.runtime.devices import Adapter, pocl
+from cubec.runtime.devices import Adapter, environment, pocl
 from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 
@@ -26,9 +26,27 @@ from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
+_NVIDIA = 0x10DE
+# An embedded device may lack these.
+_IEEE_BASICS = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
 
 # With a stated byte order, a float that is too large is refused.
 _PACKERS = {each: struct.Struct("=" + abi.PACK_CODES[abi.passed_as(each)]) for each in types.SCALARS.values()}
+
+
+@dataclass
+class _Kernel:
+    handle: Any
+    # The scalars that it was last given, by position. It keeps them, and setting one is slow.
+    scalars: dict[int, bytes] = field(default_factory=dict)
+    has_run: bool = False
+
+
+@dataclass
+class _Loaded:
+    generated: Generated
+    kernel: _Kernel
+    second: _Kernel | None = None
 
 
 @contextmanager
@@ -43,8 +61,7 @@ def _driver(action: str) -> Iterator[None]:
 
 def adapters() -> list[Adapter]:
     found = []
-    pocl.prepare()
-    with _driver("listing devices"):
+    with _driver("listing devices"), environment.temporarily(pocl.start_up_variables()):
         for platform in cl.get_platforms():
             try:
                 usable = [each for each in platform.get_devices() if each.available and each.compiler_available]
@@ -63,24 +80,29 @@ class OpenClDevice(CompilingDevice):
     def __init__(self, index: int, adapter: Adapter) -> None:
         self.handle = handle = adapter.handle
         has_longs = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
+        floats = handle.single_fp_config
+        if floats & _IEEE_BASICS != _IEEE_BASICS:
+            raise DeviceError("its floats lack infinities and NaN, or do not round to nearest")
         target = replace(
             default_target("opencl"),
             features=frozenset(["f64"] * ("cl_khr_fp64" in handle.extensions) + ["i64"] * has_longs),
             max_cube_dim=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 1024),
             shared_bytes=handle.local_mem_size - _RESERVED_SHARED_BYTES,
             vector_bytes=16 if adapter.is_gpu else max(4 * handle.native_vector_width_float, 16),
+            has_subnormals=bool(floats & cl.device_fp_config.DENORM),
+            rounds_division=bool(floats & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         )
         super().__init__(
             "opencl", index, adapter.description, target, handle.global_mem_size, handle.max_mem_alloc_size
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
         self.precautions = pocl.Precautions(handle.platform.version, handle.name, self.is_cpu)
-        self.context = cl.Context([handle])
-        self.queue = cl.CommandQueue(self.context)
-        rounds_correctly = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.options = ["-cl-std=CL1.2", "-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds_correctly)
+        with environment.temporarily(self.precautions.variables):
+            self.context = cl.Context([handle])
+            self.queue = cl.CommandQueue(self.context)
+        self.options = ["-cl-std=CL1.2", "-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * target.rounds_division
         # A kernel object holds its arguments until it is queued.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.launches, self.milestone = 0, None
 
     def create(self, size: int) -> Any:
@@ -123,28 +145,79 @@ class OpenClDevice(CompilingDevice):
                 f"limit for a cube is {most:,}; use a smaller `cube_dim`, or start Python with a larger `ulimit -s`"
             )
 
-    def load(self, generated: Generated) -> Any:
-        self._require_room(generated.description)
-        handle, fresh = self.handle, []
-        source, options = self.precautions.applied(generated.source)
+    def _require_kernel_fits(self, kernel: Any, units: int) -> None:
+        """The registers and the scratch memory that the driver gave a kernel can put it past the device's limits."""
+        handle, info = self.handle, cl.kernel_work_group_info
+        most = kernel.get_work_group_info(info.WORK_GROUP_SIZE, handle)
+        # NVIDIA's driver says 256 for nearly every kernel, though it fits each to its `reqd_work_group_size`.
+        if units > most and handle.vendor_id != _NVIDIA:
+            raise UnsupportedError(
+                f"{self.name} can run this kernel in cubes of at most {most:,} units, not {units:,}; "
+                "use a smaller `cube_dim`"
+            )
+        needed = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, handle)
+        if needed > handle.local_mem_size:
+            raise UnsupportedError(
+                f"as {self.name} compiles it, this kernel needs {needed:,} bytes of shared memory, "
+                f"and the limit is {handle.local_mem_size:,}"
+            )
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Holds PoCL's variables until all that is queued meanwhile has run."""
+        if not self.precautions.variables:
+            yield
+            return
+        # PoCL's threads read the environment at each launch, which is not safe while it changes.
+        with self.lock:
+            self.queue.finish()
+            with environment.temporarily(self.precautions.variables):
+                yield
+                self.queue.finish()
+
+    def _kernel(self, generated: Generated, is_second: bool) -> _Kernel:
+        handle, units, fresh = self.handle, generated.description.units_per_cube, []
+        source, options = self.precautions.applied(generated.source, is_second)
         options += self.options
 
         def build() -> bytes:
             fresh.append(self._built(options, source))
             return bytes(fresh[0].binaries[0])
 
-        with _driver("building a generated kernel"):
+        with _driver("building a generated kernel"), self._compiling():
             toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *options
-            binary = cache.remember(("opencl", source, *self.precautions.settings, *toolchain), build)
+            binary = cache.remember(("opencl", source, *toolchain), build)
             program = fresh[0] if fresh else self._built(options, [handle], [binary])
-            # With the scalars that it was last given, by position. It keeps them, and setting one is slow.
-            return cl.Kernel(program, generated.description.entry), {}
+            kernel = cl.Kernel(program, generated.description.entry)
+            self._require_kernel_fits(kernel, units)
+        return _Kernel(kernel)
+
+    def load(self, generated: Generated) -> _Loaded:
+        self._require_room(generated.description)
+        return _Loaded(generated, self._kernel(generated, is_second=False))
 
     def dispatch(
         self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
     ) -> None:
-        kernel, scalars = loaded
-        values, units, (x, y, z) = iter(fields), description.units_per_cube, launch.geometry.grid
+        x, y, z = launch.geometry.grid
+        grid, kernel = (x * description.units_per_cube, y, z), loaded.kernel
+        if self.precautions.needs_second_build(loaded.generated.source, grid):
+            kernel = loaded.second = loaded.second or self._kernel(loaded.generated, is_second=True)
+        if kernel.has_run:
+            return self._enqueue(kernel, description, bindings, fields, grid)
+        with _driver("launching a kernel"), self._compiling():
+            self._enqueue(kernel, description, bindings, fields, grid)
+            kernel.has_run = True
+
+    def _enqueue(
+        self,
+        chosen: _Kernel,
+        description: abi.Description,
+        bindings: list[Region],
+        fields: list[Any],
+        grid: tuple[int, int, int],
+    ) -> None:
+        kernel, scalars, values, units = chosen.handle, chosen.scalars, iter(fields), description.units_per_cube
         with self.lock, _driver("launching a kernel"):
             for position, parameter in enumerate(description.parameters):
                 if isinstance(parameter, abi.Field):
@@ -153,7 +226,7 @@ class OpenClDevice(CompilingDevice):
                         scalars[position] = packed
                 elif allocation := bindings[parameter.number].allocation:
                     kernel.set_arg(position, allocation.block.handle)
-            event = cl.enqueue_nd_range_kernel(self.queue, kernel, (x * units, y, z), (units, 1, 1))
+            event = cl.enqueue_nd_range_kernel(self.queue, kernel, grid, (units, 1, 1))
             self.queue.flush()
             self.launches += 1
             if self.launches % _LAUNCHES_IN_FLIGHT == 0:

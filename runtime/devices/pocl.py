@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import re
 from pathlib import Path
 
+Variables = dict[str, str | None]
+
 # By default PoCL sends all units of a cube the way of one of them: at a branch after a barrier that can be skipped,
 # and in a loop that holds another loop with a fixed count. Each setting is beside the first release that has it.
-_SETTINGS = [(4, "POCL_WORK_GROUP_METHOD", "cbs"), (0, "POCL_FORCE_PARALLEL_OUTER_LOOP", "0")]
+_SETTINGS = [
+    (4, "POCL_WORK_GROUP_METHOD", "cbs"),
+    (0, "POCL_FORCE_PARALLEL_OUTER_LOOP", "0"),
+    (0, "POCL_EXTRA_BUILD_FLAGS", None),
+]
+# PoCL compiles a kernel once for grids with fewer units than this on each axis, and once for the rest.
+_LARGE_GRID = 65535
 # Of a thread's stack, for its own frames and the units' plain variables.
 _RESERVED_STACK_BYTES = 256 << 10
 
@@ -31,14 +40,18 @@ _POSITIONS = re.compile(r"(get_group_id|get_local_id|get_num_groups)\((\d)\)")
 _PLAIN_CALLS = frozenset(["__attribute__", "aligned", "max", "min", "min_vector_width", "reqd_work_group_size"])
 
 
-def prepare() -> None:
+def start_up_variables() -> Variables:
     """PoCL picks its library, and the instructions with it, when the platforms are first listed."""
-    os.environ.setdefault(_LIBRARY, _NARROW_LIBRARY)
+    # It sets this one itself, and child processes would inherit that.
+    variables = {"HWLOC_PLUGINS_PATH": os.environ.get("HWLOC_PLUGINS_PATH")}
+    return variables if _has_avx512() is False else variables | {_LIBRARY: _NARROW_LIBRARY}
 
 
-def _has_avx512() -> bool:
+@functools.cache
+def _has_avx512() -> bool | None:
+    """None where the system does not tell."""
     listing = Path("/proc/cpuinfo")
-    return listing.exists() and b"avx512f" in listing.read_bytes()
+    return b"avx512f" in listing.read_bytes() if listing.exists() else None
 
 
 def _is_wide_arithmetic(source: str) -> bool:
@@ -76,18 +89,33 @@ class Precautions:
     def __init__(self, version: str, name: str, is_cpu: bool) -> None:
         pocl, llvm = re.search(r"PoCL (\d+)", version, re.IGNORECASE), re.search(r"LLVM (\d+)", version)
         release = int(pocl[1]) if pocl else -1
-        self.settings = [os.environ.setdefault(key, value) for first, key, value in _SETTINGS if release >= first]
+        self.is_pocl = bool(pocl)
+        # PoCL reads them when it compiles, which is in a build and again in a kernel's first launch.
+        self.variables: Variables = {key: value for first, key, value in _SETTINGS if release >= first}
+        self.variables |= start_up_variables() if pocl else {}
         # PoCL keeps the local arrays of a whole cube on one thread's stack, and overflowing it ends the process.
         is_on_stack = pocl and is_cpu and os.name == "posix"
         self.most_local_bytes = _thread_stack_bytes() - _RESERVED_STACK_BYTES if is_on_stack else None
+        self._began_large: dict[int, bool] = {}
         self._lacks_cbs = 0 <= release < 4
-        should_narrow = bool(pocl) and is_cpu and os.environ.get(_LIBRARY) == _NARROW_LIBRARY and _has_avx512()
+        should_narrow = bool(pocl) and is_cpu and bool(_has_avx512())
         self._is_narrowed = should_narrow and _NARROW_PROCESSOR in name
         # The setting does nothing to a PoCL that was built for one processor, or that the process had started already.
         self._is_exposed = should_narrow and not self._is_narrowed and not (llvm and int(llvm[1]) >= _FIRST_SOUND_LLVM)
 
-    def applied(self, source: str) -> tuple[str, list[str]]:
+    def needs_second_build(self, source: str, units: tuple[int, int, int]) -> bool:
+        """Whether a grid with so many units on each axis is in the other class than the source's first one was.
+
+        With one build for each class, only a build's first launch compiles. In one build, PoCL would run small grids
+        on the code for large ones, and compile theirs at any later launch, once it had dropped that from memory.
+        """
+        is_large = max(units) >= _LARGE_GRID
+        return self.is_pocl and is_large != self._began_large.setdefault(hash(source), is_large)
+
+    def applied(self, source: str, is_second: bool) -> tuple[str, list[str]]:
         """The source to build, and options for it. Either fault shows only in optimised code."""
         is_unsafe = (self._lacks_cbs and "barrier(" in source) or (self._is_exposed and not _is_wide_arithmetic(source))
         is_widened = self._is_narrowed and _is_wide_arithmetic(source)
-        return _widened(source) if is_widened else source, ["-cl-opt-disable"] * is_unsafe
+        # PoCL's caches are keyed by the options and not by all of the variables, so this keeps our builds apart.
+        options = ["-cl-opt-disable"] * is_unsafe + [f"-DCUBEC_BUILD={is_second:d}"] * self.is_pocl
+        return _widened(source) if is_widened else source, options

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -22,7 +21,7 @@ from cubec.compiler import abi
 from cubec.compiler.errors import DeviceError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import Target, default_target
-from cubec.runtime.devices import Adapter
+from cubec.runtime.devices import Adapter, environment
 from cubec.runtime.devices.base import Bytes, CompilingDevice, Launch
 from cubec.runtime.devices.webgpu_queue import Pipeline, Queue
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
@@ -39,6 +38,15 @@ _FMA_PROBE = """
     @group(0) @binding(0) var<storage, read_write> x: array<f32>;
     @compute @workgroup_size(1) fn probe() { x[0] = fma(x[0], x[1], x[2]); }
 """
+# lavapipe's optimiser compares an integer that went round a loop as a float, and takes a small one for zero.
+_OPTIMISER_PROBE = """
+    @group(0) @binding(0) var<storage, read_write> x: array<u32>;
+    @compute @workgroup_size(8) fn probe(@builtin(local_invocation_index) unit: u32) {
+        var n = x[unit];
+        for (var i = 1u; i < x[unit + 8u]; i++) { n = x[i]; }
+        x[unit] = u32(n + n > 0u);
+    }
+"""
 
 
 @contextmanager
@@ -52,23 +60,30 @@ def _driver(action: str) -> Iterator[None]:
         raise DeviceError(f"wgpu failed while {action}: {reason}") from None
 
 
+def _is_lavapipe(info: Mapping[str, Any]) -> bool:
+    return "llvmpipe" in info["device"]
+
+
+def _optimiser_off() -> AbstractContextManager[None]:
+    """lavapipe reads this once, when the process first opens one of its devices. It keys its disk cache by it."""
+    return environment.temporarily({"GALLIVM_PERF": "nopt"})
+
+
 def why_unfit(info: Mapping[str, Any]) -> str | None:
     """Why an adapter could give wrong results."""
     if info["backend_type"].startswith("OpenGL"):
         return f"{info['device']} is reached through OpenGL"
     mesa = re.search(r"Mesa (\d+)", info["description"])
-    if "llvmpipe" in info["device"] and mesa and int(mesa[1]) < _OLDEST_LAVAPIPE:
+    if _is_lavapipe(info) and mesa and int(mesa[1]) < _OLDEST_LAVAPIPE:
         return f"the lavapipe of Mesa {mesa[1]} may stop loops after 65,535 rounds; use {_OLDEST_LAVAPIPE} or later"
     return None
 
 
 def adapters() -> list[Adapter]:
-    # lavapipe's optimiser compares some integers as floats, and takes the small ones for zero.
-    os.environ.setdefault("GALLIVM_PERF", "nopt")
     # Starting OpenGL is slow and writes to stderr. This fails if the program has used wgpu already.
     with suppress(RuntimeError):
         extras.set_instance_extras(backends=["Primary"])
-    with _driver("listing adapters"):
+    with _driver("listing adapters"), _optimiser_off():
         listed = wgpu.gpu.enumerate_adapters_sync()
     fit = [each for each in listed if not why_unfit(each.info)]
     if listed and not fit:
@@ -82,8 +97,15 @@ def adapters() -> list[Adapter]:
 
 
 def open_device(index: int, adapter: Adapter) -> WebGpuDevice:
-    with _driver("opening the device"):
-        return WebGpuDevice(index, adapter)
+    with _driver("opening the device"), _optimiser_off():
+        device = WebGpuDevice(index, adapter)
+        if _is_lavapipe(adapter.handle.info) and not device.probed(_OPTIMISER_PROBE, np.ones(16, np.uint32)).all():
+            raise DeviceError(
+                "this process started lavapipe with its optimiser on, which gives wrong results. Call "
+                'cubec.device("wgpu") before anything else opens a WebGPU or Vulkan device, or start Python with '
+                "GALLIVM_PERF=nopt"
+            )
+        return device
 
 
 def _plane_dims(adapter: Any) -> tuple[int, int]:
@@ -213,15 +235,18 @@ class WebGpuDevice(CompilingDevice):
             handle = self.handle.create_compute_pipeline(layout=whole, compute=stage)
         return Pipeline(handle, layout, -(-parameter_bytes // 16) * 16)
 
+    def probed(self, source: str, given: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """What one cube of the shader's `probe` leaves in its one buffer."""
+        values, probe = self.tensor(given), self.pipeline(source, "probe", [True], 0)
+        with self._queued("probing the driver") as queue:
+            queue.dispatch(probe, [values.block.handle], b"", (1, 1, 1))
+        return values.numpy()
+
     @cached_property
     def fma_is_fused(self) -> bool:
         """Whether the driver's `fma` keeps the part of a product that rounding it would lose."""
         small = 2.0**-13
-        values = self.tensor(np.array([1 + small, 1 - small, -1], np.float32))
-        probe = self.pipeline(_FMA_PROBE, "probe", [True], 0)
-        with self._queued("trying the driver's fma") as queue:
-            queue.dispatch(probe, [values.block.handle], b"", (1, 1, 1))
-        return bool(values.numpy()[0] == -small * small)
+        return bool(self.probed(_FMA_PROBE, np.array([1 + small, 1 - small, -1], np.float32))[0] == -small * small)
 
     def load(self, generated: Generated) -> Pipeline:
         source, description = generated.source, generated.description
