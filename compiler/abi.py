@@ -111,6 +111,8 @@ class Description:
     descriptors: tuple[Descriptor, ...] = ()
     # Of the arrays that each unit has to itself.
     local_bytes: int = 0
+    # Shared memory that generated helpers declare, beside the kernel's own.
+    helper_shared_bytes: int = 0
 
     @cached_property
     def bindings(self) -> list[Binding]:

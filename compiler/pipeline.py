@@ -21,9 +21,11 @@ from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.memory import legalise_memory
+from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
 from cubec.compiler.passes.split_lines import split_lines
+from cubec.compiler.passes.strict_floats import keep_floats_strict
 from cubec.compiler.passes.structure import structure
 from cubec.compiler.passes.widen import widen
 from cubec.compiler.specialisation import Specialisation
@@ -92,17 +94,20 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
 
 def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
+    is_wgsl = target.name == "wgsl"
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
         "unroll": lambda body: simplify(body, unroll=True),
         "split-arrays": split_arrays,
         "collectives": lambda body: expand_collectives(body, target, units),
+        "plane-barriers": lambda body: widen_plane_barriers(body, units) if is_wgsl else body,
         "memory": lambda body: legalise_memory(body, target, span),
         "float-support": lambda body: require_float_support(body, target, span),
         "split-lines": lambda body: split_lines(body, target),
-        "widen": lambda body: widen(body, narrow_cells=target.name != "wgsl"),
+        "widen": lambda body: widen(body, narrow_cells=not is_wgsl),
         "simplify": simplify,
-        "group-exits": lambda body: group_exits(body, span) if target.name == "wgsl" else body,
+        "strict-floats": lambda body: keep_floats_strict(body, accepted.lowered.declared) if is_wgsl else body,
+        "group-exits": lambda body: group_exits(body, span) if is_wgsl else body,
         "structure": structure,
     }
     body = accepted.lowered.body
@@ -158,9 +163,7 @@ def _bytes_in(space: str, body: ir.Block) -> int:
 
 def _check_limits(module: Module, description: abi.Description, span: Span) -> None:
     target = module.target
-    shared = 16 * any(
-        isinstance(each, ir.Collective) and each.operation == "cube_uniform" for each in ir.walk(module.body)
-    )
+    shared = description.helper_shared_bytes
     shared += abi.shared_offsets(ir.memories(module.body), 4 if target.name == "wgsl" else 1)[1]
     block = struct.calcsize(description.block_format) + 8 * len(description.bindings) * (target.name == "opencl")
     for what, needed, limit in (

@@ -110,7 +110,7 @@ APPROXIMATE = {
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
     "rsqrt": lambda a: 1 / np.sqrt(a), "pow": np.float_power, "erf": math.erf,
 }  # fmt: skip
-HELD_IN_WGSL = ("min", "max", "clamp", "is_nan", "is_inf")
+HELD_IN_WGSL = ("min", "max", "clamp", "is_nan", "is_inf", "floor", "ceil", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 def reference(row, scalar, operands):

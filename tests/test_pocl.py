@@ -34,7 +34,7 @@ import pyopencl
 import cubec
 
 def environment():
-    return dict(os.environ), subprocess.check_output([sys.executable, "-c", "import os; print(sorted(os.environ.items()))"])
+    return dict(os.environ), subprocess.check_output([sys.executable, "-c", "import os; print(dict(os.environ))"])
 
 before = environment()
 source = '''

@@ -16,6 +16,7 @@ from cubec.compiler.types import BOOL, F32, Line, Scalar, Type, scalar_of
 
 # Past this, CUDA's shared memory must be asked for at launch.
 _STATIC_SHARED_BYTES = 48 * 1024
+_UNIFORM_SLOT = "uniform slot"
 _WRAPPING = ("add", "sub", "mul", "neg", "shl")
 
 
@@ -53,7 +54,10 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         body=body,
     )
     signature, has_pointers = tuple(printer.signature), module.target.has_pointers
-    return source, abi.Description(entry, signature, module.units, has_pointers, dynamic, descriptors=descriptors)
+    scratch = 16 * any(memory.name == _UNIFORM_SLOT for memory in printer.fixed_memories)
+    return source, abi.Description(
+        entry, signature, module.units, has_pointers, dynamic, descriptors=descriptors, helper_shared_bytes=scratch
+    )
 
 
 class _CPrinter(Printer):
@@ -288,9 +292,9 @@ class _CPrinter(Printer):
 
     def collective(self, collective: ir.Collective, operands: list[Text]) -> Text:
         if collective.operation == "cube_uniform":
-            slot = next((each for each in self.fixed_memories if each.name == "uniform slot"), None)
+            slot = next((each for each in self.fixed_memories if each.name == _UNIFORM_SLOT), None)
             if slot is None:
-                self.fixed_memories.append(slot := ir.Memory("uniform slot", "shared", types.U32, 1))
+                self.fixed_memories.append(slot := ir.Memory(_UNIFORM_SLOT, "shared", types.U32, 1))
                 self.memory_names[slot] = self.names.fresh(slot.name)
             operands = [Text(self.memory_names[slot]), *operands]
         return self.primitive(collective.operation, types.U32, operands)

@@ -15,6 +15,7 @@ from cubec.compiler.emit.templating import render
 from cubec.compiler.emit.text import Text
 from cubec.compiler.emit.wgsl_names import is_reserved
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.lanes import constant_lanes, divides_exactly
 from cubec.compiler.types import BOOL, F32, I32, U32, Line, Scalar, Type, scalar_of
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -26,9 +27,10 @@ _POSITIONS = {
     **{f"cubes_{axis}": ("num_workgroups", "cubes", f".{axis}") for axis in "xy"},
     "plane_dim": ("subgroup_size", "plane_size", ""),
     "lane": ("subgroup_invocation_id", "lane", ""),
+    "plane": ("subgroup_id", "plane", ""),
 }
 # WGSL's own functions, where they have the language's meaning. Every other operation is a helper named after it.
-_FLOAT_BUILTINS = ("abs", "floor", "ceil", "trunc", "round")
+_FLOAT_BUILTINS = ("abs", "trunc", "round")
 _BIT_BUILTINS = {
     "count_ones": "countOneBits",
     "leading_zeros": "countLeadingZeros",
@@ -50,7 +52,10 @@ _PLANE_BUILTINS = {
 def emit(module: Module) -> tuple[str, abi.Description]:
     printer = _WgslPrinter(module)
     body, entry = printer.print_body(), f"{plain(module.name)}_kernel"
-    description = abi.Description(entry, tuple(printer.signature), module.units, False, 0)
+    numbering = printer.numbering()
+    helpers = wgsl_helpers.definitions(printer.helpers)
+    scratch = 16 * sum(each.startswith("var<workgroup>") for each in helpers)
+    description = abi.Description(entry, tuple(printer.signature), module.units, False, 0, helper_shared_bytes=scratch)
     buffers = sorted(
         (each for each in module.parameters if isinstance(each, ir.Memory)), key=lambda memory: memory.binding
     )
@@ -71,8 +76,9 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         exchanges=[(name, printer.described(memory)) for memory, name in printer.exchanges.items()],
         exchange_locals=[printer.names.fresh(name) for name in ("index", "expected", "wanted", "result")],
         builtins=printer.builtins,
-        helpers=wgsl_helpers.definitions(printer.helpers),
+        helpers=helpers,
         unused=unused,
+        numbering=numbering,
         body=body,
     )
     return source, description
@@ -91,20 +97,6 @@ def _call(function: str, *arguments: Text) -> Text:
 def _is_atomic(memory: ir.Memory) -> bool:
     """WGSL has no read-only atomics, and what nothing writes needs none."""
     return memory.atomic and memory.writable
-
-
-def _fixed_lanes(value: ir.Value) -> list[float] | None:
-    """The lanes of a value that WGSL would take for a constant expression."""
-    is_line = isinstance(value, ir.Operation) and value.operation in ("line", "splat")
-    lanes = value.inputs if is_line else (value,)
-    constants = [lane.value for lane in lanes if isinstance(lane, ir.Constant)]
-    return constants if len(constants) == len(lanes) else None
-
-
-def _divides_exactly(divisor: ir.Value) -> bool:
-    """Whether it is a power of two, where even a rough reciprocal is exact."""
-    lanes = _fixed_lanes(divisor)
-    return bool(lanes and all(abs(math.frexp(each)[0]) == 0.5 and 2.0**-126 <= abs(each) <= 2.0**126 for each in lanes))
 
 
 class _WgslPrinter(Printer):
@@ -176,7 +168,7 @@ class _WgslPrinter(Printer):
             return (statement.guard,)
         # Arithmetic on constant vectors is a compile error if it overflows. Behind a `let`, it happens at run time.
         is_arithmetic = isinstance(statement, ir.Operation) and statement.operation not in ("line", "splat")
-        return statement.inputs if is_arithmetic and all(map(_fixed_lanes, statement.inputs)) else ()
+        return statement.inputs if is_arithmetic and all(map(constant_lanes, statement.inputs)) else ()
 
     def position(self, which: str) -> Text:
         builtin, wanted, component = _POSITIONS[which]
@@ -184,6 +176,19 @@ class _WgslPrinter(Printer):
         if builtin not in self.builtins:
             self.builtins[builtin] = self.names.fresh(wanted), "vec3<u32>" if component else "u32"
         return Text(self.builtins[builtin][0] + component)
+
+    def numbering(self) -> str | None:
+        """Where planes are used, the statement that numbers the units by them. A driver may form them in any way."""
+        if not (self.uses_planes and "local_invocation_index" in self.builtins):
+            return None
+        (unit, _), target, units = self.builtins.pop("local_invocation_index"), self.module.target, self.module.units
+        plane, lane = self.position("plane"), self.position("lane")
+        is_fixed = target.min_plane_dim == target.max_plane_dim
+        width = self.finite(U32, target.max_plane_dim) if is_fixed else self.position("plane_dim")
+        # Otherwise all planes are full, or there is only one.
+        if units % target.max_plane_dim and units > target.min_plane_dim and units & units - 1:
+            plane = self.helper("plane_position_u32", plane, lane, width, self.finite(U32, units))
+        return f"let {unit} = {text.binary(text.binary(plane, '*', width), '+', lane)};"
 
     def as_u32(self, value: ir.Value, code: Text) -> Text:
         if isinstance(value, ir.Constant):
@@ -233,7 +238,7 @@ class _WgslPrinter(Printer):
 
     def float_operation(self, operation: ir.Operation, operands: list[Text]) -> Text:
         name, is_fast = operation.operation, operation.fast_math
-        is_plain_division = name == "div" and (is_fast or _divides_exactly(operation.operands[1]))
+        is_plain_division = name == "div" and (is_fast or divides_exactly(operation.operands[1]))
         if name in ("add", "sub", "mul", "neg") or is_plain_division:
             return self.operator(operation, operands)
         if name in _FLOAT_BUILTINS or (is_fast and name in _FAST_BUILTINS):
@@ -304,8 +309,6 @@ class _WgslPrinter(Printer):
             self.line("storageBarrier();")
         if name == "sync_cube":
             return self.line("workgroupBarrier();")
-        if name == "sync_plane":
-            return self.line(f"{self.helper(name)};")
         if name == "cube_uniform":
             code = self.helper("cube_uniform_u32", self.position("unit"), *operands)
         else:

@@ -25,7 +25,7 @@ _PREDECLARED = """
     abs all any bitcast ceil clamp cos exp exp2 floor fma log log2 max min round select sin sqrt trunc
     countLeadingZeros countOneBits countTrailingZeros inverseSqrt reverseBits storageBarrier
     """
-_OURS = "params fma_is_fused sync_plane"
+_OURS = "params fma_is_fused"
 _WORDS = frozenset(f"{_KEYWORDS} {_RESERVED} {_PREDECLARED} {_OURS}".split())
 _FAMILIES = re.compile(r"vec[234][fhiu]?|(?:atomic|subgroup|workgroup)[A-Z][A-Za-z]*")
 

@@ -18,7 +18,7 @@ from wgpu.backends.wgpu_native import extras
 from wgpu.backends.wgpu_native._api import libf
 
 from cubec.compiler import abi
-from cubec.compiler.errors import DeviceError
+from cubec.compiler.errors import DeviceError, UnsupportedError
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import Target, default_target
 from cubec.runtime.devices import Adapter, environment
@@ -27,7 +27,7 @@ from cubec.runtime.devices.webgpu_queue import Pipeline, Queue
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Region
 
 # Not "shader-f64": it has no math functions beyond the square root, and no browser has it.
-_WANTED_FEATURES = {"subgroup", "subgroups", "subgroup-barrier", "shader-int64"}
+_WANTED_FEATURES = {"subgroup", "subgroups", "shader-int64"}
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # WebGPU does not tell how much memory there is. The pool keeps an eighth of this.
 _ASSUMED_MEMORY = 8 << 30
@@ -37,6 +37,15 @@ _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsa
 _FMA_PROBE = """
     @group(0) @binding(0) var<storage, read_write> x: array<f32>;
     @compute @workgroup_size(1) fn probe() { x[0] = fma(x[0], x[1], x[2]); }
+"""
+_PLANE_PROBE = """
+    @group(0) @binding(0) var<storage, read_write> x: array<vec4<u32>>;
+    @compute @workgroup_size(%d) fn probe(
+        @builtin(local_invocation_index) unit: u32,
+        @builtin(subgroup_id) plane: u32,
+        @builtin(subgroup_invocation_id) lane: u32,
+        @builtin(subgroup_size) width: u32,
+    ) { x[unit] = vec4(plane, lane, width, 0u); }
 """
 # lavapipe's optimiser compares an integer that went round a loop as a float, and takes a small one for zero.
 _OPTIMISER_PROBE = """
@@ -117,6 +126,15 @@ def _plane_dims(adapter: Any) -> tuple[int, int]:
     return (narrowest, widest) if 1 <= narrowest <= widest <= 128 else (4, 128)
 
 
+def _are_packed(places: list[list[int]]) -> bool:
+    """Whether units, each given as its plane, its lane and the width, fill all planes but one, and that from lane 0."""
+    width = places[0][2]
+    full, rest = divmod(len(places), width)
+    expected = [list(range(rest))] * bool(rest) + [list(range(width))] * full
+    planes = [sorted(lane for plane, lane, *_ in places if plane == at) for at in range(len(expected))]
+    return sorted(planes) == expected
+
+
 def _trusted_shader(device: Any, source: str) -> Any:
     """A shader without wgpu's clamp on each index and its counter in each loop. Generated code has its own checks."""
     ffi, lib = wgpu_native.ffi, wgpu_native.lib
@@ -160,6 +178,8 @@ class WebGpuDevice(CompilingDevice):
         self.buffers: set[Any] = set()
         self.has_garbage = False
         self.failure: str | None = None
+        # The sizes of cube that the driver is known to pack into planes.
+        self.packed_cubes: set[int] = set()
 
     @contextmanager
     def _queued(self, action: str) -> Iterator[Queue]:
@@ -212,10 +232,8 @@ class WebGpuDevice(CompilingDevice):
             queue.wait()
 
     def shader(self, source: str) -> Any:
-        """Compiles WGSL as browsers take it. wgpu has subgroups without being asked, and a barrier for them."""
+        """Compiles WGSL as browsers take it. wgpu has subgroups without being asked."""
         source = re.sub(r"(?m)^(enable subgroups|diagnostic\(off, subgroup_uniformity\));$", "", source)
-        if "subgroup-barrier" in self.handle.features:
-            source = re.sub(r"(?m)^fn sync_plane\(\).*", "fn sync_plane() { subgroupBarrier(); }", source)
         with self.lock, _driver("compiling a generated kernel"):
             return _trusted_shader(self.handle, source)
 
@@ -248,8 +266,21 @@ class WebGpuDevice(CompilingDevice):
         small = 2.0**-13
         return bool(self.probed(_FMA_PROBE, np.array([1 + small, 1 - small, -1], np.float32))[0] == -small * small)
 
+    def _require_packed_planes(self, units: int) -> None:
+        """Generated code takes the units of a plane in any order, but cannot close the gaps that Vulkan allows."""
+        if units not in self.packed_cubes:
+            if not _are_packed(self.probed(_PLANE_PROBE % units, np.zeros((units, 4), np.uint32)).tolist()):
+                raise UnsupportedError(
+                    f"{self.name} ({self.description}) leaves gaps in the planes of a cube of {units} units, so plane "
+                    f"operations would be wrong; use a `cube_dim` that is a multiple of {self.target.max_plane_dim}, "
+                    "or another device"
+                )
+            self.packed_cubes.add(units)
+
     def load(self, generated: Generated) -> Pipeline:
         source, description = generated.source, generated.description
+        if "\nenable subgroups;" in source:
+            self._require_packed_planes(description.units_per_cube)
         constants = {"fma_is_fused": self.fma_is_fused} if "\noverride fma_is_fused" in source else {}
         writable = [binding.writable for binding in description.bindings]
         return self.pipeline(

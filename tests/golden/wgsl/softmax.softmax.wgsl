@@ -134,10 +134,11 @@ fn div_f32(a: f32, b: f32) -> f32 {
 @compute @workgroup_size(128)
 fn softmax_kernel(
     @builtin(workgroup_id) cube: vec3<u32>,
-    @builtin(local_invocation_index) unit: u32,
     @builtin(subgroup_invocation_id) lane: u32,
     @builtin(subgroup_size) plane_size: u32,
+    @builtin(subgroup_id) plane_2: u32,
 ) {
+    let unit = plane_2 * plane_size + lane;
     let plane_pos = unit / plane_size;
     let rest = unit + 512u;
     let t1 = vec4<f32>(bits_to_f32(0xff800000u));

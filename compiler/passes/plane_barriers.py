@@ -1,0 +1,166 @@
+"""Turns each `sync_plane` into a `sync_cube`, since no barrier of WGSL orders memory for a plane alone.
+
+Browsers have no subgroup barrier, and the one that wgpu adds orders neither shared memory nor buffers. Where only some
+planes reach the barrier, control flow is predicated: the whole cube goes through each branch, and through each loop
+until its last unit is done, and a unit that would not be there has no effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from cubec.compiler import types
+from cubec.compiler.errors import Span
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.barriers import DivergenceError, check_barriers, is_barrier
+from cubec.compiler.types import BOOL, U32, UNIT
+
+
+def widen_plane_barriers(body: ir.Block, units: int) -> ir.Block:
+    if not any(isinstance(each, ir.Collective) and each.operation == "sync_plane" for each in ir.walk(body)):
+        return body
+    body = _Widener().run(body)
+    try:
+        check_barriers(body, {})
+    except DivergenceError:
+        return _Predicator(units).run(body)
+    return body
+
+
+class _Widener(Rewriter):
+    def collective(self, old: ir.Collective) -> ir.Value | None:
+        return super().collective(replace(old, operation="sync_cube") if old.operation == "sync_plane" else old)
+
+
+class _Predicator(Rewriter):
+    """Values are computed by all units, since no pure operation can fail."""
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.units = units
+        # A unit is active while all of these hold.
+        self.conditions: list[ir.Value | ir.Variable] = []
+        # For each predicated scope, whether the unit has not left it.
+        self.is_inside: dict[ir.Label, ir.Variable] = {}
+        # The end of the statement without barriers that is being copied as it is, if there is one.
+        self.plain_end: ir.Label | None = None
+        # WGSL starts it at zero.
+        self.votes = ir.Memory("votes", "shared", U32, 1, atomic=True)
+
+    @contextmanager
+    def under(self, condition: ir.Value | ir.Variable) -> Iterator[None]:
+        self.conditions.append(condition)
+        yield
+        self.conditions.pop()
+
+    def active(self, guard: ir.Value = ir.TRUE) -> ir.Value:
+        for each in () if self.plain_end else self.conditions:
+            guard = self.build.apply("and", guard, self.build.read(each) if isinstance(each, ir.Variable) else each)
+        return guard
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if statement.blocks and not self.plain_end and not any(map(is_barrier, ir.walk([statement]))):
+                self.plain(statement)
+            else:
+                super().block([statement])
+
+    def plain(self, statement: ir.Statement) -> None:
+        """A branch, a loop or a scope with no barrier stays what it is, and only the active units enter it."""
+        assert isinstance(statement, ir.If | ir.Loop | ir.For | ir.Scope)
+
+        def fill(end: ir.Label) -> None:
+            active, self.plain_end = self.active(), end
+            self.build.branch(active, statement.span, lambda: self.block([statement]))
+            self.plain_end = None
+
+        self.build.scope(statement.span, fill)
+
+    def assign(self, variable: ir.Variable, value: ir.Value) -> None:
+        build, active = self.build, self.active()
+        if active is not ir.TRUE:
+            if isinstance(value.type, types.Line):
+                active = build.operation("splat", types.shaped_like(value.type, BOOL), (active,))
+            value = build.apply("select", active, value, build.read(variable))
+        build.write(variable, value)
+
+    def write(self, old: ir.Write) -> None:
+        self.assign(self.variables[old.variable], self.value(old.value))
+
+    def guard(self, old: ir.Access) -> ir.Value:
+        return self.active(self.value(old.guard))
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        return self.build.load(old.type, self.memory(old.memory), self.value(old.index), self.guard(old))
+
+    def store(self, old: ir.Store) -> None:
+        self.build.store(self.memory(old.memory), self.value(old.index), self.guard(old), self.value(old.value))
+
+    def atomic(self, old: ir.Atomic) -> ir.Value | None:
+        memory, index = self.memory(old.memory), self.value(old.index)
+        return self.build.atomic(old.operation, old.type, memory, index, self.guard(old), *self.all(old.operands))
+
+    def branch(self, old: ir.If) -> None:
+        if self.plain_end:
+            return super().branch(old)
+        condition = self.value(old.condition)
+        for block, holds in (old.then, condition), (old.otherwise, self.build.apply("not", condition)):
+            with self.under(holds):
+                self.block(block)
+
+    def scope(self, old: ir.Scope) -> None:
+        if self.plain_end:
+            return super().scope(old)
+        self.is_inside[old.label] = self.build.declare("is_active", ir.TRUE)
+        with self.under(self.is_inside[old.label]):
+            self.block(old.body)
+
+    def leave(self, old: ir.Leave) -> None:
+        if old.label not in self.is_inside:
+            return super().leave(old)
+        self.assign(self.is_inside[old.label], ir.FALSE)
+        if self.plain_end:
+            self.build.leave(self.plain_end)
+
+    def loop(self, old: ir.Loop) -> None:
+        if self.plain_end:
+            return super().loop(old)
+        self.while_any_is_active(old.span, lambda: self.block(old.body))
+
+    def count(self, old: ir.For) -> None:
+        if self.plain_end:
+            return super().count(old)
+        build, (start, end, step) = self.build, self.all(old.inputs)
+        counter, has_rounds = (
+            build.declare(old.counter.name, start),
+            build.declare("has_rounds", build.apply("lt", start, end)),
+        )
+        unsigned = types.UNSIGNED[types.scalar_of(start.type).bits]
+
+        def round_() -> None:
+            self.values[old.counter] = now = build.read(counter)
+            self.block(old.body)
+            # Adding the step could wrap around.
+            left = build.cast(build.apply("sub", end, now), unsigned)
+            self.assign(has_rounds, build.apply("gt", left, build.cast(step, unsigned)))
+            build.write(counter, build.apply("add", now, step))
+
+        with self.under(has_rounds):
+            self.while_any_is_active(old.span, round_)
+
+    def while_any_is_active(self, span: Span, fill: Callable[[], None]) -> None:
+        build, zero = self.build, self.build.constant(U32, 0)
+
+        def round_(done: ir.Label) -> None:
+            build.atomic("store", U32, self.votes, zero, self.active(), build.constant(U32, 1))
+            build.emit(ir.Collective(UNIT, "sync_cube", (), span))
+            is_first = build.apply("eq", build.position("unit", self.units - 1), 0)
+            seen = build.atomic("swap", U32, self.votes, zero, is_first, zero)
+            votes = build.emit(ir.Collective(U32, "cube_uniform", (seen,), span))
+            build.branch(build.apply("eq", votes, 0), span, lambda: build.leave(done))
+            fill()
+
+        build.scope(span, lambda done: build.loop(span, lambda: round_(done)))

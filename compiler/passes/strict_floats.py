@@ -1,0 +1,52 @@
+"""Hides values from a WGSL driver where an expression cancels, so that it computes each operation as written.
+
+`opaque` adds a zero to a float's bits. That zero is the top bit of one of the launch's extents, which the host keeps
+clear and no compiler can know. `opaque_again` uses it another way, so that the two never look equal.
+"""
+
+from __future__ import annotations
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.lanes import constant_lanes
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.cancellation import Cancellation, find_cancellation
+
+
+def keep_floats_strict(body: ir.Block, declared: list[ir.Input | ir.Memory]) -> ir.Block:
+    found = find_cancellation(body)
+    if not found.strict:
+        return body
+    # The geometry comes last, and always has an extent.
+    extent = next(each for each in reversed(declared) if isinstance(each, ir.Input))
+    return _Hider(found, extent).run(body)
+
+
+class _Hider(Rewriter):
+    def __init__(self, found: Cancellation, extent: ir.Input) -> None:
+        super().__init__()
+        self.found, top = found, types.scalar_of(extent.type).bits - 1
+        assert extent.bounds and extent.bounds[1] >> top == 0
+        # A copy without those bounds, or the builder would fold it.
+        bit = self.build.apply("shr", ir.Input(extent.type, extent.source), top)
+        self.zero = self.build.bitcast(self.build.cast(bit, types.U32), types.F32)
+        self.zero.name, self.zero.stated = "unknown_zero", True
+
+    def hidden(self, value: ir.Value, how: str = "opaque") -> ir.Value:
+        is_line = isinstance(value.type, types.Line)
+        zero = self.build.operation("splat", value.type, (self.zero,)) if is_line else self.zero
+        return self.build.operation(how, value.type, (value, zero))
+
+    def operand(self, value: ir.Value) -> ir.Value:
+        is_hidden = isinstance(value, ir.Operation) and value.operation == "opaque"
+        # Beside a hidden value, only a zero can be folded.
+        return value if is_hidden or all(constant_lanes(value) or [0]) else self.hidden(value)
+
+    def operation(self, old: ir.Operation) -> ir.Value | None:
+        if old not in self.found.strict:
+            return super().operation(old)
+        self.build.fast_math = False
+        operands = [self.operand(each) for each in self.all(old.operands)]
+        if old in self.found.of_equals:
+            operands[-1] = self.hidden(operands[-1], "opaque_again")
+        return self.hidden(self.build.operation(old.operation, old.type, tuple(operands)))
