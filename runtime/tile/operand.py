@@ -93,8 +93,8 @@ class Spec:
             order = [each.source for each in self.derivation.dimensions if each.source is not None]
             dropped = [at for at in range(region.host.ndim) if at not in order]
             if is_torch(buffer):
-                # It stays a tensor, so that autograd hears of a write.
-                return buffer.detach().permute([*dropped, *order]).view(self.shape)
+                # It stays a tensor, so that a launch sees whether it needs a gradient, and tells autograd of a write.
+                return buffer.permute([*dropped, *order]).view(self.shape)
             return np.reshape(region.host.transpose(*dropped, *order), self.shape)
         if is_torch(buffer):
             return buffer.as_strided(self.shape, self.strides)
