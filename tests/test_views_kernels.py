@@ -423,3 +423,15 @@ def test_three_layers_cost_no_more_than_indexing_by_hand(target, checked):
     for operator in "+", "-", "*", "/", "%", "<", ">=", "==", "&&", "&", "<<", ">>", "?":
         assert body(viewed).count(f" {operator} ") <= body(by_hand).count(f" {operator} ")
     assert " * " in body(viewed)
+
+
+def test_a_slice_is_empty_wherever_the_order_is_broken(build):
+    run = build("""#[launch(units = 1)]
+    kernel fn run(x: &View<f32, usize>, first: usize, count: usize, out: &mut Array<f32>) {
+        out.copy_from_slice(x.slice(first, count).as_slice());
+    }""").run
+    # Positions 4 to 7 are shuffled, so the first twelve have their ends in place.
+    x = cubec.view(np.arange(1, 17, dtype="f4"), layout.swizzled(16, 1, 0, 2))
+    for first, count, expected in (0, 12, []), (8, 4, [9, 10, 11, 12]):
+        run(x, first, count, out := np.zeros(12, "f4"))
+        assert out[out > 0].tolist() == expected
