@@ -7,10 +7,14 @@ from dataclasses import replace
 from math import lcm, prod
 from typing import Any
 
+from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
+from cubec.runtime.aliasing import _repeats_an_element
+from cubec.runtime.memory import Region
+from cubec.runtime.parameters import count, counts, refusal, shown
 from cubec.runtime.regions import region_of
 from cubec.runtime.values import LibraryStruct, Record, Size
-from cubec.runtime.views import LAYERED, STORAGE, LibraryLayout, View, coordinates, count, counts, library_layout
+from cubec.runtime.views import LAYERED, STORAGE, LibraryLayout, View, coordinates, library_layout
 
 Shape = Sequence[int] | int
 
@@ -19,7 +23,7 @@ def _per_axis(name: str, value: Shape, rank: int, lowest: int = 0) -> tuple[int,
     """One number serves for every axis."""
     numbers = counts(name, value, lowest) * (1 if isinstance(value, Sequence) else rank)
     if len(numbers) != rank:
-        raise LaunchError(f"`{name}` needs one number for each of {rank} axes, not {value!r}")
+        raise LaunchError(f"`{name}` needs one number for each of {rank} axes, not {shown(value)}")
     return numbers
 
 
@@ -56,9 +60,9 @@ def strided(shape: Shape, strides: Shape, offset: int = 0) -> LibraryLayout:
     steps = _per_axis("strides", strides, len(extents))
     spans = [step * (extent - 1) for step, extent in zip(steps, extents, strict=True) if extent > 1]
     if count("offset", offset) + sum(spans) >= 2**63:
-        raise LaunchError(f"the strides {steps} reach past any buffer")
+        raise LaunchError("`shape`, `strides` and `offset` reach past any buffer")
     fields = {"shape": coordinates(extents), "strides": coordinates(steps), "offset": Size(offset)}
-    repeats = 0 not in extents and (prod(extents) > sum(spans) + 1 or 0 in spans)
+    repeats = prod(extents) > sum(spans) + 1 or _repeats_an_element(Region(types.U8, extents, steps))
     return replace(library_layout("Strided", extents, fields), repeats=repeats)
 
 
@@ -79,7 +83,7 @@ def broadcast(source_shape: Shape, shape: Shape) -> LibraryLayout:
     if len(source) > len(extents) or any(
         old not in (1, new) for old, new in zip(source[::-1], extents[::-1], strict=False)
     ):
-        raise LaunchError(f"the shape {source} cannot be broadcast to {extents}")
+        raise LaunchError(f"`source_shape` {source} cannot be broadcast to `shape` {extents}")
     return _enlarging(source, _of_coordinates("Broadcast", extents, shape=extents, source_shape=source))
 
 
@@ -88,7 +92,7 @@ def slice(origin: Shape, shape: Shape, step: Shape = 1) -> LibraryLayout:
     extents = counts("shape", shape)
     first, steps = _per_axis("origin", origin, len(extents)), _per_axis("step", step, len(extents), 1)
     if any(start + extent * each >= 2**63 for start, extent, each in zip(first, extents, steps, strict=True)):
-        raise LaunchError("this slice reaches past any buffer")
+        raise LaunchError("a slice with this `origin`, `shape` and `step` reaches past any buffer")
     return _of_coordinates("Slice", extents, origin=first, shape=extents, step=steps)
 
 
@@ -103,7 +107,7 @@ def tiled(shape: Shape, tile: Shape) -> LibraryLayout:
 
 def swizzled(length: int, bits: int, base: int, shift: int) -> LibraryLayout:
     """One axis, in which `bits` bits of an offset, from bit `base` up, are exclusive-ored with those `shift` higher."""
-    length, bits, base, shift = counts("swizzled", (length, bits, base, shift))
+    length, bits, base, shift = map(count, ("length", "bits", "base", "shift"), (length, bits, base, shift))
     if shift < bits or base + shift + bits > 31:
         raise LaunchError("a swizzle's `shift` is at least its `bits`, and with `base` they add up to at most 31")
     if length % 2 ** (base + bits):
@@ -117,10 +121,12 @@ def padded(source_shape: Shape, before: Shape, after: Shape | None = None, mode:
     ahead = _per_axis("before", before, len(source))
     behind = ahead if after is None else _per_axis("after", after, len(source))
     extents = tuple(map(sum, zip(source, ahead, behind, strict=True)))
+    if max(extents) >= 2**63:
+        raise LaunchError("`before` and `after` make an extent of more than 2**63 - 1")
+    if not (isinstance(mode, str) and mode in ("zero", "clamp")):
+        raise refusal("mode", '"zero" or "clamp"', mode)
     if mode == "clamp":
         return _enlarging(source, _of_coordinates("Clamped", extents, shape=extents, before=ahead, source_shape=source))
-    if mode != "zero":
-        raise LaunchError(f'`mode` must be "zero" or "clamp", not {mode!r}')
     return replace(_of_coordinates("Padded", extents, shape=extents, before=ahead), made_for=source)
 
 
@@ -132,6 +138,8 @@ def im2col(
     taps, steps = _per_axis("kernel", kernel, 2, 1), _per_axis("stride", stride, 2, 1)
     borders, gaps = _per_axis("padding", padding, 2), _per_axis("dilation", dilation, 2, 1)
     output = [max((image[d] + 2 * borders[d] - gaps[d] * (taps[d] - 1) - 1) // steps[d] + 1, 0) for d in (0, 1)]
+    if max(batch * prod(output), *output, prod(taps) * channels) >= 2**63:
+        raise LaunchError("this `source_shape`, `kernel` and `padding` give a matrix with more than 2**63 - 1 a side")
     fields = {
         "batch": Size(batch),
         "output": tuple(map(divisor, output)),

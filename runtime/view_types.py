@@ -9,10 +9,10 @@ from cubec.compiler import types
 from cubec.compiler.check import declared, views
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.errors import CompileError, LaunchError
-from cubec.compiler.types import Choice, Known, Scalar, Type
+from cubec.compiler.types import Choice, Known, Type
 from cubec.runtime import arguments
 from cubec.runtime.memory import Region
-from cubec.runtime.views import FORMATS, SCALE_TYPES, STORAGE, Quantized, TensorMap, View, memory_of
+from cubec.runtime.views import FORMATS, STORAGE, Quantized, TensorMap, View, memory_of
 
 if TYPE_CHECKING:
     from cubec.runtime.signature import Matcher
@@ -128,8 +128,8 @@ class ViewTypes:
             raise LaunchError(f"`{self.name}` is a quantized view, which is read-only, and the kernel writes it")
         if not types.scalar_of(item).is_float:
             raise LaunchError(f"`{self.name}` is a quantized view, which gives floats, not {types.scalar_of(item)}")
-        values = self.part(value.values, "values", [types.U32])
-        scales = self.part(value.scales, "scales", list(SCALE_TYPES.values()))
+        value.check_types(self.name)
+        values, scales = self.part(value.values), self.part(value.scales)
         rank = views.rank_of(self.coordinates(value.values)) or 0
         block = scheme.block_for(rank) or (0,) * rank
         if scheme.block and views.rank_of(self.coordinates(value.scales)) != rank:
@@ -142,13 +142,9 @@ class ViewTypes:
         generics = values.arguments[1], *scales.arguments, self.sizes(rank), *settings
         return views.library_type(checker, "quant", "Quantized", values, scales, *generics)
 
-    def part(self, value: Any, title: str, allowed: list[Scalar]) -> types.Struct:
+    def part(self, value: Any) -> types.Struct:
         memory = memory_of(value)
         scalar = memory.dtype if isinstance(memory, Region) else types.F32
-        if scalar not in allowed:
-            raise LaunchError(
-                f"the {title} of `{self.name}` hold {scalar}, and must hold {' or '.join(map(str, allowed))}"
-            )
         view = self.concrete(
             views.library_type(self.checker, "view", "View", scalar, self.coordinates(value)), value, False
         )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -13,8 +12,11 @@ import numpy as np
 
 from cubec.compiler import types
 from cubec.compiler.check.native import box_problem
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError
 from cubec.runtime import dtypes
+from cubec.runtime.parameters import count, counts, number, one_of, refusal
+from cubec.runtime.regions import is_torch
+from cubec.runtime.tensor import Tensor
 from cubec.runtime.values import LibraryStruct, Record, Size
 
 LAYERED, QUANTIZED = LibraryStruct("view", "Layered"), LibraryStruct("quant", "Quantized")
@@ -23,24 +25,7 @@ TENSOR_MAP, BOXING = LibraryStruct("tensor_map", "TensorMap"), LibraryStruct("te
 
 # In the order of `Format` in std/quant.cube, with each one's bits.
 FORMATS = {"q8": 8, "q4": 4, "q2": 2, "q8s": 8, "q4s": 4, "q2s": 2, "e4m3": 8, "e5m2": 8, "e2m1": 4}
-SCALE_TYPES = {"f32": types.F32, "f16": types.F16, "bf16": types.BF16, "e8m0": types.U8}
-
-
-def counts(name: str, value: Any, lowest: int = 0) -> tuple[int, ...]:
-    """A whole number, or a sequence of them, as a tuple."""
-    try:
-        numbers = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
-    except TypeError:
-        numbers = ()
-    if not numbers or min(numbers) < lowest or max(numbers) >= 2**63:
-        raise LaunchError(f"`{name}` must be a whole number from {lowest} up, or a sequence of them, not {value!r}")
-    return numbers
-
-
-def count(name: str, value: Any) -> int:
-    if isinstance(value, Sequence):
-        raise LaunchError(f"`{name}` must be one whole number, not {value!r}")
-    return counts(name, value)[0]
+SCALE_TYPES = {"f32": types.F32, "f16": types.F16, "bf16": types.BF16, "e4m3": types.E4M3, "e8m0": types.U8}
 
 
 def coordinates(numbers: Sequence[int]) -> Any:
@@ -52,7 +37,8 @@ def coordinates(numbers: Sequence[int]) -> Any:
 class QuantScheme:
     """How values are stored. `block` counts the values that share a scale, along the last axes; None is all of them.
 
-    `scale` is the type that `ops.quantize` gives the scales: f32, f16, bf16, or e8m0 for a power of two in a byte.
+    `scale` is the type that `ops.quantize` gives the scales, and what scales that are given as bytes mean: f32, f16,
+    bf16, e4m3, or e8m0 for a power of two.
     """
 
     format: str
@@ -60,10 +46,8 @@ class QuantScheme:
     scale: str = "f32"
 
     def __post_init__(self) -> None:
-        for name, value, known in ("format", self.format, FORMATS), ("scale type", self.scale, SCALE_TYPES):
-            if not isinstance(value, str) or value not in known:
-                advice = did_you_mean(str(value), known) or f"use one of {', '.join(known)}"
-                raise LaunchError(f"{value!r} is not a quantized {name}; {advice}")
+        one_of("format", self.format, FORMATS, "a quantized format")
+        one_of("scale", self.scale, SCALE_TYPES, "a quantized scale type")
         if self.block is not None:
             object.__setattr__(self, "block", counts("block", self.block, 1))
             if max(self.block) >= 2**31:
@@ -75,7 +59,7 @@ class QuantScheme:
 
     def block_for(self, rank: int) -> tuple[int, ...] | None:
         if self.block and len(self.block) > rank:
-            raise LaunchError(f"the block {self.block} has more axes than the quantized values, of rank {rank}")
+            raise LaunchError(f"the `block` {self.block} has more axes than the quantized values, of rank {rank}")
         return self.block and (1,) * (rank - len(self.block)) + self.block
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -137,6 +121,15 @@ class Quantized(View):
     def shape_with(self, words: tuple[int, ...]) -> tuple[int, ...]:
         return *words[:-1], words[-1] * self.scheme.per_word - self.unused
 
+    def check_types(self, name: str) -> None:
+        for title, allowed in ("values", [types.U32]), ("scales", list(SCALE_TYPES.values())):
+            part = getattr(self, title)
+            if (scalar := _element_type(title, part)) not in allowed:
+                wanted = " or ".join(map(str, allowed))
+                raise LaunchError(f"the {title} of `{name}` hold {scalar}, and must hold {wanted}")
+            if isinstance(inner := memory_of(part), Quantized):
+                inner.check_types(name)
+
 
 @dataclass(frozen=True, repr=False)
 class TensorMap(View):
@@ -172,7 +165,8 @@ def memory_of(value: Any) -> Any:
 
 
 def _require_array(name: str, value: Any, or_view: bool) -> None:
-    if not (hasattr(value, "__dlpack__") or (or_view and isinstance(value, View))):
+    is_array = all(hasattr(value, each) for each in ("__dlpack__", "shape", "dtype")) and not isinstance(value, type)
+    if not (is_array or (or_view and isinstance(value, View))):
         raise LaunchError(f"`{name}` must be an array{' or a view' * or_view}, not a {type(value).__name__}")
 
 
@@ -198,16 +192,38 @@ def view(buffer: Any, *layouts: Record) -> Any:
     return buffer
 
 
+def _element_type(name: str, part: Any) -> types.Scalar:
+    memory = memory_of(part)
+    return types.F32 if isinstance(memory, Quantized) else dtypes.parse(getattr(memory, "dtype", None), f"`{name}`")
+
+
+def _reinterpreted(scales: Any, scalar: types.Scalar) -> Any:
+    """The same bytes as another type of 8 bits."""
+    if isinstance(scales, View):
+        return replace(scales, _items=(_reinterpreted(scales._items[0], scalar), *scales._items[1:]))
+    if isinstance(scales, Tensor):
+        return Tensor(replace(scales.region, dtype=scalar))
+    dtype = dtypes.to_numpy(scalar)
+    return scales.view(getattr(sys.modules["torch"], dtype.name) if is_torch(scales) else dtype)
+
+
 def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None = None) -> Quantized:
     """A read-only view of value times scale. `columns` is the length of a row, if its last word is not full."""
     if not isinstance(scheme, QuantScheme):
-        raise LaunchError(f"`scheme` must be a `cubec.QuantScheme`, not {scheme!r}")
-    if isinstance(scales, float | np.generic):
-        scales = np.array([scales], np.float32 if type(scales) is float else None)
+        raise refusal("scheme", "a `cubec.QuantScheme`", scheme)
+    if isinstance(scales, float):
+        scales = np.float32(number("scales", scales, -types.F32.largest_finite, types.F32.largest_finite))
+    if isinstance(scales, np.generic):
+        scales = np.array([scales])
     _require_array("values", values, or_view=True)
     _require_array("scales", scales, or_view=True)
     if "e8m0" in str(getattr(scales, "dtype", "")):
-        scales = scales.view(np.uint8 if isinstance(scales, np.ndarray) else sys.modules["torch"].uint8)
+        scales, scheme = _reinterpreted(scales, types.U8), replace(scheme, scale="e8m0")
+    if _element_type("scales", scales) is types.U8 and scheme.scale != "e8m0":
+        if scheme.scale != "e4m3":
+            advice = 'give the scheme `scale="e8m0"` for powers of two, or `scale="e4m3"`'
+            raise LaunchError(f"`scales` holds bytes, and the scheme's `scale` is {scheme.scale}; {advice}")
+        scales = _reinterpreted(scales, types.E4M3)
     scales = scales[None] if shape_of(scales) == () else scales
     words, unused = shape_of(values), 0
     if words == () or (columns is not None and words is None):
@@ -215,7 +231,9 @@ def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None
     if words and columns is not None:
         unused = words[-1] * scheme.per_word - count("columns", columns)
         if not 0 <= unused < scheme.per_word:
-            raise LaunchError(f"{columns} columns of {scheme.format} do not fill rows of {words[-1]} words")
+            raise LaunchError(
+                f"{columns} `columns` of {scheme.format} do not fill rows of {words[-1]} words in `values`"
+            )
     fields = ("values", "scales", "unused"), (values, scales, Size(unused))
     result = Quantized(QUANTIZED, None, *fields, (("scheme", scheme),))
     if words and (given := shape_of(scales)):
@@ -227,7 +245,8 @@ def tensor_map(tensor: Any, box: Sequence[int] | int, swizzle: int | None = None
     """A tensor that a kernel moves a box at a time. `swizzle` is 32, 64 or 128 bytes, the length of a box's row."""
     _require_array("tensor", tensor, or_view=False)
     extents, size = counts("box", box), dtypes.parse(tensor.dtype, "`tensor`").size
-    if problem := box_problem(extents, swizzle or 0, len(tensor.shape), size):
+    swizzle = 0 if swizzle is None else count("swizzle", swizzle)
+    if problem := box_problem(extents, swizzle, len(tensor.shape), size):
         raise LaunchError(problem)
-    constants = ("box", extents), ("swizzle", swizzle or 0)
+    constants = ("box", extents), ("swizzle", swizzle)
     return TensorMap(TENSOR_MAP, None, ("tensor", "boxing"), (tensor, Record(BOXING, None, (), ())), constants)

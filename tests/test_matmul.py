@@ -181,6 +181,40 @@ def test_a_wrong_call_is_refused(change, words):
         ops.matmul(**{"a": integers(3, 4), "b": integers(4, 4), "device": "interp"} | change)
 
 
+@pytest.mark.parametrize(
+    "left, right",
+    [
+        ((1, 64), (64, 64)),
+        ((5, 64), (64, 1)),
+        ((64,), (64, 8)),
+        ((64,), (64,)),
+        ((3, 1, 64), (3, 64, 8)),
+        ((1, 4, 64), (1, 64, 8)),
+        ((1, 4096), (4096, 8)),
+    ],
+)
+def test_a_residual_is_added_in_place(device, left, right):
+    gpu, a, b = cubec.device(device), integers(*left), integers(*right)
+    # Every stride of `x` is odd, those of its extents of 1 too.
+    x, rounds = gpu.tensor(np.ones((*(a @ b).shape, 3), "f4"))[..., 1], 1 if device == "interp" else 3
+    for _ in range(rounds):
+        assert ops.matmul(gpu.tensor(a), gpu.tensor(b), bias=x, out=x) is x
+    assert_array_equal(x.numpy(), 1 + rounds * (a @ b))
+
+
+@pytest.mark.parametrize("rows, is_quantized", [(1, False), (1, True), (3, True)])
+def test_a_residual_is_added_in_place_by_the_thin_kernels(device, rows, is_quantized):
+    gpu = cubec.device(device)
+    a, w = integers(rows, 64), integers(max(4 * gpu.processors, 16), 64)
+    weights, x = gpu.tensor(w), gpu.zeros((rows, len(w)), "f32")
+    weights = ops.quantize(weights, cubec.QuantScheme("q4", (1, 32), "e8m0")) if is_quantized else weights
+    for _ in range(2):
+        ops.matmul(gpu.tensor(a), weights.T, bias=x, out=x)
+    other = ops.matmul(gpu.tensor(a), weights.T, bias=x, out=gpu.zeros(x.shape, "f32"))
+    assert_array_equal(x.numpy(), 2 * a @ w.T)
+    assert_array_equal(other.numpy(), 3 * a @ w.T)
+
+
 def test_the_output_cannot_be_an_operand(device):
     a, b = (cubec.device(device).tensor(integers(8, 8) + shift) for shift in (0, 1))
     ops.matmul(a, b, out=cubec.device(device).zeros((8, 8)))

@@ -225,6 +225,7 @@ X = np.zeros((4, 6), "i4")
         (lambda: cubec.view(X, layout.padded((4, 5), 1)), r"made for a source of shape \(4, 5\).*\(4, 6\)"),
         (lambda: k.add.emit("cuda", X, cubec.view(X[0].copy(), layout.broadcast(6, (4, 6)))), "`out` repeats"),
         (lambda: k.add.emit("cuda", X, cubec.view(X.copy(), layout.strided((4, 6), (2, 1)))), "`out` repeats"),
+        (lambda: k.add.emit("cuda", X, cubec.view(X.copy(), layout.strided((3, 4), (6, 2)))), "`out` repeats"),
         (lambda: k.add.emit("cuda", cubec.view(X, layout.slice((1, 0), (4, 6))), X), "different layouts"),
         (lambda: k.add.emit("cuda", cubec.view(X, layout.slice(0, (1, 1, 1))), X), "do not chain"),
         (

@@ -10,6 +10,7 @@ from cubec import QuantScheme, layout, ops
 
 SMALL_FLOATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
 SCALES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "e8m0": np.uint8}
+SCALES["e4m3"] = ml_dtypes.float8_e4m3fn
 # Every format, and between them every scale type and kind of block.
 SCHEMES = {
     "q8": ((7, 96), (1, 32), "bf16"),
@@ -98,15 +99,105 @@ def test_ties_go_to_even(device):
 @pytest.mark.parametrize("scale", ["f16", "e8m0"])
 def test_zeros_stay_zeros_and_nothing_else_becomes_a_wrong_number(device, scale):
     x = normal(7, 32)
-    x[0], x[1, 3], x[2, 31], x[3, 0] = 0, np.nan, -np.inf, 1e9
+    x[0], x[1, 3], x[2, 31], x[3, 0] = 0, np.nan, -np.inf, 8e6
     x[4] *= 3e-6
     x[5] *= 1e-20
     q = ops.quantize(x, QuantScheme("q8", (1, 32), scale), device=device)
-    result, lost = ops.dequantize(q, device=device), [1, 2, 3] if scale == "f16" else [1, 2]
+    result, lost = ops.dequantize(q, device=device), [1, 2]
     assert not result[0].any()
     assert np.isnan(result[lost]).all()
     error = np.abs(result - x) - spread(q.scales, x.shape, q.scheme) * 0.5001
     assert (np.delete(error, lost, 0) <= 0).all()
+
+
+def check_ends(device, source, format_, scale):
+    """Blocks whose largest magnitudes run up to the largest of their type."""
+    top = min(float(ml_dtypes.finfo(source).max), 3.4e38)
+    peaks = top * np.array([1, 0.999, 0.96, 0.9, 0.77, 0.6])
+    x = (peaks[:, None] * [1, -1, 0.99, -0.98, 0.4, -0.2, 0.01, 0]).astype(source)
+    q = ops.quantize(x, QuantScheme(format_, (1, 8), scale), device=device)
+    assert np.isfinite(ops.dequantize(q, source, device=device).astype("f4")).all()
+    # Each value is the nearest of those that its scale offers and its type holds.
+    offered = table(format_)[np.isfinite(table(format_))].astype("f8") * spread(q.scales, x.shape, q.scheme)[..., None]
+    offered[np.abs(offered) > float(ml_dtypes.finfo(source).max)] = 0
+    nearest = np.abs(offered - x.astype("f8")[..., None]).min(-1)
+    error = np.abs(decoded(q.values, q.scales, q.scheme, 8) - x.astype("f8"))
+    if not format_.endswith("s"):
+        assert (error <= nearest + top * 1e-6).all()
+    step = {"q8": 1 / 60, "q4": 1 / 7, "q2": 0.51, "e4": 1 / 15, "e5": 1 / 7, "e2": 1 / 3}[format_[:2]]
+    assert (error[:, :2] <= step * peaks[:, None]).all()
+
+
+@pytest.mark.parametrize(
+    "source, format_, scale",
+    [
+        ("f2", "q8", "f16"),
+        ("f2", "q8", "bf16"),
+        ("f2", "e2m1", "e8m0"),
+        ("f2", "q2", "e8m0"),
+        ("f2", "e4m3", "e8m0"),
+        ("f4", "q4", "e8m0"),
+        ("f4", "q8", "f32"),
+        ("f4", "q2s", "bf16"),
+        (ml_dtypes.bfloat16, "e5m2", "e8m0"),
+        (ml_dtypes.float8_e4m3fn, "q4", "e4m3"),
+    ],
+)
+def test_finite_values_read_back_finite(device, source, format_, scale):
+    check_ends(device, source, format_, scale)
+
+
+@pytest.mark.parametrize(
+    "value, dtype, scale, words",
+    [
+        (1e6, "f4", "f16", 'above 458528, out of the range of q4 with f16 scales; use `scale="bf16"`'),
+        (-4000, "f2", "e4m3", "above 3136"),
+        (1e-9, "f4", "f16", "below 2.08"),
+        (1e300, "f8", "f32", "above 3.4.*rescale `x`"),
+        (1e-300, "f8", "e8m0", "below.*rescale `x`"),
+    ],
+)
+def test_what_no_scale_can_hold_is_refused_and_nothing_is_written(device, value, dtype, scale, words):
+    gpu, scheme, x = cubec.device(device), QuantScheme("q4", (1, 8), scale), np.zeros((300, 8), dtype)
+    if dtype == "f8" and "f64" not in gpu.features:
+        pytest.skip("the device has no f64")
+    x[0, 0], x[299, 5] = np.inf, value
+    out = ops.quantize(gpu.tensor(np.ones_like(x)), scheme)
+    before = out.values.numpy(), out.scales.numpy()
+    with pytest.raises(cubec.LaunchError, match=words):
+        ops.quantize(gpu.tensor(x), scheme, out=out)
+    assert (out.values.numpy() == before[0]).all()
+    assert (out.scales.numpy() == before[1]).all()
+
+
+@pytest.mark.parametrize("dtype, scale", [("f4", "f32"), ("f4", "bf16"), ("f4", "e8m0"), ("f2", "f16")])
+def test_scales_with_room_for_any_value_do_not_wait(dtype, scale, monkeypatch):
+    gpu = cubec.device("interp")
+    monkeypatch.setattr(type(gpu), "read", lambda *_: pytest.fail("it read from the device"))
+    assert ops.quantize(gpu.tensor(np.ones((2, 8), dtype)), QuantScheme("q2", (1, 8), scale)).shape == (2, 8)
+
+
+def test_a_subnormal_scale_keeps_small_values(device):
+    x = normal(2, 32) * np.float32(1e-37)
+    error = np.abs(ops.dequantize(ops.quantize(x, QuantScheme("q8", (1, 32)), device=device), device=device) - x)
+    assert error.max() <= (2**-126 if device == "wgpu" else np.abs(x).max() / 253)
+
+
+def test_byte_scales_mean_what_the_scheme_says(device):
+    gpu, words = cubec.device(device), np.random.default_rng(3).integers(0, 2**32, (2, 4), "u4")
+    scales = np.array([[0.5, 3], [448, 2**-9]], SCALES["e4m3"])
+    scheme, as_bytes = QuantScheme("e2m1", (1, 16), "e4m3"), scales.view("u1")
+    expected = decoded(words, scales, scheme)
+    for given in scales, as_bytes, gpu.tensor(as_bytes), cubec.view(as_bytes, layout.slice(0, (2, 2))):
+        q = cubec.quantized(gpu.tensor(words), given, scheme)
+        assert_array_equal(ops.dequantize(q).numpy(), expected)
+    q = cubec.quantized(gpu.tensor(words), gpu.tensor(as_bytes), scheme)
+    assert_array_equal(ops.matmul(gpu.tensor(np.eye(32, dtype="f4")[15:17]), q.T).numpy(), expected.T[15:17])
+
+
+def test_scales_of_the_type_e8m0_need_no_word_in_the_scheme():
+    q = cubec.quantized(np.ones((1, 1), "u4"), np.array([4], ml_dtypes.float8_e8m0fnu), QuantScheme("q8"))
+    assert ops.dequantize(cubec.quantized(q.values, q.scales, q.scheme), device="interp").tolist() == [[4, 0, 0, 0]]
 
 
 def test_device_tensors_with_any_strides(device):
@@ -169,6 +260,7 @@ EIGHTS = QuantScheme("q4", (1, 8))
         (lambda: cubec.quantized(WORDS, ONES, QuantScheme("q4", (1, 1, 8))), "more axes"),
         (lambda: cubec.quantized(WORDS, ONES, EIGHTS, columns=8), "do not fill rows of 2 words"),
         (lambda: cubec.quantized(WORDS, ONES, "q4"), "`scheme` must be"),
+        (lambda: cubec.quantized(WORDS, ONES.astype("u1"), EIGHTS), 'holds bytes.*is f32.*`scale="e8m0"`'),
         (lambda: cubec.quantized([1], ONES, EIGHTS), "`values` must be an array"),
         (lambda: ops.dequantize(cubec.quantized(ONES, ONES, EIGHTS), device="interp"), "hold f32, and must hold u32"),
         (lambda: ops.dequantize(cubec.quantized(WORDS, WORDS, EIGHTS), device="interp"), "scales of `q` hold u32"),

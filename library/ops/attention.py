@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from cubec.library.ops.attention_launches import Heads, Step
 from cubec.library.ops.calls import Repeat, array_key, remember, repeats
 from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, torch_dtype
+from cubec.runtime import parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
 from cubec.runtime.tensor import Tensor
@@ -43,13 +43,14 @@ def attention(
     With `key_length`, `k` and `v` are a cache of which only that many keys count, and the queries are its last
     positions. It is an integer, or an array of integers with one for each batch.
     """
-    key_length = int(key_length) if isinstance(key_length, np.integer) else key_length
+    if isinstance(key_length, np.integer) and parameters.is_whole(key_length):
+        key_length = int(key_length)
     key: Any
     try:
         lengths = int if type(key_length) is int else array_key(key_length)
         key = *map(array_key, (q, k, v, out)), lengths, type(causal), causal, type(scale), scale
         repeat = repeats.get(key)
-    except (TypeError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(q, k, v, key_length, out)) is not None:
         return result
@@ -86,9 +87,8 @@ def _exponent_scale(scale: Any, size: int) -> float:
     """The kernels raise two, not e."""
     if scale is None:
         return _LOG2_E / math.sqrt(max(size, 1))
-    if not (isinstance(scale, numbers.Real) and abs(float(scale)) * _LOG2_E <= types.F32.largest_finite):
-        raise LaunchError(f"`scale` must be a finite number in the range of f32, not {scale!r}")
-    return float(scale) * _LOG2_E
+    most = types.F32.largest_finite / 2
+    return parameters.number("scale", scale, -most, most) * _LOG2_E
 
 
 def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys: int) -> tuple[int, Matrices | None]:
@@ -97,7 +97,7 @@ def _lengths(key_length: Any, placement: Placement, batch: tuple[int, ...], keys
         return keys, None
     if type(key_length) is int:
         if not 0 <= key_length <= keys:
-            raise LaunchError(f"`key_length` is {key_length}, and `k` has {keys} keys")
+            raise LaunchError(f"`key_length` is {parameters.shown(key_length)}, and `k` has {keys} keys")
         return key_length, None
     given = _array("key_length", key_length, "an integer or an array")
     if given.dtype not in (types.I32, types.U32, types.I64, types.U64) or given.shape not in (batch, (), (1,)):
@@ -154,8 +154,7 @@ def _as_heads(device: Device, arrays: dict[str, Matrices], causal: bool, from_en
 def _first_call(
     q: Any, k: Any, v: Any, causal: bool, scale: Any, key_length: Any, out: Any, device: str | Device | None
 ) -> tuple[Any, Repeat | None]:
-    if not isinstance(causal, bool | np.bool_):
-        raise LaunchError(f"`causal` must be True or False, not a {type(causal).__name__}")
+    causal = parameters.flag("causal", causal)
     given = {"q": q, "k": k, "v": v}
     dtype, shape = _checked(*(_array(name, each) for name, each in given.items()))
     placement = Placement({**given, "key_length": key_length, "out": out}, device)
@@ -164,17 +163,18 @@ def _first_call(
     keys = arrays["k"].shape[-2]
     length, lengths = _lengths(key_length, placement, shape[:-3], keys)
     written = placement.result(shape, dtype, out)
-    refuse_overlap(result := Matrices.of("out", written), **arrays)
-    arrays |= {"out": result} | ({"lengths": lengths} if lengths else {})
+    arrays |= {"key_length": lengths} if lengths else {}
+    refuse_overlap(written, **{name: each.source for name, each in arrays.items()})
+    arrays["out"] = Matrices.of("out", written)
 
     parts = []
     *looped, batches = shape[:-3] or (1,)
     for position in itertools.product(*map(range, looped)) if 0 not in shape else ():
         own = {name: _of_rank_four(each, position, batches) for name, each in arrays.items()}
-        heads = _as_heads(placement.device, own, bool(causal), key_length is not None, scale)
+        heads = _as_heads(placement.device, own, causal, key_length is not None, scale)
         values = {name: getattr(heads, name).argument for name in ("q", "k", "v", "out")}
         values |= {"totals": None, "lengths": (), "length": length, "scale": scale}
-        if each := own.get("lengths"):
+        if each := own.get("key_length"):
             values["lengths"] = replace(each, shape=each.shape[:1], strides=(each.strides or ())[:1]).argument
         steps, scratch = heads.steps(choice := heads.choice()), heads.scratch(choice)
         values |= {name: placement.empty(extents, types.F32) for name, extents in scratch.items()}

@@ -34,9 +34,7 @@ def result_type(what: str, **operands: Operand) -> Scalar:
 def result_of(call: Call, shape: tuple[int, ...], scalar: Scalar, order: Sequence[int] | None, names: str) -> Operand:
     """`names` has a letter for each operand."""
     out = call.result(shape, scalar, order)
-    refuse_overlap(
-        Matrices.of("out", call.arrays[out.slot]), **dict(zip(names, map(Matrices.of, names, call.arrays), strict=True))
-    )
+    refuse_overlap(call.arrays[out.slot], **dict(zip(names, call.arrays, strict=False)))
     return out
 
 

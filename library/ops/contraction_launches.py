@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cubec import tile
 from cubec.compiler import types
+from cubec.compiler.errors import UnsupportedError
 from cubec.compiler.types import Scalar
 from cubec.library.ops import matmul_choices
 from cubec.library.ops.contraction import Contraction, Term
@@ -29,6 +30,9 @@ _WGMMA_TYPES = (types.F16, types.BF16, types.E4M3, types.I8, types.F32)
 _LINE_BYTES, _ROW_BYTES, _STRIP = 16, 128, 64
 # Where boxes of several axes would hold fewer products than this share, the kernel that packs them is faster.
 _LEAST_FILLED = 0.3
+# An i32 holds any sum of this many products of i8. A part of a longer sum is rounded up to whole stages.
+_MOST_I8_PRODUCTS = 2**17 - 1
+_DEEPEST_STAGE = 256
 
 Allocate = Callable[[tuple[int, ...], Scalar], Any]
 
@@ -39,6 +43,17 @@ class Step(NamedTuple):
     roles: tuple[str, ...]
     arguments: list[Any]
     settings: dict[str, Any]
+
+
+def total_type(device: Device, dtype: Scalar, products: int) -> Scalar:
+    """The type in which the parts of a sum of this many products are added up."""
+    if dtype is not types.I8 or products <= _MOST_I8_PRODUCTS:
+        return SUM_TYPES[dtype]
+    if "i64" not in device.features:
+        raise UnsupportedError(
+            f"{device.name} has no 64-bit integers, and a sum of {products:,} products of i8 could overflow i32"
+        )
+    return types.I64
 
 
 def described_by(plan: tile.Launcher, name: str, term: Term) -> tile.Arg:
@@ -225,6 +240,10 @@ class Multiplication:
 
     def steps(self, choice: Mapping[str, Any], allocate: Allocate) -> list[Step]:
         multiply = {"hopper": self._pipelined, "staged": self._in_stages, "blocked": self._in_blocks}[choice["kernel"]]
+        total = total_type(self.device, self.dtype, self.work.size(self.work.sums))
+        if total is not SUM_TYPES[self.dtype]:
+            fewest = div_ceil(self.facts.k, _MOST_I8_PRODUCTS - _DEEPEST_STAGE)
+            choice = {**choice, "splits": max(choice["splits"], fewest)}
         if choice["splits"] == 1:
             return [multiply(choice, self._terms, self.activation)]
         out = self._terms["out"]
@@ -236,7 +255,7 @@ class Multiplication:
         operands = _bound(
             plan, terms, [described_by(plan, "out", out).vectorize(4, or_narrower=True).build().spec.width] * 2
         )
-        return [first, _step("matmul_parts", "add_parts", operands, self.activation)]
+        return [first, _step("matmul_parts", "add_parts", operands, self.activation, A=total)]
 
     def _pipelined(self, choice: Mapping[str, Any], terms: dict[str, Term], activation: str | None) -> Step:
         rows = _STRIP * choice["groups"] * choice["strips"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from cubec import tile
@@ -11,7 +10,7 @@ from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contraction import Contraction
 from cubec.library.ops.contraction_calls import multiply, result_of, result_type, term_of
 from cubec.library.ops.geometry import Operand
-from cubec.runtime import autotune
+from cubec.runtime import autotune, parameters
 from cubec.runtime.devices.base import Device
 
 Pair = int | tuple[int, int]
@@ -36,13 +35,12 @@ def conv2d(
 
 
 def _pair(name: str, value: Any, lowest: int) -> tuple[int, int]:
-    try:
-        down, across = map(operator.index, value if isinstance(value, tuple | list) else (value, value))
-        if lowest <= down < 2**31 and lowest <= across < 2**31:
-            return down, across
-    except (TypeError, ValueError):
-        pass
-    raise LaunchError(f"`{name}` must be a whole number from {lowest} up, or a pair of them, not {value!r}")
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    if len(pair) == 2:
+        down, across = pair
+        if parameters.is_whole(down) and parameters.is_whole(across) and lowest <= min(pair) <= max(pair) < 2**31:
+            return int(down), int(across)
+    raise parameters.refusal(name, f"a whole number from {lowest} up, or a pair of them", value)
 
 
 def _plan(call: Call, x: Operand, w: Operand | None, options: tuple[int, ...], _: int) -> None:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from math import prod
 from typing import Any
 
 from cubec import tile
 from cubec.compiler.errors import LaunchError, counted
+from cubec.compiler.types import Scalar
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import packed
 from cubec.library.ops.contraction import Contraction, Term
 from cubec.library.ops.contraction_calls import launch, multiply, operand_of, result_of, result_type, term_of
-from cubec.library.ops.contraction_launches import SUM_TYPES, Step, described_by
+from cubec.library.ops.contraction_launches import SUM_TYPES, Step, described_by, total_type
 from cubec.library.ops.geometry import Operand, div_ceil, power_of_two
 from cubec.library.ops.matrices import Matrices
 from cubec.library.ops.placement import kernels
 from cubec.library.ops.reduce_launches import Reduction, reduce_rows
-from cubec.runtime import autotune
+from cubec.runtime import autotune, parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import contiguous_strides
 
@@ -36,7 +38,7 @@ def einsum(equation: str, a: Any, b: Any, *, out: Any = None, device: str | Devi
     Types are those of `matmul`. As in NumPy, the result need not be in C order.
     """
     if not isinstance(equation, str):
-        raise LaunchError(f"the equation must be text such as 'ij,jk->ik', not a {type(equation).__name__}")
+        raise parameters.refusal("equation", "text such as 'ij,jk->ik'", equation)
     return perform(_plan, ("a", "b"), (a, b), (equation, autotune.generation()), out, device)
 
 
@@ -57,7 +59,9 @@ def _labels(equation: str, subscripts: str, name: str, rank: int, is_exact: bool
 def _parsed(equation: str, a: Operand, b: Operand) -> tuple[list[str], list[str], list[str]]:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if inputs.count(",") != 1:
-        raise LaunchError(f"{equation!r} names {counted(inputs.count(',') + 1, 'operand')}, and `einsum` takes two")
+        raise LaunchError(
+            f"`equation` {equation!r} names {counted(inputs.count(',') + 1, 'operand')}, and `einsum` takes two"
+        )
     first, second = inputs.split(",")
     left, right = _labels(equation, first, "a", len(a.shape)), _labels(equation, second, "b", len(b.shape))
     counts = Counter(left + right)
@@ -100,14 +104,14 @@ def _over(operand: _Labelled, labels: list[str], extents: dict[str, int]) -> _La
     return operand[0].arranged(map(extents.__getitem__, labels), (strides.get(label, 0) for label in labels)), labels
 
 
-def _sum_rows(call: Call, x: Operand, out: Operand) -> None:
+def _sum_rows(call: Call, x: Operand, out: Operand, total: Scalar) -> None:
     """`x` has the dimensions of `out`, and then those to sum over."""
     summed = range(len(out.shape), len(x.shape))
     x = x if len(geometry.merged([x], summed)) == 1 else packed(call, x)
     ((length, (stride,)),) = geometry.merged([x], summed)
     x = x.arranged((*out.shape, length), (*x.strides[: len(out.shape)], stride))
     x, out = geometry.as_rows(x, out.arranged(x.shape, (*out.strides, 1)), len(out.shape))
-    reduce_rows(call, Reduction("Sum", SUM_TYPES[x.dtype]), x, out.arranged((*out.shape[:-1], 1), out.strides))
+    reduce_rows(call, Reduction("Sum", total), x, out.arranged((*out.shape[:-1], 1), out.strides))
 
 
 def _plan(call: Call, a: Operand, b: Operand | None, equation: str, _: int) -> None:
@@ -127,13 +131,14 @@ def _plan(call: Call, a: Operand, b: Operand | None, equation: str, _: int) -> N
     # then does the other operand.
     alone = {*operands[0][1]} ^ {*operands[1][1]}
     sums_first = a.size and b.size and any(extents[label] > 1 for label in alone - {*result})
+    total = total_type(call.device, a.dtype, prod(extent for label, extent in extents.items() if label not in result))
     for at in 0, 1:
         (operand, labels), others = operands[at], operands[1 - at][1]
         own = [label for label in labels if label not in others + result]
         kept = [label for label in labels if label not in own]
-        if sums_first and (own or operand.dtype is not SUM_TYPES[operand.dtype]):
-            summed = call.scratch(tuple(extents[label] for label in kept), SUM_TYPES[operand.dtype])
-            _sum_rows(call, _over(operands[at], kept + own, extents)[0], summed)
+        if sums_first and (own or operand.dtype is not total):
+            summed = call.scratch(tuple(extents[label] for label in kept), total)
+            _sum_rows(call, _over(operands[at], kept + own, extents)[0], summed, total)
             operands[at] = summed, kept
         else:
             operands[1 - at] = _over(operands[1 - at], others + own, extents)
@@ -142,7 +147,7 @@ def _plan(call: Call, a: Operand, b: Operand | None, equation: str, _: int) -> N
     if (simple := work.simplified()).rows or simple.columns or not simple.size(simple.sums):
         multiply(call, work)
     else:
-        _dots(call, simple)
+        _dots(call, simple, total)
 
 
 def _memory_order(call: Call, operands: list[_Labelled], result: list[str], extents: dict[str, int]) -> list[int]:
@@ -162,7 +167,7 @@ def _memory_order(call: Call, operands: list[_Labelled], result: list[str], exte
     return sorted(range(len(result)), key=lambda at: place(result[at]))
 
 
-def _dots(call: Call, work: Contraction) -> None:
+def _dots(call: Call, work: Contraction, total: Scalar) -> None:
     """For no rows and no columns, where a matmul would use one product of each tile."""
     device, length = call.device, work.size(work.sums)
     groups = {"batch": work.batch or ["one"], "sum": work.sums or ["once"]}
@@ -183,4 +188,4 @@ def _dots(call: Call, work: Contraction) -> None:
     operands = [described_by(plan, name, term).build() for name, term in terms.items()]
     launch(call, Step(kernels("einsum").dots, tuple(terms), operands, {}), terms)
     if run < length:
-        _sum_rows(call, parts, operand_of(call, out))
+        _sum_rows(call, parts, operand_of(call, out), total)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
@@ -10,6 +9,7 @@ from typing import Any
 
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.types import Scalar
+from cubec.runtime import parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.values import LibraryStruct, Record
 from cubec.runtime.view_layouts import divisor
@@ -92,11 +92,11 @@ def lanes_for(device: Device, *operands: Operand) -> int:
 
 
 def checked_axis(axis: Any, rank: int) -> int:
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise LaunchError(f"`axis` must be a whole number, not {axis!r}")
-    if not -rank <= operator.index(axis) < rank:
-        raise LaunchError(f"`x` has rank {rank}, so it has no axis {axis}")
-    return operator.index(axis) % rank
+    if not parameters.is_whole(axis):
+        raise parameters.refusal("axis", "a whole number", axis)
+    if not -rank <= axis < rank:
+        raise LaunchError(f"`x` has rank {rank}, so it has no axis {parameters.shown(int(axis))} for `axis` to name")
+    return int(axis) % rank
 
 
 def library_struct(module: str, name: str, **fields: Any) -> Record:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cubec.compiler import types
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError, UnsupportedError
 from cubec.compiler.types import Scalar
 from cubec.library.ops.calls import Repeat, array_key, remember, repeats
 from cubec.library.ops.contraction import Contraction, Term
@@ -17,8 +16,8 @@ from cubec.library.ops.contraction_launches import ACTIVATIONS, SUM_TYPES, Multi
 from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matmul_thin import Product, plain_step, thin_step
 from cubec.library.ops.matrices import Matrices, refuse_overlap
-from cubec.library.ops.placement import Placement, sharing_memory, torch_dtype
-from cubec.runtime import autotune, dtypes
+from cubec.library.ops.placement import Placement, described, sharing_memory, torch_dtype
+from cubec.runtime import autotune, parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
 from cubec.runtime.replay import opened
@@ -44,7 +43,7 @@ def matmul(
     Sums are kept in f32, or in i32 for i8. The result has the operands' type, or the sums' type if theirs has 8 bits,
     unless `dtype` or `out` says otherwise. `tf32` lets f32 operands be cut to 10 bits for the tensor cores.
     """
-    key: Hashable
+    key: Any
     try:
         key = (
             array_key(a),
@@ -53,11 +52,12 @@ def matmul(
             array_key(out),
             activation,
             dtype,
+            type(tf32),
             tf32,
             autotune.generation(),
         )
         repeat = repeats.get(key)
-    except (TypeError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(a, b, bias, out)) is not None:
         return result
@@ -79,7 +79,9 @@ def _types(left: Matrices, right: Matrices, bias: Matrices | None, wanted: Scala
     result = wanted or (sums if operands.bits == 8 else operands)
     if result.is_float != sums.is_float or result is types.BOOL:
         raise LaunchError(f"a matmul of {operands} cannot give {result}")
-    if bias and bias.dtype not in (allowed := dict.fromkeys((operands, result, sums))):
+    if operands in (types.I32, types.I64) and result is not operands:
+        raise LaunchError(f"sums of {operands} wrap as in NumPy, so a matmul of {operands} cannot give {result}")
+    if bias and bias.dtype not in (allowed := dict.fromkeys((operands, sums if result is types.U64 else result, sums))):
         raise LaunchError(f"`bias` holds {bias.dtype}, and must hold {' or '.join(map(str, allowed))}")
     return operands, result
 
@@ -119,19 +121,21 @@ def _spread(bias: Matrices, shape: tuple[int, ...]) -> Matrices:
 def _first_call(
     a: Any, b: Any, bias: Any, activation: str | None, out: Any, dtype: Any, tf32: bool, device: str | Device | None
 ) -> tuple[Any, Repeat | None]:
-    if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
-        names = [name for name in ACTIVATIONS if name]
-        advice = did_you_mean(str(activation), names) or f"use {', '.join(names)}"
-        raise LaunchError(f"there is no activation {activation!r}; {advice}")
+    if activation is not None:
+        parameters.one_of("activation", activation, filter(None, ACTIVATIONS), "an activation")
+    tf32 = parameters.flag("tf32", tf32)
     placement = Placement({"a": a, "b": b, "bias": bias, "out": out}, device)
     left, right = Matrices.of("a", placement.resident(a)), Matrices.of("b", placement.resident(b))
     added = None if bias is None else Matrices.of("bias", placement.resident(bias))
-    wanted = (
-        dtypes.parse(dtype, "`dtype`") if dtype is not None else None if out is None else Matrices.of("out", out).dtype
-    )
+    wanted = None if out is None else described("out", out).dtype
+    wanted = wanted if dtype is None else parameters.scalar_type("dtype", dtype)
     operand_type, result_type = _types(left, right, added, wanted)
     if activation not in (None, "relu") and not operand_type.is_float:
         raise LaunchError(f"{activation} needs floats, and the operands hold {operand_type}")
+    if added and result_type is types.U32 and "i64" not in placement.device.features:
+        raise UnsupportedError(
+            f"{placement.device.name} has no 64-bit integers, so it cannot add `bias` for a u32 result"
+        )
     has_rows, has_columns = len(left.shape) > 1, len(right.shape) > 1
     left, right, batch = _as_matrices(left, right)
     shape = *batch, *left.shape[-2:-1] * has_rows, *right.shape[-1:] * has_columns
@@ -143,12 +147,14 @@ def _first_call(
     spread = [with_both_axes(_spread(added, shape))] if added else []
     written = placement.result(shape, result_type, out)
     result = with_both_axes(Matrices.of("out", written))
-    refuse_overlap(result, a=left, b=right)
-    if added:
-        sharing_memory(Matrices.of("out", written).region, [("bias", added.region)])
+    refuse_overlap(written, a=left.source, b=right.source)
+    is_in_place = any(sharing_memory(result.region, [("bias", each.region)]) for each in spread)
     launched, is_swapped = [], False
     if 0 not in shape:
         work = _contraction(left, right, result, next(iter(spread), None))
+        if is_in_place:
+            # A launch takes one array twice only in one geometry, and extents of 1 have left the bias another.
+            work = replace(work, bias=replace(work.out, array=replace(work.out.array, source=spread[0].source)))
         family = family_for(placement.device, operand_type, tf32)
         thin = _thin(placement.device, work, operand_type, family, activation)
         usual = Multiplication(placement.device, work, operand_type, family, activation)
@@ -200,7 +206,7 @@ def _thin(device: Device, work: Contraction, dtype: Scalar, family: str, activat
     a, out, bias = work.a.in_order([row, *work.sums]).array, work.out.in_order([row, column]).array, None
     if work.bias:
         strides = work.bias.stride(row), work.bias.stride(column)
-        start = int(not strides[0])
+        start = int(len(work.bias.axes) < 2 and not strides[0])
         bias = replace(work.bias.array, shape=out.shape[start:], strides=strides[start:])
     return step(Product(device, a, weights, out, bias, dtype, activation))
 

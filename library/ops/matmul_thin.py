@@ -57,8 +57,6 @@ def thin_step(product: Product) -> Step | None:
     block = scheme.block_for(len(words.shape)) or (0, 0)
     if (
         len(words.shape) != 2
-        or words.dtype is not types.U32
-        or scales.dtype not in views.SCALE_TYPES.values()
         or weights.unused
         or words.lanes(4) < 4
         or min(words.strides or ()) < 0

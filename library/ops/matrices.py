@@ -37,8 +37,10 @@ class Matrices:
         if not 2 <= len(value.shape) <= 4:
             raise LaunchError(f"`{name}` is a view of rank {len(value.shape)}, and a matmul takes views of rank 2 to 4")
         memory = views.memory_of(value)
-        dtype = None if isinstance(memory, views.Quantized) else described(name, memory).dtype
-        return Matrices(value, dtype, value.shape, None)
+        if not isinstance(memory, views.Quantized):
+            return Matrices(value, described(name, memory).dtype, value.shape, None)
+        memory.check_types(name)
+        return Matrices(value, None, value.shape, None)
 
     def with_axis(self, axis: int) -> Matrices:
         """With a new axis of extent 1 there."""
@@ -72,12 +74,8 @@ class Matrices:
         return gcd(most, _MOST_LANES, region.shape[-1], region.address // region.dtype.size, *strides)
 
 
-def refuse_overlap(out: Matrices, **operands: Matrices) -> None:
-    """A kernel may work in place, but a product reads each element after it has written others."""
-    regions = [
-        (name, described(name, array) if each.strides is None else each.region)
-        for name, each in operands.items()
-        for array in (arrays_in(each.source) if each.strides is None else [each.source])
-    ]
-    if names := sharing_memory(out.region, regions):
+def refuse_overlap(out: Any, **operands: Any) -> None:
+    """For an operation that reads elements after it has written others. The operands are arrays, views or None."""
+    regions = [(name, described(name, array)) for name, each in operands.items() for array in arrays_in(each)]
+    if names := sharing_memory(described("out", out), regions):
         raise LaunchError(f"`out` is the same memory as `{names[0]}`, which this operation cannot overwrite")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from typing import Any
 
 from cubec.compiler.errors import LaunchError
@@ -11,9 +9,10 @@ from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import packed
 from cubec.library.ops.geometry import Operand, div_ceil, power_of_two
+from cubec.library.ops.matrices import refuse_overlap
 from cubec.library.ops.placement import kernels
 from cubec.library.ops.reduce_launches import accumulator
-from cubec.runtime import dtypes
+from cubec.runtime import dtypes, parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.values import Size
 
@@ -48,9 +47,9 @@ def _plan(call: Call, x: Operand, weight: Operand | None, bias: Operand | None, 
             raise LaunchError(f"`{name}` must hold floats, not {each.dtype}")
         if each and each is not x and each.shape != x.shape[-1:]:
             raise LaunchError(f"`{name}` must have the shape {x.shape[-1:]} of a row of `x`, not {each.shape}")
-    if not (isinstance(eps, numbers.Real) and 0 <= float(eps) < math.inf):
-        raise LaunchError(f"`eps` must be a finite number from 0 up, not {eps!r}")
+    eps = parameters.number("eps", eps, 0, accumulator(x.dtype).largest_finite)
     out = call.result(x.shape, x.dtype)
+    refuse_overlap(call.arrays[out.slot], weight=call.arrays[1], bias=call.arrays[2])
     if not out.size:
         return
     x, out = geometry.as_rows(x, out, axis)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from cubec.compiler.errors import LaunchError
 from cubec.library.ops.contiguous import contiguous
 from cubec.library.ops.placement import Placement, described, kernels
-from cubec.runtime import dtypes
+from cubec.runtime import parameters
 from cubec.runtime.devices.base import Device
-from cubec.runtime.views import counts
 
 Shape = int | Sequence[int]
 
@@ -30,16 +28,18 @@ def normal(shape: Shape, seed: int, dtype: Any = None, *, out: Any = None, devic
 
 
 def _fill(shape: Shape, seed: Any, dtype: Any, out: Any, device: str | Device | None, is_normal: bool) -> Any:
-    extents = () if isinstance(shape, Sequence) and not shape else counts("shape", shape)
-    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= operator.index(seed) < 2**64:
-        raise LaunchError(f"`seed` must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+    extents = () if isinstance(shape, tuple | list) and not shape else parameters.counts("shape", shape)
+    if not (parameters.is_whole(seed) and 0 <= int(seed) < 2**64):
+        raise parameters.refusal("seed", "a whole number from 0 to 2**64 - 1", seed)
     default = "f32" if out is None else described("out", out).dtype
-    scalar = dtypes.parse(default if dtype is None else dtype, "`dtype`")
+    scalar = parameters.scalar_type("dtype", default if dtype is None else dtype)
     if not scalar.is_float or scalar.bits == 8:
-        raise LaunchError(f"random numbers are f16, bf16, f32 or f64, not {scalar}")
+        raise LaunchError(
+            f"random numbers are f16, bf16, f32 or f64, not {scalar} as `{'out' if dtype is None else 'dtype'}` asks"
+        )
     place = Placement({"out": out}, device)
     result = place.result(extents, scalar, out)
     filled = result if described("out", result).is_contiguous else place.empty(extents, scalar)
-    high, low = divmod(operator.index(seed), 2**32)
+    high, low = divmod(int(seed), 2**32)
     kernels("random").fill(filled, low, high, is_normal=is_normal)
     return place.deliver(result if filled is result else contiguous(filled, out=result), out)

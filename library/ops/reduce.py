@@ -11,6 +11,7 @@ from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import packed
 from cubec.library.ops.geometry import Operand
 from cubec.library.ops.reduce_launches import Reduction, accumulator, reduce_rows, sum_type
+from cubec.runtime import parameters
 from cubec.runtime.devices.base import Device
 
 Axes = int | tuple[int, ...] | None
@@ -19,32 +20,38 @@ Where = str | Device | None
 
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """Floats are added in f32 or wider and keep their type. Integers and `bool` give 64 bits."""
-    return perform(_plan, ("x",), (x,), ("sum", axis, keepdims), out, device)
+    return _reduce("sum", x, axis, keepdims, out, device)
 
 
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """Integers and `bool` give f64, or f32 on a device without it. The mean of nothing is NaN."""
-    return perform(_plan, ("x",), (x,), ("mean", axis, keepdims), out, device)
+    return _reduce("mean", x, axis, keepdims, out, device)
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """The largest, or NaN if there is one."""
-    return perform(_plan, ("x",), (x,), ("max", axis, keepdims), out, device)
+    return _reduce("max", x, axis, keepdims, out, device)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """The smallest, or NaN if there is one."""
-    return perform(_plan, ("x",), (x,), ("min", axis, keepdims), out, device)
+    return _reduce("min", x, axis, keepdims, out, device)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """Where the first NaN stands, or else the first of the largest. With no axis it counts in C order."""
-    return perform(_plan, ("x",), (x,), ("argmax", axis, keepdims), out, device)
+    return _reduce("argmax", x, axis, keepdims, out, device)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None, device: Where = None) -> Any:
     """Where the first NaN stands, or else the first of the smallest. With no axis it counts in C order."""
-    return perform(_plan, ("x",), (x,), ("argmin", axis, keepdims), out, device)
+    return _reduce("argmin", x, axis, keepdims, out, device)
+
+
+def _reduce(name: str, x: Any, axis: Any, keepdims: Any, out: Any, device: Where) -> Any:
+    # A remembered call is found by equality, and `(0, 1) == (False, 1.0)`.
+    kinds = tuple(map(type, axis)) if isinstance(axis, tuple) else None
+    return perform(_plan, ("x",), (x,), (name, axis, keepdims, kinds), out, device)
 
 
 def _reduced_axes(axis: Any, rank: int, takes_several: bool) -> list[int]:
@@ -57,7 +64,8 @@ def _reduced_axes(axis: Any, rank: int, takes_several: bool) -> list[int]:
     return axes
 
 
-def _plan(call: Call, x: Operand, name: str, axis: Any, keepdims: bool) -> None:
+def _plan(call: Call, x: Operand, name: str, axis: Any, keepdims: Any, _: Any) -> None:
+    keepdims = parameters.flag("keepdims", keepdims)
     is_indexed, features = name.startswith("arg"), call.device.target.features
     reduced = _reduced_axes(axis, len(x.shape), not is_indexed)
     kept = [each for each in range(len(x.shape)) if each not in reduced]

@@ -30,8 +30,8 @@ _FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b', re.IGNORECAS
 _PLUS, _BARE_POINT = re.compile(r"^\+(?=[\d.])"), re.compile(r"^(-?)\.(?=\d)")
 
 
-def _quantized(values: Any, scales: Any, format: str, block: Any = None) -> Any:
-    return views.quantized(values, scales, views.QuantScheme(format, block))
+def _quantized(values: Any, scales: Any, format: str, block: Any = None, scale: str = "f32") -> Any:
+    return views.quantized(values, scales, views.QuantScheme(format, block, scale))
 
 
 _VIEWS: dict[str, Callable[..., Any]] = {"view": views.view, "tensor_map": views.tensor_map, "quantized": _quantized}
