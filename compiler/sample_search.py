@@ -2,7 +2,8 @@
 
 A body is only checked with concrete types and constants, so each item is tried with samples. A sample may itself be
 what is wrong: the tensor has another rank, or a `static_assert` refuses the number. So an error counts only when no
-other sample gets past it, and the one reported comes from the sample that got furthest.
+other sample gets past it, and the one reported comes from the sample that got furthest. A sample that fits is then
+taken to every target, since the library's code, the lowering and the limits differ between them.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from cubec.compiler import limits, pipeline, targets, typed, types
 from cubec.compiler.check import calls, comptime, declared, impls, kernels, validation
@@ -22,7 +23,7 @@ from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.context import Checker, OpenValueError
 from cubec.compiler.check.modules import Definition, Program, is_abstract
 from cubec.compiler.check.places import RankError
-from cubec.compiler.errors import LocatedError, UnsupportedConstructError
+from cubec.compiler.errors import LocatedError, UnsupportedConstructError, UnsupportedError
 from cubec.compiler.passes.barriers import DivergenceError
 from cubec.compiler.samples import NoSampleError, Picks, Question, Samples
 from cubec.compiler.specialisation import Specialisation
@@ -30,12 +31,18 @@ from cubec.compiler.syntax import tree
 
 # An attempt that runs into one of the compiler's limits takes seconds, and must not be repeated for every sample.
 _SEARCH_SECONDS = 4.0
+# Each kernel goes to every target once. Its other cases, and the plain functions, share this time.
+_OTHER_SAMPLES_SECONDS = 2.0
 _MOST_COMBINATIONS = 256
 _COMMON_RANKS = 5
 _TARGETS = ("cuda:sm_90a", "cuda:sm_80", "hip:gfx942", "hip:gfx1100", "wgsl", "opencl")
 _CUBE_DIMS = ((256, 1, 1), (32, 1, 1), (64, 1, 1), (128, 1, 1), (16, 16, 1), (8, 8, 1), (4, 4, 4), (1, 1, 1))
 # A generic kernel that works with its first sample is also tried with these, where its bounds admit them.
 _OTHER_SCALARS = ("f16", "i32", "u8")
+# A pick that gives a target the largest cube that any has.
+_LARGE_CUBES = "large cubes"
+# The kinds of question for which each answer is tried.
+_EACH = "case", "impl"
 # These turn a sample down. They are mistakes only if they turn down every sample that there is.
 _REFUSALS = StaticAssertionError, UnsupportedConstructError, NoSampleError
 
@@ -47,10 +54,21 @@ class Outcome:
     picked: Picked
     questions: dict[str, Question]
     error: LocatedError | None
+    result: object = None
 
     @property
     def sample(self) -> str:
         return ", ".join(f"{name} = {each.shown}" for name, each in self.questions.items() if each.shown)
+
+    @cached_property
+    def generation_error(self) -> LocatedError | None:
+        """What the passes and the generator say of a kernel that was accepted."""
+        try:
+            if isinstance(self.result, pipeline.Accepted):
+                pipeline.generate(self.result)
+        except LocatedError as error:
+            return error.with_traceback(None)
+        return None
 
 
 @dataclass
@@ -64,13 +82,13 @@ class Search:
     def outcome(self, picked: Picked) -> Outcome:
         key = frozenset(each for each in picked.items() if each[1])
         if key not in self._outcomes:
-            picks, error = Picks(picked), None
+            picks, error, result = Picks(picked), None, None
             try:
                 with pipeline.located(self.definition.item.span):
-                    self.attempt(picks)
+                    result = self.attempt(picks)
             except LocatedError as raised:
                 error = raised.with_traceback(None)
-            self._outcomes[key] = Outcome(picked, picks.questions, error)
+            self._outcomes[key] = Outcome(picked, picks.questions, error, result)
         return self._outcomes[key]
 
     def best(self, fixed: Picked) -> Outcome:
@@ -173,6 +191,8 @@ class Findings:
     errors: list[tuple[LocatedError, str]] = field(default_factory=list)
     # Of kernels that work with one type, and not with another that their bounds admit.
     narrow: list[tuple[LocatedError, str]] = field(default_factory=list)
+    # Of kernels that work on one target, and are past a limit of another.
+    limited: list[tuple[LocatedError, str]] = field(default_factory=list)
     # Items that no sample got through, with what stopped the one that got furthest.
     unchecked: list[tuple[str, LocatedError]] = field(default_factory=list)
 
@@ -181,21 +201,36 @@ class Findings:
             self.errors.append((error, sample))
 
 
-def check_program(program: Program) -> Findings:
-    """Checks every item of a file, and of the user's files that it imports."""
+def check_program(program: Program, target_seconds: float = math.inf) -> Findings:
+    """Checks every item of a file, and of the user's files that it imports. Other targets get `target_seconds`."""
     findings = Findings()
+    first_samples: list[tuple[Search, Outcome]] = []
+    other_samples: list[tuple[Search, Outcome]] = []
     user_impls = [impl for impl in program.impls if impl.module in program.user_modules]
     for impl in user_impls:
         _validate(program, findings, impls.validate, impl)
     for name, kernel in program.kernels.items():
         if _validate(program, findings, kernels.validate, kernel):
-            _check_item(findings, Search(kernel, partial(_try_kernel, program, name)))
+            search = Search(kernel, partial(_try_kernel, program, name))
+            samples = [(search, outcome) for outcome in _check_item(findings, search)]
+            first_samples += samples[:1]
+            other_samples += samples[1:]
     items = [each for module in program.user_modules for each in module.definitions.values()]
     owners = [*(each for each in items if isinstance(each.item, tree.Trait)), *user_impls]
     for item in [*items, *(member for owner in owners for member in owner.members.values())]:
         is_kernel = isinstance(item.item, tree.Function) and item.item.is_kernel
         if not (is_kernel or is_abstract(item.item) or isinstance(item.item, tree.Trait)):
-            _check_item(findings, Search(item, partial(_try_item, program, item)))
+            search = Search(item, partial(_try_item, program, item))
+            outcomes = _check_item(findings, search)
+            # Nothing but a kernel is lowered, so the rest can differ only by asking.
+            if any("TARGET" in module.source.text for module in program.modules):
+                other_samples += [(search, outcome) for outcome in outcomes]
+    deadline = time.process_time() + target_seconds
+    for search, outcome in first_samples:
+        _check_targets(findings, search, outcome, deadline)
+    deadline = min(deadline, time.process_time() + _OTHER_SAMPLES_SECONDS)
+    for search, outcome in other_samples:
+        _check_targets(findings, search, outcome, deadline)
     if not findings.errors:
         _validate(program, findings, lambda checker, _: validation.validate(checker.program), None)
     findings.errors.sort(key=lambda each: (each[0].file, each[0].span.start))
@@ -214,11 +249,11 @@ def _validate(
     return True
 
 
-def _check_item(findings: Findings, search: Search) -> None:
-    """Tries each case and each impl once, with the other picks as they first fit."""
+def _check_item(findings: Findings, search: Search) -> list[Outcome]:
+    """Tries each case and each impl once, with the other picks as they first fit. Gives those that work."""
     outcomes, covered = [search.best({})], set[tuple[str, int]]()
     for outcome in outcomes:
-        questions = {name: each for name, each in outcome.questions.items() if each.kind in ("case", "impl")}
+        questions = {name: each for name, each in outcome.questions.items() if each.kind in _EACH}
         picked = {name: outcome.picked.get(name, 0) % len(each.answers) for name, each in questions.items()}
         covered |= set(picked.items())
         for name, question in questions.items():
@@ -228,7 +263,7 @@ def _check_item(findings: Findings, search: Search) -> None:
                     # Picks of other cases are kept only where they lead to this question.
                     leading = {} if name in outcomes[0].questions else picked
                     outcomes.append(search.best({**leading, name: at}))
-    is_usable = any(outcome.error is None for outcome in outcomes)
+    usable = [outcome for outcome in outcomes if outcome.error is None]
     is_kernel = isinstance(item := search.definition.item, tree.Function) and item.is_kernel
     if is_kernel and outcomes[0].error is None:
         findings.narrow += itertools.islice(_other_scalars(search, outcomes[0]), 1)
@@ -240,11 +275,54 @@ def _check_item(findings: Findings, search: Search) -> None:
             stopped.append(outcome)
         else:
             findings.add(outcome.error, outcome.sample)
-    if not is_usable and len(stopped) == len(outcomes) and (error := stopped[0].error):
+    if not usable and len(stopped) == len(outcomes) and (error := stopped[0].error):
         if not isinstance(error, NoSampleError) and search.always_refused(stopped[0]):
             findings.add(error)
         else:
             findings.unchecked.append((search.definition.name, error))
+    return usable
+
+
+def _check_targets(findings: Findings, search: Search, usable: Outcome, deadline: float) -> None:
+    """Takes a sample that works on one target to the others. One that lacks what the item needs is no mistake."""
+    limits_met: list[tuple[LocatedError, str]] = []
+    is_built = False
+    # From the end, where the targets differ most from the first.
+    for at, target in reversed(list(enumerate(_TARGETS))):
+        if time.process_time() > deadline:
+            return
+        outcome, limit = _on_target(search, usable, at)
+        sample = outcome.sample
+        if not outcome.questions["TARGET"].shown:
+            sample = f"TARGET = {target}" + f", {sample}" * bool(sample)
+        if outcome.error:
+            if not (isinstance(outcome.error, _REFUSALS) or search.blames_a_type(outcome)):
+                findings.add(outcome.error, sample)
+        elif not (error := limit or outcome.generation_error):
+            is_built = True
+        elif isinstance(error, UnsupportedError):
+            limits_met.append((error, sample))
+        else:
+            findings.add(error, sample)
+    if limits_met and not is_built and all(each.kind != "number" for each in usable.questions.values()):
+        findings.add(*limits_met[-1])
+    elif limits_met and all(limits_met[0][0].span != known.span for known, _ in findings.limited):
+        findings.limited.append(limits_met[0])
+
+
+def _on_target(search: Search, usable: Outcome, target: int) -> tuple[Outcome, LocatedError | None]:
+    """How the sample fares there, and the error if its cube is too large."""
+    fixed = {"TARGET": target}
+    outcome, limit = search.outcome({**usable.picked, **fixed}), None
+    if isinstance(outcome.error, kernels.CubeSizeError):
+        # That comes before the body, which may show that the kernel is not meant for this target.
+        fixed[_LARGE_CUBES] = 1
+        outcome, limit = search.outcome({**usable.picked, **fixed}), outcome.error
+    # Other numbers may step around a barrier, but these were a right use on the first target.
+    if outcome.error and not isinstance(outcome.error, (*_REFUSALS, DivergenceError)):
+        cases = {name: usable.picked.get(name, 0) for name, each in usable.questions.items() if each.kind in _EACH}
+        outcome = search.best(cases | fixed)
+    return outcome, limit
 
 
 def _other_scalars(search: Search, usable: Outcome) -> Iterator[tuple[LocatedError, str]]:
@@ -291,6 +369,8 @@ def _surroundings(program: Program, picks: Picks, target: targets.Target | None 
         asks = _mentions(program, "TARGET")
         choice = picks.pick("TARGET", "case" if asks else "listed", _TARGETS, lambda each: each * asks)
         target = targets.default_target(*choice.split(":"))
+        if picks.picked.get(_LARGE_CUBES):
+            target = replace(target, max_cube_dim=targets.default_target("cuda").max_cube_dim)
     lanes = picks.pick("LINE_SIZE", "listed", (4, 1, 2, 8, 16)) if _mentions(program, "Line|LINE_SIZE") else 1
     return target, lanes
 

@@ -110,6 +110,60 @@ def test_a_kernel_that_is_narrower_than_its_bound_gets_a_warning(check, source, 
     assert status == 0 and told.startswith("warning: ") and f"found with {sample}," in told
 
 
+def team_sums(size, units=64, first=""):
+    return f"""use std::reduce::{{Sum, Teams, team_reduce}};
+    #[launch(cubes = 1, cube_dim = {units})] kernel fn k(n: &Array<u32>, x: &mut Array<f32>) {{ {first}
+        for i in 0..n[0] {{ x[UNIT_POS] = «team_reduce»(Sum, x[UNIT_POS], Teams {{ size: {size}, apart: 1 }}); }}
+    }}"""
+
+
+@pytest.mark.parametrize(
+    "source, target",
+    [
+        (team_sums(16), "opencl"),
+        (team_sums(2), "opencl"),
+        (team_sums(16, first='static_assert(TARGET.has("planes"), "shuffles");'), "wgsl"),
+        (team_sums(16, 512, 'static_assert(TARGET.has("planes"), "shuffles");'), "wgsl"),
+        (team_sums(64, first='static_assert(TARGET.name == "hip", "AMD");'), "hip:gfx1100"),
+        (team_sums("TEAM").replace("f32>)", "f32>, comptime TEAM: usize = 16)"), "opencl"),
+        (CUBES + "() { shared s: [f32; 4]; if PLANE_DIM == 1 && s[0] > 0.0 { «sync_cube»(); } }", "opencl"),
+        (
+            "#[launch(cubes = 1, cube_dim = 32)] kernel fn «k»(x: &mut Array<f32>) {"
+            "shared s: [f32; 100000]; s[UNIT_POS] = 1.0; sync_cube(); x[0] = s[x.len()]; }",
+            "cuda:sm_90a",
+        ),
+    ],
+)
+def test_a_mistake_that_only_some_targets_meet_names_one(check, source, target):
+    status, told = check(source.replace("«", "").replace("»", ""))
+    before = source[: source.index("«")].split("\n")
+    assert status == 1 and told.count("error:") == 1
+    assert f"--> k.cube:{len(before)}:{len(before[-1]) + 1}\n" in told and f"TARGET = {target}" in told
+
+
+def staged(units, floats, first=""):
+    return f"""#[launch(cubes = 1, cube_dim = {units})] kernel fn k(x: &mut Array<f32>) {{ {first}
+        shared s: [f32; {floats}]; s[UNIT_POS] = x[1]; sync_cube(); x[0] = s[x.len()];
+    }}"""
+
+
+@pytest.mark.parametrize("units, floats", [(512, 512), (64, 6000)])
+def test_a_limit_of_some_targets_gets_a_warning_unless_the_kernel_is_not_for_them(check, units, floats):
+    status, told = check(staged(units, floats))
+    assert status == 0 and told.startswith("warning: ") and "found with TARGET = wgsl;" in told
+    for need in (
+        'ptx("fence.sc.cta;");',
+        "x[2] = sqrt(x[2] as f64) as f32;",
+        'static_assert(TARGET.has("mma"), "fast");',
+    ):
+        assert check(staged(units, floats, need)) == (0, "")
+
+
+def test_a_barrier_that_every_unit_reaches_passes(check):
+    source = team_sums(16).replace("«", "").replace("»", "")
+    assert check(source.replace("0..n[0]", "0..cube_uniform(n[0])")) == (0, "")
+
+
 def test_an_item_that_no_sample_fits_gets_a_warning(check):
     status, told = check("trait Op { fn f(x: f32) -> f32; } fn apply<O: Op>(x: f32) -> f32 { O::f(x) }")
     assert status == 0 and told.startswith("warning: no sample gets through `apply`")

@@ -26,6 +26,10 @@ _TUNING = ("cluster", "resident")
 _LARGEST_CLUSTER = 8
 
 
+class CubeSizeError(UnsupportedConstructError):
+    """A cube is past a target's limit."""
+
+
 class Launch(NamedTuple):
     mode: Mode
     extent: tree.Expression
@@ -197,7 +201,7 @@ def _geometry(
             raise CompileError("a cube needs at least one unit on each axis", span)
     if prod(cube_dim) > target.max_cube_dim:
         message = f"a cube of {prod(cube_dim)} units is past this {target.name} target's limit of {target.max_cube_dim}"
-        raise UnsupportedConstructError(message, span)
+        raise CubeSizeError(message, span)
     checker.cube_dim = cube_dim
     # A type such as `[f32; CUBE_DIM]` has had an open size until now.
     checker.memo = {key: known for key, known in checker.memo.items() if not isinstance(known, Type)}

@@ -45,8 +45,10 @@ def call(body: Body, name: str, arguments: Sequence[tree.Expression], span: Span
     box = comptime.constant(body.checker, body.scope, arguments[1], None).value
     box = box if isinstance(box, tuple) else (box,)
     swizzle = comptime.constant(body.checker, body.scope, arguments[2], body.usize).value
-    if not isinstance(place.type, types.Tensor) or "tma" not in body.checker.target.features:
-        raise CompileError("`tensor_descriptor` takes a tensor, on a target with TMA", span)
+    if not isinstance(place.type, types.Tensor):
+        raise CompileError("`tensor_descriptor` takes a tensor", span)
+    if "tma" not in body.checker.target.features:
+        raise UnsupportedConstructError("`tensor_descriptor` needs a target with TMA", span)
     if problem := box_problem(box, swizzle, place.type.rank or 0, types.scalar_of(place.type.element).size):
         raise CompileError(problem, span)
     return typed.Address(types.U64, span, "descriptor", place, box, swizzle)

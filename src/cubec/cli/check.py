@@ -14,11 +14,12 @@ from cubec.compiler.errors import Error, LocatedError
 SUMMARY = "find the mistakes in .cube files"
 DESCRIPTION = """\
 Checks every kernel, function, constant and type in the files and in the files that they
-import. Generic code is tried with sample types and values. It needs no device.
+import, for every target. Generic code is tried with sample types and values. It needs no
+device.
 
 It prints nothing if all is well. Diagnostics go to stderr, and an error makes it exit 1.
-A warning says that a kernel works with only some of the types that its bounds admit, or
-that no sample fits an item.
+A warning says that a kernel works with only some of the types that its bounds admit, that
+it is past a limit of only some targets, or that no sample fits an item.
 
   cubec check examples/*.cube"""
 
@@ -56,6 +57,9 @@ def _diagnostics(file: Path) -> Iterator[tuple[Error, str, bool]]:
         yield mistake, str(mistake) + f"\nnote: found with {sample}" * bool(sample), True
     for mistake, sample in findings.narrow:
         note = f"note: found with {sample}, which the bound admits; `static_assert` can refuse a type on purpose"
+        yield mistake, f"warning: {str(mistake).removeprefix('error: ')}\n{note}", False
+    for mistake, sample in findings.limited:
+        note = f"note: found with {sample}; `static_assert` can refuse a target on purpose"
         yield mistake, f"warning: {str(mistake).removeprefix('error: ')}\n{note}", False
     for name, obstacle in findings.unchecked:
         reason = str(obstacle).removeprefix("error: ")

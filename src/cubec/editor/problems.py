@@ -8,6 +8,9 @@ from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import LocatedError
 from cubec.compiler.sample_search import check_program
 
+# Someone is waiting, so a large kernel gets to only some of the other targets.
+_TARGET_SECONDS = 0.5
+
 
 class Problem(NamedTuple):
     error: LocatedError
@@ -21,10 +24,11 @@ class Problem(NamedTuple):
 
 
 def problems_of(program: Program) -> list[Problem]:
-    found = check_program(program)
+    found = check_program(program, _TARGET_SECONDS)
     return [
         *(Problem(error, True, sample and f"found with {sample}") for error, sample in found.errors),
         *(Problem(error, False, f"found with {sample}, which the bound admits") for error, sample in found.narrow),
+        *(Problem(error, False, f"found with {sample}") for error, sample in found.limited),
         *(
             Problem(error, False, f"no sample gets through `{name}`, so it is not fully checked")
             for name, error in found.unchecked
