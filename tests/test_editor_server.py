@@ -133,6 +133,7 @@ HOVERS = [
     (in_kernel("let mut §i = 0;\n    i += UNIT_POS;"), "let mut i: usize", "With"),
     (in_kernel("let row = x[0, 1];\n    let wrong = nothing;\n    §row"), "let row: Line<f32, 4>", "F = f32"),
     (in_kernel("let (i, §j) = POS;"), "let j: i32", ""),
+    (in_kernel("let th§ird = 1.0 / 3.0; third as f64;"), "let third: f64", ""),
     (in_kernel("comptime for n in 0..2u8 { §n; }"), "let n: u8", ""),
     (in_kernel("shared tile: [f32; CUBE_DIM];\n    §tile[0];"), "shared tile: [f32; CUBE_DIM]", ""),
     (in_kernel("o§ut[0] = 1.0;"), "out: &mut Array<f32>", ""),

@@ -45,6 +45,8 @@ class Checker:
     calls: int = 0
     # Work that was done twice and counted once, as a share of the limits.
     forgiven: float = 0
+    # Those that are being checked for the first time. A `const` in a function is a body inside the function's.
+    first_passes: list[Body] = field(default_factory=list)
 
     def once(self, key: Any, name: str, span: Span, compute: Callable[[], Result]) -> Result:
         """Memoises a type, constant or impl look-up, and refuses one that needs itself."""

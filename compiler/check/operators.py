@@ -9,7 +9,7 @@ from cubec.compiler.arithmetic import wrap
 from cubec.compiler.check import comptime, declared, expressions, impls, methods, places, statements, untyped, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, unify
-from cubec.compiler.check.widening import note_arithmetic
+from cubec.compiler.check.widening import note_arithmetic, note_cast
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, Line, Type, scalar_of, scalar_or_none
@@ -236,8 +236,7 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
         raise CompileError(f"cannot cast `{value.type}` to `{wanted}`", span)
     if wanted is BOOL and given is not BOOL:
         raise CompileError(f"cannot cast `{value.type}` to `bool`", span, "compare it with `!= 0`")
-    if wanted in (types.F64, types.I64, types.U64):
-        body.widened.append((span, value, types.F32 if wanted.is_float else types.I32))
+    note_cast(body, value, wanted, span)
     return places.copied(convert(value, wanted, span))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from cubec.compiler import arithmetic, typed, types
 from cubec.compiler.check import comptime, expressions, paths
 from cubec.compiler.check.context import Body, Checker, Scope
-from cubec.compiler.check.inference import Pending, at_defaults
+from cubec.compiler.check.inference import Pending, at_defaults, current
 from cubec.compiler.check.widening import in_two_passes, note_arithmetic
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
@@ -27,28 +27,36 @@ class Untyped(Known):
     rounded: dict[Type, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class UntypedGeneric(Untyped):
+    """Such as `Some(0.1)`. A generic argument is never left open, so a use has it all in `f32` or all in `f64`."""
+
+
 def constant(checker: Checker, scope: Scope, written: tree.Expression) -> Known:
     """The value of a `const` that has no type written."""
-    value, usual = _widest(checker, scope, written)
-    known = comptime.evaluate(checker, value)
-    return known if at_defaults(known.type) == usual else Untyped(known.type, known.value, usual)
+    value, usual = _widest(checker, scope, written, (F32, I32))
+    if _differ_only_in_width(usual, at_defaults(value.type)):
+        wide = comptime.evaluate(checker, value)
+        return wide if at_defaults(wide.type) == usual else Untyped(wide.type, wide.value, usual)
+    narrow, wide = (comptime.evaluate(checker, _widest(checker, scope, written, kinds)[0]) for kinds in ((), (F32,)))
+    if wide.type == narrow.type:
+        return narrow
+    return UntypedGeneric(wide.type, wide.value, narrow.type, {narrow.type: narrow.value})
 
 
-def _widest(checker: Checker, scope: Scope, written: tree.Expression) -> tuple[typed.Expression, Type]:
-    """With 64 bits wherever only literals decide its type; and the type that it has by default."""
+def _widest(
+    checker: Checker, scope: Scope, written: tree.Expression, kinds: tuple[Scalar, ...]
+) -> tuple[typed.Expression, Type]:
+    """With 64 bits wherever only literals make its type one of `kinds`; and the type that it has by default."""
     seen: list[Type] = []
 
     def check(body: Body) -> typed.Expression:
         value = expressions.value(body, written)
         seen.append(at_defaults(value.type))
-        body.widened += [(written.span, value, F32), (written.span, value, I32)]
+        body.widened += [(written.span, value, kind) for kind in kinds]
         return value
 
-    value = in_two_passes(checker, scope, check)
-    if _differ_only_in_width(seen[0], seen[-1]):
-        return value, seen[0]
-    value = in_two_passes(checker, scope, lambda body: expressions.value(body, written))
-    return value, at_defaults(value.type)
+    return in_two_passes(checker, scope, check), seen[0]
 
 
 def _differ_only_in_width(usual: Type, wide: Type) -> bool:
@@ -64,6 +72,8 @@ def _differ_only_in_width(usual: Type, wide: Type) -> bool:
 
 def use(body: Body, written: tree.Path, known: Untyped) -> typed.Expression:
     """Each use is like a literal of its own, but an integer never stands for a float."""
+    if isinstance(known, UntypedGeneric):
+        return _use_generic(body, written, known)
 
     def chosen(usual: Type, wide: Type) -> Type:
         if usual == at_defaults(wide):
@@ -81,6 +91,18 @@ def use(body: Body, written: tree.Path, known: Untyped) -> typed.Expression:
     if type_ not in known.rounded:
         known.rounded[type_] = _converter(type_, written.span)(known.value)
     return typed.Constant(type_, written.span, known.rounded[type_])
+
+
+def _use_generic(body: Body, written: tree.Path, known: UntypedGeneric) -> typed.Expression:
+    scalar, span = body.literal_type(written, F32), written.span
+    if scalar is F64:
+        return typed.Constant(known.type, span, known.value)
+    value = typed.Constant(known.usual, span, known.rounded[known.usual])
+    if not isinstance(scalar, Pending):
+        return value
+    # As in a generic call, it takes the default now, and a cast to `f64` finds the literal among its inputs.
+    current(scalar, settle=True)
+    return typed.Block(value.type, span, (typed.Constant(scalar, span, 0.0),), value)
 
 
 def _converter(type_: Type, span: Span) -> Callable[[Any], Any]:
@@ -147,8 +169,9 @@ def _number(body: Body, written: tree.Expression) -> int | float | None:
         return -number if written.negative else number
     steps = body.checker.steps
     try:
-        value, usual = _widest(body.checker, body.scope, written)
-        if isinstance(usual, Scalar) and at_defaults(value.type) is not usual:
+        value, usual = _widest(body.checker, body.scope, written, (F32, I32))
+        wide = at_defaults(value.type)
+        if usual in (F32, I32) and wide is not usual and _differ_only_in_width(usual, wide):
             exact: int | float = comptime.evaluate(body.checker, value).value
             return exact
     except CompileError:

@@ -16,7 +16,7 @@ from cubec.compiler import arithmetic, limits, typed, types
 from cubec.compiler.check.context import Body, Checker, Pins, Scope
 from cubec.compiler.check.inference import Pending, at_defaults, current
 from cubec.compiler.errors import CompileError, Span, brief
-from cubec.compiler.types import F64, I32, I64, U64, Scalar, Type
+from cubec.compiler.types import F32, F64, I32, I64, U64, Scalar, Type
 
 Checked = TypeVar("Checked", bound=typed.Expression | tuple[typed.Expression, ...])
 
@@ -30,8 +30,21 @@ def in_two_passes(checker: Checker, scope: Scope, check: Callable[[Body], Checke
     """Checks a body. If a literal's type was open, as in `let mut i = 0;`, checks again with what its uses showed."""
     counts = checker.expressions, checker.steps
     first = Body(checker, scope.child())
-    result = check(first)
+    checker.first_passes.append(first)
+    try:
+        result = check(first)
+    finally:
+        checker.first_passes.pop()
     return _Passes(scope, check, counts, first, result).final() if first.pending else result
+
+
+def note_cast(body: Body, value: typed.Expression, wanted: Scalar, span: Span) -> None:
+    """Tells the body that has the literals, which for the variable of a `comptime for` may be an outer one."""
+    if wanted not in (F64, I64, U64):
+        return
+    if isinstance(literal := types.scalar_or_none(current(value.type)), Pending):
+        body = next((each for each in body.checker.first_passes[::-1] if literal in each.pending.values()), body)
+    body.widened.append((span, value, F32 if wanted.is_float else I32))
 
 
 def note_arithmetic(body: Body, value: typed.Expression) -> typed.Expression:
