@@ -3,6 +3,7 @@
 import dawn
 import numpy as np
 import pytest
+from conftest import DEVICES
 
 import cubec
 from cubec import ops
@@ -34,7 +35,7 @@ CANCELLING = {
     "times minus one": "(a + b) + a * -1.0",
     "a longer sum": "a + b + b + 0.3 - a",
     "two-sum": "two_sum(a, b).1",
-    "two-sum in lines": "two_sum(Line::new(a, b, a, 1.0), Line::new(b, a, a * 3.0, b)).1.max()",
+    "two-sum in lines": "two_sum(Line::new(a, b, a, 1.0), Line::new(b, a, a * 4.0, b)).1.max()",
     "two-sum in f16": "two_sum(a as f16, b as f16).1 as f32",
     "fast two-sum of the larger": "min(a, b) - ((a + b) - max(a, b))",
     "fast two-sum through selects": "select(n > 2, b, a) - ((a + b) - select(n > 2, a, b))",
@@ -176,11 +177,14 @@ def test_fast_math_hides_nothing():
     assert "opaque" not in emitted(CANCELLING.values(), "#[fast_math]")
 
 
-@pytest.mark.parametrize("device", ["wgpu"], indirect=True)
+@pytest.mark.parametrize("device", [name for name in DEVICES if name == "wgpu"], indirect=True)
 def test_the_library_hides_nothing(device, monkeypatch):
-    own, sources = cubec.device(device), []
+    from cubec.runtime.devices import webgpu
+
+    # A device of its own has loaded no kernel yet.
+    own, sources = webgpu.open_device(0, webgpu.adapters()[0]), []
     load = own.load
     monkeypatch.setattr(own, "load", lambda generated: sources.append(generated.source) or load(generated))
     x = own.tensor(np.ones((27, 1024), "f4"))
     ops.sum(x), ops.softmax(x), ops.matmul(x, own.tensor(np.ones((1024, 29), "f4")))
-    assert not any("opaque" in each for each in sources)
+    assert len(sources) >= 3 and not any("opaque" in each for each in sources)

@@ -98,6 +98,8 @@ def test_bits_merge_though_the_user_asks_for_avx512(opencl):
     ids=["unset", "set wrongly"],
 )
 def test_units_go_their_own_ways_and_the_environment_stays_as_it_was(opencl, tmp_path, variables):
+    if not opencl.precautions.is_pocl:
+        pytest.skip("this is about PoCL")
     in_a_new_process(OWN_WAYS, POCL_CACHE_DIR=str(tmp_path), **variables)
 
 
