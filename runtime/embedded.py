@@ -84,4 +84,6 @@ def _runs_on(assumed: Target, actual: Target) -> bool:
         and assumed.max_cube_dim <= actual.max_cube_dim
         and assumed.shared_bytes <= actual.shared_bytes
         and assumed.max_buffers <= actual.max_buffers
+        and assumed.has_subnormals <= actual.has_subnormals
+        and assumed.rounds_division <= actual.rounds_division
     )
