@@ -31,7 +31,7 @@ def _is_same(one: Region, other: Region) -> bool:
     return identity(one) == identity(other)
 
 
-def _may_meet(one: Region, other: Region) -> bool:
+def may_meet(one: Region, other: Region) -> bool:
     if one.host is not None or other.host is not None:
         return one.host is not None and other.host is not None and np.may_share_memory(one.host, other.host)
     if one.device is not other.device or (
@@ -47,7 +47,7 @@ def byte_range(region: Region) -> tuple[int, int]:
     return region.address + low * region.dtype.size, region.address + high * region.dtype.size
 
 
-def _repeats_an_element(region: Region) -> bool:
+def repeats_an_element(region: Region) -> bool:
     if region.size == 0 or (region.is_contiguous if region.host is None else region.host.flags.c_contiguous):
         return False
     array = _geometry(region)
@@ -76,11 +76,11 @@ def twins(buffers: Sequence[Buffer]) -> list[int]:
             continue
         if buffer.region.read_only:
             raise LaunchError(f"`{buffer.name}` is read-only, and the kernel writes it")
-        if _repeats_an_element(buffer.region):
+        if repeats_an_element(buffer.region):
             raise LaunchError(f"`{buffer.name}` repeats an element, as a broadcast does, and the kernel writes it")
         same = [position]
         for at, other in enumerate(buffers):
-            if at == position or not _may_meet(buffer.region, other.region):
+            if at == position or not may_meet(buffer.region, other.region):
                 continue
             if _is_same(buffer.region, other.region):
                 _require_same_labels(buffer, other)

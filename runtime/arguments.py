@@ -15,6 +15,7 @@ from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import BOOL, Choice, Scalar, Type
 from cubec.runtime import descriptors, dtypes, views
 from cubec.runtime.memory import Region
+from cubec.runtime.parameters import shown
 from cubec.runtime.regions import region_of
 from cubec.runtime.values import Record, Settled, Size
 
@@ -87,8 +88,7 @@ def described(value: Any) -> str:
         return f"a `{value._definition.name}`"
     if isinstance(value, tuple):
         return f"a sequence of {len(value)}"
-    is_short = type(value) in _PLAIN and (not isinstance(value, int) or value.bit_length() < 200)
-    return repr(value)[:60] if is_short or isinstance(value, np.generic) else f"a {type(value).__name__}"
+    return shown(value)
 
 
 def refusal(name: str, type_: Type, value: Any, advice: str | None = None) -> LaunchError:

@@ -10,6 +10,7 @@ import numpy as np
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.types import Scalar
+from cubec.runtime.parameters import shown
 
 # As NumPy, ml_dtypes and PyTorch all name them.
 _NAMES = {
@@ -40,14 +41,16 @@ def parse(dtype: Any, what: str) -> Scalar:
     """A scalar's name in the language, or any dtype of NumPy or PyTorch. So `"i8"` has 8 bits, not NumPy's 8 bytes."""
     if isinstance(dtype, Scalar):
         return dtype
+    if not (isinstance(dtype, str | type | np.dtype) or type(dtype).__name__ == "dtype"):
+        raise LaunchError(f'{what} must be a type such as "f32", not {shown(dtype)}')
     name = dtype if isinstance(dtype, str) else str(dtype).removeprefix("torch.")
     scalar = types.SCALARS.get(name) or BY_LIBRARY_NAME.get(name)
-    if scalar is None and dtype is not None:
+    if scalar is None:
         try:
             scalar = from_library(np.dtype(dtype))
         except (TypeError, ValueError, SyntaxError):
             scalar = None
     if scalar is None:
         advice = did_you_mean(name, types.SCALARS) or f"use one of {', '.join(types.SCALARS)}"
-        raise LaunchError(f"{what}: {dtype!r} is not a scalar type; {advice}")
+        raise LaunchError(f"{what}: {dtype!r:.60} is not a scalar type; {advice}")
     return scalar

@@ -14,7 +14,7 @@ from cubec.compiler.check.modules import Definition, Program, read_source
 from cubec.compiler.errors import Error, Source
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import default_target
-from cubec.runtime import devices
+from cubec.runtime import devices, parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.launcher import Launcher
@@ -78,12 +78,7 @@ def _restore(snapshot: Snapshot, device: Device | None) -> Module:
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Module:
     """Reads a .cube file and its imports. Each kernel is compiled when it is first launched."""
-    try:
-        file = Path(os.fsdecode(path))
-    except TypeError:
-        raise Error(f"`cubec.load` takes the path of a file, not {path!r:.60}") from None
-    if "\0" in str(file):
-        raise Error(f"{str(file)!r:.60} is no path, since it holds a null character")
+    file = parameters.path("path", path)
     return Module(load_program(read_source(file), file.parent, file), device)
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.runtime import devices
 from cubec.runtime.devices.base import Device
+from cubec.runtime.parameters import flag, shown
 from cubec.runtime.regions import region_of
 
 
@@ -42,28 +41,26 @@ def _count(name: str, value: Any, lowest: int = 0) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise LaunchError(f"`{name}` must be a whole number from {lowest} up, not {value!r}")
+    raise LaunchError(f"`{name}` must be a whole number from {lowest} up, not {shown(value)}")
 
 
 def _triple(name: str, value: Any, lowest: int) -> tuple[int, ...]:
     counts = value if isinstance(value, tuple | list) else [value]
     if not 1 <= len(counts) <= 3:
-        raise LaunchError(f"`{name}` must be a number or up to three, not {value!r}")
+        raise LaunchError(f"`{name}` must be a number or up to three, not {shown(value)}")
     return (*(_count(name, count, lowest) for count in counts), 1, 1)[:3]
 
 
 def _checked(name: str, value: Any) -> Any:
     if name in ("debug", "line_information"):
-        if not (value is None or isinstance(value, int | np.bool_)):
-            raise LaunchError(f"`{name}` must be True or False, not a {type(value).__name__}")
-        return bool(value)
+        return value is not None and flag(name, value)
     if value is None:
         return None
     if name == "device":
         return devices.device(value)
     if name == "line_size" and _count(name, value) not in types.LINE_SIZES:
-        raise LaunchError(f"`line_size` must be 1, 2, 4, 8 or 16, not {value!r}")
-    if name == "stream":
+        raise LaunchError(f"`line_size` must be 1, 2, 4, 8 or 16, not {shown(value)}")
+    if name == "stream" and not isinstance(value, type):
         # Streams of PyTorch, of CuPy, and of the protocol that they share.
         value = (
             value.__cuda_stream__()[1]

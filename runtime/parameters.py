@@ -1,18 +1,18 @@
-"""Checks of the plain values that library functions take. Each refusal names the parameter."""
+"""Checks of the plain values that callers pass. Each refusal names the parameter."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
+import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cubec.compiler.errors import LaunchError, did_you_mean
-from cubec.compiler.types import Scalar
-from cubec.runtime import dtypes
 
 # As many as NumPy's arrays can have.
 _MOST_AXES = 64
@@ -67,10 +67,11 @@ def counts(name: str, value: Any, lowest: int = 0) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
-def scalar_type(name: str, value: Any) -> Scalar:
-    if not (isinstance(value, str | type | np.dtype | Scalar) or type(value).__name__ == "dtype"):
-        raise refusal(name, 'a type such as "f32"', value)
-    return dtypes.parse(value, f"`{name}`")
+def path(name: str, value: Any) -> Path:
+    with contextlib.suppress(TypeError, ValueError):
+        if b"\0" not in os.fsencode(value):
+            return Path(os.fsdecode(value))
+    raise refusal(name, "the name of a file", value)
 
 
 def one_of(name: str, value: Any, choices: Iterable[str], kind: str) -> str:

@@ -16,7 +16,7 @@ import torch
 
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
-from cubec.runtime import dtypes, pytorch_guards
+from cubec.runtime import dtypes, parameters, pytorch_guards
 from cubec.runtime.autotune.tuned import TunedKernel
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.pytorch_schema import Argument, arguments_of, require_passable, schema
@@ -52,10 +52,9 @@ def register(
     """
     pytorch_guards.require_version(str(torch.__version__))
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
-        raise LaunchError(f'an operator\'s name is as in "my_project::saxpy", not {name!r}')
+        raise LaunchError(f'an operator\'s name is as in "my_project::saxpy", not {parameters.shown(name)}')
     fixed, outputs = _by_name("fixed", fixed), _by_name("outputs", outputs)
-    if not isinstance(zeroed, bool):
-        raise LaunchError(f"`zeroed` must be True or False, not a {type(zeroed).__name__}")
+    zeroed = parameters.flag("zeroed", zeroed)
     launch = _Launch(kernel, fixed)
     launches = [_Launch(each, fixed) for each in (backward if isinstance(backward, Sequence) else [backward])]
     _require_known("`fixed`", fixed, {each for one in (launch, *launches) for each in one.fixed_names})
@@ -154,7 +153,7 @@ def _maker(result: Argument, how: Any, inputs: Mapping[str, Argument], zeroed: b
             raise LaunchError(f"{owner} names `{how}`, which may be None")
         return _like(how, result, zeroed)
     if not callable(how):
-        raise LaunchError(f"{owner} must be the name of a tensor or a function, not {how!r}")
+        raise LaunchError(f"{owner} must be the name of a tensor or a function, not {parameters.shown(how)}")
     sources = {spelled: name for name, spelled in python_names(inputs).items()}
     _require_known(owner, wanted := list(inspect.signature(how).parameters), sources)
 

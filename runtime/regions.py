@@ -56,14 +56,14 @@ def _of_torch(tensor: Any, name: str) -> Region:
     scalar = dtypes.from_library(tensor.dtype)
     if scalar is None:
         raise _unusable(name, tensor.dtype)
-    if tensor.is_neg():
-        raise LaunchError(f"`{name}` is negated lazily; pass `.resolve_neg()`")
     try:
         region = Region(scalar, tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), owner=tensor)
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         region = None
     if region is None or not (tensor.is_cuda or tensor.is_cpu) or (region.size and not region.address):
         raise LaunchError(f"`{name}` is not a strided tensor in the memory of a CPU, CUDA or ROCm device")
+    if tensor.is_neg():
+        raise LaunchError(f"`{name}` is negated lazily; pass `.resolve_neg()`")
     if tensor.is_cpu:
         return _on_host(region, name)
     region.device = devices.opened("hip" if sys.modules["torch"].version.hip else "cuda", tensor.get_device())

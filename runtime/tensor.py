@@ -15,6 +15,7 @@ import numpy as np
 from cubec.compiler.errors import LaunchError
 from cubec.runtime import dlpack, dtypes
 from cubec.runtime.memory import Region, contiguous_strides
+from cubec.runtime.parameters import shown
 
 if TYPE_CHECKING:
     from cubec.runtime.devices.base import Device
@@ -161,7 +162,7 @@ class Tensor:
             extent, stride = (1, 0) if part is None else next(axes, (0, 0))
             if part is None or isinstance(part, slice):
                 chosen = _sliced(extent, part or slice(None))
-                kept.append((len(chosen), stride * chosen.step))
+                kept.append((len(chosen), stride * min(chosen.step, max(extent, 1))))
                 offset += stride * chosen.start
             else:
                 offset += stride * _position(extent, part)
@@ -187,13 +188,15 @@ def _sliced(extent: int, part: slice) -> range:
     with suppress(TypeError, ValueError):
         if (chosen := range(extent)[part]).step > 0:
             return chosen
-    raise TensorIndexError(f"a tensor is sliced with integers and positive steps only, not with {part}")
+    raise TensorIndexError(
+        f"a tensor is sliced with integers and positive steps only, not with {shown((part.start, part.stop, part.step))}"
+    )
 
 
 def _position(extent: int, part: Any) -> int:
     with suppress(TypeError):
         if not isinstance(part, bool | np.bool_):
             if not -extent <= (at := operator.index(part)) < extent:
-                raise TensorIndexError(f"index {at} is out of range for an extent of {extent}")
+                raise TensorIndexError(f"index {shown(at)} is out of range for an extent of {extent}")
             return at % extent
     raise TensorIndexError(f"a tensor is indexed by integers and slices, not by {type(part).__name__}")

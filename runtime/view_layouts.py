@@ -9,7 +9,7 @@ from typing import Any
 
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
-from cubec.runtime.aliasing import _repeats_an_element
+from cubec.runtime.aliasing import repeats_an_element
 from cubec.runtime.memory import Region
 from cubec.runtime.parameters import count, counts, refusal, shown
 from cubec.runtime.regions import region_of
@@ -62,7 +62,7 @@ def strided(shape: Shape, strides: Shape, offset: int = 0) -> LibraryLayout:
     if count("offset", offset) + sum(spans) >= 2**63:
         raise LaunchError("`shape`, `strides` and `offset` reach past any buffer")
     fields = {"shape": coordinates(extents), "strides": coordinates(steps), "offset": Size(offset)}
-    repeats = prod(extents) > sum(spans) + 1 or _repeats_an_element(Region(types.U8, extents, steps))
+    repeats = prod(extents) > sum(spans) + 1 or repeats_an_element(Region(types.U8, extents, steps))
     return replace(library_layout("Strided", extents, fields), repeats=repeats)
 
 

@@ -45,6 +45,15 @@ def test_sums_overflow_where_a_cast_in_numpy_does(device, dtype, largest, step):
     assert_same(ops.dequantize(q, dtype, device=device)[:, 0], expected)
 
 
+@pytest.mark.parametrize("dtype, largest", [(E4M3, 448), (E5M2, 57344)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_sums_and_norms_overflow_too(device, dtype, largest, axis):
+    x = np.array([[largest, largest, 0], [largest, -largest, -largest]], "f4")
+    assert_same(ops.cumsum(x.astype(dtype), axis, device=device), x.cumsum(axis).astype(dtype))
+    weight = np.array([1, 4 * largest, -4 * largest], "f4")
+    assert_same(ops.rms_norm(np.ones(3, dtype), weight, 0, device=device), weight.astype(dtype))
+
+
 def test_e5m2_operands_keep_an_infinity(device):
     x = np.array([[np.inf, 1], [-np.inf, 1], [np.nan, 2]], E5M2)
     assert_same(ops.contiguous(x.T, device=device), x.T)

@@ -48,7 +48,7 @@ def perform(
     try:
         key = planner, *map(array_key, given), *options, *map(type, options)
         repeat = repeats.get(key)
-    except (TypeError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError):
         key = repeat = None
     if repeat and (result := repeat(given)) is not None:
         return result

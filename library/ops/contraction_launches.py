@@ -236,7 +236,9 @@ class Multiplication:
         kinds = [facts.dtype, result.dtype, facts.family, facts.is_boxed, k_major, self.activation]
         groups = len(self.work.rows), len(self.work.columns), len(self.work.sums)
         key: tuple[str | int, ...] = *sizes, *map(str, kinds), *(groups if max(groups) > 1 else ())
-        return autotune.choose("matmul", self.device, key, choices, run, [out], [0], autotune.library_tunes())
+        return autotune.choose(
+            "matmul", self.device, key, choices, run, [out], [0], autotune.library_tunes(), sizes=[facts.k]
+        )
 
     def steps(self, choice: Mapping[str, Any], allocate: Allocate) -> list[Step]:
         multiply = {"hopper": self._pipelined, "staged": self._in_stages, "blocked": self._in_blocks}[choice["kernel"]]

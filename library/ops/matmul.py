@@ -17,7 +17,7 @@ from cubec.library.ops.matmul_family import family_for
 from cubec.library.ops.matmul_thin import Product, plain_step, thin_step
 from cubec.library.ops.matrices import Matrices, refuse_overlap
 from cubec.library.ops.placement import Placement, described, sharing_memory, torch_dtype
-from cubec.runtime import autotune, parameters
+from cubec.runtime import autotune, dtypes, parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.regions import is_torch
 from cubec.runtime.replay import opened
@@ -128,7 +128,7 @@ def _first_call(
     left, right = Matrices.of("a", placement.resident(a)), Matrices.of("b", placement.resident(b))
     added = None if bias is None else Matrices.of("bias", placement.resident(bias))
     wanted = None if out is None else described("out", out).dtype
-    wanted = wanted if dtype is None else parameters.scalar_type("dtype", dtype)
+    wanted = wanted if dtype is None else dtypes.parse(dtype, "`dtype`")
     operand_type, result_type = _types(left, right, added, wanted)
     if activation not in (None, "relu") and not operand_type.is_float:
         raise LaunchError(f"{activation} needs floats, and the operands hold {operand_type}")

@@ -14,8 +14,9 @@ from cubec.compiler.types import Scalar
 from cubec.library.ops.geometry import div_ceil
 from cubec.library.ops.matrices import refuse_overlap
 from cubec.library.ops.placement import Placement, described, kernels
+from cubec.runtime import dtypes
 from cubec.runtime.devices.base import Device
-from cubec.runtime.parameters import refusal, scalar_type
+from cubec.runtime.parameters import refusal
 from cubec.runtime.view_layouts import divisor, linear
 from cubec.runtime.views import SCALE_TYPES, Quantized, QuantScheme, View, coordinates, memory_of, quantized, view
 
@@ -128,7 +129,7 @@ def dequantize(q: View, dtype: Any = None, *, device: str | Device | None = None
     if not isinstance(memory_of(q), Quantized):
         raise LaunchError(f"`q` must come from `ops.quantize` or `cubec.quantized`, and is a {type(q).__name__}")
     default = types.F32 if out is None else described("out", out).dtype
-    if not (scalar := default if dtype is None else scalar_type("dtype", dtype)).is_float:
+    if not (scalar := default if dtype is None else dtypes.parse(dtype, "`dtype`")).is_float:
         raise LaunchError(
             f"a quantized view gives floats, not {scalar} as `{'out' if dtype is None else 'dtype'}` asks"
         )

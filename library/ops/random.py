@@ -8,7 +8,7 @@ from typing import Any
 from cubec.compiler.errors import LaunchError
 from cubec.library.ops.contiguous import contiguous
 from cubec.library.ops.placement import Placement, described, kernels
-from cubec.runtime import parameters
+from cubec.runtime import dtypes, parameters
 from cubec.runtime.devices.base import Device
 
 Shape = int | Sequence[int]
@@ -32,7 +32,7 @@ def _fill(shape: Shape, seed: Any, dtype: Any, out: Any, device: str | Device | 
     if not (parameters.is_whole(seed) and 0 <= int(seed) < 2**64):
         raise parameters.refusal("seed", "a whole number from 0 to 2**64 - 1", seed)
     default = "f32" if out is None else described("out", out).dtype
-    scalar = parameters.scalar_type("dtype", default if dtype is None else dtype)
+    scalar = dtypes.parse(default if dtype is None else dtype, "`dtype`")
     if not scalar.is_float or scalar.bits == 8:
         raise LaunchError(
             f"random numbers are f16, bf16, f32 or f64, not {scalar} as `{'out' if dtype is None else 'dtype'}` asks"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler.errors import LaunchError
+from cubec.runtime import parameters
 from cubec.runtime.arguments import described
 from cubec.runtime.autotune import contest, divisibility, keys, settings, store
 from cubec.runtime.autotune.scratch import Scratch, parts_of, with_parts
@@ -42,7 +43,7 @@ def choose(
     """
     key, by_spelling = _checked_key(name, device, key), _by_spelling(name, candidates)
     _require_work(run, arrays, written, sizes)
-    measure = settings.flag("`measure`", measure)
+    measure = parameters.flag("measure", measure)
     tolerance = None if tolerance is None else settings.amount("`tolerance`", tolerance)
     subject, plain = keys.subject(name, device, key), tuple(by_spelling)
 

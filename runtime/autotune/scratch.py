@@ -78,7 +78,7 @@ def _groups(regions: Mapping[int, Region], written: Collection[int]) -> list[lis
     """The numbers of regions whose memory is shared or interleaved, for each such group that is written."""
     groups: list[list[int]] = []
     for at, region in regions.items():
-        met = [group for group in groups if any(aliasing._may_meet(region, regions[other]) for other in group)]
+        met = [group for group in groups if any(aliasing.may_meet(region, regions[other]) for other in group)]
         groups = [group for group in groups if group not in met] + [[*(other for group in met for other in group), at]]
     return [group for group in groups if any(at in written and regions[at].size for at in group)]
 

@@ -70,13 +70,6 @@ def amount(name: str, value: Any) -> float:
     raise Error(f"{name} must be a number from 0 up, not {described(value)}")
 
 
-def flag(name: str, value: Any) -> bool:
-    try:
-        return bool(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise Error(f"{name} must be True or False, not {described(value)}") from None
-
-
 def mode() -> str:
     return _checked_mode("CUBEC_AUTOTUNE", _stated["mode"] or os.environ.get("CUBEC_AUTOTUNE") or "on")
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import Error
-from cubec.runtime import arguments, cache, outputs, private
+from cubec.runtime import arguments, cache, outputs, parameters, private
 from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.keys import Subject
 
@@ -157,13 +157,6 @@ def _save(result: Result) -> None:
     private.write_anywhere(_path(result.subject), encode([result]).encode())
 
 
-def _given_path(path: Any) -> Path:
-    with suppress(TypeError, ValueError):
-        if b"\0" not in os.fsencode(path):
-            return Path(os.fsdecode(path))
-    raise Error(f"`path` must be the name of a file, not {arguments.described(path)}")
-
-
 def find(subject: Subject) -> Result | None:
     return _stored_at(_path(subject))
 
@@ -193,8 +186,8 @@ def results(name: str | None = None) -> list[Result]:
 
 def export_results(path: str | os.PathLike[str], name: str | None = None, *, force: bool = False) -> int:
     """Writes the stored results to one file, and counts them. Without `force`, it replaces only an earlier export."""
-    file, found = _given_path(path), results(name)
-    force = settings.flag("`force`", force)
+    file, found = parameters.path("path", path), results(name)
+    force = parameters.flag("force", force)
     if not os.path.isdir(file.parent):
         raise Error(f"cannot write {file}: there is no folder {file.parent}")
     contents, override = encode(found).encode(), "--force, or `force=True` in Python"
@@ -204,7 +197,7 @@ def export_results(path: str | os.PathLike[str], name: str | None = None, *, for
 
 def import_results(path: str | os.PathLike[str]) -> int:
     """Stores a file's results in place of any for the same keys, and counts them. A damaged file changes nothing."""
-    found = _read(_given_path(path))
+    found = _read(parameters.path("path", path))
     try:
         for result in found:
             _save(result)

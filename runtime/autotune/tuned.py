@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cubec.compiler.errors import Error, LaunchError, counted, did_you_mean
-from cubec.runtime import pytorch_guards
+from cubec.runtime import parameters, pytorch_guards
 from cubec.runtime.arguments import described
 from cubec.runtime.autotune import contest, counting, divisibility, keys, rehearsal, settings, store
 from cubec.runtime.autotune.candidates import Candidates, forms, listed
@@ -70,7 +70,7 @@ def autotune(
         raise LaunchError(f"`autotune` takes a kernel, such as `module.saxpy`, not a {type(kernel).__name__}")
     if reference is not None and not callable(reference):
         raise LaunchError(f"`reference` must be a kernel or a function, not a {type(reference).__name__}")
-    check = settings.flag("`check`", check)
+    check = parameters.flag("check", check)
     if not check and (reference is not None or tolerance is not None):
         raise LaunchError("with `check=False` nothing is compared, so `reference` and `tolerance` have no use")
     tolerance = None if tolerance is None else settings.amount("`tolerance`", tolerance)

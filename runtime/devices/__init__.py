@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cubec.compiler.errors import DeviceError, UnsupportedError, did_you_mean
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import OutOfMemoryError
+from cubec.runtime.parameters import shown
 
 
 class Adapter(NamedTuple):
@@ -108,6 +109,8 @@ def device(name: str | Device | None = None, *, plane_dim: int | None = None, ar
 
     The interpreter takes a plane width, or a GPU architecture such as `sm_90a` to stand in for.
     """
+    if not isinstance(name, str | Device | None) and type(name).__name__ != "device":
+        raise DeviceError(f"{shown(name)} is not a device; use one of {', '.join(NAMES)}")
     if (plane_dim is not None or arch is not None) and name not in ("interp", "interp:0"):
         raise DeviceError(f"only the `interp` device takes `{'arch' if plane_dim is None else 'plane_dim'}`")
     if isinstance(name, Device):

@@ -18,6 +18,7 @@ from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import Target
 from cubec.runtime import dtypes, report
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError, Pool, Region, contiguous_strides
+from cubec.runtime.parameters import shown
 from cubec.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -99,9 +100,9 @@ class Device(ABC):
         except TypeError:
             extents = (-1,)
         if min(extents, default=0) < 0:
-            raise LaunchError(f"`shape` must be a count or a sequence of counts, not {shape!r}")
+            raise LaunchError(f"`shape` must be a count or a sequence of counts, not {shown(shape)}")
         if len(extents) > _MOST_AXES or prod(filter(None, extents)) >= 2**60:
-            raise LaunchError(f"`shape` has more axes or elements than an array can: {shape!r:.80}")
+            raise LaunchError(f"`shape` has more axes or elements than an array can: {shown(shape)}")
         return Tensor(self.allocate(dtypes.parse(dtype, "`dtype`"), extents))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
