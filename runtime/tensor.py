@@ -188,9 +188,8 @@ def _sliced(extent: int, part: slice) -> range:
     with suppress(TypeError, ValueError):
         if (chosen := range(extent)[part]).step > 0:
             return chosen
-    raise TensorIndexError(
-        f"a tensor is sliced with integers and positive steps only, not with {shown((part.start, part.stop, part.step))}"
-    )
+    bounds = shown((part.start, part.stop, part.step))
+    raise TensorIndexError(f"a tensor is sliced with integers and positive steps only, not with {bounds}")
 
 
 def _position(extent: int, part: Any) -> int:

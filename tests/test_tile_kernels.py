@@ -164,7 +164,7 @@ def test_a_reduction_of_ones_own():
         use std::tile::*;
         struct Product;
         impl Reduction for Product {
-            fn identity<V>(&self, model: V) -> V { Reduction::identity(&Sum, model) + 1 as V }
+            fn identity<V>(&self, model: V) -> V { Sum.identity(model) + 1 as V }
             fn combine<V>(&self, a: V, b: V) -> V { a * b }
             fn across_plane<V>(&self, value: V) -> V { plane_prod(value) }
         }

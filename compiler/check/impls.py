@@ -262,6 +262,9 @@ def find_member(
     )
     if own and not candidates:
         raise CompileError(f"`{name.name}` is private to {own[0][0].module.source.name}", name.span, "declare it `pub`")
+    if fit and len(candidates) > 1 and all(impl.module.is_library for impl, _ in candidates):
+        # `Combine` and `Reduction` both give `Sum` an `identity`, and the arguments say which is meant.
+        candidates = [each for each in candidates if fit(each[1])] or candidates
     traits = [_trait_of(checker, impl) for impl, _ in candidates]
     if fit and len(candidates) > 1 and traits[0] and len(set(traits)) == 1:
         best = max(fit(member) for _, member in candidates)

@@ -144,6 +144,8 @@ def _fit(body: Body, arguments: list[calls.Argument], member: impls.Bound) -> in
     values = [each if isinstance(each, typed.Expression) else expressions.value(body, each) for each in arguments]
     arguments[:] = values
     scope, parameters = declared.item_scope(body.checker, *member), getattr(member.definition.item, "parameters", ())
+    if not sum(not each.default for each in parameters[1:]) <= len(values) <= len(parameters[1:]):
+        return 0
     wanted = [declared.resolve(body.checker, scope, parameter.type) for parameter in parameters[1:]]
     return min(map(closeness, wanted, (value.type for value in values)), default=1)
 

@@ -307,4 +307,7 @@ class _CPrinter(Printer):
             address = f"({qualifiers}{self.type(atomic.type)}*){address}"
         if is_plain:
             return Text(f"*{address} = {operands[0]}", text.LOOSE) if operands else Text(f"*{address}", text.UNARY)
+        mender = self.dialect.mended.get(f"{atomic.operation} {atomic.type}")
+        if mender and atomic.memory.space == "buffer":
+            return text.call(self.helper(mender, f"{atomic.operation}_{atomic.type}"), Text(address), *operands)
         return self.primitive(atomic.operation, atomic.type, [Text(address), *operands])

@@ -89,7 +89,7 @@ CUDA = Dialect(
     fast_spellings={
         "div": "__fdividef({0}, {1})", **{name: f"__{name}f({{0}})" for name in ("exp", "log", "log2", "sin", "cos")},
     },
-    mended={"hypot f64": "bounded_hypot"},
+    mended={"hypot f64": "bounded_hypot", "fetch_add f32": "exact_fetch_add"},
     positions={
         "unit": "threadIdx.x", "cube_x": "blockIdx.x", "cube_y": "blockIdx.y", "cube_z": "blockIdx.z",
         "cubes_x": "gridDim.x", "cubes_y": "gridDim.y",

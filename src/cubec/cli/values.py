@@ -14,7 +14,7 @@ import numpy as np
 
 from cubec.cli import npy, phrases
 from cubec.compiler import types
-from cubec.compiler.check import comptime, declared, paths
+from cubec.compiler.check import comptime, declared, paths, untyped
 from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError
@@ -115,8 +115,9 @@ class Reader:
         if tree.is_untyped(written):
             advice = "give a number a suffix, as in `1.0f64 / 3.0`"
             raise CompileError("this arithmetic does not say what type it is done in", written.span, advice)
-        known = comptime.constant(self.checker, self.scope, written, None)
-        if isinstance(known.type, types.Scalar) and known.type.name in types.SCALARS:
+        known = untyped.constant(self.checker, self.scope, written)
+        is_typed = not isinstance(known, untyped.Untyped)
+        if is_typed and isinstance(known.type, types.Scalar) and known.type.name in types.SCALARS:
             return dtypes.to_numpy(known.type).type(known.value)
         return python_value(known.type, known.value)
 
