@@ -75,13 +75,16 @@ def is_refused(*tensors: Any) -> bool:
     return _is_tracing(torch)
 
 
-def refused_source(tensors: list[str], name: Callable[[Any], str]) -> str:
-    """`is_refused` as Python text, behind cheap tests that spare most launches the call. `name` names any object."""
+def refused_source(tensors: list[str], name: Callable[[Any], str], compares_extents: bool) -> str:
+    """`is_refused` as Python text, behind cheap tests that spare most launches the call. `name` names any object.
+
+    Under `torch.jit.trace` an extent is a new tensor, so code that `compares_extents` with known ones needs no test.
+    """
     torch = sys.modules["torch"]
     signs = [
         f"(({' or '.join(f'{each}.requires_grad' for each in tensors)}) and {name(torch.is_grad_enabled)}())",
         f"{name(torch.autograd.forward_ad)}._current_level >= 0",
-        f"{name(torch._C._is_tracing)}()",
+        *[f"{name(torch._C._is_tracing)}()"] * (not compares_extents),
         f"{name(torch._C._len_torch_dispatch_stack)}()",
     ]
     return f"({' or '.join(signs)}) and {name(is_refused)}({', '.join(tensors)})"

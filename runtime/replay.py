@@ -175,7 +175,10 @@ class Replays:
             map(kinds.count, ("torch", "tensor"))
         ):
             return None
-        form = len(positional), tuple(named), counts, kinds, tuple(map(type, values))
+        has_extents = any(
+            kind == "torch" and value.ndim for kind, value in zip(kinds[: len(names)], values, strict=False)
+        )
+        form = len(positional), tuple(named), counts, kinds, tuple(map(type, values)), has_extents
         if form not in self._forms:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms, self.attempt = {}, _decline
@@ -201,6 +204,7 @@ class Replays:
         array_counts: tuple[int, ...],
         kinds: tuple[str | None, ...],
         classes: tuple[type, ...],
+        has_extents: bool,
     ) -> tuple[dict[Hashable, Any], Callable[..., Hashable]]:
         """Adds the code that recognises calls of one spelling, and finds their record."""
         records: dict[Hashable, Any] = {}
@@ -246,7 +250,7 @@ class Replays:
         lines += ["try:", *(f"    {line}" for line in addresses)]
         lines += [f"    record = {find}(({', '.join(key)},))"]
         tensors = [a for a, kind in zip(variables, kinds, strict=True) if kind == "torch"]
-        allowed = f" and not ({pytorch_guards.refused_source(tensors, constants.name)})" if tensors else ""
+        allowed = f" and not ({pytorch_guards.refused_source(tensors, constants.name, has_extents)})" if tensors else ""
         lines.append(f"    if record is not None{allowed} and record({_passed_on(kinds)}): return True")
         lines.append("except errors: pass")
         self.attempt = _function("positional, named", [*lines, decline], constants)

@@ -343,6 +343,14 @@ def test_a_trace_leaves_out_no_launch(launch, trace):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_trace_leaves_out_no_repeat_on_tensors_without_axes(k):
+    for _ in range(2):
+        k.saxpy(1.0, random(()), random(()))
+    with pytest.raises(cubec.UnsupportedError, match="is being traced"):
+        jit_trace(lambda x: k.saxpy(1.0, x, x) or x, random(()))
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [jit_trace, fx_trace])
 def test_an_operator_can_be_traced(affine, k, trace):
     saxpy = register("tests::saxpy", k.saxpy)

@@ -127,9 +127,7 @@ def test_a_region_is_not_reduced_into_several_parts():
 def test_a_product_is_split_along_its_sum(device, k):
     a, b, parts = integers(16, k), integers(k, 16), np.zeros((-(-k // 32), 16, 16), "f4")
     levels = [tile.cubes(m=16, n=16, k=32), tile.loop(k=16)]
-    plan = tile.Launcher(
-        tile.Space(m=16, n=16, k=k).dynamic(), levels, device, units=16 if "cuda" not in device else 32
-    )
+    plan = tile.Launcher(tile.Space(m=16, n=16, k=k).dynamic(), levels, device, units=16)
     operands = plan.arg(a).axes("m", "k").build(), plan.arg(b).axes("k", "n").build()
     KERNELS.product(*operands, plan.arg(parts).gathered(K // 32, M, "n").build())
     assert_array_equal(parts.sum(0), a @ b)

@@ -99,7 +99,7 @@ class _Scratch(threading.local):
         memory = ctypes.create_string_buffer(_BLOCK_OFFSET + 4096)
         start = ctypes.addressof(memory)
         extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, start + _BLOCK_OFFSET, _BUFFER_SIZE, start + _SIZE_OFFSET, 0)
-        self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)
+        self.parts = memoryview(memory), ctypes.byref(memory), ctypes.byref(extra)
         status = ctypes.c_int()
         self.capture_status = status, ctypes.byref(status)
 
@@ -238,7 +238,7 @@ class CudaDevice(StreamedDevice):
         # A descriptor is aligned in the device's constant memory, where the block itself may not be.
         start = self.call(action, driver.cuFuncGetParamInfo, function, 0) if description.descriptors else 0
         packer = struct.Struct(f"{_HEADER}{start}x{description.block_format[1:]}")
-        return ctypes.c_void_p(int(function)), packer
+        return _as_pointer(int(function)), packer
 
     def describer(self, buffer: Buffer, descriptor: abi.Descriptor) -> Callable[[int], bytes]:
         region, encode = buffer.region, _bare(b"cuTensorMapEncodeTiled")
