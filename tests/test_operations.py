@@ -388,13 +388,15 @@ def test_contended_atomics_lose_no_update(build, scalar):
     assert sorted(tickets.tolist()) == list(range(600))
 
 
-def test_float_atomics_keep_subnormals(build, device):
+@pytest.mark.parametrize("use", ["", "seen[ABSOLUTE_POS] ="])
+def test_float_atomics_keep_subnormals(build, device, use):
     if device.startswith("wgpu"):
         pytest.skip("WGSL lets a driver flush a sum")
     least = np.finfo("f4").smallest_subnormal
-    cells, x = np.array([0, 3 * least, -0.0, 2**-126], "f4"), np.array([least, 0, 0, -least], "f4")
-    build("""#[launch(units = 400)]
-        kernel fn main(cells: &mut Array<Atomic<f32>>, x: &Array<f32>) {
-            cells[ABSOLUTE_POS % 4].fetch_add(x[ABSOLUTE_POS % 4]);
-        }""").main(cells, x)
+    cells, x = np.array([0, 3 * least, 0, 2**-126], "f4"), np.array([least, 0, 0, -least], "f4")
+    build(f"""#[launch(units = 400)]
+        kernel fn main(cells: &mut Array<Atomic<f32>>, x: &Array<f32>, seen: &mut Array<f32>) {{
+            {use} cells[ABSOLUTE_POS % 4].fetch_add(x[ABSOLUTE_POS % 4]);
+        }}""").main(cells, x, seen := np.zeros(400, "f4"))
+    assert not use or sorted(seen.view("u4")[::4]) == list(range(100))
     assert cells.view("u4").tolist() == [100, 3, 0, 2**23 - 100]

@@ -309,5 +309,7 @@ class _CPrinter(Printer):
             return Text(f"*{address} = {operands[0]}", text.LOOSE) if operands else Text(f"*{address}", text.UNARY)
         mender = self.dialect.mended.get(f"{atomic.operation} {atomic.type}")
         if mender and atomic.memory.space == "buffer":
-            return text.call(self.helper(mender, f"{atomic.operation}_{atomic.type}"), Text(address), *operands)
+            is_used = self.is_used(atomic)
+            name = f"{atomic.operation if is_used else atomic.operation.removeprefix('fetch_')}_{atomic.type}"
+            return text.call(self.helper(mender, name, is_used), Text(address), *operands)
         return self.primitive(atomic.operation, atomic.type, [Text(address), *operands])
