@@ -241,6 +241,43 @@ def test_integers_that_count_are_checked_on_warm_calls_and_a_seed_is_not(k, gpu,
     assert (out.numpy()[0], clock.launches) == (240, 0)
 
 
+@on_the_interpreter
+@pytest.mark.parametrize(
+    "body",
+    [
+        "let mut end = 0; end = n - n % each; for _ in 0..end { count += 1; }",
+        "for _ in 0..(if each > 1 { n - n % each } else { n }) { count += 1; }",
+        "while count != n - n % each { count += 1; }",
+        "for _ in 0..n >> (each >> 2) << (each >> 2) { count += 1; }",
+        "for _ in 0..rounded_down(n, each) { count += 1; }",
+        "count = Steps { each }.within(n);",
+        "if let Some(end) = Some(n & !(each - 1)) { for _ in 0..end { count += 1; } }",
+        "let mut groups = n; groups /= each; count = groups * each;",
+    ],
+)
+def test_a_count_is_found_however_it_is_written(gpu, clock, body):
+    source = """
+        use std::random::philox;
+        fn rounded_down(value: u32, step: u32) -> u32 { return value - value % step; }
+        fn hash(value: u32) -> u32 { (value ^ value >> 16) * 77 }
+        struct Steps { each: u32 }
+        impl Steps { fn within(self, limit: u32) -> u32 { limit / self.each * self.each } }
+        #[launch(units = 1)]
+        kernel fn k(n: u32, seed: u32, out: &mut Array<u32>, comptime cost: u32, comptime each: u32) {
+            let mut count = 0u32;
+            BODY
+            out[0] = count;
+            if hash(seed) < 9 || philox([0; 4], (seed, 0))[0] < 9 { out[out.len() - 1] = seed; }
+        }"""
+    tuned = cubec.autotune(cubec.compile(source.replace("BODY", body)).k, plain_and(16))
+    out = gpu.zeros(2, "u32")
+    for n in 64, 56:
+        tuned(n, 1, out)
+        assert out.numpy()[0] == n
+    clock.launches = 0
+    assert (tuned.tune(64, 48, out)["each"], clock.launches) == (16, 0)
+
+
 def test_choose_checks_its_choice_on_the_arrays_and_the_sizes(k, gpu):
     def chosen(size, used=None):
         def run(candidate, x, y):

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.syntax import tree
 from cubec.runtime.signature import COMPILER_LOCK, Signature
 
-_COMPARISONS = "<", "<=", ">", ">="
-_ARITHMETIC = "+", "-", "*", "/", "%", ">>", "&"
+_COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 
 
 def parameters(signature: Signature, sizes: Collection[str]) -> list[str]:
     """Those that are stated as sizes, and other run-time integers that the kernel counts with."""
     with COMPILER_LOCK:
-        counted = _counted_with(signature.program, signature.kernel, {})
+        counted = _Flow(signature.program).uses(signature.kernel).counted
     return [
         each.name
         for each in signature.function.parameters
@@ -35,56 +34,103 @@ def _may_be_integer(signature: Signature, parameter: tree.Parameter) -> bool:
     return name not in types.SCALARS or types.SCALARS[name].is_integer
 
 
-def _counted_with(program: Program, function: Definition, seen: dict[Definition, set[str]]) -> set[str]:
-    """The names that reach a range, a comparison or a division: as they are, or through arithmetic, `let` and calls."""
-    if function in seen:
-        return seen[function]
-    names, lets = seen.setdefault(function, set()), []
-    for node in _walk(function.item):
-        match node:
-            case tree.Range():
-                names.update(_terms(node.start), _terms(node.end))
-            case tree.Binary() if node.operator in _COMPARISONS:
-                names.update(_terms(node.left), _terms(node.right))
-            case tree.Binary(operator="/"):
-                names.update(_terms(node.left))
-            case tree.Let():
-                bound = {each.path.name for each in _walk(node.pattern) if isinstance(each, tree.NamePattern)}
-                lets.append((bound, node.value))
-            case tree.Call(callee=tree.Path(name=str(name))):
-                callee = program.find(function.module, name)
-                if isinstance(callee, Definition) and isinstance(callee.item, tree.Function):
-                    inner = _counted_with(program, callee, seen)
-                    pairs = zip(callee.item.parameters, node.arguments, strict=False)
-                    names.update(*(_terms(argument) for parameter, argument in pairs if parameter.name in inner))
-    for bound, value in reversed(lets):
-        if names & bound:
-            names.update(_terms(value))
-    return names
+class _Uses(NamedTuple):
+    """Of a function's names."""
+
+    counted: set[str]
+    returned: set[str]
 
 
-def _walk(root: tree.Node) -> Iterator[tree.Node]:
-    """In the order of the text."""
-    waiting: list[Any] = [root]
+class _Flow:
+    """Follows names through variables and calls, whatever the order of the statements. In doubt, a name counts."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._seen = program, dict[Definition, _Uses]()
+
+    def uses(self, function: Definition) -> _Uses:
+        """A name is counted with if it reaches a range, a comparison, a division, an index or a method."""
+        if function in self._seen:
+            return self._seen[function]
+        uses = self._seen[function] = _Uses(set(), set())
+        assert isinstance(function.item, tree.Function)
+        counts: list[Any] = []
+        results: list[Any] = [function.item.body and function.item.body.result]
+        # Each pattern or place, with the value that it gets.
+        stores: list[tuple[Any, Any]] = []
+        for node in _walk(function.item):
+            match node:
+                case tree.Range():
+                    counts.append(node)
+                case tree.Binary() if node.operator in _COMPARISONS:
+                    counts.append(node)
+                case tree.Binary(operator="/"):
+                    counts.append(node.left)
+                case tree.Index():
+                    counts.append(node.indices)
+                case tree.Call():
+                    if callee := self._callee(function, node):
+                        counts.append(_passed(node, callee, self.uses(callee).counted))
+                    elif not (isinstance(node.callee, tree.Path) and node.callee.name):
+                        counts.append(node)
+                case tree.Jump(keyword="return"):
+                    results.append(node.value)
+                case tree.Let():
+                    stores.append((node.pattern, node.value))
+                case tree.For():
+                    stores.append((node.pattern, node.values))
+                case tree.Match():
+                    stores += [(arm.pattern, node.subject) for arm in node.arms]
+                case tree.Assign() if node.operator != "^" and not isinstance(node.place, tree.Index):
+                    stores.append((node.place, node.value))
+                    if node.operator == "/":
+                        counts.append(node.place)
+        flows = [(self._terms(function, place), self._terms(function, value)) for place, value in stores]
+        for names, values in (uses.counted, counts), (uses.returned, results):
+            names |= self._terms(function, tuple(values))
+            while more := {name for bound, terms in flows if bound & names for name in terms} - names:
+                names |= more
+        return uses
+
+    def _callee(self, function: Definition, call: tree.Call) -> Definition | None:
+        name = call.callee.name if isinstance(call.callee, tree.Path) else None
+        found = name and self._program.find(function.module, name)
+        return found if isinstance(found, Definition) and isinstance(found.item, tree.Function) else None
+
+    def _terms(self, function: Definition, value: Any) -> set[str]:
+        """The names whose factors can show in a value. None survive the `^` of a hash, or a read from an array."""
+
+        def sources(node: tree.Node) -> Any:
+            match node:
+                case tree.Binary(operator="^"):
+                    return ()
+                case tree.Index():
+                    return node.base
+                case tree.Call() if callee := self._callee(function, node):
+                    return _passed(node, callee, self.uses(callee).returned)
+            return _children(node)
+
+        return {each.name for each in _walk(value, sources) if isinstance(each, tree.Path) and each.name}
+
+
+def _passed(call: tree.Call, callee: Definition, names: set[str]) -> tuple[tree.Expression, ...]:
+    """The arguments of the parameters that bind any of these names."""
+    assert isinstance(callee.item, tree.Function)
+    return tuple(
+        argument
+        for parameter, argument in zip(callee.item.parameters, call.arguments, strict=False)
+        if any(isinstance(each, tree.Path) and each.name in names for each in _walk(parameter.pattern))
+    )
+
+
+def _children(node: tree.Node) -> Any:
+    return tuple(each for name, each in vars(node).items() if name != "span")
+
+
+def _walk(root: Any, children: Callable[[tree.Node], Any] = _children) -> Iterator[tree.Node]:
+    waiting = [root]
     while waiting:
         if isinstance(value := waiting.pop(), tree.Node):
             yield value
-            waiting += reversed([each for name, each in vars(value).items() if name != "span"])
+            waiting.append(children(value))
         elif isinstance(value, tuple):
-            waiting += reversed(value)
-
-
-def _terms(root: tree.Expression | None) -> Iterator[str]:
-    waiting = [root]
-    while waiting:
-        match value := waiting.pop():
-            case tree.Path(name=str(name)):
-                yield name
-            case tree.Cast():
-                waiting.append(value.operand)
-            case tree.Binary() if value.operator in _ARITHMETIC:
-                waiting += value.left, value.right
-            case tree.TupleLiteral():
-                waiting += value.items
-            case tree.Call(callee=tree.Path(name="min" | "max" | "clamp" | "div_ceil")):
-                waiting += value.arguments
+            waiting += value
