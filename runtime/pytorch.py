@@ -17,6 +17,7 @@ import torch
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
 from cubec.runtime import dtypes, parameters, pytorch_guards
+from cubec.runtime.autotune.scratch import parts_of
 from cubec.runtime.autotune.tuned import TunedKernel
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.pytorch_schema import Argument, arguments_of, require_passable, schema
@@ -117,9 +118,11 @@ class _Launch:
         self.kernel, self.fixed_names = kernel, [*signature.names, *signature.generics]
         self.arguments = {name: each for name, each in every.items() if name not in fixed}
         self.fixed = {name: value for name, value in fixed.items() if name in self.fixed_names}
-        for name, value in self.fixed.items():
-            if getattr(value, "requires_grad", False) is True:
-                raise UnsupportedError(f"`{name}` needs a gradient, so it must be an argument and cannot be `fixed`")
+        parts = [(name, part) for name, value in self.fixed.items() for part in parts_of(value)]
+        self.fixed_tensors = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
+        self.fixed_writes = [
+            name for name, part in parts if hasattr(part, "__dlpack__") and name in every and every[name].is_mutable
+        ]
 
     def __call__(self, values: Values) -> None:
         given = dict(self.fixed)
@@ -203,6 +206,9 @@ class _Operator:
 
     def run(self, arguments: Sequence[Any], is_fake: bool = False) -> Any:
         values = self.values(arguments)
+        if is_fake and (hidden := [name for launch in self.launches for name in launch.fixed_writes]):
+            advice = "make it an argument, or one of `outputs`"
+            raise UnsupportedError(f"`{hidden[0]}` is written, which a compiler cannot see in `fixed`; {advice}")
         for name, make in self.makers.items():
             values[name] = make(values)
         if self.written and not is_fake:
@@ -227,6 +233,8 @@ class _Operator:
             return self.overload(*arguments)
 
     def with_autograd(self, arguments: Sequence[Any]) -> Any:
+        for name, tensor in self.launches[0].fixed_tensors:
+            pytorch_guards.require_no_gradient(name, tensor, "`fixed`", "make it an argument")
         if torch.autograd.forward_ad._current_level >= 0:
             self._refuse_tangents(arguments)
         if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in arguments)):

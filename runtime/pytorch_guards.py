@@ -30,10 +30,11 @@ def require_version(version: str) -> None:
 
 def _is_tracing(torch: Any) -> bool:
     """By `torch.jit.trace`, or by `make_fx`. Both run real tensors, and record only PyTorch's operators."""
-    core = torch._C
+    core, proxy = torch._C, torch._C._TorchDispatchModeKey.PROXY
     return bool(
         core._is_tracing()
-        or (core._len_torch_dispatch_stack() and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY))
+        or (core._len_torch_dispatch_stack() and core._get_dispatch_mode(proxy))
+        or (core._len_torch_function_stack() and torch._ops._get_dispatch_mode_pre_dispatch(proxy))
     )
 
 
@@ -86,6 +87,7 @@ def refused_source(tensors: list[str], name: Callable[[Any], str], compares_exte
         f"{name(torch.autograd.forward_ad)}._current_level >= 0",
         *[f"{name(torch._C._is_tracing)}()"] * (not compares_extents),
         f"{name(torch._C._len_torch_dispatch_stack)}()",
+        f"{name(torch._C._len_torch_function_stack)}()",
     ]
     return f"({' or '.join(signs)}) and {name(is_refused)}({', '.join(tensors)})"
 

@@ -60,7 +60,7 @@ def _described(argument: Argument, type_: Type, surface: Surface) -> Argument:
             return argument
         argument, type_ = argument._replace(is_option=True), type_.parts[0]
     if not isinstance(type_, types.Reference):
-        return argument._replace(kind=_value_kind(type_, surface))
+        return argument._replace(kind=_value_kind(type_, surface), is_mutable=_can_write(type_))
     target, mutable = type_.target, type_.mutable
     if isinstance(target, types.Buffer | types.Tensor):
         item: Any = target.element
@@ -69,7 +69,10 @@ def _described(argument: Argument, type_: Type, surface: Surface) -> Argument:
     elif isinstance(target, types.Hole | types.Opaque) and _is_virtual_tensor(target, surface):
         item = None
     else:
-        return argument._replace(kind=_value_kind(target, surface), is_tile=views.is_a(target, "Tile"))
+        kind = _value_kind(target, surface)
+        return argument._replace(
+            kind=kind, is_mutable=not kind and _can_write(type_), is_tile=views.is_a(target, "Tile")
+        )
     scalar = item.element if isinstance(item, types.Line | types.Atomic) else item
     return argument._replace(
         kind="Tensor",
@@ -78,6 +81,12 @@ def _described(argument: Argument, type_: Type, surface: Surface) -> Argument:
         is_atomic=isinstance(item, types.Atomic),
         scalar=scalar if isinstance(scalar, Scalar) else None,
     )
+
+
+def _can_write(type_: Type) -> bool:
+    if isinstance(type_, types.Reference):
+        return type_.mutable or _can_write(type_.target)
+    return any(map(_can_write, type_.parts))
 
 
 def _is_virtual_tensor(type_: types.Hole | types.Opaque, surface: Surface) -> bool:

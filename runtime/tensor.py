@@ -39,12 +39,23 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], A
     def method(self: Tensor, other: Any) -> Any:
         if not (isinstance(other, Number | Sequence | np.generic) or hasattr(other, "__dlpack__")):
             return NotImplemented
+        if hasattr(other, "__dlpack__") and not isinstance(other, np.ndarray):
+            other = _on_host(other)
+        values = self.numpy()
         try:
-            return compare(self.numpy(), np.asarray(other) if hasattr(other, "__dlpack__") else other)
-        except (ValueError, TypeError, RuntimeError) as error:
+            return compare(values, other)
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise TensorValueError(f"the tensor cannot be compared with that: {error}") from None
 
     return method
+
+
+def _on_host(array: Any) -> Any:
+    """NumPy alone could not read a GPU's array, or PyTorch's `bfloat16`."""
+    from cubec.runtime.regions import region_of
+
+    region = region_of(array, "the other side", None)
+    return array if region is None else region.device.read(region) if region.device else region.host
 
 
 class Tensor:

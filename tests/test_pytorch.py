@@ -327,12 +327,16 @@ def jit_trace(function, *arguments):
     return torch.jit.trace(function, arguments, check_trace=False)
 
 
-def fx_trace(function, *arguments):
-    return importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx(function)(*arguments)
+def fx_trace(function, *arguments, **options):
+    return importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx(function, **options)(*arguments)
+
+
+def early_fx_trace(function, *arguments):
+    return fx_trace(function, *arguments, pre_dispatch=True)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [jit_trace, fx_trace])
+@pytest.mark.parametrize("trace", [jit_trace, fx_trace, early_fx_trace])
 def test_a_trace_leaves_out_no_launch(launch, trace):
     def function(x):
         launch(x, y := torch.empty_like(x))
@@ -351,7 +355,7 @@ def test_a_trace_leaves_out_no_repeat_on_tensors_without_axes(k):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [jit_trace, fx_trace])
+@pytest.mark.parametrize("trace", [jit_trace, fx_trace, early_fx_trace])
 def test_an_operator_can_be_traced(affine, k, trace):
     saxpy = register("tests::saxpy", k.saxpy)
 
@@ -419,6 +423,53 @@ def test_an_operator_reads_its_inputs_as_they_were():
     assert x.tolist() == [0, 1, 2, 3, 1, 3, 5, 7, 8]
 
 
+@pytest.fixture(scope="module")
+def holders():
+    source = """
+        struct Gain { values: &Array<f32> }
+        struct Log { last: Option<&mut Array<f32>> }
+        #[launch(units = x.len())]
+        kernel fn scale(x: &Array<f32>, gain: Gain, out: &mut Array<f32>) {
+            out[ABSOLUTE_POS] = gain.values[0] * x[ABSOLUTE_POS];
+        }
+        #[launch(units = 1)]
+        kernel fn scale_back(grad_out: &Array<f32>, grad_x: &mut Array<f32>) { grad_x[0] = grad_out[0]; }
+        #[launch(units = 1)]
+        kernel fn note(x: &Array<f32>, log: Log) { if let Some(last) = log.last { last[0] = x[0]; } }"""
+    return cubec.compile(source, device="interp")
+
+
+def test_a_fixed_tensor_loses_no_gradient(holders):
+    gain, x = random(1), random(1, grad=True)
+    options = {"outputs": {"out": "x"}, "backward": holders.scale_back, "fixed": {"gain": holders.Gain(gain)}}
+    scale = register("tests::scale", holders.scale, **options)
+    assert scale(x) == gain * x
+    gain.requires_grad_()
+    with pytest.raises(cubec.UnsupportedError, match=r"`gain` needs a gradient.*`fixed`"):
+        scale(x)
+    with torch.no_grad():
+        assert scale(x) == gain * x
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(cubec.UnsupportedError, match="`gain` has a tangent"):
+        dual = holders.Gain(forward.make_dual(gain.detach(), random(1)))
+        register("tests::scale", holders.scale, **options | {"fixed": {"gain": dual}})(x)
+
+
+def test_a_compiler_drops_no_write_to_a_fixed_tensor(k, holders):
+    last, x = torch.zeros(1, device=HOME), torch.ones(1, device=HOME)
+    for operator in (
+        register("tests::fixed_write", k.saxpy, fixed={"a": 1.0, "y": last}),
+        register("tests::note", holders.note, fixed={"log": holders.Log(last)}),
+    ):
+        last.zero_()
+        operator(x)
+        assert last == 1
+        with pytest.raises(Exception, match="is written, which a compiler cannot see"):
+            torch.compile(lambda x, operator=operator: operator(x) or last + 1, backend="aot_eager", fullgraph=True)(x)
+    silent = register("tests::note", holders.note, fixed={"log": holders.Log(None)})
+    assert torch.compile(lambda x: silent(x) or x + 1, backend="aot_eager", fullgraph=True)(x) == 2
+
+
 def test_an_operator_has_no_stream_of_its_own(k):
     with pytest.raises(cubec.LaunchError, match="set to a stream"):
         register("tests::bad", k.saxpy.using(stream=1))
@@ -427,3 +478,9 @@ def test_an_operator_has_no_stream_of_its_own(k):
 def test_tuning_alone_needs_no_gradient(k):
     tuned = cubec.autotune(k.saxpy, {"cube_dim": [32, 64]})
     assert tuned.tune(1.0, random(5, grad=True), random(5))["cube_dim"] in (32, 64)
+
+
+def test_a_cubec_tensor_compares_with_any_of_pytorchs():
+    ours, theirs = cubec.device("interp").tensor([1.0, 2.0]), torch.tensor([1.0, 3.0], device=HOME)
+    for other in theirs, theirs.bfloat16(), theirs.clone().requires_grad_():
+        assert (ours == other).tolist() == [True, False]

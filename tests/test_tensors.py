@@ -55,6 +55,7 @@ ODD = {
     "transpose by floats": lambda gpu: gpu.zeros((2, 3)).transpose(1.0, 0.0),
     "iterating one value": lambda gpu: list(gpu.zeros(())),
     "comparing other shapes": lambda gpu: gpu.zeros(2) == gpu.zeros(3),
+    "comparing a huge number": lambda gpu: gpu.zeros(2) == 10**400,
     "int of NaN": lambda gpu: int(gpu.tensor(np.float32("nan"))),
     "debug": lambda gpu: cubec.compile("kernel fn k() {}").k.using(debug=np.ones(2)),
 }
