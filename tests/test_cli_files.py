@@ -1,5 +1,6 @@
 """No command loses a user's file, leaves a draft, or outlasts Ctrl-C."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -102,6 +103,17 @@ def test_printed_source_that_was_added_to_is_the_users(refused, capsys):
     succeeds("build k.cube --target cuda")
     Path("twice.cu").write_text(capsys.readouterr().out + "int main() {}\n")
     refused(COMMANDS["twice.cu"], "has been changed")
+
+
+@pytest.mark.parametrize("name", ["twice.cu", "twice.ir"])
+def test_an_edit_is_safe_in_source_that_the_shell_saved(name, refused):
+    with open(name, "w") as file, contextlib.redirect_stdout(file):
+        succeeds(COMMANDS[name].removesuffix(" -o ."))
+    saved = Path(name).read_text()
+    succeeds(COMMANDS[name])
+    assert Path(name).read_text() == saved
+    Path(name).write_text(saved.replace("2.0", "3.0"))
+    refused(COMMANDS[name], "has been changed")
 
 
 def test_run_replaces_only_results_and_the_file_that_one_started_from(refused):

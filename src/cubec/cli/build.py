@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from cubec.cli import files, generated, joining, settings
@@ -81,7 +80,7 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError("two of these kernels have the same name in the output; use --kernel or -o")
         whole = joining.join(entries) if options.output is None else ""
     if options.output is None:
-        sys.stdout.write(whole)
+        generated.show(whole)
         return 0
     suffix = form or SUFFIXES[target.name]
     results = {options.output / f"{name}.{suffix}": generated.output(text) for name, text in texts.items()}
