@@ -65,6 +65,10 @@ SOURCE = """
         for i in 0..x.shape(1) / each * each { sum += x[ABSOLUTE_POS, i]; }
         out[ABSOLUTE_POS] = sum;
     }
+    #[launch(units = (y.len() - 2) / each)]
+    kernel fn interior(y: &mut Array<f32>, comptime cost: u32, comptime each: usize) {
+        for i in 0..each { y[1 + ABSOLUTE_POS * each + i] += 1.0; }
+    }
     fn count_to(limit: u32) -> u32 { let mut count = 0; for _ in 0..limit { count += 1; } count }
     #[launch(units = 1)]
     kernel fn rounded(a: usize, b: u32, c: (u32, u32), seed: u32, out: &mut Array<u32>, comptime cost: u32,
@@ -206,6 +210,15 @@ def test_a_choice_is_checked_once_for_each_class_of_sizes(k, gpu, clock, each, w
     forget_the_process()
     assert [tuned.tune(gpu.zeros(size), gpu.zeros(size))["each"] for size in (whole, ragged)] == [each, 1]
     assert (clock.launches, len(tuning.results())) == (0, 1)
+
+
+def test_a_ragged_interior_is_checked(k, gpu):
+    tuned = cubec.autotune(k.interior, plain_and(16))
+    # Each is twice a prime.
+    for size in [82, 86, 94] * 2:
+        tuned(y := gpu.zeros(size))
+        assert y.numpy().tolist() == [0] + [1] * (size - 2) + [0]
+    assert tuned.tune(gpu.zeros(82))["each"] == 16
 
 
 def test_imported_results_fall_to_the_next_best_with_tuning_off(k, gpu, tmp_path, monkeypatch):

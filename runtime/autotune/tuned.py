@@ -107,6 +107,9 @@ class TunedKernel:
         self._tuned_names = {name for form in self._forms.values() for name in form.named}
         self._counts = {name: signature.names.index(name) for name in counting.parameters(signature, rules.sizes)}
         self._base = divisibility.base(rules.candidates)
+        # A count such as `(x.len() - 2) / each` has other factors than any size.
+        attribute = self._launcher.launch_attribute
+        self._has_offset = bool(attribute and re.search("[-+]", attribute.extent.span.text))
         # Without paths, so that a result holds wherever the files lie.
         texts = [(module.name, module.source.text) for module in signature.program.user_modules]
         self._has_reference = rules.reference is not None
@@ -182,6 +185,10 @@ class TunedKernel:
         # Any other integer, such as a seed, would make a new class on most calls.
         others = [name for name in given if name not in self._counts and divisibility.is_integer(given[name])]
         sized = [given.get(name) for name in signature.names if name not in others]
+        if self._has_offset:
+            with suppress(*contest.REFUSALS):
+                _, plain = rehearsal.plan(self._launcher, device, next(iter(self._forms.values())), arguments)
+                sized.append(plain.geometry.units)
         sizes = divisibility.sizes_in([*sized, options.units, options.cubes])
         return _Call(device, arguments, len(positional), key, divisibility.class_of(sizes, self._base))
 
