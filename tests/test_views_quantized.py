@@ -152,7 +152,7 @@ def test_finite_values_read_back_finite(device, source, format_, scale):
     [
         (1e6, "f4", "f16", 'above 458528, out of the range of q4 with f16 scales; use `scale="bf16"`'),
         (-4000, "f2", "e4m3", "above 3136"),
-        (1e-9, "f4", "f16", "below 2.08"),
+        (1e-9, "f4", "f16", "below 2.98"),
         (1e300, "f8", "f32", "above 3.4.*rescale `x`"),
         (1e-300, "f8", "e8m0", "below.*rescale `x`"),
     ],
@@ -168,6 +168,13 @@ def test_what_no_scale_can_hold_is_refused_and_nothing_is_written(device, value,
         ops.quantize(gpu.tensor(x), scheme, out=out)
     assert (out.values.numpy() == before[0]).all()
     assert (out.scales.numpy() == before[1]).all()
+
+
+@pytest.mark.parametrize("size, scale, step", [(1e-6, "f16", 2**-24), (0.02, "e4m3", 2**-9), (0, "f16", 0)])
+def test_small_values_get_the_least_scale(device, size, scale, step):
+    x = normal(4, 32) * np.float32(size)
+    q = ops.quantize(x, QuantScheme("q8", (1, 32), scale), device=device)
+    assert np.abs(ops.dequantize(q, device=device) - x).max() <= step / 2
 
 
 @pytest.mark.parametrize("dtype, scale", [("f4", "f32"), ("f4", "bf16"), ("f4", "e8m0"), ("f2", "f16")])

@@ -22,13 +22,10 @@ from cubec.runtime.views import SCALE_TYPES, Quantized, QuantScheme, View, coord
 
 # The most elements that one unit searches for their largest.
 _SEARCHED = 256
-# Each format's largest value, and the least that a tensor's largest can map to while it keeps the format's precision.
-_FULL_RANGES = {
-    f"q{bits}{end}": (2 ** (bits - 1) - 1, 2 ** (bits - 2) - 0.5) for bits in (2, 4, 8) for end in ("", "s")
-}
-_FULL_RANGES |= {"e4m3": (448, 2**-6), "e5m2": (57344, 2**-14), "e2m1": (6, 1)}
 # The least and the largest positive value. Other types have the range of f32, in which values are read back, or more.
 _SHORT_RANGES = {types.F16: (2**-24, 65504), types.E4M3: (2**-9, 448), types.E5M2: (2**-16, 57344)}
+_FORMAT_RANGES = {f"q{bits}{end}": (1.0, 2 ** (bits - 1) - 1) for bits in (2, 4, 8) for end in ("", "s")}
+_FORMAT_RANGES |= {"e4m3": _SHORT_RANGES[types.E4M3], "e5m2": _SHORT_RANGES[types.E5M2], "e2m1": (0.5, 6)}
 
 
 class _Rows(NamedTuple):
@@ -93,14 +90,14 @@ def _shortened(place: Placement, rows: _Rows, most: int, only_finite: bool = Fal
 
 def _reach(source: Scalar, scheme: QuantScheme) -> tuple[float, float] | None:
     """The range in which a tensor's largest magnitude must lie, or None if the scales can serve any of this type."""
-    largest, least = _FULL_RANGES[scheme.format]
+    least, largest = _FORMAT_RANGES[scheme.format]
     if short := _SHORT_RANGES.get(SCALE_TYPES[scheme.scale]):
         own = _SHORT_RANGES.get(source, (0, inf))
-        # A scale as fine as the source's own steps loses nothing.
-        lowest, highest = 0 if own[0] >= short[0] else least * short[0], largest * short[1]
-        return (lowest, highest) if lowest or own[1] > highest else None
+        # Up to half of the least step, every value would read back as zero.
+        lowest, highest = nextafter(least * short[0] / 2, inf), largest * short[1]
+        return (lowest, highest) if own[0] < lowest or own[1] > highest else None
     # The kernels give the largest f32 for anything above it.
-    return (least * 2**-126, nextafter(types.F32.largest_finite, 0)) if source is types.F64 else None
+    return (nextafter(least * 2**-127, inf), nextafter(types.F32.largest_finite, 0)) if source is types.F64 else None
 
 
 def _largest_finite(place: Placement, blocks: _Rows, scheme: QuantScheme) -> float:
