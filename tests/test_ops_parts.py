@@ -71,6 +71,20 @@ def test_no_race_at_any_plane_width(plane_dim):
     check(cubec.device("interp", plane_dim=plane_dim))
 
 
+def test_first_of_lines_is_that_of_each_lane(device):
+    source = """use std::reduce::*;
+    #[launch(cubes = 1, cube_dim = 64)]
+    kernel fn main(x: &Array<Line<f32, 2>>, out: &mut Array<Line<u32, 2>>) {
+        out[UNIT_POS] = cube_reduce(First { of: Min }, (x[UNIT_POS], Line::<u32, 2>::splat(UNIT_POS as u32))).1;
+    }"""
+    x, out = integers(64, 2, dtype="f4"), np.zeros((64, 2), "u4")
+    x[[40, 50], 1] = np.nan
+    cubec.compile(source, device=device).main(x, out)
+    assert (out == x.argmin(0)).all()
+    with pytest.raises(cubec.CompileError, match="of `Max` or of `Min`"):
+        cubec.compile(source.replace("Min", "Sum"), device=device).main(x, out)
+
+
 COMPOUND = """
 use std::reduce::{Max, Min, Sum, Teams, cube_reduce, plane_reduce, team_reduce};
 
