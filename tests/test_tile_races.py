@@ -44,6 +44,43 @@ kernel fn staged_sums(x: &Tile<f32>, out: &mut Tile<f32>) {
     }
 }
 
+/// The cube that has the largest value of a row writes where that lies.
+#[launch(cubes = out.cubes(), cube_dim = out.units())]
+kernel fn places(x: &Tile<f32>, largest: &Tile<f32>, out: &mut Tile<f32>) {
+    for block in out.walk() {
+        let mut best = block.first().detached();
+        for cell in block.walk() { if x.read(cell.first()) > x.read(best) { best = cell.first().detached(); } }
+        if x.read(best) == largest.read(best) && UNIT_POS == 0 { out.write(best, best.get("k") as f32); }
+    }
+}
+
+#[launch(cubes = out.cubes(), cube_dim = out.units())]
+kernel fn places_in_a_loop(x: &Tile<f32>, out: &mut Tile<f32>) {
+    for block in out.walk() {
+        let mut best = block.first();
+        for cell in block.walk() { if x.read(cell.first()) > x.read(best) { best = cell.first(); } }
+        if UNIT_POS == 0 { out.write(best, best.get("k") as f32); }
+    }
+}
+
+#[launch(cubes = out.cubes(), cube_dim = out.units())]
+kernel fn product_by_steps(a: &Tile<f32>, b: &Tile<f32>, out: &mut Tile<f32>, comptime adds: bool) {
+    for block in out.walk() {
+        let mut ring = block.walk().ring((a, b));
+        for step in block.walk() {
+            let (mut sums, (left, right)) = (accumulator(a, b, step), ring.next());
+            sums.mma(left, right);
+            sums.drain(out, comptime if adds { Plus { other: *out } } else { Same });
+        }
+    }
+}
+
+struct Plus { other: Tile<f32> }
+
+impl Map for Plus {
+    fn apply<V>(&self, value: V, at: Point) -> V { value + self.other.read(at) }
+}
+
 struct Times { other: Tile<f32> }
 
 impl Map for Times {
@@ -116,6 +153,49 @@ def test_a_sum_is_split_by_a_divisor_that_matches_the_workers(device, how):
     for divisor in 32, 24:
         with pytest.raises(cubec.CompileError, match="divide the axis"):
             row_sums(device, how, x, parts, M, K // divisor)
+
+
+def test_the_steps_of_a_loop_do_not_overwrite_each_others_sums():
+    def sums(x, out, *coordinates):
+        plan = tile.Launcher(tile.Space(m=4, k=x.shape[1]).dynamic("k"), [tile.cubes(m=2), tile.loop(k=16)], "interp")
+        KERNELS.inner_sums(plan.arg(x).axes("m", "k").build(), plan.arg(out).gathered(*coordinates).build())
+        return out
+
+    x = integers(4, 32)
+    assert_array_equal(sums(x[:, :16], np.zeros(4, "f4"), M), x[:, :16].sum(1))
+    assert_array_equal(sums(x, np.zeros((4, 2), "f4"), M, K // 16).sum(1), x.sum(1))
+    with pytest.raises(cubec.CompileError, match="each step would overwrite"):
+        sums(x, np.zeros(4, "f4"), M)
+
+
+def test_the_steps_of_a_product_drain_to_one_place_only_through_a_map():
+    plan = tile.Launcher(tile.Space(m=16, n=16, k=32), [tile.cubes(m=16), tile.loop(k=16)], "interp", 16)
+    a, b, out = integers(16, 32), integers(32, 16), np.zeros((16, 16), "f4")
+    operands = [plan.arg(each).axes(*axes).build() for each, axes in [(a, "mk"), (b, "kn"), (out, "mn")]]
+    with pytest.raises(cubec.CompileError, match="each step would overwrite"):
+        KERNELS.product_by_steps(*operands, False)
+    KERNELS.product_by_steps(*operands, True)
+    assert_array_equal(out, a @ b)
+
+
+def test_a_kernel_picks_its_own_writer_with_a_detached_point(device):
+    x, out = np.random.default_rng(0).permutation(48).astype("f4").reshape(4, 12), np.zeros(4, "f4")
+    plan = tile.Launcher(tile.Space(m=4, k=12), [tile.cubes(m=1, k=5), tile.units(k=1)], device, units=1)
+    source, largest, places = (plan.arg(each).axes(*"mk"[: each.ndim]).build() for each in (x, x.max(1), out))
+    KERNELS.places(source, largest, places)
+    assert_array_equal(out, x.argmax(1))
+
+
+def test_one_variable_holds_the_points_of_a_region_and_of_its_loop():
+    def places(level):
+        plan, out = tile.Launcher(tile.Space(m=4, k=12), [level, tile.loop(k=1)], "interp", 2), np.zeros(4, "f4")
+        KERNELS.places_in_a_loop(plan.arg(x).axes("m", "k").build(), plan.arg(out).axes("m").build())
+        return out
+
+    x = integers(4, 12)
+    assert_array_equal(places(tile.cubes(m=1)), x.argmax(1))
+    with pytest.raises(cubec.CompileError, match=r"point\.detached\(\)"):
+        places(tile.cubes(m=1, k=4))
 
 
 def test_a_region_is_not_reduced_into_several_parts():
@@ -238,6 +318,8 @@ def test_what_is_allowed_gives_each_element_one_worker():
             if min(writes.shared_from) <= depth:
                 break
             assert count(elements, workers) == count(elements), seed
+            if min(writes.looped_from) > depth:
+                assert count(elements, regions) == count(elements), seed
             allowed += bool(workers)
             single = [axis.name for axis, first in zip(space.axes, writes.single_from, strict=False) if first <= depth]
             split += bool(single)

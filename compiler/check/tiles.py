@@ -53,12 +53,14 @@ class Dimension(NamedTuple):
 class Writes(NamedTuple):
     repeated: int
     shared_from: tuple[int, ...]
+    looped_from: tuple[int, ...]
     single_from: tuple[int, ...]
 
     @staticmethod
     def distinct(axes: int) -> Writes:
         """Where each position has an element of its own."""
-        return Writes(0, (NEVER,) * axes, (NEVER,) * axes)
+        never = (NEVER,) * axes
+        return Writes(0, never, never, never)
 
 
 class Spec(NamedTuple):

@@ -35,16 +35,16 @@ def writes_of(derivation: Derivation) -> tuple[tiles.Writes, tuple[str, ...]]:
     counts = {name: -(-space.named[name].extent // run) for name, run in runs.items()}
     ambiguous = {space.wholes[name] for name in _ambiguous(coordinates, runs, counts)}
     whole_runs = {axis.name: None if axis.name in ambiguous else _whole_run(axis, runs) for axis in space.axes}
-    shared_from, single_from = [tiles.NEVER] * len(space.named), [tiles.NEVER] * len(space.named)
+    shared_from, looped_from, single_from = ([tiles.NEVER] * len(space.named) for _ in range(3))
     for at, (name, run) in enumerate(whole_runs.items()):
         if run is None:
             shared_from[at] = 0
         elif run > 1:
-            shared_from[at], single = _depths(plan, name, run)
+            shared_from[at], looped_from[at], single = _depths(plan, name, run)
             single_from[at] = single if name in derivation.stepped else tiles.NEVER
     repeated = [name for name, run in whole_runs.items() if run != 1 and name in derivation.stepped]
     scattered = tuple(name for name, run in whole_runs.items() if run is None)
-    return tiles.Writes(plan.mask(repeated), tuple(shared_from), tuple(single_from)), scattered
+    return tiles.Writes(plan.mask(repeated), tuple(shared_from), tuple(looped_from), tuple(single_from)), scattered
 
 
 def _coordinates(derivation: Derivation) -> list[_Coordinate]:
@@ -115,16 +115,18 @@ def _whole_run(axis: Axis, runs: dict[str, int]) -> int | None:
     return run * runs[part.name]
 
 
-def _depths(plan: Plan, name: str, run: int) -> tuple[int, int]:
-    """The first depth at which two workers hold parts of one run, and the first at which a region lies within one."""
+def _depths(plan: Plan, name: str, run: int) -> tuple[int, int, int]:
+    """The first depths at which workers split a run, a loop splits one, and a region lies within one."""
     size, start = plan.space.named[name].extent, 0
-    shared_from, single_from = tiles.NEVER, 0 if size <= run else tiles.NEVER
+    shared_from, looped_from, single_from = tiles.NEVER, tiles.NEVER, 0 if size <= run else tiles.NEVER
     for depth, cut in enumerate(plan.cuts):
         if name in cut.axes and cut.window[name] < size:
             # Every region starts at a multiple of `start`.
             size, start = cut.window[name], gcd(start, cut.window[name])
-            if cut.taker != "loop" and start % run:
+            if start % run and cut.taker == "loop":
+                looped_from = min(looped_from, depth)
+            elif start % run:
                 shared_from = min(shared_from, depth)
             if start == size and run % size == 0:
                 single_from = min(single_from, depth)
-    return shared_from, single_from
+    return shared_from, looped_from, single_from
