@@ -53,14 +53,16 @@ class Surveyor:
             self._search(name, type_, given[name], findings)
         return findings
 
-    def _search(self, name: str, type_: Type, value: Any, findings: Findings) -> None:
+    def _search(self, name: str, type_: Type, value: Any, findings: Findings, is_in_tile: bool = False) -> None:
         if isinstance(type_, types.Struct) and views.is_a(type_, "View"):
             self._view(name, type_, value, findings)
         elif isinstance(type_, types.Reference):
             self._search(name, type_.target, value, findings)
         elif _holds_view(type_):
-            for part in arguments.parts(name, type_, value)[1]:
-                self._search(*part, findings)
+            is_in_tile |= views.is_a(type_, "Tile")
+            for path, inner, part in arguments.parts(name, type_, value)[1]:
+                # A tile's fields mean nothing to its user.
+                self._search(name if is_in_tile else path, inner, part, findings, is_in_tile)
 
     def _view(self, name: str, view: Type, value: Any, findings: Findings) -> Shape | None:
         assert isinstance(view, types.Struct)

@@ -252,6 +252,8 @@ def test_a_written_projection_must_not_repeat_an_element(device):
             KERNELS.copy(source, plan.arg(out).gathered(repeating).build())
     with pytest.raises(cubec.CompileError, match=OVERWRITES):
         KERNELS.copy_over(source, plan.unbound([64], "f32").gathered(M + K).vectorize(1).build_spec(), out)
+    with pytest.raises(cubec.LaunchError, match="`out` repeats an element"):
+        KERNELS.copy(source, plan.arg(cubec.view(out, cubec.layout.strided((8, 8), (1, 1)))).axes("m", "k").build())
     assert_array_equal(out, x.T.ravel())
 
 

@@ -106,11 +106,9 @@ def _as_matrices(left: Matrices, right: Matrices) -> tuple[Matrices, Matrices, t
 def _spread(bias: Matrices, shape: tuple[int, ...]) -> Matrices:
     """With the result's shape, by strides of zero."""
     extra = len(shape) - len(bias.shape)
-    if (
-        bias.strides is None
-        or extra < 0
-        or any(own not in (1, whole) for own, whole in zip(bias.shape, shape[extra:], strict=True))
-    ):
+    if bias.strides is None:
+        raise LaunchError("`bias` must be an array, not a view")
+    if extra < 0 or any(own not in (1, whole) for own, whole in zip(bias.shape, shape[extra:], strict=True)):
         raise LaunchError(
             f"`bias` must be an array that broadcasts to the result's shape {shape}, and has {bias.shape}"
         )
