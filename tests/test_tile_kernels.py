@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -157,6 +158,16 @@ def test_a_nan_wins_the_largest_and_the_smallest(device, level):
     for largest in True, False:
         KERNELS.extremes(plan.arg(x).axes("row", "column").build(), plan.arg(out).axes("row").build(), largest)
         assert_array_equal(out, x.max(1) if largest else x.min(1))
+
+
+@pytest.mark.parametrize("dtype, row, total", [(ml_dtypes.float8_e5m2, [1, np.inf], np.inf), ("i1", [100, 100], 127)])
+def test_a_narrow_result_of_a_reduction_does_not_hide_an_overflow(device, dtype, row, total):
+    kernel = cubec.compile("""use std::tile::*;
+        #[launch(cubes = out.cubes(), cube_dim = out.units())]
+        kernel fn sums<T>(x: &Tile<T>, out: &mut Tile<T>) { out.reduce_from(x, Sum, Same); }""").sums
+    plan, x, out = tile.Launcher(tile.Space(m=1, k=2), [], device), np.array([row], dtype), np.zeros(1, dtype)
+    kernel(plan.arg(x).axes("m", "k").build(), plan.arg(out).axes("m").build())
+    assert out.astype("f4") == total
 
 
 def test_a_reduction_of_ones_own():
