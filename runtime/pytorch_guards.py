@@ -86,7 +86,7 @@ def refused_source(tensors: list[str], name: Callable[[Any], str], compares_exte
         f"(({' or '.join(f'{each}.requires_grad' for each in tensors)}) and {name(torch.is_grad_enabled)}())",
         f"{name(torch.autograd.forward_ad)}._current_level >= 0",
         *[f"{name(torch._C._is_tracing)}()"] * (not compares_extents),
-        f"{name(torch._C._len_torch_dispatch_stack)}()",
+        # `make_fx` always enters a function mode.
         f"{name(torch._C._len_torch_function_stack)}()",
     ]
     return f"({' or '.join(signs)}) and {name(is_refused)}({', '.join(tensors)})"

@@ -219,6 +219,23 @@ def test_a_graphs_memory_is_freed_with_it(k, cupy, library):
     assert memory() is None and (y == 3).all()
 
 
+def test_memory_can_go_back_to_the_driver_during_a_capture(k, cupy):
+    gpu, stream = cubec.device("cuda"), cupy.cuda.Stream(non_blocking=True)
+    y, inputs = gpu.zeros(8, "f32"), [gpu.tensor(np.ones(8, "f4")) for _ in range(3)]
+    for each in inputs:
+        # Once another library has seen it, it is freed and not pooled.
+        torch.from_dlpack(each)
+    del each
+    gpu.sync()
+    while inputs:
+        graph = captured(stream, lambda: k.saxpy(1.0, inputs.pop(), y))
+        graph.launch(stream)
+        stream.synchronize()
+        del graph
+        time.sleep(0.1)
+    assert (y == 3).all()
+
+
 def test_pytorchs_own_graph_still_reuses_its_memory(k):
     x = ones(2**20)
     ops.cumsum(x)

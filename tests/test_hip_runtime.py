@@ -188,6 +188,14 @@ def test_a_graph_gets_no_memory_that_earlier_launches_still_use(k, cupy_stream):
     assert y.numpy().tolist() == [2] * 8
 
 
+def test_a_capture_does_not_hide_earlier_work_from_a_later_launch(k):
+    stream, x, y = new_stream(), ones(), ones()
+    k.saxpy(1.0, ones(), x)
+    captured(stream, lambda: k.saxpy.using(stream=stream)(1.0, x, y))
+    k.saxpy.using(stream=stream)(1.0, x, y)
+    assert y.numpy().tolist() == [3] * 8
+
+
 def test_copies_to_and_from_the_host_are_refused_in_a_capture(k, cupy_stream):
     x, cupy_stream.ptr = ones(), new_stream()
 

@@ -20,6 +20,7 @@ from cubec.runtime.memory import Block, Region
 
 # Takes a stream, and then the values of the parameter block.
 Launcher = Callable[..., None]
+_UNKNOWN_STREAM = -1
 
 
 class StreamedDevice(CompilingDevice):
@@ -124,7 +125,9 @@ class StreamedDevice(CompilingDevice):
         elif block.stream not in (None, stream) and not self.is_capturing(stream):
             # That stream may be gone by now, so it cannot be asked.
             self.finish()
-        block.stream = stream or 0
+        # A capture could not wait for the earlier stream, so the next use outside it waits for the whole device.
+        is_pending = block.stream not in (None, stream) and self.is_capturing(stream)
+        block.stream = _UNKNOWN_STREAM if is_pending else stream or 0
 
     def dispatch(
         self, loaded: Any, description: abi.Description, bindings: list[Region], fields: list[Any], launch: Launch
