@@ -25,6 +25,10 @@ ITEMS = """
     const N = 3;
     const BIG = 5_000_000_000;
     const TOP = 1 << 63;
+    const SIGN = 1 << 31;
+    const LOW = !(0xFF << 24);
+    const HIGH = !0xFF;
+    const SAME = HIGH;
     const FLIPPED = reverse_bits(1);
     struct Pair<T> { a: T, b: T }
     impl Pair<f32> { const G = 0.7; }
@@ -109,6 +113,13 @@ SINGLES = {
     "{ let mut n = 0; comptime for i in 0..3 { comptime if i as u64 > 0 { n += i; } } n as f32 }": 3,
     "bitcast::<f32>(1 << 31 | 0x3F800000)": -1,
     "{ let most = (1 << 31) - 1; most as f32 }": 2**31,
+    # A mask fits either sign.
+    "(-one as i32 & SIGN) as f32": -(2**31),
+    "(u32::MAX & SIGN) as f32": 2**31,
+    "((1 << 31) as i32) as f32": -(2**31),
+    "(!(1 << 31) as u32 >> 30) as f32": 1,
+    "(-one as i32 & LOW) as f32": 2**24 - 1,
+    "(1000u32 & SAME) as f32": 768,
     # Narrow casts round once, and leave run-time sums in `f32`.
     "1.00048828125000000001 as f16 as f32": 1 + 2**-10,
     "(1.00048828125 + 1e-12) as f16 as f32": 1 + 2**-10,
@@ -156,6 +167,10 @@ def test_values(device, build, kind, dtype, cases):
         ("let x: f16 = NEAR * 70000.0;", "`70000.0` does not fit in `f16`"),
         ("let x: i32 = BIG;", "`BIG` does not fit in `i32`"),
         ("let x = BIG as u32;", "`BIG` does not fit in `u32`"),
+        ("let x: u32 = TOP;", "`TOP` does not fit in `u32`"),
+        ("let x: u16 = LOW;", "`LOW` does not fit in `u16`"),
+        ("let x = SIGN;", "`SIGN` overflows `i32`"),
+        ("const LESS = -1; let x: u32 = LESS;", "`LESS` does not fit in `u32`"),
         ("let x: f32 = N;", "expected `f32`, found `i32`"),
         ("let x = (1 << 64) as u64;", "`.1 << 64.` overflows `i64`"),
         ("let big = 1 << 40; let x = big as f32;", "`1 << 40` overflows `i32`"),

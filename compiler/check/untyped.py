@@ -25,6 +25,7 @@ class Untyped(Known):
     usual: Type
     # The value in each type that a use has asked for.
     rounded: dict[Type, Any] = field(default_factory=dict)
+    is_mask: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +38,9 @@ def constant(checker: Checker, scope: Scope, written: tree.Expression) -> Known:
     value, usual = _widest(checker, scope, written, (F32, I32))
     if _differ_only_in_width(usual, at_defaults(value.type)):
         wide = comptime.evaluate(checker, value)
-        return wide if at_defaults(wide.type) == usual else Untyped(wide.type, wide.value, usual)
+        if at_defaults(wide.type) == usual:
+            return wide
+        return Untyped(wide.type, wide.value, usual, is_mask=_is_mask(checker, scope, written))
     narrow, wide = (comptime.evaluate(checker, _widest(checker, scope, written, kinds)[0]) for kinds in ((), (F32,)))
     if wide.type == narrow.type:
         return narrow
@@ -89,8 +92,21 @@ def use(body: Body, written: tree.Path, known: Untyped) -> typed.Expression:
         value = typed.Constant(type_, written.span, known.value)
         return note_arithmetic(body, value)
     if type_ not in known.rounded:
-        known.rounded[type_] = _converter(type_, written.span)(known.value)
+        number = _as_mask(type_, known.value) if known.is_mask and isinstance(type_, Scalar) else known.value
+        known.rounded[type_] = _converter(type_, written.span)(number)
     return typed.Constant(type_, written.span, known.rounded[type_])
+
+
+def _is_mask(checker: Checker, scope: Scope, written: tree.Expression) -> bool:
+    """Whether it is written as a pattern of bits, such as `1 << 31` or `!0xFF`."""
+    if isinstance(written, tree.Path):
+        return isinstance(known := paths.resolve(checker, scope, written), Untyped) and known.is_mask
+    return isinstance(written, tree.Unary | tree.Binary) and written.operator in ("!", "<<", "&", "|", "^")
+
+
+def _as_mask(scalar: Scalar, number: int) -> int:
+    """A mask fits a type of either sign, if its bits above that type's are all alike."""
+    return arithmetic.wrap(scalar, number) if scalar.is_integer and number >> scalar.bits in (0, -1) else number
 
 
 def _use_generic(body: Body, written: tree.Path, known: UntypedGeneric) -> typed.Expression:
@@ -139,7 +155,9 @@ def cast(body: Body, written: tree.Expression, wanted: Scalar, span: Span) -> ty
             # Straight from its digits, so that it is rounded once.
             return typed.Constant(wanted, span, math.copysign(arithmetic.round_to(wanted, written.magnitude), number))
     elif isinstance(number, int) and not I32.lowest <= number <= I32.highest:
-        fitted(wanted, number, written.span)
+        fitted(
+            wanted, _as_mask(wanted, number) if _is_mask(body.checker, body.scope, written) else number, written.span
+        )
     return typed.Constant(wanted, span, arithmetic.cast(wanted, number))
 
 
