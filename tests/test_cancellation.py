@@ -188,3 +188,11 @@ def test_the_library_hides_nothing(device, monkeypatch):
     x = own.tensor(np.ones((27, 1024), "f4"))
     ops.sum(x), ops.softmax(x), ops.matmul(x, own.tensor(np.ones((1024, 29), "f4")))
     assert len(sources) >= 3 and not any("opaque" in each for each in sources)
+
+
+def test_a_term_is_followed_down_a_long_delay_line():
+    def delayed(last):
+        shift = "comptime for i in 0..39 { line[i] = line[i + 1]; }"
+        return f"let mut line = [0.5; 40]; for _ in 0..n {{ {shift} line[39] = a + b; }} line[0] {last}"
+
+    assert "opaque" in emitted([delayed("- a")]) and "opaque" not in emitted([delayed("+ a")])

@@ -20,6 +20,8 @@ from cubec.compiler.types import BOOL, F32, lanes_of, scalar_of
 _CONSTANT = 1
 # What a value may be: zero by construction, unknown, or another value times a constant above or below 1.
 _ZERO, _UNKNOWN, _GROWN, _SHRUNK = 1, 2, 4, 8
+# A term moves one variable further in each round, so a long delay line would need as many rounds as it has variables.
+_MOST_ROUNDS = 16
 _SUMS = frozenset({"add", "sub", "fma"})
 _ARITHMETIC = _SUMS | {"mul", "div"}
 _MOVES = frozenset({"select", "lane", "line", "splat", "bitcast", "neg", "abs", "min", "max"})
@@ -179,7 +181,10 @@ class _Analysis:
         statements, held = list(ir.walk([outermost])), None
         written = {each: self._written(each) for each in statements if isinstance(each, ir.Loop | ir.For)}
         earlier_terms: dict[ir.Statement, int] = {}
+        rounds = 0
         while held != (held := [self._lanes.get(place) for place in written[outermost]]):
+            if (rounds := rounds + 1) > _MOST_ROUNDS:
+                self._pool(written[outermost])
             for statement in statements:
                 self._statement(statement)
                 if not isinstance(statement, ir.Loop | ir.For):
@@ -190,6 +195,12 @@ class _Analysis:
                     self._lanes[place] = tuple(
                         [each._replace(wholes=each.wholes & earlier) for each in self._lanes[place]]
                     )
+
+    def _pool(self, places: set[Hashable]) -> None:
+        """Lets each hold what any of them may. That finds every cancellation, and perhaps some that are none."""
+        pooled = reduce(_union, (each for place in places for each in self._lanes[place]))
+        for place in places:
+            self._lanes[place] = tuple([_union(each, pooled) for each in self._lanes[place]])
 
     def _written(self, loop: ir.Statement) -> set[Hashable]:
         return {self._places[each] for each in ir.walk([loop]) if isinstance(each, ir.Declare | ir.Write | ir.Store)}
