@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cubec
-from cubec.runtime.devices import pocl
+from cubec.runtime.devices import environment, pocl
 
 MERGE = """
 import numpy as np
@@ -58,7 +58,7 @@ assert environment() == before
 MATMULS = """
 import numpy as np
 from cubec import ops
-from cubec.runtime.devices import pocl
+from cubec.runtime.devices import environment, pocl
 
 applied, a = pocl.Precautions.applied, np.ones((400, 400), "f4")
 pocl.Precautions.applied = lambda self, code, *rest: print(pocl._is_wide_arithmetic(code)) or applied(self, code, *rest)
@@ -122,3 +122,14 @@ def test_a_matmul_keeps_avx512_unless_it_calls_a_math_function(opencl):
     if opencl.target.vector_bytes < 64:
         pytest.skip("this device has no vectors of 64 bytes")
     assert in_a_new_process(MATMULS).split() == ["True", "True", "False"]
+
+
+def test_a_variable_that_only_c_code_has_set_comes_back():
+    def seen():
+        return subprocess.run(["printenv", "CUBEC_TEST_VARIABLE"], capture_output=True, text=True).stdout.strip()
+
+    with environment.temporarily({"CUBEC_TEST_VARIABLE": "theirs"}):
+        with environment.temporarily({"CUBEC_TEST_VARIABLE": "ours"}):
+            assert seen() == "ours"
+        assert seen() == "theirs"
+    assert seen() == ""

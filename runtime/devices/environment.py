@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 _lock = threading.RLock()
+
+
+def _get(name: str) -> str | None:
+    """As C code sees it. `os.environ` misses what a library has set since Python started."""
+    if os.name != "posix":
+        return os.environ.get(name)
+    value = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))(name.encode())
+    return None if value is None else os.fsdecode(value)
 
 
 def _put(name: str, value: str | None) -> None:
@@ -19,15 +28,16 @@ def _put(name: str, value: str | None) -> None:
 
 @contextmanager
 def temporarily(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable. Only C code sees the change: `os.environ` keeps the values that come back afterwards."""
+    """None unsets a variable. Only C code sees the change, and `os.environ` never does."""
     if not variables:
         yield
         return
     with _lock:
+        before = {name: _get(name) for name in variables}
         try:
             for name, value in variables.items():
                 _put(name, value)
             yield
         finally:
-            for name in variables:
-                _put(name, os.environ.get(name))
+            for name, value in before.items():
+                _put(name, value)
