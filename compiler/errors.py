@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _EXCERPT_WIDTH = 160
+IN_LIBRARY = "found here in the library"
 _MOST_NOTES = 12
 
 
@@ -117,7 +118,7 @@ class UnsupportedConstructError(LocatedError, UnsupportedError):
 def blame_caller(error: LocatedError, call: Span) -> None:
     """Moves an error that arose inside the library to the user's line that called it."""
     if not call.in_library and error.span.in_library:
-        error.notes.insert(0, ("found here in the library", error.span))
+        error.notes.insert(0, (IN_LIBRARY, error.span))
         error.span = call
     elif not call.in_library:
         error.notes.append(("needed by this call", call))

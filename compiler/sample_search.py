@@ -23,7 +23,7 @@ from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.context import Checker, OpenValueError
 from cubec.compiler.check.modules import Definition, Program, is_abstract
 from cubec.compiler.check.places import RankError
-from cubec.compiler.errors import LocatedError, UnsupportedConstructError, UnsupportedError
+from cubec.compiler.errors import IN_LIBRARY, LocatedError, UnsupportedConstructError, UnsupportedError
 from cubec.compiler.passes.barriers import DivergenceError
 from cubec.compiler.samples import NoSampleError, Picks, Question, Samples
 from cubec.compiler.specialisation import Specialisation
@@ -77,6 +77,8 @@ class Search:
 
     definition: Definition
     attempt: Callable[[Picks], object]
+    # Whether `best` has run out of time with picks left to try.
+    was_cut_short: bool = False
     _outcomes: dict[frozenset[tuple[str, int]], Outcome] = field(default_factory=dict)
 
     def outcome(self, picked: Picked) -> Outcome:
@@ -91,24 +93,25 @@ class Search:
             self._outcomes[key] = Outcome(picked, picks.questions, error, result)
         return self._outcomes[key]
 
-    def best(self, fixed: Picked) -> Outcome:
+    def best(self, fixed: Picked, start: Picked | None = None) -> Outcome:
         """One without an error, or else the one that got furthest. It moves on from each place where one failed."""
         deadline = time.process_time() + _SEARCH_SECONDS
-        tried = [self.outcome(fixed)]
-        if tried[0].error is None:
-            return tried[0]
-        frontier, seen = tried[:], {_failure(tried[0].error)}
-        while frontier:
-            frontier.remove(current := max(frontier, key=self._progress))
-            for picked in neighbours(current, fixed):
-                if time.process_time() > deadline:
-                    break
-                tried.append(outcome := self.outcome(picked))
-                if outcome.error is None:
-                    return outcome
-                if _failure(outcome.error) not in seen:
-                    seen.add(_failure(outcome.error))
-                    frontier.append(outcome)
+        # For each of those places, the first outcome there and the picks near it that are yet to be tried.
+        frontier: list[tuple[Outcome, Iterator[Picked]]] = []
+        tried, seen = [], set()
+        picked: Picked | None = {**(start or {}), **fixed}
+        while picked is not None:
+            tried.append(outcome := self.outcome(picked))
+            if outcome.error is None:
+                return outcome
+            if _failure(outcome.error) not in seen:
+                seen.add(_failure(outcome.error))
+                frontier.append((outcome, neighbours(outcome, fixed)))
+                frontier.sort(key=lambda each: self._progress(each[0]), reverse=True)
+            picked = next(itertools.chain.from_iterable(rest for _, rest in frontier), None)
+            if picked is not None and time.process_time() > deadline:
+                self.was_cut_short = True
+                break
         return max(tried, key=self._progress)
 
     def always_refused(self, refused: Outcome) -> bool:
@@ -129,6 +132,15 @@ class Search:
         """
         assert failed.error
         item, names = self.definition.item, set(failed.questions)
+        bounds = (bound.span.text for generic in item.generics for bound in generic.bounds)
+        if isinstance(failed.error, RankError) and "Coordinates" in bounds:
+            # The rank must agree with that generic's, and a sample of another rank may have stopped earlier.
+            return True
+        if self.was_cut_short and any(note == IN_LIBRARY for note, _ in failed.error.notes):
+            # The library turned a sample's type down, and may take one that there was no time to try.
+            words = re.findall(r"\w+", failed.error.message)
+            if any(each.kind == "unbounded" and each.shown in words for each in failed.questions.values()):
+                return True
         if isinstance(item, tree.Function) and item.is_kernel:
             written = (each.type for each in item.parameters)
             names = {(each.target if isinstance(each, tree.ReferenceType) else each).span.text for each in written}
@@ -159,7 +171,8 @@ class Search:
             elif is_inside and any(each.span.start <= spans[0].start < each.span.end for each in item.attributes):
                 # Attributes stand before the signature, and are checked after it.
                 places[0] = item.body.span.start, spans[0].end
-        return places
+        # Calls into the library share one place, and a sample with the wrong rank is likely to stop first there.
+        return [*places, (-1, not isinstance(error, RankError))]
 
 
 def _failure(error: LocatedError) -> object:
@@ -176,7 +189,7 @@ def neighbours(outcome: Outcome, fixed: Picked) -> Iterator[Picked]:
     for name, question in free.items():
         count = len(question.answers)
         if isinstance(error, RankError):
-            count *= question.kind in ("rank", "number")
+            count *= question.kind in ("rank", "number", "unbounded")
         elif question.kind == "rank":
             count = _COMMON_RANKS
         elif question.kind == "case" and not isinstance(error, _REFUSALS):
@@ -252,7 +265,8 @@ def _validate(
 def _check_item(findings: Findings, search: Search) -> list[Outcome]:
     """Tries each case and each impl once, with the other picks as they first fit. Gives those that work."""
     outcomes, covered = [search.best({})], set[tuple[str, int]]()
-    for outcome in outcomes:
+    # If even the first ran out of time, so would each of the others.
+    for outcome in () if search.was_cut_short else outcomes:
         questions = {name: each for name, each in outcome.questions.items() if each.kind in _EACH}
         picked = {name: outcome.picked.get(name, 0) % len(each.answers) for name, each in questions.items()}
         covered |= set(picked.items())
@@ -262,7 +276,7 @@ def _check_item(findings: Findings, search: Search) -> list[Outcome]:
                     covered.add((name, at))
                     # Picks of other cases are kept only where they lead to this question.
                     leading = {} if name in outcomes[0].questions else picked
-                    outcomes.append(search.best({**leading, name: at}))
+                    outcomes.append(search.best({**leading, name: at}, _without_cases(outcome)))
     usable = [outcome for outcome in outcomes if outcome.error is None]
     is_kernel = isinstance(item := search.definition.item, tree.Function) and item.is_kernel
     if is_kernel and outcomes[0].error is None:
@@ -281,6 +295,11 @@ def _check_item(findings: Findings, search: Search) -> list[Outcome]:
         else:
             findings.unchecked.append((search.definition.name, error))
     return usable
+
+
+def _without_cases(outcome: Outcome) -> Picked:
+    asked = outcome.questions
+    return {name: at for name, at in outcome.picked.items() if name in asked and asked[name].kind not in _EACH}
 
 
 def _check_targets(findings: Findings, search: Search, usable: Outcome, deadline: float) -> None:
@@ -321,7 +340,7 @@ def _on_target(search: Search, usable: Outcome, target: int) -> tuple[Outcome, L
     # Other numbers may step around a barrier, but these were a right use on the first target.
     if outcome.error and not isinstance(outcome.error, (*_REFUSALS, DivergenceError)):
         cases = {name: usable.picked.get(name, 0) for name, each in usable.questions.items() if each.kind in _EACH}
-        outcome = search.best(cases | fixed)
+        outcome = search.best(cases | fixed, usable.picked)
     return outcome, limit
 
 

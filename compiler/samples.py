@@ -99,6 +99,7 @@ class Arguments(ABC):
             scope, name = declared.item_scope(self.checker, definition, bindings), prefix + generic.name
             if generic.const_type:
                 type_ = declared.resolve(self.checker, scope, generic.const_type)
+                type_ = self._completed(name, type_, generic.const_type.span)
                 bindings[generic.name] = self.constant(name, type_, generic.span)
             else:
                 given = self.type_argument(name, generic.bounds, scope, generic.span)
@@ -142,7 +143,13 @@ class Arguments(ABC):
 
     def _declared(self, parameter: tree.Parameter) -> Type:
         scope = declared.item_scope(self.checker, self.definition, self.bindings)
-        return declared.stored_type(self.checker, scope, parameter.type)
+        try:
+            return declared.stored_type(self.checker, scope, parameter.type)
+        except CompileError as error:
+            written, found = parameter.type.span, error.span
+            if found.source is not written.source or not written.start <= found.start < written.end:
+                error.notes.append((f"needed by `{parameter.name}`", written))
+            raise
 
     def _bind_comptime(self, parameter: tree.Parameter) -> None:
         name, span = parameter.name, parameter.type.span
@@ -371,6 +378,8 @@ class Samples(Arguments):
         is_unbounded = set(traits) <= {"Copy", "Clone"}
         if is_unbounded:
             options += [types.Line(types.F32, 4), types.Tuple((self.checker.usize,) * 2), *self._plain_types()]
+        elif "Tuple" in traits:
+            options = [types.Tuple((self.checker.usize,) * rank) for rank in (2, 3, 4, 1)]
         options = [each for each in options if all(impls.BUILTIN_TRAITS[trait](each) for trait in traits)]
         if not options:
             raise NoSampleError(f"no type is `{' + '.join(traits)}`", span)

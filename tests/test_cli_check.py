@@ -181,3 +181,34 @@ def test_a_parameter_of_any_type_may_need_one_that_is_no_sample(check):
     status, told = check(LAUNCH + "<X>(x: &X, y: &mut Array<f32>) { y[0] = x.read(0); }")
     assert status == 0 and told.startswith("warning: no sample gets through `k`")
     assert check(LAUNCH + "<T>(x: &Array<T>, y: &mut Array<f32>) { y[0] = x[0].read(0); }")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        # A sample that the alias refuses has not got further than one that reaches the body.
+        "type Lines<T> = Array<Line<T>>;" + LAUNCH + "<T, X>(x: &X, y: &mut Lines<T>) { y[0] = x.read(0); }",
+        "use std::coordinates::Coordinates;" + LAUNCH + "<C: Coordinates, X>(at: C, x: &X, y: &mut Tensor<f32>) {"
+        "comptime if C::RANK > 1 { x.read(0); } y[0, 0] = y[at]; }",
+    ],
+)
+def test_a_poor_sample_is_not_taken_for_a_mistake(check, source):
+    status, told = check(source)
+    assert status == 0 and told.startswith("warning: no sample gets through `k`")
+
+
+def test_a_tuple_is_a_sample(check):
+    assert check("fn first<T: Tuple>(t: T) -> usize { t[2] }") == (0, "")
+    assert check("fn first<T: Tuple>(t: T) -> usize { t[0] + absent }")[0] == 1
+
+
+def test_a_constant_generic_needs_a_whole_type(check):
+    assert "`_` is not a complete type" in check(LAUNCH + "<const N: _>() { let a = [1; N]; }")[1]
+
+
+def test_a_search_that_runs_out_of_time_does_not_blame_a_call_of_the_library(check, monkeypatch):
+    monkeypatch.setattr("cubec.compiler.sample_search._SEARCH_SECONDS", -1)
+    source = "use std::numbering::Numbering;" + LAUNCH + "<D>(jobs: Numbering<(usize, usize), D>) { %s }"
+    status, told = check(source % "jobs.position(0);")
+    assert status == 0 and told.startswith("warning: no sample gets through `k`")
+    assert check(source % "absent(0);")[0] == 1

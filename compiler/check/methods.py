@@ -180,9 +180,9 @@ def _after(receiver: typed.Expression, constant: typed.Expression) -> typed.Expr
     return constant
 
 
-def _ambiguous(it: _Call, shown: str) -> CompileError:
+def _ambiguous(it: _Call, shown: str, kind: type[CompileError] = CompileError) -> CompileError:
     hint = "write `.lines()` to count lines, or `.elements()` to count their lanes"
-    return CompileError(f"{shown} is ambiguous for `{it.receiver.type}`", it.span, hint)
+    return kind(f"{shown} is ambiguous for `{it.receiver.type}`", it.span, hint)
 
 
 def _length(it: _Call) -> typed.Expression:
@@ -239,7 +239,7 @@ def _axis_extent(it: _Call) -> typed.Expression:
         if not -rank <= number < rank:
             raise places.RankError(f"this tensor has rank {rank}, so it has no axis {number}", span)
         if counts_lines and number % rank == rank - 1:
-            raise _ambiguous(it, "the innermost `.shape(d)`")
+            raise _ambiguous(it, "the innermost `.shape(d)`", places.RankError)
         axis = it.size(number % rank)
     return typed.Extent(body.usize, span, it.receiver, "shape" if it.name == "shape" else "stride", axis)
 
