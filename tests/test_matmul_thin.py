@@ -97,3 +97,11 @@ def test_scales_of_a_wrong_type_are_refused_as_in_any_view():
     weights = cubec.quantized(np.ones((4, 4), "u4"), np.ones(1, "i1"), cubec.QuantScheme("q4"))
     with pytest.raises(cubec.LaunchError, match="hold i8, and must hold f32"):
         ops.matmul(np.ones((1, 32), "f4"), weights.T, device="interp")
+
+
+def test_byte_scales_mean_what_the_scheme_says(device):
+    """Each value is 1, and the bytes are 0.5, 3, 448 and 2**-9 in e4m3."""
+    gpu, scheme = cubec.device(device), cubec.QuantScheme("e2m1", (1, 16), "e4m3")
+    words, scales = np.full((2, 4), 0x22222222, "u4"), np.array([[0x30, 0x44], [0x7E, 0x01]], "u1")
+    q = cubec.quantized(gpu.tensor(words), gpu.tensor(scales), scheme)
+    assert ops.matmul(gpu.tensor(np.eye(32, dtype="f4")[15:17]), q.T).numpy().tolist() == [[0.5, 448], [3, 2**-9]]

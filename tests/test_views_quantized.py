@@ -198,8 +198,6 @@ def test_byte_scales_mean_what_the_scheme_says(device):
     for given in scales, as_bytes, gpu.tensor(as_bytes), cubec.view(as_bytes, layout.slice(0, (2, 2))):
         q = cubec.quantized(gpu.tensor(words), given, scheme)
         assert_array_equal(ops.dequantize(q).numpy(), expected)
-    q = cubec.quantized(gpu.tensor(words), gpu.tensor(as_bytes), scheme)
-    assert_array_equal(ops.matmul(gpu.tensor(np.eye(32, dtype="f4")[15:17]), q.T).numpy(), expected.T[15:17])
 
 
 def test_scales_of_the_type_e8m0_need_no_word_in_the_scheme():
