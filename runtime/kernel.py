@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from cubec.compiler.errors import Error
 from cubec.compiler.targets import default_target
+from cubec.runtime import parameters
 from cubec.runtime.devices.base import Device
 from cubec.runtime.launcher import Launcher
 from cubec.runtime.options import Options
@@ -52,7 +53,9 @@ class Kernel:
 
     def emit(self, target: str, /, *positional: Any, **named: Any) -> str:
         """The source for these arguments. `target` is cuda, hip, wgsl or opencl, or as in `"cuda:sm_90a"`."""
-        name, _, arch = str(target).partition(":")
+        if not isinstance(target, str):
+            raise parameters.refusal("target", 'a name such as "cuda" or "cuda:sm_90a"', target)
+        name, _, arch = target.partition(":")
         return self._launcher.emit(default_target(name, arch or None), positional, named, self._options)
 
     def _options_to_pickle(self) -> Options:

@@ -57,6 +57,9 @@ ODD = {
     "comparing other shapes": lambda gpu: gpu.zeros(2) == gpu.zeros(3),
     "comparing a huge number": lambda gpu: gpu.zeros(2) == 10**400,
     "int of NaN": lambda gpu: int(gpu.tensor(np.float32("nan"))),
+    "plane_dim": lambda gpu: cubec.device("interp", plane_dim=np.ones(2)),
+    "arch": lambda gpu: cubec.device("interp", arch=10**5000),
+    "target": lambda gpu: cubec.compile("kernel fn k() {}").k.emit(10**5000),
     "debug": lambda gpu: cubec.compile("kernel fn k() {}").k.using(debug=np.ones(2)),
 }
 

@@ -198,6 +198,17 @@ def test_one_variable_holds_the_points_of_a_region_and_of_its_loop():
         places(tile.cubes(m=1, k=4))
 
 
+def test_points_of_two_levels_in_one_variable_get_advice():
+    mixed = cubec.compile("""use std::tile::Tile;
+        #[launch(cubes = x.cubes(), cube_dim = x.units())]
+        kernel fn mixed(x: &Tile<f32>) {
+            for block in x.walk() { let mut at = block.first(); for cell in block.walk() { at = cell.first(); } }
+        }""").mixed
+    plan = tile.Launcher(tile.Space(m=4), [tile.cubes(m=2), tile.units(m=1)], "interp")
+    with pytest.raises(cubec.CompileError, match=r"different levels.*detached"):
+        mixed(plan.arg(integers(4)).axes("m").build())
+
+
 def test_a_region_is_not_reduced_into_several_parts():
     with pytest.raises(cubec.CompileError, match="repeat an element within this region"):
         row_sums("interp", "cubes", integers(4, 40), np.zeros((4, 5), "f4"), M, K // 8)

@@ -144,6 +144,8 @@ def mismatch(wanted: Type, given: Type, span: Span) -> CompileError:
         hint = f"write `Some({brief(span)})`"
     elif (element := types.scalar_or_none(wanted)) and types.scalar_or_none(given):
         hint = f"write `{quoted(span)} as {element}`" if types.lanes_of(wanted) == types.lanes_of(given) else None
+    elif isinstance(given, types.Struct) and str(wanted) == str(given) == "Point":
+        hint = "they come from different levels, or one has moved; call `.detached()` on both"
     elif str(wanted) == str(given):
         hint = "they differ in a tensor's rank, in what stands behind them, or in the file that defines them"
     return CompileError(f"expected `{wanted}`, found `{given}`", span, hint)

@@ -14,6 +14,7 @@ from cubec.runtime.devices.base import Bytes, Device, Launch
 from cubec.runtime.interpreter.launch import Program, run
 from cubec.runtime.interpreter.survey import survey
 from cubec.runtime.memory import Allocation, Block, OutOfMemoryError
+from cubec.runtime.parameters import is_whole, shown
 from cubec.runtime.variant import Variant
 
 _PLANE_DIMS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -31,16 +32,17 @@ _opened: dict[Target, Interpreter] = {}
 
 def interpreter(plane_dim: int | None = None, arch: str | None = None) -> Interpreter:
     """With an `arch`, kernels see that GPU's `TARGET`, and so take the path that they take there."""
-    is_whole = hasattr(plane_dim, "__index__") and not isinstance(plane_dim, bool)
-    if plane_dim is not None and not (is_whole and plane_dim in _PLANE_DIMS):
-        raise DeviceError(f"`plane_dim` must be a power of two from 1 to 128, not {plane_dim!r}")
+    if not isinstance(arch, str | None):
+        raise DeviceError(f'`arch` must be a name such as "sm_90a", not {shown(arch)}')
+    if plane_dim is not None and not (is_whole(plane_dim) and plane_dim in _PLANE_DIMS):
+        raise DeviceError(f"`plane_dim` must be a power of two from 1 to 128, not {shown(plane_dim)}")
     width = operator.index(plane_dim or _DEFAULT_PLANE_DIM)
     if arch is None:
         cubes = (2**31 - 1, 65535, 65535)
         target = Target("interp", "", _PORTABLE_FEATURES, width, width, 1024, cubes, _SHARED_BYTES, 256)
     else:
         try:
-            target = default_target("hip" if str(arch).startswith("gfx") else "cuda", str(arch) or repr(arch))
+            target = default_target("hip" if arch.startswith("gfx") else "cuda", arch or repr(arch))
         except UnsupportedError as error:
             raise DeviceError(str(error)) from None
         if plane_dim not in (None, target.max_plane_dim):
