@@ -19,6 +19,8 @@ def interpreted(source, **options):
 
 
 def test_every_collective_has_a_form():
+    # Opening it loads the modules that fill the table.
+    cubec.device("interp")
     assert {name for name, row in ops.OPERATIONS.items() if row.effect != "pure"} <= set(FORMS)
 
 

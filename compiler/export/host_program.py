@@ -91,12 +91,11 @@ class _Checks:
         return message
 
     def view(self, view: forms.View) -> None:
-        build, buffer, source = self.build, view.buffer, view.type.items[0]
+        build, source = self.build, view.type.items[0]
         if isinstance(source, types.Struct) and views.is_a(source, "Layered"):
             shape = self._layout(view, source)
         else:
-            extents = [ir.Input(U64, buffer.start + 2 + axis) for axis in range(buffer.form.rank or 0)]
-            shape = [*extents[:-1], build.apply("mul", extents[-1], buffer.lanes)]
+            shape = self._shape(view.buffer)
         coordinates = view.type.arguments[1]
         assert isinstance(coordinates, Type)
         axes = coordinates.items if isinstance(coordinates, types.Tuple) else (coordinates,)
@@ -108,10 +107,22 @@ class _Checks:
                 message = [f"`{view.name}` has the shape ", *_listed(shape), ending]
                 self.require(build.apply("le", build.cast(extent, I64), axis.highest), message.copy)
 
+    def _shape(self, buffer: forms.Buffer) -> Sequence[ir.Value]:
+        """In elements. An `Array` has one axis."""
+        places = [1] if buffer.form.rank is None else range(2, 2 + buffer.form.rank)
+        extents = [ir.Input(U64, buffer.start + place) for place in places]
+        return [*extents[:-1], self.build.apply("mul", extents[-1], buffer.lanes)]
+
     def _layout(self, view: forms.View, layered: types.Struct) -> Sequence[ir.Value]:
         """Checks it as the runtime's survey does, and gives its shape if the host can know it."""
         build, lanes, layout = self.build, view.buffer.lanes, layered.items[1]
         shape = self._answer("shape_of", view, layout)
+        if stated := self._answer("source_shape_of", view, layout, "made_for"):
+            actual = self._shape(view.buffer)
+            mismatch = [f"the layout of `{view.name}` was made for a source of shape ", *_listed(stated)]
+            mismatch += [", and stands on one of ", *_listed(actual)]
+            for one, other in zip(stated, actual, strict=True):
+                self.require(build.apply("eq", build.cast(one, U64), other), mismatch.copy)
         if lanes > 1 and layered.arguments[-1] == types.Known(types.BOOL, True):
             (widest,) = self._answer("line_size_of", view, layout) or (build.constant(U64, 1),)
             holds = build.apply("eq", build.apply("rem", build.apply("max", widest, 1), lanes), 0)

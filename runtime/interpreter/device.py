@@ -33,7 +33,7 @@ _opened: dict[Target, Interpreter] = {}
 def interpreter(plane_dim: int | None = None, arch: str | None = None) -> Interpreter:
     """With an `arch`, kernels see that GPU's `TARGET`, and so take the path that they take there."""
     if not isinstance(arch, str | None):
-        raise DeviceError(f'`arch` must be a name such as "sm_90a", not {shown(arch)}')
+        raise DeviceError(f'{shown(arch)} is not a CUDA architecture or an AMD one, such as "sm_90a" or "gfx942"')
     if plane_dim is not None and not (is_whole(plane_dim) and plane_dim in _PLANE_DIMS):
         raise DeviceError(f"`plane_dim` must be a power of two from 1 to 128, not {shown(plane_dim)}")
     width = operator.index(plane_dim or _DEFAULT_PLANE_DIM)

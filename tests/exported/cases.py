@@ -22,6 +22,7 @@ SETTINGS = [
     *("--set", "bias=Some", "absent=None", "feed=From", "x.rank=2", "out.rank=2", "laid.layout=Columns"),
     *("pairs.layout=Shifted", "from.box=4,8", "to.box=4,8", "--in-place", "x,y"),
     "spaced.layout=std::layout::Strided<(usize, usize)>",
+    "inner.layout=std::layout::Clamped<(usize, usize)>",
 ]
 
 
@@ -254,6 +255,15 @@ def _views(cases):
     marks[1:4] = marks[5:] = 7
     for strides in (4, 0), (1, 1):
         cases.call(f"repeating layout {strides}", "mark", spaced(*strides), refused="`spaced` repeats an element")
+
+    def clamped(*source_shape):
+        return {"source": inner, "layout": {"shape": (4, 5), "before": (1, 1), "source_shape": source_shape}}
+
+    inner, framed = cases.pool(2, 3), cases.pool(4, 5)
+    cases.call("source shape", "frame", clamped(2, 3), framed)
+    framed[...] = np.pad(inner, 1, "edge")
+    mismatch = r"the layout of `inner` was made for a source of shape \(2, 2\), and stands on one of \(2, 3\)"
+    cases.call("other source shape", "frame", clamped(2, 2), framed, refused=mismatch)
 
     def shifted(by, length):
         return {"source": data, "layout": {"by": by, "len": length}}
