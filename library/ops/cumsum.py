@@ -6,6 +6,7 @@ found and summed up first.
 
 from __future__ import annotations
 
+import functools
 from math import prod
 from typing import Any
 
@@ -106,8 +107,9 @@ def _scan_in_one_pass(call: Call, x: Operand, out: Operand) -> None:
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def _ledger_len(device: Device, sums: types.Scalar, rows: int, parts: int) -> int:
-    """Runs the function of `std::ledger` on the host."""
+    """Runs the function of `std::ledger` on the host. That takes the checker, and many lengths have the same parts."""
     with COMPILER_LOCK, limits.deep_recursion():
         checker = Checker(kernels("cumsum")._program, device.target, usize=types.USIZE[64])
         definition = checker.program.library("ledger").definitions["ledger_len"]
