@@ -17,10 +17,10 @@ import torch
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
 from cubec.runtime import dtypes, parameters, pytorch_guards
-from cubec.runtime.autotune.scratch import parts_of
 from cubec.runtime.autotune.tuned import TunedKernel
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.pytorch_schema import Argument, arguments_of, require_passable, schema
+from cubec.runtime.values import parts_of
 
 AnyKernel = Kernel | TunedKernel
 Values = dict[str, Any]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Never
 
 from cubec.compiler import limits, types
@@ -85,6 +86,27 @@ class Settled(Record):
 
     def _concrete(self, matcher: Any, name: str, pattern: types.Type) -> types.Type:
         raise NotImplementedError
+
+
+def parts_of(value: Any) -> Iterator[Any]:
+    """What a struct, a view or a sequence holds, at any depth. Any other value is its own only part."""
+    if isinstance(value, Record | tuple | list):
+        for item in value._items if isinstance(value, Record) else value:
+            yield from parts_of(item)
+    else:
+        yield value
+
+
+def with_parts(value: Any, parts: Iterator[Any]) -> Any:
+    """The same value with other parts, given in the order of `parts_of`."""
+    if isinstance(value, Record):
+        return replace(value, _items=with_parts(value._items, parts))
+    if isinstance(value, tuple | list):
+        items = [with_parts(item, parts) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return items if isinstance(value, list) else tuple(items)
+    return next(parts)
 
 
 def _frozen(name: str, value: Any, depth: int = 0) -> Any:

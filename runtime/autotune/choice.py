@@ -14,12 +14,13 @@ from cubec.compiler.errors import LaunchError
 from cubec.runtime import parameters
 from cubec.runtime.arguments import described
 from cubec.runtime.autotune import contest, divisibility, keys, settings, store
-from cubec.runtime.autotune.scratch import Scratch, parts_of, with_parts
+from cubec.runtime.autotune.scratch import Scratch
 from cubec.runtime.autotune.store import Candidate
 from cubec.runtime.autotune.verdicts import Verdicts
 from cubec.runtime.devices.base import Device
 from cubec.runtime.memory import OutOfMemoryError
 from cubec.runtime.regions import region_of
+from cubec.runtime.values import parts_of, with_parts
 
 
 def choose(

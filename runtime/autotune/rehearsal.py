@@ -11,12 +11,13 @@ import numpy as np
 from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.candidates import Form
 from cubec.runtime.autotune.contest import REFUSALS
-from cubec.runtime.autotune.scratch import Scratch, parts_of, with_parts
+from cubec.runtime.autotune.scratch import Scratch
 from cubec.runtime.devices.base import Device
 from cubec.runtime.kernel import Kernel
 from cubec.runtime.launcher import Launcher, Planned
 from cubec.runtime.memory import Region
 from cubec.runtime.tensor import Tensor
+from cubec.runtime.values import parts_of, with_parts
 
 
 def plan(launcher: Launcher, device: Device, form: Form, arguments: dict[str, Any]) -> tuple[dict[str, Any], Planned]:

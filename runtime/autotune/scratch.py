@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from cubec.runtime import aliasing, dtypes, module
 from cubec.runtime.devices.base import Bytes, Device
 from cubec.runtime.memory import Region
 from cubec.runtime.tensor import Tensor
-from cubec.runtime.values import Record
 
 # A stand-in's address agrees with the original's up to this power of two. No allocation promises more.
 _ALIGNMENT = 256
@@ -27,27 +26,6 @@ _COPY = """
 
 # The bytes of each area.
 State = list[Bytes]
-
-
-def parts_of(value: Any) -> Iterator[Any]:
-    """What a struct, a view or a sequence holds, at any depth. Any other value is its own only part."""
-    if isinstance(value, Record | tuple | list):
-        for item in value._items if isinstance(value, Record) else value:
-            yield from parts_of(item)
-    else:
-        yield value
-
-
-def with_parts(value: Any, parts: Iterator[Any]) -> Any:
-    """The same value with other parts, given in the order of `parts_of`."""
-    if isinstance(value, Record):
-        return replace(value, _items=with_parts(value._items, parts))
-    if isinstance(value, tuple | list):
-        items = [with_parts(item, parts) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return items if isinstance(value, list) else tuple(items)
-    return next(parts)
 
 
 @functools.cache
