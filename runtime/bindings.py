@@ -83,9 +83,8 @@ class Value(Record):
     # For each field whose name had to change, the one in the .cube file.
     _spellings: ClassVar[Mapping[str, str]]
 
-    def __new__(cls, /, *positional: Any, **named: Any) -> Any:
-        # A launch copies a record with `dataclasses.replace`, which passes the fields of `Record` itself.
-        return Record(**named) if "_definition" in named else super().__new__(cls)
+    def _replace(self, **changes: Any) -> Record:
+        return Record(self._definition, self._variant, self._names, self._items)._replace(**changes)
 
     def __getattr__(self, name: str) -> object:
         return super().__getattr__(self._spellings.get(name, name))

@@ -25,7 +25,7 @@ _RESERVED = {"bool", "float", "int", "str", "tuple", "type", "staticmethod", "an
 _RESERVED |= {"_cubec", "_numpy", "_typing", "_module"}
 # The attributes of the classes' base.
 _RESERVED_MEMBERS = _RESERVED | {"self", "_type", "_spellings", "_opened", "_variant_name"}
-_RESERVED_MEMBERS |= {"_definition", "_variant", "_names", "_items", "_constants"}
+_RESERVED_MEMBERS |= {"_definition", "_variant", "_names", "_items", "_constants", "_varying", "_reopened", "_replace"}
 _OMITTED = "_cubec.OMITTED"
 _WIDTH = 120
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def adapt(value: Any, name: str, stream: int | None, depth: int = 0) -> tuple[An
             for fact, stores in ("loadable", False), ("storable", True):
                 constants += ((fact, not tma.why_undescribed(adapted[0], value.box, stores)),)
         key = value._definition, value._variant, keys, constants
-        return replace(value, _items=adapted, _constants=constants), key
+        return value._replace(_items=adapted, _constants=constants), key
     if region := region_of(value, name, stream):
         return region, (region.dtype, len(region.shape))
     return value, type(value)

@@ -60,7 +60,10 @@ class Record:
 
     def _reopened(self, sizes: Iterator[int], others: Iterator[Any]) -> Record:
         changes = {name: reopened(getattr(self, name), sizes, others) for name in self._varying}
-        return replace(self, **changes) if any(changes.values()) else self
+        return self._replace(**changes) if any(changes.values()) else self
+
+    def _replace(self, **changes: Any) -> Record:
+        return replace(self, **changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_opened", "T")}
@@ -120,7 +123,7 @@ def parts_of(value: Any, with_wholes: bool = False) -> Iterator[Any]:
 def with_parts(value: Any, parts: Iterator[Any]) -> Any:
     """The same value with other parts, given in the order of `parts_of`."""
     if isinstance(value, Record):
-        return replace(value, _items=with_parts(value._items, parts))
+        return value._replace(_items=with_parts(value._items, parts))
     if isinstance(value, tuple | list):
         items = [with_parts(item, parts) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
@@ -177,7 +180,7 @@ def reopened(value: Any, sizes: Iterator[int], others: Iterator[Any]) -> Any:
 def untraced(value: Any) -> Any:
     """As it is in this call, with no guard."""
     if isinstance(value, Record):
-        return replace(value, **{name: untraced(getattr(value, name)) for name in value._varying})
+        return value._replace(**{name: untraced(getattr(value, name)) for name in value._varying})
     if isinstance(value, tuple | list):
         return tuple(map(untraced, value))
     if isinstance(value, Region):

@@ -207,8 +207,10 @@ class _PyTorch(ReadDirectly):
             tests.append(f"{naming(guard.check)}({', '.join(group)})")
         if any(each.requires_grad for each in tensors.values()):
             tests.append(f"not {naming(torch.is_grad_enabled)}()")
-        unsettled = [each for each, tensor in tensors.items() if tensor.stride() not in ((), (1,))]
-        return tests + [f"{each}.is_contiguous() is {arrays[each].is_contiguous}" for each in unsettled]
+        return tests
+
+    def contiguity(self, variable: str, region: Region) -> list[str]:
+        return [f"{variable}.is_contiguous() is {region.is_contiguous}"] * (region.strides not in ((), (1,)))
 
 
 PYTORCH = _PyTorch()

@@ -18,6 +18,7 @@ from cubec.compiler.errors import Error
 from cubec.compiler.host.arrays import contiguous_strides
 from cubec.compiler.host.python_printer import Constants, Exit
 from cubec.compiler.host.symbols import ALIGNMENT, Stage, Trace, retyped
+from cubec.runtime.arguments.tile.operand import DeviceOperand, Operand, Spec
 from cubec.runtime.arguments.values import Record, is_number, parts_of
 from cubec.runtime.arrays.libraries import is_array, library_of
 from cubec.runtime.arrays.library import Library
@@ -109,10 +110,13 @@ class Reader:
 
     def _all(self, variables: list[str], values: Sequence[Any], stages: Sequence[Stage | None]) -> list[Any]:
         """Each has the stage of its integers, or None if it is static."""
+        self._require_types(variables, values)
+        return list(map(self._one, variables, values, stages))
+
+    def _require_types(self, variables: list[str], values: Sequence[Any]) -> None:
         pairs = zip(variables, values, strict=True)
         if differs := [f"type({each}) is not {self._constants.name(type(value))}" for each, value in pairs]:
             self._lines.append(f"if {' or '.join(differs)}: break")
-        return list(map(self._one, variables, values, stages))
 
     def _items(self, text: str, items: Sequence[Any], stage: Stage | None) -> list[Any]:
         self._lines.append(f"[{', '.join(variables := [self._variable() for _ in items])}] = {text}")
@@ -129,6 +133,8 @@ class Reader:
                 variable = f"{self._constants.name(_static_key if isinstance(value, Record) else _exact)}({variable})"
             self._static += [variable] * (value is not None)
             return value
+        if isinstance(value, DeviceOperand):
+            return self._operand(variable, *value._checked[:2])
         if isinstance(value, Record):
             self._lines.append(f"{variable}_key, {variable}_sizes, {variable}_others = {variable}._opened")
             self._static.append(f"{variable}_key")
@@ -143,6 +149,18 @@ class Reader:
         self._varying[variable] = text
         return retyped(self._trace.input(variable, Stage.CALL, plain(value)), type(value))
 
+    def _operand(self, variable: str, spec: Spec, array: Any) -> Operand:
+        """Its array was found to fit, so its shape is not read again while it stays at that address."""
+        inner = self._variable()
+        self._lines.append(f"{variable}_key, {inner}, {variable}_address, _ = {variable}._checked")
+        self._static.append(f"{variable}_key")
+        self._require_types([inner], [array])
+        library, own, region = self._recognised(inner, array)
+        traced = self._addressed(library, own, region.arranged(spec.shape, spec.strides), spec.alignment)
+        if spec.plan.device.has_pointers:
+            self._addresses.append(f"if {own}_address != {variable}_address: {variable}._check_again()")
+        return Operand.of(spec, traced)
+
     def _numbered(self, text: str, values: tuple[int, ...], bounds: tuple[float, float] | None) -> tuple[int, ...]:
         names = [self._variable() for _ in values]
         self._sizes.append((text, f"[{', '.join(names)}]"))
@@ -153,7 +171,8 @@ class Reader:
         size: int = self._trace.input(name, Stage.SIZES, value, bounds)
         return size
 
-    def _array(self, variable: str, array: Any) -> Region:
+    def _recognised(self, variable: str, array: Any) -> tuple[Library, str, Region]:
+        """Its library, the variable that describes it, and its region with no symbols but for its holder."""
         try:
             region = (library := library_of(array)) and library.describe(array, "", None)
         except Error:
@@ -165,32 +184,44 @@ class Reader:
         self._arrays.setdefault(library, {})[variable] = region
         self._varying[variable] = library.holder.format(variable)
         holder = self._trace.input(variable, Stage.CALL, array if library.holder == "{0}" else region.owner)
-        rank, address = len(region.shape), library.address.format(variable)
-        if rank == 1:
+        return library, variable, replace(region, symbol=holder, is_new=False)
+
+    def _array(self, variable: str, array: Any) -> Region:
+        library, variable, region = self._recognised(variable, array)
+        if len(region.shape) == 1:
             shape: tuple[int, ...] = (self._size(library.length.format(variable), region.shape[0]),)
         else:
             shape = self._numbered(library.shape.format(variable), region.shape, _FROM_ZERO)
-        traced = replace(region, shape=shape, symbol=holder, is_new=False)
-        is_empty = traced.is_empty
-        if not (library.knows_contiguity and region.is_contiguous):
+        traced = replace(region, shape=shape)
+        # Decided before the strides are read, so that what follows can assume it.
+        _ = traced.is_empty
+        self._addresses += [f"if not {test}: break" for test in library.contiguity(variable, region)]
+        is_contiguous = library.knows_contiguity and region.is_contiguous
+        if not is_contiguous:
             unit, bounds = library.stride_unit(region), None if library.has_negative_strides else _FROM_ZERO
             given = tuple(stride * unit for stride in region.strides)
             strides = self._numbered(library.strides.format(variable), given, bounds)
             traced.strides = library.in_elements("", strides, unit)
         # As products of the extents, a contiguous array's strides leave the least to check.
-        if (library.knows_contiguity and region.is_contiguous) or traced.is_contiguous:
+        if is_contiguous or traced.is_contiguous:
             traced.strides = contiguous_strides(shape)
+        return self._addressed(library, variable, traced)
+
+    def _addressed(self, library: Library, variable: str, region: Region, alignment: int = 1) -> Region:
+        """`alignment` is what the address is known to be a multiple of."""
+        address, start = library.address.format(variable), region.footprint.address
         if region.device and not region.device.has_pointers:
-            traced.address = self._size(address, region.address)
-            return traced
+            return replace(region, address=self._size(address, start))
         self._addresses.append(f"{(name := variable + '_address')} = {address}")
         self._varying[name] = name
-        start = region.footprint.address
         symbol = self._trace.input(name, Stage.CALL, start, _FROM_ZERO)
-        symbol.low_bits = self._size(f"{name} & {ALIGNMENT - 1}", start % ALIGNMENT, (0, ALIGNMENT - 1))
+        low_bits = f"{name} & {ALIGNMENT - 1}", start % ALIGNMENT, (0, ALIGNMENT - 1)
+        symbol.low_bits = alignment % ALIGNMENT and self._size(*low_bits)
         # PyTorch can free a tensor's memory and leave its shape.
-        if not (is_empty or symbol):
+        if not (region.is_empty or symbol):
             raise UntraceableError
         if region.device:
-            return replace(traced, address=symbol)
-        return replace(traced, host=holder, in_host=InHostMemory(region.dtype, shape, traced.strides, symbol))
+            return replace(region, address=symbol)
+        return replace(
+            region, host=region.symbol, in_host=InHostMemory(region.dtype, region.shape, region.strides, symbol)
+        )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import compress
 from math import prod
 from operator import attrgetter
@@ -23,7 +22,7 @@ from cubec.runtime.arguments.tile.derivation import Derivation
 from cubec.runtime.arguments.tile.plan import table
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.statement import WIDEST_ALIGNMENT, Memory, Statement
-from cubec.runtime.arguments.values import Record, TileArgument
+from cubec.runtime.arguments.values import Opened, Record, TileArgument
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import exact_guard, is_torch
@@ -110,37 +109,20 @@ spec_for = cached_untraced(Spec)
 class Operand(TileArgument):
     """An argument for a kernel's `&Tile<T>` or `&mut Tile<T>`. It refers to its array and copies nothing."""
 
-    # Over a device array, a traced launch needs only `_opened`, so the rest is worked out when it is read.
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__
-    _definition, _variant, _names = compiled.TILE, None, ("store", "region")
-
-    @functools.cached_property
-    def spec(self) -> Spec:
-        return cast(Spec, self._opened[0])
+    spec: Spec
 
     @staticmethod
     def of(spec: Spec, memory: Any) -> Operand:
         """Over a view, or over `()` for no memory."""
         bound = Record(compiled.BOUND, None, ("view",), (memory,), spec.constants)
-        operand = Operand(compiled.TILE, None, Operand._names, (bound, spec.space_record))
+        operand = Operand(compiled.TILE, None, ("store", "region"), (bound, spec.space_record))
         operand.spec = spec
         return operand
 
-    @functools.cached_property
-    def _items(self) -> tuple[Any, ...]:
-        return Operand.of(self.spec, self.spec.laid_over(self._opened[2][0]))._items
-
-    def _reopened(self, sizes: Iterator[int], others: Iterator[Any]) -> Record:
-        if not isinstance(self._opened[0], Spec):
-            return super()._reopened(sizes, others)
-        return Operand.of(self.spec, self.spec.laid_over(next(others)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_opened": self._opened} if isinstance(self._opened[0], Spec) else super().__getstate__()
-
     def rebound(self, buffer: Any) -> Operand:
         """The same operand over another buffer: one of the same shape and strides, or a flat one that has room."""
-        return over(self.spec, buffer, self.spec.require_fit(buffer))
+        return over(self.spec, buffer)
 
     def _require_like(self, name: str, other_name: str, other: TileArgument) -> None:
         """The compiler tells plans apart, but for what they pass at launch."""
@@ -179,31 +161,70 @@ class Operand(TileArgument):
         return types.Reference(compiled.tile_type(matcher, name, element, self, pattern.mutable), pattern.mutable)
 
     def __repr__(self) -> str:
-        return str(self.spec) if isinstance(self.spec, Spec) else "a tile operand"
+        return str(self.spec) if hasattr(self, "spec") else "a tile operand"
 
 
-_new = object.__new__
 _geometry = attrgetter("region.device", "region.dtype", "region.shape", "region.strides")
 
 
-def over(spec: Spec, buffer: Any, region: Region) -> Operand:
+class DeviceOperand(Operand):
+    """Over an array on the device. A loop makes one for each launch, so it holds one tuple and works out the rest."""
+
+    __slots__ = ("_checked",)
+    __init__ = object.__init__
+    _definition, _variant, _names = compiled.TILE, None, ("store", "region")
+    # Its spec, the array, the address at which that was found to fit, and PyTorch's test for a tensor like it.
+    _checked: tuple[Spec, Any, int, Callable[[Any], bool] | None]
+
+    @property
+    def spec(self) -> Spec:  # type: ignore[override]
+        return self._checked[0]
+
+    @property
+    def _items(self) -> tuple[Any, ...]:
+        return self._over(self._checked[1])._items
+
+    @property
+    def _opened(self) -> Opened:
+        return self.spec, (), (self._checked[1],)
+
+    def _over(self, buffer: Any) -> Operand:
+        return Operand.of(self.spec, self.spec.laid_over(buffer))
+
+    def _reopened(self, sizes: Iterator[int], others: Iterator[Any]) -> Record:
+        return self._over(next(others))
+
+    def _replace(self, **changes: Any) -> Record:
+        return self._over(self._checked[1])._replace(**changes)
+
+    def _check_again(self) -> None:
+        """PyTorch can give a tensor other memory."""
+        self._checked = cast(DeviceOperand, over(*self._checked[:2]))._checked
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return over, self._checked[:2]
+
+    def rebound(self, buffer: Any) -> Operand:
+        # Comparing with the last buffer costs less than the full checks.
+        spec, last, _, guard = self._checked
+        if guard and guard(buffer):
+            address = buffer.data_ptr()
+        elif type(buffer) is type(last) is Tensor and _geometry(buffer) == _geometry(last):
+            address = buffer.region.address
+        else:
+            return over(spec, buffer)
+        if address % spec.alignment:
+            return over(spec, buffer)
+        operand: DeviceOperand = DeviceOperand()
+        operand._checked = spec, buffer, address, guard
+        return operand
+
+
+def over(spec: Spec, buffer: Any, region: Region | None = None) -> Operand:
+    """`region` describes the buffer, if it is known to fit."""
+    region = region or spec.require_fit(buffer)
     if not region.device or isinstance(buffer, Region):
         return Operand.of(spec, spec.laid_over(buffer, region))
-    alignment, own = spec.alignment, _geometry(buffer) if type(buffer) is Tensor else None
-    guard = exact_guard(buffer) if is_torch(buffer) else None
-
-    def rebound(buffer: Any) -> Operand:
-        """It stands in for the method, since comparing with the first buffer costs less than the full checks."""
-        if (
-            guard(buffer) and not buffer.data_ptr() % alignment
-            if guard
-            else type(buffer) is Tensor and _geometry(buffer) == own and not buffer.region.address % alignment
-        ):
-            operand: Any = _new(Operand)
-            operand._opened, operand.rebound = (spec, (), (buffer,)), rebound
-            return operand  # type: ignore[no-any-return]
-        return over(spec, buffer, spec.require_fit(buffer))
-
-    first: Any = _new(Operand)
-    first._opened, first.rebound = (spec, (), (buffer,)), rebound
-    return cast(Operand, first)
+    operand: DeviceOperand = DeviceOperand()
+    operand._checked = spec, buffer, region.address, exact_guard(buffer) if is_torch(buffer) else None
+    return operand

@@ -9,9 +9,10 @@ from functools import partial
 import numpy as np
 import pytest
 from support.devices import torch_on_cuda
+from support.paths import SUPPORT
 
 import cubec
-from cubec import ops
+from cubec import ops, tile
 
 torch = torch_on_cuda()
 
@@ -80,6 +81,20 @@ def test_a_repeated_launch_is_checked_as_the_first_was(k):
         with pytest.raises(cubec.LaunchError, match="does not fit"):
             k.saxpy(1e39, whole[:1024], whole[1024:2048])
     assert whole.tolist() == [1] * 1024 + [4] * 1024 + [1] + [4] * 1023 + [10] + [1] * 1023
+
+
+def test_a_tile_operand_follows_its_tensor_to_other_memory_that_fits():
+    plan = tile.Launcher(tile.Space(m=64), [tile.cubes(m=64), tile.units(m=1)], "cuda")
+    copy, x, y = cubec.load(SUPPORT / "tiles.cube").copy, ones(64), ones(64)
+    source, target = (plan.arg(each).axes("m").build() for each in (x, y))
+    for value in range(2, 6):
+        x.data = value * ones(64)
+        copy.using(debug=value == 5)(source, target.rebound(y))
+        assert (y == value).all()
+    for other, word in (ones(32), "has the shape"), (ones(65)[1:], "multiple of"), (ones(64).double(), "array of f32"):
+        x.data = other
+        with pytest.raises(cubec.LaunchError, match=word):
+            copy(source, target)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16])
