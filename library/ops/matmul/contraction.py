@@ -101,7 +101,11 @@ class Contraction:
     def _without_repeats(self) -> Contraction:
         """An axis of extent 1 goes. So does one along which an operand repeats, if the other one spans it."""
         fixed = {name for term in self.terms if not term.is_plain for name in term.axes}
-        single = {name for name, extent in self.extents.items() if extent == 1} - fixed
+        # Against a view, such as quantized weights, one contiguous row then shares the trace of a few.
+        arrays = (term.region for term in (self.a, self.out) if term.is_plain)
+        if self.b.is_view and len(self.rows) == 1 and all(each.is_contiguous for each in arrays):
+            fixed.update(self.rows)
+        single = {name for name, extent in self.extents.items() if name not in fixed and extent == 1}
         a, b, out, *bias = (term.without(single) if term.is_plain else term for term in self.terms)
         if a.is_plain:
             a = a.without(name for name in out.axes if not a.stride(name) and b.stride(name))
