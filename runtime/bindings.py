@@ -158,21 +158,6 @@ def _find(module: str, name: str, options: Options) -> Any:
     return getattr(importlib.import_module(module), name)._with(options)
 
 
-class _Respelled(TypedKernel[...]):
-    """Some of its parameters have names that Python had to change."""
-
-    _spellings: Mapping[str, str]
-
-    def _respelled(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        return {self._spellings.get(name, name): value for name, value in named.items()}
-
-    def __call__(self, /, *positional: Any, **named: Any) -> None:
-        super().__call__(*positional, **self._respelled(named))
-
-    def emit(self, target: str, /, *positional: Any, **named: Any) -> str:
-        return super().emit(target, *positional, **self._respelled(named))
-
-
 class Loaded:
     def __init__(self, program: Program, embedded: Embedded) -> None:
         self.program, self.embedded = program, embedded
@@ -182,12 +167,10 @@ class Loaded:
         self, name: str, spellings: Mapping[str, str] | None = None
     ) -> Callable[[Callable[Parameters, None]], TypedKernel[Parameters]]:
         launcher = Launcher(self.program, self.program.kernels[name], None, self.embedded.find)
+        launcher.signature.spellings = spellings or {}
 
         def declared(function: Callable[Parameters, None]) -> TypedKernel[Parameters]:
-            # A kernel takes over its function's attributes.
-            vars(function)["_spellings"] = spellings
-            kind: type[TypedKernel[Any]] = _Respelled if spellings else TypedKernel
-            functools.update_wrapper(kernel := kind(launcher, Options()), function)
+            functools.update_wrapper(kernel := TypedKernel[Parameters](launcher, Options()), function)
             return kernel
 
         return declared

@@ -55,6 +55,8 @@ class Signature:
         self.generics = {generic.name: generic for generic in self.function.generics}
         self.comptime = {parameter.name for parameter in self.function.parameters if parameter.comptime}
         self.required = [each.name for each in self.function.parameters if not (each.comptime and each.default)]
+        # For each name that a typed module had to change, the one in the .cube file.
+        self.spellings: Mapping[str, str] = {}
         self._matches: dict[Hashable, Match] = {}
 
     def by_name(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,13 +66,13 @@ class Signature:
                 f"`{title}` takes {', '.join(self.names) or 'nothing'}, but was given {len(positional)} arguments"
             )
         given = dict(zip(self.names, positional, strict=False))
-        for name in named:
-            if name in given:
+        for spelled, value in named.items():
+            if (name := self.spellings.get(spelled, spelled)) in given:
                 raise LaunchError(f"`{name}` is given to `{title}` twice")
             if name not in self.names and name not in self.generics:
                 advice = did_you_mean(name, [*self.names, *self.generics]) or "options go in `.using(...)`"
                 raise LaunchError(f"`{title}` has no parameter `{name}`; {advice}")
-        given |= named
+            given[name] = value
         for name in self.required:
             if name not in given:
                 raise LaunchError(f"`{title}` needs its parameter `{name}`")

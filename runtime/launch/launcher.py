@@ -78,7 +78,8 @@ class Launcher:
         """The arguments that are compiled in: by name, and by their positions after `skipped` others."""
         signature = self.signature
         positions = (skipped + at for at, name in enumerate(signature.names) if name in signature.comptime)
-        return {*positions, *signature.comptime, *signature.generics}
+        names = {*signature.comptime, *signature.generics}
+        return {*positions, *names, *(spelled for spelled, name in signature.spellings.items() if name in names)}
 
     def tracer(self, options: Options) -> Tracer:
         """It takes `options.counts` before the kernel's own arguments, so that one serves for all counts."""

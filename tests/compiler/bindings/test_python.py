@@ -210,6 +210,19 @@ def test_a_typed_kernel_can_be_tuned():
     assert out.tolist() == [0, 1, 2]
 
 
+def test_names_that_python_had_to_change_serve_a_tuned_kernel_too():
+    kernel = "kernel fn f(out: &mut Array<i32>, from: i32, comptime lambda: i32) { out[0] = from * lambda; }"
+    Path("awkward.cube").write_text(f"#[launch(units = 1)] {kernel}")
+    write("awkward")
+    f, out = imported("awkward").f, np.zeros(1, "i4")
+    for each in f, cubec.autotune(f, {"cube_dim": [32, 64]}):
+        for factor in 2, 3, 2:
+            each(out, from_=5, lambda_=factor)
+            assert out[0] == 5 * factor
+    with pytest.raises(cubec.LaunchError, match="`from` is given to `f` twice"):
+        f(out, 5, from_=5, lambda_=2)
+
+
 def test_embedded_variants_need_no_compiler(device, monkeypatch):
     target = cubec.device(device).target
     if device == "interp":
