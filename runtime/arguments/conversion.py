@@ -15,7 +15,7 @@ from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.host.evaluate import range_of
 from cubec.compiler.host.symbols import Symbol, pinned, resolved
 from cubec.runtime.arguments import views
-from cubec.runtime.arguments.values import Record, Size, TileArgument
+from cubec.runtime.arguments.values import Record, Size
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.arrays.memory import Region
@@ -165,7 +165,7 @@ def flatten(name: str, type_: types.Type, value: Any, leaves: Leaves) -> None:
     elif types.is_std(type_, "Layered"):
         source, layout = parts(name, type_, value)[1]
         _flatten_layer(source, layout, leaves)
-    elif isinstance(value, TileArgument) and types.is_std(type_, "Tile"):
+    elif types.is_std(type_, "Tile"):
         inner: Leaves = []
         for item in parts(name, type_, value)[1]:
             flatten(*item, inner)

@@ -19,7 +19,8 @@ from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
 from cubec.runtime.arguments import conversion
-from cubec.runtime.arguments.values import Constructor, LibraryStruct, NamedType, Record, TileArgument, plain_type
+from cubec.runtime.arguments.tile.operand import Operand
+from cubec.runtime.arguments.values import Constructor, LibraryStruct, NamedType, Record, plain_type
 from cubec.runtime.arguments.view_types import ViewTypes
 from cubec.runtime.arguments.views import TensorMap
 from cubec.runtime.arrays import dtypes
@@ -216,7 +217,7 @@ class Matcher:
             return
         before = set(found)
         match pattern:
-            case _ if isinstance(value, TileArgument) and not isinstance(pattern, types.Enum):
+            case _ if isinstance(value, Operand) and not isinstance(pattern, types.Enum):
                 value._infer(self, name, pattern, found, with_numbers)
             case types.Reference(types.Buffer(element) | types.Tensor(element)):
                 if isinstance(value, Region):
@@ -287,7 +288,7 @@ class Matcher:
     def concrete(self, name: str, type_: Type, value: Any) -> Type:
         """Checks the value's kind, and fills in what a declared type leaves to it."""
         match type_:
-            case _ if isinstance(value, TileArgument) and not isinstance(type_, types.Enum):
+            case _ if isinstance(value, Operand) and not isinstance(type_, types.Enum):
                 return value._concrete(self, name, type_)
             case types.Reference(target) if types.is_std(target, "Tile"):
                 raise conversion.refusal(name, target, value, _BIND_IT)

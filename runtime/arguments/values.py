@@ -91,25 +91,6 @@ class Record:
         return f"{title}({', '.join(shown)})" if shown or not is_enum else title
 
 
-class TileArgument(Record):
-    """A record that the library made for one device, and that works out its own type: a tile operand."""
-
-    @property
-    def _facts(self) -> dict[str, Any]:
-        """As `tile.compiled.bound_constants` names them."""
-        return dict(self.store._constants)
-
-    def _require_like(self, name: str, other_name: str, other: TileArgument) -> None:
-        """Raises if one launch cannot have both."""
-        raise NotImplementedError
-
-    def _infer(self, matcher: Any, name: str, pattern: types.Type, found: dict[str, Any], with_numbers: bool) -> None:
-        raise NotImplementedError
-
-    def _concrete(self, matcher: Any, name: str, pattern: types.Type) -> types.Type:
-        raise NotImplementedError
-
-
 def parts_of(value: Any, with_wholes: bool = False) -> Iterator[Any]:
     """What a struct, a view or a sequence holds, at any depth. Any other value is its own only part."""
     if isinstance(value, Record | tuple | list):

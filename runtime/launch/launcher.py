@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from cubec.compiler.targets import Target
 from cubec.runtime import devices
 from cubec.runtime.arguments import conversion
 from cubec.runtime.arguments.signature import Signature
-from cubec.runtime.arguments.values import TileArgument, parts_of
+from cubec.runtime.arguments.tile.operand import Operand
+from cubec.runtime.arguments.values import parts_of
 from cubec.runtime.arrays import libraries, pytorch
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices import recording
@@ -63,8 +64,8 @@ class Launcher:
         self.signature = Signature(program, kernel)
         self.launch_attribute = kernels.launch_of(kernel)
         self._variants: dict[Hashable, Variant] = {}
-        self._tracers: dict[Options, Tracer] = {}
-        self._view_checks: dict[Target, ViewChecks] = {}
+        self._tracer_for = lru_cache(_MOST_TRACERS)(self._new_tracer)
+        self._view_checks = cache(partial(ViewChecks, program))
 
     def emit(self, target: Target, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> str:
         return self.plan(*self.adapted(positional, named, options), options, target).variant.generated.source
@@ -83,12 +84,10 @@ class Launcher:
 
     def tracer(self, options: Options) -> Tracer:
         """It takes `options.counts` before the kernel's own arguments, so that one serves for all counts."""
-        shared = options.with_counts((0,) * len(options.counts))
-        if len(self._tracers) >= _MOST_TRACERS:
-            self._tracers.clear()
-        return self._tracers.get(shared) or self._tracers.setdefault(
-            shared, Tracer(partial(self._traced, shared), self.static(len(options.counts)))
-        )
+        return self._tracer_for(options.with_counts((0,) * len(options.counts)))
+
+    def _new_tracer(self, options: Options) -> Tracer:
+        return Tracer(partial(self._traced, options), self.static(len(options.counts)))
 
     def _traced(self, options: Options, arguments: Arguments, _: Arguments) -> None:
         (positional, named), count = arguments, len(options.counts)
@@ -132,12 +131,12 @@ class Launcher:
 
     def device(self, given: dict[str, Any], options: Options) -> Device:
         found: dict[Device, str] = {}
-        first: tuple[str, TileArgument] | None = None
+        first: tuple[str, Operand] | None = None
         for name, whole in given.items():
             for value in parts_of(whole, with_wholes=True):
                 if isinstance(value, Region) and value.device:
                     found.setdefault(value.device, name)
-                elif isinstance(value, TileArgument):
+                elif isinstance(value, Operand):
                     found.setdefault(value._facts["device"], name)
                     value._require_like(name, *(first := first or (name, value)))
         if len(found) > 1:
@@ -171,7 +170,7 @@ class Launcher:
         leaves: conversion.Leaves = []
         for name, type_ in zip(match.names, match.parameters, strict=True):
             conversion.flatten(name, type_, given[name], leaves)
-        checks = self._view_checks.get(target) or self._view_checks.setdefault(target, ViewChecks(self.program, target))
+        checks = self._view_checks(target)
         findings = checks.run(zip(match.names, match.parameters, strict=True), match.variants, leaves)
         arrays = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
         twins = aliasing.twins(arrays)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cubec.compiler import types
 from cubec.compiler.check import tiles
@@ -16,11 +16,8 @@ from cubec.runtime.arguments.tile.space import Axis
 from cubec.runtime.arguments.tile.writes import writes_of
 from cubec.runtime.arguments.values import LibraryStruct, Record, Size
 from cubec.runtime.arguments.view_layouts import divisor
-from cubec.runtime.arguments.view_types import ViewTypes
+from cubec.runtime.arguments.view_types import Matcher, ViewTypes
 from cubec.runtime.arguments.views import FORMATS
-
-if TYPE_CHECKING:
-    from cubec.runtime.arguments.signature import Matcher
 
 TILE = LibraryStruct("tile::operand", "Tile")
 BOUND, _SPACE = LibraryStruct("tile::bound", "Bound"), LibraryStruct("tile::space", "Space")

@@ -22,7 +22,8 @@ from cubec.runtime.arguments.tile.derivation import Derivation
 from cubec.runtime.arguments.tile.plan import table
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.statement import WIDEST_ALIGNMENT, Memory, Statement
-from cubec.runtime.arguments.values import Opened, Record, TileArgument
+from cubec.runtime.arguments.values import Opened, Record
+from cubec.runtime.arguments.view_types import Matcher
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import exact_guard, is_torch
@@ -106,7 +107,7 @@ class Spec(Derivation):
 spec_for = cached_untraced(Spec)
 
 
-class Operand(TileArgument):
+class Operand(Record):
     """An argument for a kernel's `&Tile<T>` or `&mut Tile<T>`. It refers to its array and copies nothing."""
 
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__
@@ -120,18 +121,25 @@ class Operand(TileArgument):
         operand.spec = spec
         return operand
 
+    @property
+    def _facts(self) -> dict[str, Any]:
+        """As `compiled.bound_constants` names them."""
+        return dict(self.store._constants)
+
     def rebound(self, buffer: Any) -> Operand:
         """The same operand over another buffer: one of the same shape and strides, or a flat one that has room."""
         return over(self.spec, buffer)
 
-    def _require_like(self, name: str, other_name: str, other: TileArgument) -> None:
+    def _require_like(self, name: str, other_name: str, other: Operand) -> None:
         """The compiler tells plans apart, but for what they pass at launch."""
         own, theirs = self.region, other.region
         if own.extents != theirs.extents and own._constants == theirs._constants:
             problem = f"`{name}` and `{other_name}` are of plans whose dynamic extents differ"
             raise LaunchError(f"{problem}; build a kernel's operands with one launcher")
 
-    def _infer(self, matcher: Any, name: str, pattern: types.Type, found: dict[str, Any], with_numbers: bool) -> None:
+    def _infer(
+        self, matcher: Matcher, name: str, pattern: types.Type, found: dict[str, Any], with_numbers: bool
+    ) -> None:
         target = pattern.target if isinstance(pattern, types.Reference) else None
         # The kernel chooses the type of packed or quantized values.
         element = self._facts["element"] or (types.F32 if with_numbers else None)
@@ -142,7 +150,7 @@ class Operand(TileArgument):
             if isinstance(hole, types.Hole) and hole.name not in found:
                 unify(hole, element, found)
 
-    def _concrete(self, matcher: Any, name: str, pattern: types.Type) -> types.Type:
+    def _concrete(self, matcher: Matcher, name: str, pattern: types.Type) -> types.Type:
         target = pattern.target if isinstance(pattern, types.Reference) else None
         if not (isinstance(pattern, types.Reference) and isinstance(target, types.Struct) and is_std(target, "Tile")):
             raise LaunchError(f"`{name}` is a tile operand, which a kernel takes as `&Tile<T>`, not as `{pattern}`")

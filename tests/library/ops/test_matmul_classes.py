@@ -111,6 +111,12 @@ def test_a_new_shape_of_a_class_plans_nothing(call, planned):
     assert len(planned) == 1
 
 
+def test_one_row_against_quantized_weights_shares_the_trace_of_a_few(planned):
+    for rows in 4, 1, 7:
+        ops.matmul(empty(rows, 256), weights(256, 256))
+    assert len(planned) == 1
+
+
 def strewn(chance, *shape):
     """With its axes in any order, and perhaps with gaps between its rows or an address that is not aligned."""
     order = chance.sample(range(len(shape)), len(shape)) if chance.random() < 0.3 else list(range(len(shape)))
