@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import base64
-import io
 import pickle
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from cubec.compiler import abi, limits, pipeline
 from cubec.compiler.errors import Source
@@ -21,64 +20,57 @@ from cubec.runtime.api.programs import cached_parse
 _PROTOCOL = 5
 
 
-class Prebuilt(NamedTuple):
+class _Key(NamedTuple):
     program_digest: str
-    target: Target
     fingerprint: str
-    plan: abi.Plan
-    description: abi.Description
+    # Its features are kept apart and in order, since a set would not pickle to the same bytes in every process.
+    target: Target
+    features: tuple[str, ...]
 
 
 @dataclass
 class Embedded:
     # By the name and the text of each file.
     trees: dict[tuple[str, str], tuple[tree.Item, ...]] = field(default_factory=dict)
-    variants: list[Prebuilt] = field(default_factory=list)
+    variants: dict[_Key, tuple[abi.Plan, abi.Description]] = field(default_factory=dict)
     # Of each variant. They are kept apart so that people can read them.
-    sources: Sequence[str] = ()
+    sources: list[str] = field(default_factory=list)
 
     def parse(self, source: Source) -> tuple[tree.Item, ...]:
         key = source.name, source.text
         return self.trees[key] if key in self.trees else cached_parse(source)
 
+    def add(self, digest: str, accepted: pipeline.Accepted) -> None:
+        target, features = replace(accepted.target, features=frozenset()), tuple(sorted(accepted.target.features))
+        if (key := _Key(digest, accepted.specialisation.fingerprint, target, features)) not in self.variants:
+            made = pipeline.generate(accepted)
+            self.variants[key] = accepted.plan, made.description
+            self.sources.append(made.source)
+
     def find(self, digest: str, target: Target, wanted: Specialisation) -> tuple[abi.Plan, pipeline.Generated] | None:
         fingerprint = wanted.fingerprint
-        for each, source in zip(self.variants, self.sources, strict=True):
-            if (each.program_digest, each.fingerprint) == (digest, fingerprint) and _runs_on(each.target, target):
-                return each.plan, pipeline.Generated(source, each.description)
+        for (key, (plan, description)), source in zip(self.variants.items(), self.sources, strict=True):
+            if (key.program_digest, key.fingerprint) == (digest, fingerprint) and _runs_on(key, target):
+                return plan, pipeline.Generated(source, description)
         return None
 
     def packed(self) -> str:
         with limits.deep_recursion():
-            _SteadyPickler(file := io.BytesIO(), _PROTOCOL).dump((self.trees, self.variants))
-        return base64.b64encode(zlib.compress(file.getvalue(), 9)).decode()
-
-
-class _SteadyPickler(pickle.Pickler):
-    """Gives the same bytes in every process, where the order of a set would not."""
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Target):
-            return _target, (vars(value) | {"features": sorted(value.features)},)
-        return NotImplemented
-
-
-def _target(fields: dict[str, Any]) -> Target:
-    fields["features"] = frozenset(fields["features"])
-    return Target(**fields)
+            return base64.b64encode(zlib.compress(pickle.dumps((self.trees, self.variants), _PROTOCOL), 9)).decode()
 
 
 def unpacked(packed: str, sources: Sequence[str]) -> Embedded:
     with limits.deep_recursion():
         trees, variants = pickle.loads(zlib.decompress(base64.b64decode(packed)))
-    return Embedded(trees, variants, sources)
+    return Embedded(trees, variants, list(sources))
 
 
-def _runs_on(assumed: Target, actual: Target) -> bool:
+def _runs_on(key: _Key, actual: Target) -> bool:
     """Whether the device has all that the code was told it has. The grid is fitted at each launch."""
+    assumed = key.target
     return (
         (assumed.name, assumed.arch) == (actual.name, actual.arch)
-        and assumed.features <= actual.features
+        and actual.features.issuperset(key.features)
         and assumed.min_plane_dim <= actual.min_plane_dim
         and assumed.max_plane_dim >= actual.max_plane_dim
         and assumed.max_cube_dim <= actual.max_cube_dim

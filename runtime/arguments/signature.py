@@ -205,12 +205,12 @@ class Matcher:
             return program.library(definition.module).definitions[definition.name]
         if definition.module.is_library:
             return program.library(definition.module.name.removeprefix("std::")).definitions[definition.name]
+        if definition.module in program.modules:
+            return definition
         for module in program.modules:
-            if module.source.text == definition.module.source.text and definition.module not in program.modules:
+            if module.source.text == definition.module.source.text:
                 return module.definitions[definition.name]
-        if definition.module not in program.modules:
-            raise LaunchError(f"`{definition.name}` comes from a file that `{self.kernel.name}`'s module does not use")
-        return definition
+        raise LaunchError(f"`{definition.name}` comes from a file that `{self.kernel.name}`'s module does not use")
 
     def infer(self, name: str, pattern: Type, value: Any, found: Bindings, with_numbers: bool) -> None:
         if not is_unbound(pattern):

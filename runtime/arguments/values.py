@@ -250,17 +250,15 @@ def plain_type(value: Any) -> Any:
 
 def python_value(type_: types.Type, value: Any) -> Any:
     """A comptime value as a caller would write it."""
-    if isinstance(type_, types.Scalar | types.Special):
-        return value
-    if isinstance(type_, types.Array | types.Line):
-        return tuple(python_value(type_.element, item) for item in value)
-    if not isinstance(type_, types.Struct | types.Enum):
-        return tuple(map(python_value, type_.parts, value))
-    assert isinstance(type_.declaration, Definition)
-    if isinstance(type_, types.Struct):
-        return Record(type_.declaration, None, type_.names, tuple(map(python_value, type_.items, value)))
-    variant = type_.variants[value.variant]
-    items = tuple(map(python_value, variant.items, value.items))
-    return (
-        next(iter(items), None) if type_.is_option else Record(type_.declaration, value.variant, variant.names, items)
-    )
+    match type_:
+        case types.Array() | types.Line():
+            return tuple(python_value(type_.element, item) for item in value)
+        case types.Tuple():
+            return tuple(map(python_value, type_.items, value))
+        case types.Struct(Definition() as definition):
+            return Record(definition, None, type_.names, tuple(map(python_value, type_.items, value)))
+        case types.Enum(Definition() as definition):
+            _, names, item_types, _ = type_.variants[value.variant]
+            items = tuple(map(python_value, item_types, value.items))
+            return next(iter(items), None) if type_.is_option else Record(definition, value.variant, names, items)
+    return value

@@ -170,15 +170,6 @@ def _require_array(name: str, value: Any, or_view: bool) -> None:
         raise LaunchError(f"`{name}` must be an array{' or a view' * or_view}, not a {type(value).__name__}")
 
 
-def _require_source(layout: str, wanted: tuple[int, ...], source: Any) -> None:
-    shape = shape_of(source)
-    is_flattened = not isinstance(source, View) and wanted == (prod(shape or ()),)
-    if shape not in (None, wanted) and not is_flattened:
-        raise LaunchError(
-            f"this `{layout}` layout was made for a source of shape {wanted}, and stands on one of {shape}"
-        )
-
-
 def view(buffer: Any, *layouts: Record) -> Any:
     """An array, a tensor map or a view behind any number of layouts, the one nearest the memory first."""
     _require_array("buffer", buffer, or_view=True)
@@ -186,8 +177,12 @@ def view(buffer: Any, *layouts: Record) -> Any:
         if not isinstance(layout, Record) or isinstance(layout, View):
             advice = "make one with a module's struct or with `cubec.layout`"
             raise LaunchError(f"a view takes layouts, not a {type(layout).__name__}; {advice}")
-        if isinstance(layout, LibraryLayout) and layout.made_for:
-            _require_source(layout._definition.name, layout.made_for, buffer)
+        if isinstance(layout, LibraryLayout) and (wanted := layout.made_for):
+            shape = shape_of(buffer)
+            is_flattened = not isinstance(buffer, View) and wanted == (prod(shape or ()),)
+            if shape not in (None, wanted) and not is_flattened:
+                problem = f"this `{layout._definition.name}` layout was made for a source of shape {wanted}"
+                raise LaunchError(f"{problem}, and stands on one of {shape}")
         buffer = View(LAYERED, None, ("source", "layout"), (buffer, layout))
     return buffer
 

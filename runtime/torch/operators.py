@@ -19,7 +19,7 @@ from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
 from cubec.runtime import parameters
 from cubec.runtime.api.kernel import Kernel
 from cubec.runtime.arguments.values import parts_of
-from cubec.runtime.arrays import dtypes, pytorch
+from cubec.runtime.arrays import pytorch
 from cubec.runtime.autotune.tuned import TunedKernel
 from cubec.runtime.devices import recording
 from cubec.runtime.torch.schema import Argument, arguments_of, require_passable, schema
@@ -139,7 +139,7 @@ class _Launch:
 
 def _like(model: str, result: Argument, zeroed: bool) -> Maker:
     """Contiguous, whatever the model's strides. Its dtype is the model's unless the signature has one."""
-    dtype = result.scalar and getattr(torch, dtypes.to_numpy(result.scalar).name)
+    dtype = result.scalar and pytorch.dtype_of(result.scalar)
     make = torch.zeros_like if zeroed or result.is_atomic else torch.empty_like
 
     def like(values: Values) -> Any:
@@ -262,7 +262,6 @@ class _Gradient:
         self.forward, own = forward, forward.launches[0].arguments
         if written := forward.written:
             raise LaunchError(f"an operator with a gradient cannot write `{written[0]}` in place; put it in `outputs`")
-        tensors = [name for name, each in forward.inputs.items() if each.kind == "Tensor"]
         incoming = {_GRADIENT + name: own[name] for name in forward.makers}
         inputs: dict[str, Argument] = {}
         makers: dict[str, Maker] = {}
@@ -272,7 +271,7 @@ class _Gradient:
             owner = f"the backward kernel `{launch.kernel.name}`"
             for name, each in launch.arguments.items():
                 if each.is_mutable:
-                    _require_known(f"a `&mut` of {owner}", [name], [_GRADIENT + tensor for tensor in tensors])
+                    _require_known(f"a `&mut` of {owner}", [name], [_GRADIENT + read for read in forward.read])
                     model = name.removeprefix(_GRADIENT)
                     # A kernel that follows may add to what an earlier one wrote.
                     makers.setdefault(name, _like(model, each, zeroed))

@@ -83,9 +83,7 @@ def _described(argument: Argument, type_: types.Type, declared: OpenSignature) -
 
 
 def _can_write(type_: types.Type) -> bool:
-    if isinstance(type_, types.Reference):
-        return type_.mutable or _can_write(type_.target)
-    return any(map(_can_write, type_.parts))
+    return any(isinstance(part, types.Reference) and part.mutable for part in type_.walk())
 
 
 def _is_virtual_tensor(type_: types.Hole | types.Opaque, declared: OpenSignature) -> bool:

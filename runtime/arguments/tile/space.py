@@ -24,8 +24,11 @@ class Axis:
     parts: tuple[Axis, ...] = ()
 
 
+@dataclass(init=False, repr=False, unsafe_hash=True)
 class Space:
     """Named axes with their extents, which are compiled in unless `dynamic` says otherwise."""
+
+    axes: tuple[Axis, ...]
 
     def __init__(self, /, *unnamed: object, **extents: int) -> None:
         require_named(unnamed, "Space(m=200)")
@@ -68,12 +71,6 @@ class Space:
             whole = Axis(name, prod(part.extent for part in parts), any(part.is_dynamic for part in parts), parts)
             axes = [whole if axis is parts[0] else axis for axis in axes if axis is parts[0] or axis not in parts]
         return object.__new__(Space)._set(axes)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Space) and self.axes == other.axes
-
-    def __hash__(self) -> int:
-        return hash(self.axes)
 
     def __repr__(self) -> str:
         return f"Space({', '.join(f'{axis.name}={axis.extent}' for axis in self.axes)})"

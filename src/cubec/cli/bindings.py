@@ -12,12 +12,12 @@ from pathlib import Path
 import cubec
 from cubec.cli import files, generated, parsing, settings
 from cubec.cli.failure import UsageError
-from cubec.compiler import pipeline, targets, types
+from cubec.compiler import types
 from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
 from cubec.compiler.syntax import tree
-from cubec.runtime.api.embedded import Embedded, Prebuilt
+from cubec.runtime.api.embedded import Embedded
 from cubec.runtime.api.programs import parse, snapshot_of
 from cubec.runtime.storage import cache, outputs
 
@@ -98,16 +98,12 @@ def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) ->
     names = files.kernel_names(program, options.kernel)
     chosen = {word: settings.named_target(*word.split(":", 1)) for word in options.target or _TARGETS}
     every = _combinations(list(filter(None, options.set or ())), options.line_size or [None])
-    found: dict[tuple[targets.Target, str], tuple[Prebuilt, str]] = {}
     served: set[tuple[str, str]] = set()
     refusals: list[tuple[str, str, Error, set[tuple[str, str]]]] = []
     for name, stated, word in itertools.product(names, every, chosen):
         stated.read = set()
         try:
-            accepted = settings.accept(program, name, chosen[word], stated)
-            if (key := (chosen[word], accepted.specialisation.fingerprint)) not in found:
-                made = pipeline.generate(accepted)
-                found[key] = Prebuilt(program.digest, *key, accepted.plan, made.description), made.source
+            embedded.add(program.digest, settings.accept(program, name, chosen[word], stated))
             served |= stated.read
         except (UsageError, UnsupportedError, StaticAssertionError, settings.NeedsPlanError) as error:
             if options.kernel and (options.target or isinstance(error, UsageError | settings.NeedsPlanError)):
@@ -115,15 +111,14 @@ def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) ->
             refusals.append((name, word, error, stated.read))
     notes: dict[tuple[str, str], dict[str, None]] = {}
     for name, word, refusal, read in refusals:
-        if not found or read - served:
+        if not embedded.variants or read - served:
             raise refusal
         why = refusal.message if isinstance(refusal, LocatedError) else str(refusal)
         notes.setdefault((name, why), {})[word] = None
-    if not found:
+    if not embedded.variants:
         raise Error(f"{options.file} has no `kernel fn` to embed")
     for (name, why), words in notes.items():
         where = f" for {', '.join(words)}" * (len(words) < len(chosen))
         print(f"note: `{name}` is not embedded{where}: {why}", file=sys.stderr)
     for stated in every:
         stated.refuse_unused()
-    embedded.variants, embedded.sources = [each for each, _ in found.values()], [text for _, text in found.values()]

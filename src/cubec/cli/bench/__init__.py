@@ -6,15 +6,13 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cubec.cli import files, generated
+from cubec.cli.bench import results, table
 from cubec.cli.failure import FAILED, UsageError
 from cubec.compiler.errors import did_you_mean, printable
+from cubec.runtime import devices
 from cubec.runtime.storage import outputs
-
-if TYPE_CHECKING:
-    from cubec.cli.bench.results import Report
 
 SUMMARY = "measure the kernel library against PyTorch and NumPy"
 DESCRIPTION = """\
@@ -42,8 +40,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    # Imported late, so that the other commands do not wait for the kernel library.
-    from cubec.cli.bench import chart, results, table
+    # Imported late, so that the other commands do not wait for Jinja or the kernel library.
+    from cubec.cli.bench import chart
 
     _check_files(options)
     if options.saved:
@@ -73,14 +71,13 @@ def _check_files(options: argparse.Namespace) -> None:
     outputs.check(planned, options.force, filter(None, [options.saved]))
 
 
-def _measured(options: argparse.Namespace) -> Report:
+def _measured(options: argparse.Namespace) -> results.Report:
     """Prints each row as soon as it is known."""
     from tqdm import tqdm
 
-    from cubec.cli.bench import peers, table
+    from cubec.cli.bench import peers
     from cubec.cli.bench.cases import CASES, QUICK
     from cubec.cli.bench.session import Session
-    from cubec.runtime import devices
 
     for name in options.cases:
         if name not in CASES:
