@@ -198,15 +198,10 @@ class Tuple(Type):
 
 
 class Declaration(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def qualified_name(self) -> str: ...
-
-    @property
-    def wrapped(self) -> str | None:
-        """The field of a library struct, from `#[wraps(field)]`, that has the struct's own name in generated code."""
+    name: str
+    qualified_name: str
+    # The field of a library struct, from `#[wraps(field)]`, that has the struct's own name in generated code.
+    wrapped: str | None
 
 
 class Nominal(Type):

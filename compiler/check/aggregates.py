@@ -104,7 +104,7 @@ def construct(
         values[given.index(name)] if name in given else places.fields(values[-1])[position]
         for position, name in enumerate(names)
     )
-    actual = tuple(expressions.storable(current(item.type, settle=True), item.span, True) for item in items)
+    actual = tuple(current(item.type, settle=True) for item in items)
     type_ = whole()
     result: typed.Expression
     if isinstance(type_, types.Enum) and isinstance(entity, paths.VariantOf):

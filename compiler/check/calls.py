@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 
 from cubec.compiler import limits, typed, types
-from cubec.compiler.check import comptime, declared, expressions, impls, matching
+from cubec.compiler.check import comptime, declared, expressions, impls, matching, places
 from cubec.compiler.check.context import Body, Checker, Exit, Scope
-from cubec.compiler.check.inference import Bindings, current, is_open, is_unbound, needs_value, settled, unify
+from cubec.compiler.check.inference import Bindings, current, needs_value, settled, unify
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, LocatedError, Span, UnsupportedConstructError, blame_caller
@@ -26,10 +26,9 @@ def infer_arguments(
     result: Callable[[], types.Type],
     hint: types.Type | None,
     span: Span,
-    learn: Callable[[int, typed.Expression], None] = lambda position, value: None,
 ) -> list[typed.Expression]:
     """Checks arguments against `wanted` types, which change as `bindings` gains the definition's generics."""
-    names = declared.generic_names(definition)
+    item, names = definition.item, declared.generic_names(definition)
     hinted: Bindings = {}
     if hint is not None and any(name not in bindings for name in names) and not unify(result(), hint, hinted):
         hinted = {}
@@ -46,7 +45,8 @@ def infer_arguments(
             guide = types.rebuild(pattern, lambda part: _filled(part, hinted)) if hinted else pattern
             argument = expressions.value(body, argument, guide)
         values[position] = expressions.coerce(argument, pattern, bindings)
-        learn(position, values[position])
+        if isinstance(item, tree.Function) and item.parameters[position].comptime:
+            bindings[item.parameters[position].name] = comptime.evaluate(body.checker, values[position])
     if names:
         for name in hinted:
             # The result's context types a variable that is still open, as in `let y: Option<u8> = Some(x);`.
@@ -56,7 +56,7 @@ def infer_arguments(
         impls.check_bounds(body.checker, definition, bindings, span)
         bindings.update({name: settled(value) for name, value in hinted.items() if name not in bindings})
         impls.check_bounds(body.checker, definition, bindings, span)
-    for generic in definition.item.generics:
+    for generic in item.generics:
         if generic.default and generic.name not in bindings:
             bindings[generic.name] = declared.default_argument(body.checker, definition, generic, bindings)
     for name in names:
@@ -93,29 +93,20 @@ def call_function(
             made.append((values, declared.item_scope(checker, definition, bindings)))
         return made[-1][1]
 
-    def learn(position: int, value: typed.Expression) -> None:
-        if item.parameters[position].comptime:
-            bindings[item.parameters[position].name] = comptime.evaluate(checker, value)
+    def wanted(position: int) -> types.Type:
+        return declared.stored_type(checker, scope(), item.parameters[position].type)
+
+    def result() -> types.Type:
+        return _result_type(checker, scope(), item)
 
     # A default may depend on generics that the other arguments decide.
     bindings |= {parameter.name: types.Known(types.UNIT, types.OpenSize()) for parameter in omitted}
-    values = infer_arguments(
-        body,
-        definition,
-        bindings,
-        arguments,
-        lambda position: declared.stored_type(checker, scope(), item.parameters[position].type),
-        lambda: _result_type(checker, scope(), item),
-        hint,
-        span,
-        learn,
-    )
+    values = infer_arguments(body, definition, bindings, arguments, wanted, result, hint, span)
     for parameter in omitted:
         bindings[parameter.name] = default_value(checker, scope(), parameter)
     if omitted:
         # A size that is a default could not be compared before.
-        wanted = [declared.stored_type(checker, scope(), parameter.type) for parameter in item.parameters]
-        values = list(map(expressions.coerce, values, wanted))
+        values = [expressions.coerce(value, wanted(position)) for position, value in enumerate(values)]
     values = [value for value, parameter in zip(values, item.parameters, strict=False) if not parameter.comptime]
     given = tuple(expressions.storable(current(value.type, settle=True), value.span) for value in values)
     is_primitive = _is_primitive(body, item, span)
@@ -179,9 +170,7 @@ def _declare(checker: Checker, scope: Scope, item: tree.Function, given: tuple[t
         typed.Variable(each.name, type_, getattr(each.pattern, "mutable", False), each.pattern.span)
         for each, type_ in zip(written, given, strict=True)
     )
-    result = _result_type(checker, scope, item)
-    if item.result and (is_open(result) or is_unbound(result)):
-        declared.complete_type(checker, scope, item.result)
+    result = declared.complete_type(checker, scope, item.result) if item.result else types.UNIT
     fast_math = any(attribute.name == "fast_math" for attribute in item.attributes)
     return typed.Function(item.name, item.span, parameters, result, fast_math)
 
@@ -193,7 +182,10 @@ def _check_body(body: Body, item: tree.Function, function: typed.Function) -> ty
     unpacked: list[typed.Expression] = []
     written = [parameter for parameter in item.parameters if not parameter.comptime]
     for parameter, variable in zip(written, function.parameters, strict=True):
-        unpacked += matching.bind_parameter(body, parameter.pattern, variable)
+        if parameter.pattern.bare_name:
+            body.scope.names[variable.name] = variable
+        else:
+            unpacked += matching.bind_irrefutable(body, parameter.pattern, places.local(variable))
     block = expressions.value(body, item.body, wanted)
     if block.type == types.UNIT and not unify(wanted, block.type):
         advice = "the last expression is the result, and takes no `;`"

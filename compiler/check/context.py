@@ -136,7 +136,7 @@ class LoopExits:
     end: Exit
     # None for a labelled block.
     next: Exit | None
-    takes_value: bool
+    takes_value: bool = False
 
 
 @dataclass(eq=False)
@@ -153,7 +153,7 @@ class Body:
     pending: dict[tuple[int, int], Pending] = field(default_factory=dict)
     visits: Counter[int] = field(default_factory=Counter)
     returns: Exit | None = None
-    loops: list[LoopExits] = field(default_factory=list)
+    loops: tuple[LoopExits, ...] = ()
     # How many run-time branches and loops enclose the expression in hand.
     branch_depth: int = 0
 
@@ -177,12 +177,12 @@ class Body:
         return self.pending[key]
 
     @contextmanager
-    def nested(self, branches: bool = False) -> Iterator[None]:
-        outer = self.scope
-        self.scope = outer.child()
+    def nested(self, branches: bool = False, loop: LoopExits | None = None) -> Iterator[None]:
+        outer = self.scope, self.branch_depth, self.loops
+        self.scope = self.scope.child()
         self.branch_depth += branches
+        self.loops += (loop,) if loop else ()
         try:
             yield
         finally:
-            self.scope = outer
-            self.branch_depth -= branches
+            self.scope, self.branch_depth, self.loops = outer

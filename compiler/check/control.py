@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from cubec.compiler import typed
 from cubec.compiler.check import comptime, expressions, iteration, matching, operators, places
 from cubec.compiler.check.context import Body, Exit, LoopExits
@@ -98,19 +95,9 @@ def question(body: Body, written: tree.Try, hint: Type | None) -> typed.Expressi
 
 def labelled_block(body: Body, written: tree.LabelledBlock, hint: Type | None) -> typed.Expression:
     end = _new_exit(body, "break", hint)
-    with _inside_loop(body, LoopExits(written.label, end, None, True), branches=False):
+    with body.nested(loop=LoopExits(written.label, end, None, takes_value=True)):
         value = expressions.value(body, written.block, hint)
     return typed.Block(expressions.agreed(end.type, value), written.span, (), value, end.label)
-
-
-@contextmanager
-def _inside_loop(body: Body, exits: LoopExits, branches: bool = True) -> Iterator[None]:
-    body.loops.append(exits)
-    try:
-        with body.nested(branches):
-            yield
-    finally:
-        body.loops.pop()
 
 
 def _new_exit(body: Body, name: str, expected: Type | None = None) -> Exit:
@@ -127,7 +114,8 @@ def _round(body: Body, written: tree.Block, before: list[typed.Expression]) -> t
 
 def loop(body: Body, written: tree.Loop, hint: Type | None) -> typed.Expression:
     end, span = _new_exit(body, "break", hint), written.span
-    with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), written.condition is None)):
+    exits = LoopExits(written.label, end, _new_exit(body, "continue"), takes_value=written.condition is None)
+    with body.nested(branches=True, loop=exits):
         before: list[typed.Expression] = []
         if written.condition:
             test = operators.condition(body, written.condition)
@@ -144,23 +132,19 @@ def for_loop(body: Body, written: tree.For, hint: Type | None) -> typed.Expressi
     else:
         rounds, counting, item = iteration.prepared(body, written.values)
         counter = typed.Variable(written.pattern.bare_name or "round", current(counting.start.type), False, span)
-        with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False)):
+        with body.nested(branches=True, loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
             before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
             rounds.append(typed.For(UNIT, span, counter, *counting[:4], _round(body, written.body, before)))
     return typed.Block(UNIT, span, tuple(rounds), None, end.label if end.type else None)
 
 
-def _constant_bound(body: Body, bound: typed.Expression) -> int:
+def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:
+    rounds, counting, item = iteration.prepared(body, written.values, unrolled=True)
     try:
-        return int(comptime.evaluate(body.checker, bound).value)
+        start, stop, step = (comptime.evaluate(body.checker, bound).value for bound in counting[:3])
     except comptime.NotConstantError as error:
         error.help = "an unrolled loop needs constant bounds: count from 0, and add the start inside"
         raise
-
-
-def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:
-    rounds, counting, item = iteration.prepared(body, written.values, unrolled=True)
-    start, stop, step = (_constant_bound(body, bound) for bound in counting[:3])
     if step < 1:
         raise CompileError("a step must be at least 1", counting.step.span)
     values = range(start, stop + counting.inclusive)
@@ -169,7 +153,7 @@ def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression
     body.checker.count(len(values[: 2**31]), written.span)
     for value in values:
         element = item(typed.Constant(counting.start.type, written.span, value))
-        with _inside_loop(body, LoopExits(written.label, end, _new_exit(body, "continue"), False), branches=False):
+        with body.nested(loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
             rounds.append(_round(body, written.body, _bind_known_parts(body, written.pattern, element)))
     return rounds
 

@@ -98,7 +98,7 @@ def mismatch(wanted: Type, given: Type, span: Span) -> CompileError:
         hint = (
             f"write `{places.quoted(span)} as {element}`" if types.lanes_of(wanted) == types.lanes_of(given) else None
         )
-    elif isinstance(given, types.Struct) and str(wanted) == str(given) == "Point":
+    elif types.is_std(wanted, "Point") and types.is_std(given, "Point"):
         hint = "they come from different levels, or one has moved; call `.detached()` on both"
     elif str(wanted) == str(given):
         hint = "they differ in a tensor's rank, in what stands behind them, or in the file that defines them"
@@ -165,11 +165,11 @@ def agreed(earlier: Type | None, branch: typed.Expression) -> Type:
     return current(earlier)
 
 
-def storable(type_: Type, span: Span, in_constant: bool = False) -> Type:
-    """Refuses what a run-time variable cannot hold. A struct that holds text can still be a constant."""
+def storable(type_: Type, span: Span) -> Type:
+    """Refuses what a run-time variable cannot hold."""
     if type_ is NEVER:
         raise CompileError("this never gives a value", span)
-    if not in_constant and not isinstance(type_, types.Scalar):
+    if not isinstance(type_, types.Scalar):
         for part in type_.walk():
             if isinstance(part, types.Special):
                 raise CompileError(f"`{part}` exists only at compile time", span, "use `const` or `comptime`")

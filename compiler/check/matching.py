@@ -297,10 +297,3 @@ def _parts(
     body: Body, variant: int, patterns: Sequence[tree.Pattern], parts: Sequence[typed.Expression], case: _Case
 ) -> coverage.Shape:
     return coverage.Built(variant, [_analyse(body, *pair, case) for pair in zip(patterns, parts, strict=True)])
-
-
-def bind_parameter(body: Body, pattern: tree.Pattern, variable: typed.Variable) -> list[typed.Expression]:
-    if pattern.bare_name:
-        body.scope.names[variable.name] = variable
-        return []
-    return bind_irrefutable(body, pattern, places.local(variable))

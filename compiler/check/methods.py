@@ -166,7 +166,9 @@ def _length(it: _Call) -> typed.Expression:
         return _after(it.receiver, it.size(container.length * scale))
     length: typed.Expression = typed.Extent(it.body.usize, it.span, it.receiver, "length")
     if isinstance(container, types.Tensor) and it.name != "len":
-        length = typed.Extent(it.body.usize, it.span, it.receiver, "shape", it.size(_innermost(it)))
+        if container.rank == 0:
+            raise places.RankError("a tensor of rank 0 has no innermost axis", it.span)
+        length = typed.Extent(it.body.usize, it.span, it.receiver, "shape", it.size(_rank_of(it) - 1))
     return length if scale == 1 else typed.Apply(it.body.usize, it.span, "mul", (length, it.size(scale)))
 
 
@@ -174,12 +176,6 @@ def _rank_of(it: _Call) -> int:
     assert isinstance(it.receiver.type, types.Tensor)
     # An absent tensor has none, and may be asked about any axis.
     return limits.TENSOR_RANK if it.receiver.type.rank is None else it.receiver.type.rank
-
-
-def _innermost(it: _Call) -> int:
-    if _rank_of(it) == 0:
-        raise places.RankError("a tensor of rank 0 has no innermost axis", it.span)
-    return _rank_of(it) - 1
 
 
 def _rank(it: _Call) -> typed.Expression:

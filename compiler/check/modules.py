@@ -29,13 +29,11 @@ class Definition:
     owner: Definition | None = None
     members: dict[str, Definition] = field(default_factory=dict)
 
-    @property
-    def name(self) -> str:
-        return self.item.name
-
-    @property
-    def qualified_name(self) -> str:
-        return f"{self.module.name}::{self.name}"
+    def __post_init__(self) -> None:
+        self.name = self.item.name
+        self.qualified_name = f"{self.module.name}::{self.name}"
+        wraps = [value for each in self.item.attributes if each.name == "wraps" for _, value in each.arguments]
+        self.wrapped = wraps[0].span.text if wraps else None
 
     @property
     def is_kernel(self) -> bool:
@@ -44,10 +42,6 @@ class Definition:
     @property
     def body_text(self) -> str:
         return self.item.body.span.text if isinstance(self.item, tree.Function) and self.item.body else ""
-
-    @property
-    def wrapped(self) -> str | None:
-        return next((each.arguments[0][1].span.text for each in self.item.attributes if each.name == "wraps"), None)
 
 
 @dataclass(eq=False, repr=False)
@@ -132,7 +126,7 @@ class Program:
         self._unchecked: list[Module] = []
         self._root_folder = folder
         self._inner: dict[tree.Node, Module] = {}
-        self.root = self._add("crate", source, folder, path)
+        self.root = self._add("crate", source, folder, path and files.identity(path))
         self.paths |= {path: self.root} if path else {}
         self._check_imports()
         self._load_inner_imports()
@@ -166,15 +160,12 @@ class Program:
     def inside(self, module: Module, block: tree.Block) -> Module:
         """What is visible in a block: its own items, then the module's."""
         if block not in self._inner:
-            items = [statement for statement in block.statements if isinstance(statement, tree.Item)]
-            inner = module.inner() if items else module
-            if items:
-                inner.name += f"@{block.span.start}"
+            if items := [statement for statement in block.statements if isinstance(statement, tree.Item)]:
+                module = replace(module.inner(), name=f"{module.name}@{block.span.start}")
                 _check_inner_impls(items)
-                self._fill(inner, items)
-                self._unchecked.append(inner)
+                self._fill(module, items)
                 self._check_imports()
-            self._inner[block] = inner
+            self._inner[block] = module
         return self._inner[block]
 
     def names(self, module: Module) -> list[str]:
@@ -209,17 +200,13 @@ class Program:
             self._module_at(self.root, (path[0]._replace(name="std"), *path), path[-1].span)
         return self.library(name)
 
-    def _add(self, name: str, source: Source, folder: Path, path: Path | None) -> Module:
+    def _add(self, name: str, source: Source, folder: Path, identity: Path | None) -> Module:
         module = Module(name, source, folder, self._root_folder)
         self._fill(module, items := self.parse(source))
-        self._modules[path and self._files_for(name).identity(path)] = module
+        self._modules[identity] = module
         if not module.is_library:
             self._inner_imports += [(module, entry) for entry in _inner_imports(source, items)]
-        self._unchecked.append(module)
         return module
-
-    def _files_for(self, module_name: str) -> Files:
-        return DISK if module_name.startswith("std::") else self._files
 
     def _is_file(self, path: Path) -> bool:
         return (DISK if path.is_relative_to(LIBRARY) else self._files).has(path)
@@ -253,21 +240,22 @@ class Program:
                 _refuse_twice(item.name, item.span, module.imports)
                 module.definitions[item.name] = _define(item, module, None)
         self.impls += impls
+        self._unchecked.append(module)
 
     def _load(self, name: str, path: Path, wanted_at: Span | None) -> Module:
-        module = self._modules.get(self._files_for(name).identity(path)) or self._read(name, path, wanted_at)
-        if not module.is_library:
+        is_library = name.startswith("std::")
+        files = DISK if is_library else self._files
+        if (identity := files.identity(path)) not in self._modules:
+            try:
+                source = files.read(path)
+            except Error as error:
+                raise (CompileError(str(error), wanted_at) if wanted_at else error) from None
+            if is_library:
+                source = Source(name.replace("::", "/") + ".cube", source.text, in_library=True)
+            self._add(name, source, path.parent, identity)
+        if not (module := self._modules[identity]).is_library:
             self.paths[path] = module
         return module
-
-    def _read(self, name: str, path: Path, wanted_at: Span | None) -> Module:
-        try:
-            source = self._files_for(name).read(path)
-        except Error as error:
-            raise (CompileError(str(error), wanted_at) if wanted_at else error) from None
-        if name.startswith("std::"):
-            source = Source("/".join(name.split("::")) + ".cube", source.text, in_library=True)
-        return self._add(name, source, path.parent, path)
 
     def _check_imports(self) -> None:
         while self._unchecked:

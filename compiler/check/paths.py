@@ -59,10 +59,6 @@ class VariantOf(NamedTuple):
     variant: int
 
 
-class Trait(NamedTuple):
-    definition: Definition | str
-
-
 class TraitMethod(NamedTuple):
     """`Shape::area`, whose first argument picks the impl."""
 
@@ -70,6 +66,8 @@ class TraitMethod(NamedTuple):
     segment: tree.Segment
 
 
+# A built-in trait is its name.
+Trait = Definition | str
 Entity = typed.Variable | Known | Type | impls.Bound | Builtin | VariantOf | Trait | TraitMethod | Module
 
 
@@ -85,13 +83,12 @@ def resolve(checker: Checker, scope: Scope, path: tree.Path, as_type: bool = Fal
     else:
         entity = _builtin(checker, scope, first, as_type or bool(rest))
     for segment in rest:
-        if isinstance(entity, Trait) and segment is rest[-1] and isinstance(entity.definition, Definition):
-            members = entity.definition.members
-            if segment.name not in members:
-                message = f"the trait `{entity.definition.name}` has no `{segment.name}`"
-                raise CompileError(message, segment.span, did_you_mean(segment.name, members))
-            if getattr(members[segment.name].item, "has_receiver", False):
-                return TraitMethod(entity.definition, segment)
+        if isinstance(entity, Definition) and segment is rest[-1]:
+            if segment.name not in entity.members:
+                message = f"the trait `{entity.name}` has no `{segment.name}`"
+                raise CompileError(message, segment.span, did_you_mean(segment.name, entity.members))
+            if getattr(entity.members[segment.name].item, "has_receiver", False):
+                return TraitMethod(entity, segment)
         if isinstance(entity, Module):
             entity = _item(checker, scope, checker.program.exported(entity, segment), segment, defaults)
         elif isinstance(entity, Type):
@@ -121,7 +118,7 @@ def _item(
         return found
     definition, outer = (found, {}) if isinstance(found, Definition) else found
     if isinstance(definition.item, tree.Trait):
-        return Trait(definition)
+        return definition
     if isinstance(definition.item, tree.VariantItem):
         assert definition.owner
         enum = _item(checker, scope, definition.owner, name)
@@ -144,7 +141,7 @@ def _builtin(checker: Checker, scope: Scope, segment: tree.Segment, as_type: boo
     if name in ("Some", "None"):
         return _item(checker, scope, checker.program.library_item("option", "Option").members[name], segment)
     if name in impls.BUILTIN_TRAITS:
-        return Trait(name)
+        return name
     if name in declared.TYPE_NAMES:
         _refuse_arguments(segment)
         return checker.usize if name == "usize" else types.TEXT if name == "str" else types.SCALARS[name]

@@ -74,6 +74,7 @@ def test_imports(evaluate, imports, expression, expected):
             "`T::I`",
         ),
         ("trait A {}", "{ struct Inner; impl A for Inner { fn extra() {} } 0 }", "declares no such `extra`"),
+        ("struct Point; fn f(p: Point) {}", "{ struct Point; f(Point); 0 }", "the file that defines them"),
         ("", "i32::from(1u8)", "convert with `as`"),
         (f"{CURSOR} fn f(c: &Cursor) {{ c.items[0] = 1; }}", "{ f(&Cursor { items: out }); 0 }", "through `&Cursor`"),
         (f"{CURSOR} fn f(c: &Cursor) {{ clear(c.items); }}", "{ f(&Cursor { items: out }); 0 }", "through `&Cursor`"),
