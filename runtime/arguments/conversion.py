@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -154,44 +153,31 @@ def constant(name: str, type_: types.Type, value: Any) -> Any:
     return types.Choice(variant, values) if isinstance(type_, types.Enum) else values
 
 
-def flatten(name: str, type_: types.Type, value: Any, leaves: Leaves) -> None:
-    if isinstance(type_, types.Scalar):
-        leaves.append((type_, number(name, type_, value)))
-    elif isinstance(type_, types.Reference):
-        if isinstance(type_.target, types.Buffer | types.Tensor):
-            leaves.append(Buffer(name, value, type_))
-        else:
-            flatten(name, type_.target, value, leaves)
-    elif types.is_std(type_, "Layered"):
-        source, layout = parts(name, type_, value)[1]
-        _flatten_layer(source, layout, leaves)
-    elif types.is_std(type_, "Tile"):
-        inner: Leaves = []
-        for item in parts(name, type_, value)[1]:
-            flatten(*item, inner)
+def flatten(name: str, type_: types.Type, value: Any) -> Leaves:
+    match type_:
+        case types.Scalar():
+            return [(type_, number(name, type_, value))]
+        case types.Reference(types.Buffer() | types.Tensor()):
+            return [Buffer(name, value, type_)]
+        case types.Reference():
+            return flatten(name, type_.target, value)
+    chosen, items = parts(name, type_, value)
+    if types.is_std(type_, "Layered"):
+        below, fields = (flatten(*item) for item in items)
+        layer = type_.parts[1], tuple(leaf[1] for leaf in fields if not isinstance(leaf, Buffer))
+        below = [leaf._replace(layouts=(*leaf.layouts, layer)) if isinstance(leaf, Buffer) else leaf for leaf in below]
+        return below + fields
+    leaves = [leaf for item in items for leaf in flatten(*item)]
+    if types.is_std(type_, "Tile"):
         labels = value._facts["labels"]
-        leaves += [each._replace(name=name, labels=labels) if isinstance(each, Buffer) else each for each in inner]
-    else:
-        chosen, items = parts(name, type_, value)
-        is_tagged = isinstance(type_, types.Enum) and not type_.holds_reference
-        variants = type_.variants if isinstance(type_, types.Enum) and is_tagged else ()
-        leaves += [(types.U32, chosen)] * is_tagged
-        leaves += [zero for variant in variants[:chosen] for item in variant.items for zero in _zeros(item)]
-        for item in items:
-            flatten(*item, leaves)
-        leaves += [zero for variant in variants[chosen + 1 :] for item in variant.items for zero in _zeros(item)]
+        return [leaf._replace(name=name, labels=labels) if isinstance(leaf, Buffer) else leaf for leaf in leaves]
+    if isinstance(type_, types.Enum) and not type_.holds_reference:
+        return [(types.U32, chosen), *_zeros(type_.variants[:chosen]), *leaves, *_zeros(type_.variants[chosen + 1 :])]
+    return leaves
 
 
-def _flatten_layer(source: tuple[str, types.Type, Any], layout: tuple[str, types.Type, Any], leaves: Leaves) -> None:
-    below: Leaves = []
-    fields: Leaves = []
-    flatten(*source, below)
-    flatten(*layout, fields)
-    layer = layout[1], tuple(leaf[1] for leaf in fields if not isinstance(leaf, Buffer))
-    leaves += [leaf._replace(layouts=(*leaf.layouts, layer)) if isinstance(leaf, Buffer) else leaf for leaf in below]
-    leaves += fields
-
-
-def _zeros(type_: types.Type) -> Iterator[tuple[types.Scalar, Any]]:
-    leaves = specialisation.leaves("", type_, iter(()))
-    return ((leaf, types.zero_of(leaf)) for _, leaf in leaves if isinstance(leaf, types.Scalar))
+def _zeros(variants: tuple[types.Variant, ...]) -> Leaves:
+    """For the fields of the variants that were not passed."""
+    fields = types.Tuple(tuple(item for variant in variants for item in variant.items))
+    leaves = specialisation.leaves("", fields, iter(()))
+    return [(leaf, types.zero_of(leaf)) for _, leaf in leaves if isinstance(leaf, types.Scalar)]

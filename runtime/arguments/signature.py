@@ -46,6 +46,10 @@ class Match:
         """Equal for calls that differ only in how they were spelled."""
         return Specialisation("", self.bindings, self.parameters, self.variants, ()).fingerprint
 
+    def leaves(self, given: dict[str, Any]) -> conversion.Leaves:
+        pairs = zip(self.names, self.parameters, strict=True)
+        return [leaf for name, type_ in pairs for leaf in conversion.flatten(name, type_, given[name])]
+
 
 class Signature:
     def __init__(self, program: Program, kernel: Definition) -> None:

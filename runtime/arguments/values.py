@@ -215,7 +215,7 @@ class NamedType:
         return self._definition.item.variants if isinstance(self._definition.item, tree.Enum) else ()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__"):
             raise AttributeError(name)
         for position, variant in enumerate(self._variants()):
             if variant.name == name:

@@ -167,9 +167,7 @@ class Launcher:
 
     def plan(self, given: dict[str, Any], key: Hashable, options: Options, target: Target) -> Planned:
         match = self.signature.match(given, key, target)
-        leaves: conversion.Leaves = []
-        for name, type_ in zip(match.names, match.parameters, strict=True):
-            conversion.flatten(name, type_, given[name], leaves)
+        leaves = match.leaves(given)
         checks = self._view_checks(target)
         findings = checks.run(zip(match.names, match.parameters, strict=True), match.variants, leaves)
         arrays = [leaf for leaf in leaves if isinstance(leaf, Buffer)]

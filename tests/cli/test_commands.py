@@ -306,6 +306,13 @@ def test_run_keeps_every_bit_of_any_npy_file(command, interp, dtype):
     assert Path("out/out.npy").read_bytes().replace(b"\t", b" ") == Path("my input.npy").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["_device", "__fill"])
+def test_run_takes_a_kernel_of_any_name(command, interp, folder, name):
+    (folder / "odd.cube").write_text(f"#[launch(units = 1)] kernel fn {name}(out: &mut Array<i32>) {{ out[0] = 3; }}")
+    command(f"run odd.cube {name} 'out=zeros(i32, 1)' -o out")
+    assert np.load("out/out.npy").tolist() == [3]
+
+
 def test_run_expands_a_tilde(command, interp, folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     Path("x.npy").rename("X.NPY")

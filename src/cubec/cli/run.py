@@ -16,9 +16,9 @@ from cubec.compiler.errors import LaunchError
 from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
-from cubec.runtime.api.module import Module
-from cubec.runtime.arguments import conversion
 from cubec.runtime.arguments.signature import Signature
+from cubec.runtime.launch.launcher import Launcher
+from cubec.runtime.launch.options import Options
 from cubec.runtime.storage import outputs
 
 SUMMARY = "run a kernel on .npy files"
@@ -62,8 +62,8 @@ def run(options: argparse.Namespace) -> None:
     files.refuse_file_name(options.output, ["npy"])
     program = files.load(options.file)
     (kernel,) = files.kernel_names(program, [options.kernel])
-    signature = Signature(program, program.kernels[kernel])
-    using = _using(options, any(each.name == "launch" for each in signature.function.attributes))
+    launcher = Launcher(program, program.kernels[kernel], None)
+    signature, using = launcher.signature, _using(options, launcher.launch_attribute is not None)
     try:
         signature.by_name((), texts)
     except LaunchError as error:
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
     saved = {options.output / name: _output(reader, options.output / name, array) for name, array in results.items()}
     outputs.check(saved, options.force, program.paths)
 
-    getattr(Module(program, device), kernel).using(**using)(**given)
+    launcher.launch((), given, Options(device).changed(using))
     device.sync()
     outputs.write_all(saved, options.force, program.paths)
 
@@ -118,9 +118,6 @@ def _output(reader: Reader, path: Path, result: Any) -> outputs.Output:
 def _written(signature: Signature, given: dict[str, Any], target: Target) -> dict[str, Any]:
     """The arrays that the kernel may write, by file name. One inside a struct is `parameter.field.npy`."""
     adapted, key = signature.adapt(given, None)
-    match = signature.match(adapted, key, target)
-    leaves: conversion.Leaves = []
-    for name, type_ in zip(match.names, match.parameters, strict=True):
-        conversion.flatten(name, type_, adapted[name], leaves)
+    leaves = signature.match(adapted, key, target).leaves(adapted)
     buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer) and leaf.type.mutable]
     return {re.sub(r"\[(\d+)\]", r".\1", buffer.name) + ".npy": buffer.region.host for buffer in buffers}

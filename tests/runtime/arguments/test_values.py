@@ -21,3 +21,7 @@ ENDLESS.append(ENDLESS)
 def test_an_odd_call_raises_a_launch_error(attempt, words):
     with pytest.raises(cubec.LaunchError, match=words):
         attempt()
+
+
+def test_a_variant_may_start_with_an_underscore():
+    assert repr(cubec.compile("enum Side { Left, _Other(u32) }").Side._Other(1)) == "Side._Other(1)"
