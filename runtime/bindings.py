@@ -113,7 +113,7 @@ def fill(value: Value, /, *fields: Any) -> None:
 def variant(enum: type[Made], name: str, /, *fields: Any) -> Made:
     assert isinstance(enum._type, NamedType)
     position, written = next(each for each in enumerate(enum._type._variants()) if each[1].name == name)
-    names = tuple(field.name for field in written.fields.names)
+    names = tuple(field.name for field in written.fields)
     return _adopt(object.__new__(enum), Constructor(enum._type._definition, position, name, names)(*fields))
 
 

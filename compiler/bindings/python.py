@@ -120,17 +120,16 @@ class Binder:
 
     def class_(self, definition: Definition) -> Class:
         signature, item, name = OpenSignature(self.program, definition), definition.item, self.classes[definition]
-        assert isinstance(item, tree.Struct | tree.Enum)
         reserved = _RESERVED_MEMBERS | set(map(alias_of, self.classes.values()))
         variants = item.variants if isinstance(item, tree.Enum) else ()
         names = python_names([each.name for each in variants], reserved)
-        field_names = python_names([each.name for each, _ in _fields(item)], {*reserved, *names.values()})
+        field_names = python_names([each.name for each in _fields(item)], {*reserved, *names.values()})
         annotations = Annotations(signature, self.classes, {*names.values(), *field_names.values()})
 
-        def fields(written: tree.Fields) -> list[Parameter]:
+        def fields(written: Sequence[tree.Field]) -> list[Parameter]:
             return [
-                Parameter(field_names[each.name], annotations.of(signature.type_of(type_)), doc_of(each.span))
-                for each, type_ in zip(*written, strict=True)
+                Parameter(field_names[each.name], annotations.of(signature.type_of(each.type)), doc_of(each.span))
+                for each in written
             ]
 
         functions = []
@@ -188,15 +187,16 @@ def _has_class(definition: Definition) -> bool:
     return isinstance(definition.item, tree.Struct | tree.Enum) and not is_handle
 
 
-def _fields(item: tree.Struct | tree.Enum) -> list[tuple[tree.Segment, tree.Node]]:
-    every = [item.fields] if isinstance(item, tree.Struct) else [each.fields for each in item.variants]
-    return [field for each in every for field in zip(*each, strict=True)]
+def _fields(item: tree.Item) -> Sequence[tree.Field]:
+    if isinstance(item, tree.Enum):
+        return [field for variant in item.variants for field in variant.fields]
+    return item.fields if isinstance(item, tree.Struct) else ()
 
 
 def _written_types(item: tree.Item) -> list[tree.Node]:
     if isinstance(item, tree.Function):
         return [each.type for each in item.parameters] + [each.const_type for each in item.generics if each.const_type]
-    return [type_ for _, type_ in _fields(item)] if isinstance(item, tree.Struct | tree.Enum) else []
+    return [each.type for each in _fields(item)]
 
 
 def _changed(names: dict[str, str]) -> dict[str, str]:

@@ -188,9 +188,9 @@ def _instantiate(checker: Checker, definition: Definition, scope: Scope, span: S
     checker.check_bounds(definition, bindings, span)
     arguments = tuple(bindings[generic.name] for generic in item.generics)
 
-    def fields(written: tree.Fields) -> tuple[tuple[str, ...], tuple[Type, ...]]:
-        items = tuple([stored_type(checker, scope, each) for each in written.types])
-        return tuple(name.name for name in written.names), items
+    def fields(written: tuple[tree.Field, ...]) -> tuple[tuple[str, ...], tuple[Type, ...]]:
+        items = tuple([stored_type(checker, scope, each.type) for each in written])
+        return tuple(each.name for each in written), items
 
     if isinstance(item, tree.Struct):
         return types.Struct(definition, arguments, *fields(item.fields))

@@ -212,7 +212,7 @@ def _binds(body: Body, pattern: tree.NamePattern, subject: typed.Expression, cas
     if name is None or name == "None":
         return False
     found = body.checker.program.find(body.scope.module, name)
-    if case.refutable and isinstance(found, Definition) and isinstance(found.item, tree.Const | tree.VariantItem):
+    if case.refutable and isinstance(found, Definition) and isinstance(found.item, tree.Const | tree.Variant):
         return pattern.mutable
     enum = places.dereferenced(subject).type
     if isinstance(enum, types.Enum) and any(variant.name == name for variant in enum.variants):

@@ -394,17 +394,13 @@ def _define(item: tree.Item, module: Module, owner: Definition | None) -> Defini
                 raise CompileError("a kernel cannot be inside a trait or an impl", item.span)
             if item.has_receiver and not owner:
                 raise CompileError("only a function in a trait or an impl takes `self`", item.span)
-        case tree.Struct():
-            _refuse_repeats(name[:2] for name in item.fields.names)
+        case tree.Struct() | tree.Variant():
+            _refuse_repeats(each[:2] for each in item.fields)
         case tree.Enum():
             if not item.variants:
                 raise CompileError("an enum needs at least one variant", item.span)
-            _refuse_repeats(variant[:2] for variant in item.variants)
-            for position, variant in enumerate(item.variants):
-                _refuse_repeats(name[:2] for name in variant.fields.names)
-                imported = tree.VariantItem(variant.span, variant.name, (), position)
-                imported.public = True
-                definition.members[variant.name] = Definition(imported, module, definition)
+            _refuse_repeats((variant.name, variant.span) for variant in item.variants)
+            definition.members = {variant.name: _define(variant, module, definition) for variant in item.variants}
         case tree.Trait() | tree.Impl():
             _refuse_repeats((member.name, member.span) for member in item.members)
             for member in item.members:

@@ -119,11 +119,11 @@ def _item(
     definition, outer = (found, {}) if isinstance(found, Definition) else found
     if isinstance(definition.item, tree.Trait):
         return definition
-    if isinstance(definition.item, tree.VariantItem):
+    if isinstance(definition.item, tree.Variant):
         assert definition.owner
         enum = _item(checker, scope, definition.owner, name)
         assert isinstance(enum, types.Enum)
-        return VariantOf(enum, definition.item.position)
+        return VariantOf(enum, list(definition.owner.members).index(definition.name))
     bindings = declared.explicit_arguments(checker, scope, definition, name.arguments, outer, name.span, defaults)
     if isinstance(definition.item, tree.Function):
         return impls.Bound(definition, bindings)

@@ -54,12 +54,10 @@ class _Builder(Transformer[Token, Any]):
 
 
 class _Items(_Builder):
-    start = attributes = visibility = parameters = generics = bounds = where = tuple
+    start = attributes = visibility = parameters = generics = bounds = where = named_fields = tuple
 
-    def item(self, children: Children) -> tree.Item:
-        item: tree.Item = children[2]
-        item.attributes, item.public = children[0], children[1] is not None
-        return item
+    def item(self, children: Children) -> Any:
+        return replace(children[2], attributes=children[0], public=children[1] is not None)
 
     def attribute(self, children: Children) -> tree.Attribute:
         return tree.Attribute(children[2].value, self.span(children[0], children[-1]), _without_tokens(children))
@@ -100,24 +98,20 @@ class _Items(_Builder):
 
     def struct(self, children: Children) -> tree.Struct:
         name, generics, *rest = children
-        struct = tree.Struct(*self.named(name), generics, rest[-1] if rest else tree.Fields())
+        struct = tree.Struct(*self.named(name), generics, rest[-1] if rest else ())
         return _with_predicates(struct, rest[0] if rest[1:] else None)
 
-    def named_fields(self, children: Children) -> tree.Fields:
-        return tree.Fields(tuple(name for name, _ in children), tuple(type_ for _, type_ in children))
+    def named_field(self, children: Children) -> tree.Field:
+        return tree.Field(*self.segment(children[-2])[:2], children[-1])
 
-    def named_field(self, children: Children) -> tuple[tree.Segment, tree.Node]:
-        return self.segment(children[-2]), children[-1]
-
-    def numbered_fields(self, children: Children) -> tree.Fields:
-        names = tuple(tree.Segment(str(position), type_.span) for position, type_ in enumerate(children))
-        return tree.Fields(names, tuple(children))
+    def numbered_fields(self, children: Children) -> tuple[tree.Field, ...]:
+        return tuple(tree.Field(str(position), type_.span, type_) for position, type_ in enumerate(children))
 
     def enum(self, children: Children) -> tree.Enum:
         return tree.Enum(*self.named(children[0]), children[1], tuple(children[2:]))
 
     def variant(self, children: Children) -> tree.Variant:
-        return tree.Variant(*self.segment(children[0])[:2], children[1] or tree.Fields(), children[2])
+        return tree.Variant(*self.named(children[0]), (), children[1] or (), children[2], public=True)
 
     def trait(self, children: Children) -> tree.Trait:
         return tree.Trait(*self.named(children[0]), children[1], children[2] or (), tuple(children[3:]))
@@ -133,14 +127,8 @@ class _Items(_Builder):
         span = children[0][0].path[0].span if children[0] else Span(self.source, 0, 0)
         return tree.Use(span, "use", (), tuple(children[0]))
 
-    def module(self, children: Children) -> tree.Use:
-        return self.use([self.use_name([children[0], None])])
-
     def use_name(self, children: Children) -> list[tree.Import]:
         return [tree.Import((self.segment(children[0]),), self.segment(children[-1] or children[0]).name)]
-
-    def use_everything(self, children: Children) -> list[tree.Import]:
-        return [tree.Import((self.segment(children[0]),), "*")]
 
     def use_inside(self, children: Children) -> list[tree.Import]:
         outer = self.segment(children[0])
@@ -194,9 +182,6 @@ class _Types(_Builder):
 
     def associated_binding(self, children: Children) -> tree.Node:
         return tree.AssociatedBinding(*self.named(children[0]), children[-1])
-
-    def generic_literal(self, children: Children) -> tree.Expression:
-        return self.signed_literal([children[0], self.literal(children[1:])])
 
     def literal(self, children: Children) -> tree.Expression:
         token, span = children[0], self.span(children[0])
@@ -257,10 +242,8 @@ class _Statements(_Builder):
                 raise CompileError("the only attribute on a statement is `#[unroll]`, before `for`", attribute.span)
         return replace(loop, unrolled=True)  # type: ignore[no-any-return]
 
-    def attributed_item(self, children: Children) -> tree.Item:
-        item: tree.Item = children[-1]
-        item.attributes = tuple(children[:-1])
-        return item
+    def attributed_item(self, children: Children) -> Any:
+        return replace(children[-1], attributes=tuple(children[:-1]))
 
     def labelled_block(self, children: Children) -> tree.LabelledBlock:
         return tree.LabelledBlock(self.span(children[0]).to(children[2].span), children[0].value, children[2])
@@ -319,9 +302,6 @@ class _Expressions(_Builder):
 
     def prefix(self, children: Children) -> Any:
         return children[0].update(value="".join(children))
-
-    def cast(self, children: Children) -> tree.Path:
-        return tree.Path(self.span(children[0], children[-1]), tuple(map(self.segment, children)))
 
     def call_suffix(self, children: Children) -> Suffix:
         return lambda base: tree.Call(base.span.to(self.span(children[-1])), base, _without_tokens(children))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -310,16 +311,10 @@ class Parameter(NamedTuple):
         return self.pattern.bare_name or "_"
 
 
-class Fields(NamedTuple):
-    names: tuple[Segment, ...] = ()
-    types: tuple[Node, ...] = ()
-
-
-class Variant(NamedTuple):
+class Field(NamedTuple):
     name: str
     span: Span
-    fields: Fields
-    discriminant: Expression | None
+    type: Node
 
 
 class Item(Node):
@@ -327,12 +322,10 @@ class Item(Node):
 
     name: str
     generics: tuple[Generic, ...]
-
-    def __post_init__(self) -> None:
-        self.public = False
-        self.attributes: tuple[Attribute, ...] = ()
-        # What `where` says about types other than the item's own generics, which have their bounds with them.
-        self.predicates: tuple[Predicate, ...] = ()
+    public: bool = field(default=False, kw_only=True)
+    attributes: tuple[Attribute, ...] = field(default=(), kw_only=True)
+    # What `where` says about types other than the item's own generics, which have their bounds with them.
+    predicates: tuple[Predicate, ...] = field(default=(), kw_only=True)
 
 
 class Function(Item):
@@ -356,17 +349,16 @@ class TypeAlias(Item):
 
 
 class Struct(Item):
-    fields: Fields
+    fields: tuple[Field, ...]
+
+
+class Variant(Item):
+    fields: tuple[Field, ...]
+    discriminant: Expression | None
 
 
 class Enum(Item):
     variants: tuple[Variant, ...]
-
-
-class VariantItem(Item):
-    """An enum's variant, as `use` imports it."""
-
-    position: int
 
 
 class Trait(Item):

@@ -219,7 +219,7 @@ class NamedType:
             raise AttributeError(name)
         for position, variant in enumerate(self._variants()):
             if variant.name == name:
-                names = tuple(field.name for field in variant.fields.names)
+                names = tuple(field.name for field in variant.fields)
                 constructor = Constructor(self._definition, position, f"{self._definition.name}::{name}", names)
                 return constructor if names else constructor()
         raise missing_attribute(f"`{self._definition.name}`", name, dir(self))
@@ -239,7 +239,7 @@ class NamedType:
 
 def type_object(definition: Definition) -> Constructor | NamedType:
     if isinstance(definition.item, tree.Struct):
-        return Constructor(definition, None, definition.name, tuple(name.name for name in definition.item.fields.names))
+        return Constructor(definition, None, definition.name, tuple(field.name for field in definition.item.fields))
     return NamedType(definition)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cubec.compiler import limits, types
@@ -110,13 +110,10 @@ def _library_name(path: Path) -> str | None:
 def _single_imports(items: tuple[tree.Item, ...]) -> Iterator[tree.Item]:
     """With a `use` for each name, so that a wrong one does not take its group with it."""
     for item in items:
-        if not isinstance(item, tree.Use):
+        if isinstance(item, tree.Use):
+            yield from (replace(item, imports=(each,)) for each in item.imports)
+        else:
             yield item
-            continue
-        for each in item.imports:
-            single = copy.copy(item)
-            single.imports = (each,)
-            yield single
 
 
 def _leave_out(items: list[tree.Item], mistake: Span) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 from cubec.compiler import typed, types
@@ -30,15 +29,14 @@ def type_of_local(program: Program, function: Definition, local: Local, frame: F
 def type_of(program: Program, function: Definition, expression: tree.Expression, frame: Frame) -> Inferred | None:
     """Checks the function with a body that has only the expression and the declarations that it needs."""
     item, span = kernels.function_of(function), expression.span
-    function.item = reduced = copy.copy(item)
     probe = tree.Let(span, tree.NamePattern(span, path(span, _PROBE), False), None, expression, None)
     # A loop that never ends suits any type of result.
     forever = tree.Loop(span, None, tree.Block(span, (), None))
-    reduced.body = tree.Block(span, _with_declarations(probe, frame), forever)
+    body = tree.Block(span, _with_declarations(probe, frame), forever)
     launches = tuple(attribute for attribute in item.attributes if attribute.name == "launch")
     try:
         for attributes in [launches] * bool(launches) + [()]:
-            reduced.attributes = attributes
+            function.item = replace(item, body=body, attributes=attributes)
             if found := _variable(program, function, _PROBE, span):
                 return found
         return None

@@ -123,9 +123,7 @@ class Lookup:
         if not isinstance(frame.node, tree.Match):
             return False
         found = self._program.find(module, name, prelude=False)
-        return name == "None" or (
-            isinstance(found, Definition) and isinstance(found.item, tree.Const | tree.VariantItem)
-        )
+        return name == "None" or (isinstance(found, Definition) and isinstance(found.item, tree.Const | tree.Variant))
 
     # After `::`
 
@@ -229,14 +227,10 @@ class Lookup:
 
     # After `.`, and in a struct's braces
 
-    def _fields(self, names: tree.Fields) -> Iterator[Symbol]:
-        return map(symbols.of_declaration, zip(*names, strict=True))
-
     def _fields_of_path(self, path: tree.Path, frame: Frame) -> Iterator[Symbol]:
         found = self._named(path.segments, frame)
-        if isinstance(found, Definition) and isinstance(found.item, tree.VariantItem) and found.owner:
-            assert isinstance(found.owner.item, tree.Enum)
-            yield from self._fields(found.owner.item.variants[found.item.position].fields)
+        if isinstance(found, Definition) and isinstance(found.item, tree.Variant):
+            yield from map(symbols.of_declaration, found.item.fields)
         else:
             yield from self._fields_of_type(declared.resolve(self._checker, self._scope(frame), path))
 
@@ -247,7 +241,7 @@ class Lookup:
             yield from (Symbol(str(at), "Field", f"{at}: {item}") for at, item in enumerate(subject.items))
         elif isinstance(subject, types.Struct) and (self._module.is_library or not views.is_handle(subject)):
             assert isinstance(subject.declaration, Definition) and isinstance(subject.declaration.item, tree.Struct)
-            yield from self._fields(subject.declaration.item.fields)
+            yield from map(symbols.of_declaration, subject.declaration.item.fields)
 
     def _after_dot(self, base: tree.Expression, frame: Frame) -> Iterator[Symbol]:
         if iteration.is_iterator(base):

@@ -11,7 +11,7 @@ from cubec.compiler.syntax import tree
 
 # A `callee` is a value that no variable hides. A `field` is named in a struct's literal or pattern.
 Role = Literal["value", "callee", "type", "member", "field", "import", "binding", "declaration"]
-_TYPE_FIELDS = {"type", "bounds", "const_type", "supertraits", "trait", "predicates"}
+_TYPE_FIELDS = {"type", "bounds", "const_type", "supertraits", "trait", "predicates", "result", "subject"}
 
 
 class Local(NamedTuple):
@@ -93,6 +93,9 @@ def _steps(node: Any, frame: Frame, role: Role) -> _Steps:
         case tree.Use():
             for path, _ in node.imports:
                 yield from (Mention(segment, "import", frame, path[:at]) for at, segment in enumerate(path))
+        case tree.Generic() | tree.Field() | tree.Variant():
+            yield Mention(tree.Segment(node.name, node.span), "declaration", frame, subject=node)
+            yield from _children(node, frame, role)
         case tree.Item():
             yield from _item(node, frame)
         case tree.Path(segments=segments):
@@ -119,12 +122,6 @@ def _steps(node: Any, frame: Frame, role: Role) -> _Steps:
             yield from (Mention(name, "field", frame, subject=node.path) for name, _ in node.fields)
             yield _Visit(node.path, frame, "type")
             yield _Visit((*(value for _, value in node.fields), getattr(node, "rest", None)), frame)
-        case tree.Fields():
-            for field in zip(node.names, node.types, strict=True):
-                yield from (Mention(field[0], "declaration", frame, subject=field), _Visit(field[1], frame, "type"))
-        case tree.Generic() | tree.Variant():
-            yield Mention(tree.Segment(node.name, node.span), "declaration", frame, subject=node)
-            yield from _children(node, frame, role)
         case _:
             yield from _children(node, frame, role)
 
@@ -147,8 +144,7 @@ def _item(item: tree.Item, outer: Frame) -> _Steps:
     frame = Frame(item, outer, tuple(declared))
     if not isinstance(item, tree.Impl):
         yield Mention(tree.Segment(item.name, item.span), "declaration", frame, subject=item)
-    for name, part in vars(item).items():
-        yield _Visit(part, frame, "type" if name in (*_TYPE_FIELDS, "result", "subject") else "value")
+    yield from _children(item, frame, "value")
 
 
 def _block(block: tree.Block, frame: Frame) -> _Steps:

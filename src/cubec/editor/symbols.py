@@ -53,14 +53,14 @@ def of_found(name: str, found: Definition | Module) -> Symbol:
     if isinstance(found, Module):
         summary = doc_comments(found.source.text)[FILE]
         return Symbol(name, "Module", f"mod {name}", summary, Span(found.source, 0, 0), found)
-    if isinstance(found.item, tree.VariantItem) and found.owner and isinstance(enum := found.owner.item, tree.Enum):
-        return of_declaration(enum.variants[found.item.position])._replace(name=name, meaning=found)
     return of_declaration(found.item)._replace(name=name, meaning=found)
 
 
 def of_declaration(node: Any) -> Symbol:
-    """Of an item, a variant, a generic, or a field's name and type."""
+    """Of an item, a variant, a generic, or a field."""
     match node:
+        case tree.Variant():
+            return _declared(node.span, node.name, "EnumMember", _text_until(node.span, ","))
         case tree.Item():
             keyword, kind = _ITEMS[type(node)]
             lines = [attribute.span.text for attribute in node.attributes]
@@ -69,15 +69,12 @@ def of_declaration(node: Any) -> Symbol:
             lines.append(modifiers + keyword + _text_until(node.span, ends))
             kind = "Method" if getattr(node, "has_receiver", False) else kind
             return _declared(node.span, node.name, kind, "\n".join(lines))
-        case tree.Variant():
-            return _declared(node.span, node.name, "EnumMember", _text_until(node.span, ","))
         case tree.Generic(const_type=None):
             bounds = " + ".join(bound.span.text for bound in node.bounds)
             return _declared(node.span, node.name, "TypeParameter", node.name + f": {bounds}" * bool(bounds))
         case tree.Generic(const_type=tree.Node(span=written)):
             return _declared(node.span, node.name, "Constant", f"const {node.name}: {written.text}")
-    name, type_ = node
-    return _declared(name.span, name.name, "Field", f"{name.name}: {type_.span.text}")
+    return _declared(node.span, node.name, "Field", f"{node.name}: {node.type.span.text}")
 
 
 def of_local(local: Local, frame: Frame) -> Symbol:
