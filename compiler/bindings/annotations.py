@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from cubec.compiler import types
 from cubec.compiler.bindings.signatures import OpenSignature
@@ -16,11 +17,6 @@ _NUMPY |= {each: f"int{bits}" for bits, each in types.SIGNED.items()}
 _NUMPY |= {each: f"uint{bits}" for bits, each in types.UNSIGNED.items()}
 
 
-def alias_of(class_name: str) -> str:
-    """For use in a class where a field or a variant has the same name."""
-    return f"_class_{class_name}"
-
-
 def declarations(type_: types.Type) -> list[Definition]:
     """Of the structs and enums that a caller makes for a value of this type."""
     if isinstance(type_, types.Struct) or (isinstance(type_, types.Enum) and not type_.is_option):
@@ -31,12 +27,10 @@ def declarations(type_: types.Type) -> list[Definition]:
 
 
 class Annotations:
-    """For the types in one item. `hidden` are the names that mean something else where the annotations stand."""
+    """For the types in one item. `classes` has the name of each struct and enum where the annotations stand."""
 
-    def __init__(
-        self, signature: OpenSignature, classes: Mapping[Definition, str], hidden: Collection[str] = ()
-    ) -> None:
-        self.signature, self.classes, self.hidden = signature, classes, hidden
+    def __init__(self, signature: OpenSignature, classes: Mapping[Any, str]) -> None:
+        self.signature, self.classes = signature, classes
 
     def of(self, type_: types.Type) -> str:
         match type_:
@@ -62,16 +56,12 @@ class Annotations:
                 # `cubec.layout` makes these too.
                 return "_cubec.Record"
             case types.Struct() | types.Enum():
-                return self.class_of(type_.declaration) or ANY
+                return self.classes.get(type_.declaration, ANY)
             case types.Hole():
                 traits = self.signature.traits(type_.name)
                 numbers = [name for trait, name in _NUMBERS.items() if trait in traits]
                 return numbers[0] if numbers else _union(self._implementors(type_.name)) or ANY
         return "str" if type_ is types.TEXT else ANY
-
-    def class_of(self, declaration: object) -> str | None:
-        name = self.classes.get(declaration) if isinstance(declaration, Definition) else None
-        return alias_of(name) if name and name in self.hidden else name
 
     def of_generic(self, name: str, aliases: bool) -> str:
         """Of the keyword that names a type."""
@@ -83,7 +73,7 @@ class Annotations:
     def _implementors(self, generic: str) -> list[str]:
         """Empty unless a user's trait bounds it, and each type that has the trait has a class."""
         for found in self.signature.implementors(generic):
-            names = [self.class_of(getattr(each, "declaration", None)) for each in found]
+            names = [self.classes.get(getattr(each, "declaration", None)) for each in found]
             if all(names):
                 return list(filter(None, names))
         return []

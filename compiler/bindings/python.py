@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cubec.compiler import limits
-from cubec.compiler.bindings.annotations import Annotations, alias_of, declarations
+from cubec.compiler.bindings.annotations import Annotations, declarations
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.bindings.signatures import OpenSignature, place_of, types_and_constants
 from cubec.compiler.check import kernels, paths
@@ -20,12 +20,14 @@ from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
 from cubec.compiler.syntax.comments import FILE, doc_comments, doc_of
 
-# What the module's own text needs. Any other name in it starts with `_class_`.
+# What the module's own text needs. Any other name in it starts with `_ALIAS`.
 _RESERVED = {"bool", "float", "int", "str", "tuple", "type", "staticmethod", "annotations"}
 _RESERVED |= {"_cubec", "_numpy", "_typing", "_module"}
 # The attributes of the classes' base.
 _RESERVED_MEMBERS = _RESERVED | {"self", "_type", "_spellings", "_opened", "_variant_name"}
 _RESERVED_MEMBERS |= {"_definition", "_variant", "_names", "_items", "_constants", "_varying", "_reopened", "_replace"}
+# Before the name of a class, for use in one where a field or a variant hides that name.
+_ALIAS = "_class_"
 _OMITTED = "_cubec.OMITTED"
 _WIDTH = 120
 
@@ -69,7 +71,7 @@ class Binder:
         self.kernels, items = program.kernels, types_and_constants(program)
         visible = {name: each for name, each in items.items() if _has_class(each)}
         reached = self._reached([*self.kernels.values(), *visible.values()])
-        taken = _RESERVED | {alias_of(name) for name in [*visible, *(each.name for each in reached)]}
+        taken = _RESERVED | {_ALIAS + name for name in [*visible, *(each.name for each in reached)]}
         self.names = python_names([*self.kernels, *items], taken)
         self.classes = {each: self.names[name] for name, each in reversed(visible.items())}
         for each in reached:
@@ -77,6 +79,8 @@ class Binder:
                 others = {*taken, *self.names.values(), *self.classes.values()}
                 self.classes[each] = python_names([each.name], others)[each.name]
         self.classes = {each: self.classes[each] for each in reached}
+        # `class_` adds one for each class whose name it hides.
+        self.aliases: dict[str, str] = {}
         # A class that the file imports under several names.
         self.synonyms = {self.names[name]: self.classes[each] for name, each in visible.items()}
         self.synonyms = {name: other for name, other in self.synonyms.items() if name != other}
@@ -120,11 +124,14 @@ class Binder:
 
     def class_(self, definition: Definition) -> Class:
         signature, item, name = OpenSignature(self.program, definition), definition.item, self.classes[definition]
-        reserved = _RESERVED_MEMBERS | set(map(alias_of, self.classes.values()))
+        reserved = _RESERVED_MEMBERS | {_ALIAS + each for each in self.classes.values()}
         variants = item.variants if isinstance(item, tree.Enum) else ()
         names = python_names([each.name for each in variants], reserved)
         field_names = python_names([each.name for each in _fields(item)], {*reserved, *names.values()})
-        annotations = Annotations(signature, self.classes, {*names.values(), *field_names.values()})
+        hidden = {*names.values(), *field_names.values()}
+        aliased = {each: _ALIAS + other for each, other in self.classes.items() if other in hidden}
+        self.aliases |= {alias: self.classes[each] for each, alias in aliased.items()}
+        annotations = Annotations(signature, self.classes | aliased)
 
         def fields(written: Sequence[tree.Field]) -> list[Parameter]:
             return [
@@ -137,7 +144,7 @@ class Binder:
             doc = _with_parameters(doc_of(each.span), parameters := fields(each.fields))
             functions.append(Function(names[each.name], each.name, doc, parameters, {}))
         own = fields(item.fields) if isinstance(item, tree.Struct) else []
-        inner_name = str(annotations.class_of(definition))
+        inner_name = annotations.classes[definition]
         return Class(name, place_of(definition), doc_of(item.span), own, functions, _changed(field_names), inner_name)
 
     def constants(self) -> Iterator[dict[str, str]]:
@@ -158,11 +165,6 @@ class Binder:
         """`context` has what the runtime needs to load the program."""
         classes, constants = list(map(self.class_, self.classes)), list(self.constants())
         functions = [self.function(*each) for each in self.kernels.items()]
-        annotations = [field.annotation for each in classes for field in each.fields] + [
-            *(each.inner_name for each in classes if each.variants),
-            *(str(field) for each in classes for variant in each.variants for field in variant.parameters),
-        ]
-        used = set(re.findall(r"\w+", " ".join(annotations)))
         exported = [each.name for each in classes] + [each["name"] for each in constants] + list(self.synonyms)
         exported += [each.name for each in functions]
         root = self.program.root.source
@@ -170,7 +172,7 @@ class Binder:
             "python/module.j2",
             doc=doc_comments(root.text)[FILE] or f"The kernels of {root.name}.",
             classes=classes,
-            aliases={alias_of(name): name for name in self.classes.values() if alias_of(name) in used} | self.synonyms,
+            aliases=self.aliases | self.synonyms,
             constants=constants,
             functions=functions,
             exported=map(_quoted, sorted(exported)),

@@ -22,7 +22,7 @@ from cubec.compiler.check.native import box_problem
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.samples.picks import Kind, Picks
 from cubec.compiler.samples.tiles import TileSamples
-from cubec.compiler.specialisation import BufferForm, Specialisation, leaves
+from cubec.compiler.specialisation import BufferForm, Specialisation, leaves, members
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Choice, Known, Type
 
@@ -122,10 +122,6 @@ class Samples:
 
     def _completed(self, name: str, type_: Type, span: Span, mutable: bool = True) -> Type:
         """With what a declared type leaves to the value. Parts are named as `leaves` names them."""
-
-        def each(names: Sequence[object], items: tuple[Type, ...]) -> tuple[Type, ...]:
-            return tuple([self._completed(f"{name}_{at}", item, span) for at, item in zip(names, items, strict=True)])
-
         match type_:
             case types.Opaque():
                 return self._completed(name, self.opaque(name, type_, span), span, mutable)
@@ -141,10 +137,9 @@ class Samples:
                 return type_ if type_.holds_reference else self._handle(name, type_, span, mutable)
             case types.Struct() if types.is_std(type_, "Tile") or type_.declaration.qualified_name == _POINT:
                 return self.of_a_plan(name, type_, span, mutable)
-            case types.Struct():
-                return replace(type_, items=each(type_.names, type_.items))
-            case types.Tuple():
-                return replace(type_, items=each(range(len(type_.items)), type_.items))
+            case types.Struct() | types.Tuple():
+                items = tuple([self._completed(f"{name}_{at}", item, span) for at, item in members(type_)])
+                return replace(type_, items=items)
             case types.Enum() if type_.holds_reference:
                 self.variants.append(chosen := self.variant(name, type_))
                 absent = views.with_stand_ins(self.checker, type_, span)
@@ -278,10 +273,9 @@ class Samples:
                 return (self._value(f"{name}[..]", type_.element),) * type_.length
             case types.Enum():
                 variant = type_.variants[at := self.variant(name, type_)]
-                parts = zip(variant.names, variant.items, strict=True)
-                return Choice(at, tuple([self._value(f"{name}.{variant.name}.{part}", item) for part, item in parts]))
-        names = type_.names if isinstance(type_, types.Struct) else range(len(type_.parts))
-        return tuple([self._value(f"{name}.{part}", item) for part, item in zip(names, type_.parts, strict=True)])
+                items = [self._value(f"{name}.{variant.name}.{part}", item) for part, item in members(variant)]
+                return Choice(at, tuple(items))
+        return tuple([self._value(f"{name}.{part}", item) for part, item in members(type_)])
 
     def _literals(self, pattern: str) -> list[str]:
         """Those in the function's body, since a value that it demands is likely to be among them."""

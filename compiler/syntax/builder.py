@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from lark import Token, Transformer
 
@@ -19,13 +19,16 @@ KEYWORDS = frozenset(
     """.split()
 )
 
-AnyItem = TypeVar("AnyItem", bound=tree.Item)
 Children = list[Any]
 Suffix = Callable[[tree.Expression], tree.Expression]
 
 
-class _Builder(Transformer[Token, Any]):
+class TreeBuilder(Transformer[Token, Any]):
     source: Source
+
+    # These rules only gather their children.
+    start = attributes = visibility = parameters = generics = bounds = where = named_fields = tuple
+    generic_arguments = let_test = tuple
 
     def span(self, first: Token, last: Token | None = None) -> Span:
         return Span(self.source, first.start_pos or 0, (last or first).end_pos or 0)
@@ -52,9 +55,7 @@ class _Builder(Transformer[Token, Any]):
             return tree.Number(span, operand.magnitude, operand.suffix, negative=True)
         return tree.Unary(span, prefix.value, operand)
 
-
-class _Items(_Builder):
-    start = attributes = visibility = parameters = generics = bounds = where = named_fields = tuple
+    # Items
 
     def item(self, children: Children) -> Any:
         return replace(children[2], attributes=children[0], public=children[1] is not None)
@@ -65,7 +66,7 @@ class _Items(_Builder):
     def attribute_argument(self, children: Children) -> tuple[str | None, tree.Expression]:
         return children[0].value if len(children) == 2 else None, children[-1]
 
-    def function(self, children: Children) -> tree.Function:
+    def function(self, children: Children) -> tree.Item:
         modifier, _, name, generics, parameters, result, where, end = children
         body = end if isinstance(end, tree.Block) else None
         function = tree.Function(*self.named(name), generics, parameters, result, body, modifier == "kernel")
@@ -96,7 +97,7 @@ class _Items(_Builder):
     def type_alias(self, children: Children) -> tree.TypeAlias:
         return tree.TypeAlias(*self.named(children[0]), children[1], children[3])
 
-    def struct(self, children: Children) -> tree.Struct:
+    def struct(self, children: Children) -> tree.Item:
         name, generics, *rest = children
         struct = tree.Struct(*self.named(name), generics, rest[-1] if rest else ())
         return _with_predicates(struct, rest[0] if rest[1:] else None)
@@ -116,7 +117,7 @@ class _Items(_Builder):
     def trait(self, children: Children) -> tree.Trait:
         return tree.Trait(*self.named(children[0]), children[1], children[2] or (), tuple(children[3:]))
 
-    def impl(self, children: Children) -> tree.Impl:
+    def impl(self, children: Children) -> tree.Item:
         keyword, generics, first, _, second, where, _, *members, _ = children
         if second is not None and not isinstance(first, tree.Path):
             raise CompileError("expected a trait's name", first.span)
@@ -139,21 +140,7 @@ class _Items(_Builder):
     def use_group(self, children: Children) -> list[tree.Import]:
         return [each for group in _without_tokens(children) for each in group]
 
-
-def _with_predicates(item: AnyItem, where: tuple[tree.Predicate, ...] | None) -> AnyItem:
-    for predicate in where or ():
-        name = predicate.subject.name
-        if all(generic.name != name for generic in item.generics):
-            item.predicates += (predicate,)
-        item.generics = tuple(
-            generic._replace(bounds=generic.bounds + predicate.bounds) if generic.name == name else generic
-            for generic in item.generics
-        )
-    return item
-
-
-class _Types(_Builder):
-    generic_arguments = tuple
+    # Types
 
     def reference_type(self, children: Children) -> tree.Node:
         return tree.ReferenceType(self.span(children[0]).to(children[2].span), children[2], children[1] is not None)
@@ -193,9 +180,7 @@ class _Types(_Builder):
         literal: tree.Expression = children[1]
         return self.prefixed(children[0], literal) if children[0] else literal
 
-
-class _Statements(_Builder):
-    let_test = tuple
+    # Statements
 
     def block(self, children: Children) -> tree.Block:
         # An expression is the block's value unless a `;` follows it.
@@ -267,15 +252,8 @@ class _Statements(_Builder):
             values = tree.Range(values.span.to(end.span), values, end, dots == "..=")
         return tree.For(self.span(comptime or keyword).to(values.span), pattern, values, body, bool(comptime))
 
+    # Expressions
 
-def _match_or_else(span: Span, test: Any, then: tree.Block, otherwise: tree.Expression, comptime: bool) -> tree.Match:
-    """`test` holds the children of `let pattern = subject`."""
-    _, pattern, _, subject = test
-    arms = tree.Arm(pattern, None, then), tree.Arm(tree.Wildcard(span), None, otherwise)
-    return tree.Match(span, subject, arms, comptime)
-
-
-class _Expressions(_Builder):
     def chain(self, children: Children) -> Any:
         if len(children) == 1:
             return children[0]
@@ -347,12 +325,8 @@ class _Expressions(_Builder):
             return None, children[1]
         return self.segment(children[0]), children[1] or self.name_path(children[0])
 
+    # Patterns
 
-def _without_tokens(children: Children) -> tuple[Any, ...]:
-    return tuple([child for child in children if not isinstance(child, Token)])
-
-
-class _Patterns(_Expressions):
     def pattern(self, children: Children) -> tree.Pattern:
         return tree.Alternatives(children[0].span.to(children[-1].span), _without_tokens(children))
 
@@ -400,5 +374,24 @@ class _Patterns(_Expressions):
         return self.segment(name), pattern or self.binding(name, bool(mutable))
 
 
-class TreeBuilder(_Items, _Types, _Statements, _Patterns):
-    pass
+def _with_predicates(item: tree.Item, where: tuple[tree.Predicate, ...] | None) -> tree.Item:
+    for predicate in where or ():
+        name = predicate.subject.name
+        if all(generic.name != name for generic in item.generics):
+            item.predicates += (predicate,)
+        item.generics = tuple(
+            generic._replace(bounds=generic.bounds + predicate.bounds) if generic.name == name else generic
+            for generic in item.generics
+        )
+    return item
+
+
+def _match_or_else(span: Span, test: Any, then: tree.Block, otherwise: tree.Expression, comptime: bool) -> tree.Match:
+    """`test` holds the children of `let pattern = subject`."""
+    _, pattern, _, subject = test
+    arms = tree.Arm(pattern, None, then), tree.Arm(tree.Wildcard(span), None, otherwise)
+    return tree.Match(span, subject, arms, comptime)
+
+
+def _without_tokens(children: Children) -> tuple[Any, ...]:
+    return tuple([child for child in children if not isinstance(child, Token)])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from cubec.compiler.errors import Span
 
-_TOKEN = re.compile(r'//[^\n]*|/\*|"(?:[^"\\\n]|\\.)*"|pub\s*\(\s*\w+\s*\)|\w+|\S')
+_TOKEN = re.compile(r'//[^\n]*|/\*|"(?:[^"\\\n]|\\.)*"?|pub\s*\(\s*\w+\s*\)|\w+|\S')
 # What may stand between a doc comment and the name that it is for.
 _MODIFIER = re.compile(r"pub(\s*\(.*)?|kernel|fn|const|type|struct|enum|trait|let|shared|comptime|mut", re.DOTALL)
 # The key of the comment on the whole file.
@@ -24,7 +24,7 @@ def doc_comments(text: str) -> dict[int, str]:
     of_file: list[str] = []
     brackets = braces = 0
     in_attribute = False
-    for start, token in _tokens(text):
+    for start, token in tokens(text):
         if token.startswith(("//", "/*")):
             if re.match(r"///(?!/)|/\*\*(?![*/])", token):
                 waiting += _lines(token)
@@ -45,11 +45,12 @@ def doc_of(name: Span) -> str:
     return doc_comments(name.source.text).get(name.start, "")
 
 
-def _tokens(text: str) -> Iterator[tuple[int, str]]:
+def tokens(text: str) -> Iterator[tuple[int, str]]:
+    """Each comment, string, word and sign, with its start. A comment or a string may be unfinished."""
     end = 0
     while token := _TOKEN.search(text, end):
         end, depth = token.end(), int(token[0] == "/*")
-        while depth and (mark := re.compile(r"/\*|\*/").search(text, end)):
+        while depth and (mark := re.compile(r"/\*|\*/|\Z").search(text, end)):
             end, depth = mark.end(), depth + (1 if mark[0] == "/*" else -1)
         yield token.start(), text[token.start() : end]
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from cubec.compiler import limits
 from cubec.compiler.check.kernels import LAUNCH_KEYS
 from cubec.compiler.errors import Span
-from cubec.compiler.syntax import tree
+from cubec.compiler.syntax import comments, tree
 from cubec.editor import symbols, vocabulary
 from cubec.editor.documents import Documents
 from cubec.editor.lookup import Lookup
 from cubec.editor.mentions import Mention, mention_at
-from cubec.editor.recovery import comments_and_strings
 from cubec.editor.symbols import Symbol
 
 # Takes the place of the word being typed, which may be empty or look like a keyword.
@@ -40,9 +39,9 @@ def symbol_at(documents: Documents, path: Path, offset: int, with_type: bool = F
 def completions(documents: Documents, path: Path, offset: int) -> list[Symbol]:
     """All that may stand at the offset, the nearest first. The editor filters them by what is typed."""
     text = documents.read(path).text
-    for found in comments_and_strings(text):
-        is_closed = len(found[0]) > 1 and found[0].endswith(("*/", '"')) and not found[0].startswith("//")
-        if found.start() < offset <= found.end() - is_closed:
+    for start, token in comments.tokens(text):
+        is_closed = len(token) > 1 and token.endswith(("*/", '"')) and not token.startswith("//")
+        if token.startswith(("//", "/*", '"')) and start < offset <= start + len(token) - is_closed:
             return []
     # Searched from the line's start, which bounds the work.
     line_start = text.rfind("\n", 0, offset) + 1

@@ -11,7 +11,7 @@ from typing import Any
 import lark
 
 from cubec.compiler.errors import CompileError, Source
-from cubec.compiler.syntax import parser, tree
+from cubec.compiler.syntax import comments, parser, tree
 from cubec.compiler.syntax.builder import KEYWORDS
 from cubec.editor.vocabulary import ITEM_KEYWORDS
 
@@ -28,20 +28,15 @@ def _terminals() -> dict[str, str]:
     return {each.pattern.value: each.name for each in parser.grammar().terminals} | {"_": "NAME"}
 
 
-def comments_and_strings(text: str) -> Iterator[re.Match[str]]:
-    """The comments and the strings, finished or not."""
-    block = parser.grammar().get_terminal("BLOCK_COMMENT").pattern.to_regexp()
-    return re.finditer(rf'//.*|{block}|/\*[\s\S]*|"(?:[^"\\\n]|\\.)*"?', text)
-
-
 @functools.lru_cache(maxsize=64)
 def code_of(text: str) -> str:
     """With spaces for the comments and for what strings hold, so that every position stays."""
     letters = list(text)
-    for found in comments_and_strings(text):
-        size = len(found[0])
-        is_string = found[0][0] == '"' and size > 1
-        letters[found.start() : found.end()] = f'"{" " * (size - 2)}"' if is_string else re.sub(".", " ", found[0])
+    for start, token in comments.tokens(text):
+        if token.startswith(("//", "/*")) or token == '"':
+            letters[start : start + len(token)] = re.sub(".", " ", token)
+        elif token[0] == '"':
+            letters[start : start + len(token)] = f'"{" " * (len(token) - 2)}"'
     return "".join(letters)
 
 
