@@ -74,9 +74,7 @@ class Documents(Files):
         loaded: dict[str, list[tree.Item]] = {}
 
         def parse(source: Source) -> tuple[tree.Item, ...]:
-            if source.name not in loaded:
-                loaded[source.name] = list(_single_imports(self.items(source)))
-            return tuple(loaded[source.name])
+            return tuple(loaded.setdefault(source.name, list(self.items(source))))
 
         library = _library_name(path)
         for _ in range(_MOST_LEFT_OUT):
@@ -107,20 +105,16 @@ def _library_name(path: Path) -> str | None:
     return "::".join(file.relative_to(folder).with_suffix("").parts) if is_inside else None
 
 
-def _single_imports(items: tuple[tree.Item, ...]) -> Iterator[tree.Item]:
-    """With a `use` for each name, so that a wrong one does not take its group with it."""
-    for item in items:
-        if isinstance(item, tree.Use):
-            yield from (replace(item, imports=(each,)) for each in item.imports)
-        else:
-            yield item
-
-
 def _leave_out(items: list[tree.Item], mistake: Span) -> bool:
-    """Removes the item that holds the mistake, if there is one."""
-    paths = {item: item.imports[0].path for item in items if isinstance(item, tree.Use)}
-    naming: list[tree.Item] = [use for use in paths if any(each.span.end == mistake.end for each in paths[use])]
+    """Removes the item that holds the mistake, if there is one. A `use` loses only its wrong name."""
     starts = {item: min([item.span.start, *(each.span.start for each in item.attributes)]) for item in items}
-    if holders := naming or [item for item in items if starts[item] <= mistake.start]:
-        items.remove(holders[-1])
-    return bool(holders)
+    if not (holders := [item for item in items if starts[item] <= mistake.start]):
+        return False
+    item = holders[-1]
+    imports = item.imports if isinstance(item, tree.Use) else ()
+    wrong = [each for each in imports if any(segment.span.end == mistake.end for segment in each.path)]
+    if isinstance(item, tree.Use) and wrong:
+        items[items.index(item)] = replace(item, imports=tuple(each for each in imports if each is not wrong[-1]))
+    else:
+        items.remove(item)
+    return True
