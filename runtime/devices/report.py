@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler import abi, arithmetic, types
-from cubec.compiler.errors import KernelError, Span
+from cubec.compiler.errors import KernelError
 
 
 def show(type_: types.Type, value: Any) -> str:
@@ -26,14 +26,12 @@ def line(texts: Sequence[str], shown: Sequence[str]) -> str:
     return "".join(text + value for text, value in zip(texts, [*shown, ""], strict=True)) + "\n"
 
 
-def failed_assertion(message: str, unit: int, span: Span) -> KernelError:
-    return KernelError(f"assertion failed in unit {unit}: {message}", span)
+def failed_assertion(message: str, unit: int) -> str:
+    return f"assertion failed in unit {unit}: {message}"
 
 
-def out_of_range(container: str, axis: str, index: int, length: int, unit: int, span: Span) -> KernelError:
-    return KernelError(
-        f"index {index}{axis} is out of range for `{container}`, of length {length}, in unit {unit}", span
-    )
+def out_of_range(container: str, axis: str, index: int, length: int, unit: int) -> str:
+    return f"index {index}{axis} is out of range for `{container}`, of length {length}, in unit {unit}"
 
 
 def _value(type_: types.Type, words: Iterator[int]) -> Any:
@@ -61,6 +59,6 @@ def deliver(header: Sequence[int], prints: Sequence[int], sites: Sequence[abi.Si
         site, details = sites[mark - 1], iter(header[abi.REPORT_FAULT + 1 :])
         unit, index, length = (_value(types.U64, details) for _ in range(3))
         if site.kind == "assert":
-            raise failed_assertion(site.texts[0], unit, site.span)
+            raise KernelError(failed_assertion(site.texts[0], unit), site.span)
         index = arithmetic.wrap(types.scalar_of(site.values[0]), index)
-        raise out_of_range(site.texts[0], site.texts[1], index, length, unit, site.span)
+        raise KernelError(out_of_range(site.texts[0], site.texts[1], index, length, unit), site.span)

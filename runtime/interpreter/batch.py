@@ -39,23 +39,23 @@ class Site(NamedTuple):
     def notes(self) -> list[tuple[str, Span]]:
         return [(_INSIDE, span) for span in reversed(self.calls)]
 
+    def in_user_code(self) -> Site:
+        """Itself, or inside the library the innermost of the user's calls that led there, if there is one."""
+        site = self
+        while site.span.in_library and site.calls:
+            site = Site(site.calls[-1], site.calls[:-1])
+        return self if site.span.in_library else site
+
     def fault(self, message: str, help: str | None = None, *others: tuple[str, Site]) -> KernelError:
         """An error here, with a note for each of the other places."""
         error = KernelError(message, self.span, help)
         error.notes += self.notes
+        if (caller := self.in_user_code()) is not self:
+            error.notes.remove((_INSIDE, caller.span))
+            blame_caller(error, caller.span)
         for note, site in others:
             error.notes += [(note, site.span), *site.notes]
         return error
-
-
-def blame_user(error: KernelError) -> None:
-    """Moves an error inside the library to the innermost of the user's calls that led there."""
-    for position, (note, span) in enumerate(error.notes):
-        if note != _INSIDE or not error.span.in_library:
-            return
-        if not span.in_library:
-            del error.notes[position]
-            return blame_caller(error, span)
 
 
 class Wait(NamedTuple):
@@ -153,7 +153,7 @@ class Batch:
         # The shared variables, and the primitives' barriers and queues, each under a key of its own.
         self.state: dict[Hashable, Any] = {}
         # They run when every strand has ended, and raise if something is left under way.
-        self.last_checks: list[Callable[[], None]] = []
+        self.last_checks: dict[Hashable, Callable[[], None]] = {}
         # Grows with everything that could let a spinning loop end.
         self.changes = 0
 
@@ -245,7 +245,7 @@ class Batch:
                         del waiting[strand]
             if not has_moved:
                 raise self._deadlock([wait for wait in waiting.values() if wait])
-        for check in self.last_checks:
+        for check in self.last_checks.values():
             check()
 
     def _deadlock(self, waits: list[Wait]) -> KernelError:
@@ -256,7 +256,6 @@ class Batch:
         places = []
         for (site, what, _), parts in groups.items():
             who = self.name_units(np.concatenate(parts))
-            places += [(f"{who} {'wait' if who.startswith('units') else 'waits'} {what}", site.span), *site.notes]
-        error = KernelError(f"deadlock: {places[0][0]}, and no other unit can go on", places[0][1])
-        error.notes += places[1:]
-        return error
+            places.append((f"{who} {'wait' if who.startswith('units') else 'waits'} {what}", site))
+        (first, site), *others = places
+        return site.fault(f"deadlock: {first}, and no other unit can go on", None, *others)

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler import typed, types
-from cubec.compiler.errors import KernelError
 from cubec.runtime.devices import report
 from cubec.runtime.interpreter import amd, arithmetic, atomics, collectives, faults, indexing, nvidia, places, values  # noqa: F401
-from cubec.runtime.interpreter.batch import Site, Steps
+from cubec.runtime.interpreter.batch import Steps
 from cubec.runtime.interpreter.primitives import FORMS, name_of
 from cubec.runtime.interpreter.strand import Strand
 from cubec.runtime.interpreter.values import Array, Value
@@ -147,10 +146,9 @@ class Evaluator:
         # Reports leave out the wrappers in the primitive's own file.
         while call.span.source is call.function.span.source and self.strand.calls:
             call, self.strand.calls = replace(call, span=self.strand.calls[-1]), self.strand.calls[:-1]
-        try:
-            return (yield from self._perform(call, operands))
-        finally:
-            self.strand.calls = calls
+        result = yield from self._perform(call, operands)
+        self.strand.calls = calls
+        return result
 
     def _perform(self, expression: typed.Expression, operands: list[Value]) -> Steps:
         form, strand = FORMS[name_of(expression)], self._at(expression)
@@ -214,16 +212,9 @@ class Evaluator:
     def _call(self, call: typed.Call) -> Steps:
         arguments, outer = (yield from self._each(call.arguments)), self.strand.calls
         self.strand.calls = (*outer, call.span)
-        try:
-            return (yield from self.run(call.function, arguments))
-        except KernelError as error:
-            # The innermost call adds them all, unless the error came with its own.
-            is_inside = not any(span is error.span for span in (*outer, call.span))
-            if is_inside and not any(span is call.span for _, span in error.notes):
-                error.notes += Site(error.span, (*outer, call.span)).notes
-            raise
-        finally:
-            self.strand.calls = outer
+        result = yield from self.run(call.function, arguments)
+        self.strand.calls = outer
+        return result
 
     def _print(self, expression: typed.Print) -> Steps:
         columns = [self.strand.of_active(value).T for value in (yield from self._each(expression.values))]
@@ -236,7 +227,7 @@ class Evaluator:
     def _assert(self, expression: typed.Assert) -> Steps:
         if self.strand.batch.grid.debug:
             holds = yield from self.value(expression.condition)
-            faults.require(self.strand, holds, expression.message, expression.span)
+            faults.require(self.strand, holds, expression.message, self._at(expression).site)
         return ()
 
     def _sequence(self, block: typed.Block) -> Steps:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from cubec.compiler.errors import Span
 from cubec.runtime.devices import report
+from cubec.runtime.interpreter.batch import Site
 from cubec.runtime.interpreter.primitives import primitive
 from cubec.runtime.interpreter.strand import Strand
 from cubec.runtime.interpreter.values import Array
 
 
-def require(strand: Strand, holds: Array, message: str, span: Span) -> None:
+def require(strand: Strand, holds: Array, message: str, site: Site) -> None:
     if (fails := strand.mask & ~holds).any():
-        raise report.failed_assertion(message, int(strand.position("ABSOLUTE_POS")[fails.argmax()]), span)
+        raise site.fault(report.failed_assertion(message, int(strand.position("ABSOLUTE_POS")[fails.argmax()])))
 
 
 @primitive("contract")
 def _contract(strand: Strand, holds: Array) -> None:
     # The user's own line says more than the library's.
-    span = next((each for each in reversed(strand.calls) if not each.in_library), strand.current.span)
-    require(strand, holds, strand.constant("why"), span)
+    require(strand, holds, strand.constant("why"), strand.site.in_user_code())
 
 
 @primitive("most_polls")

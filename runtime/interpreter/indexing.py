@@ -9,6 +9,7 @@ import numpy as np
 
 from cubec.compiler import typed, types
 from cubec.runtime.devices import report
+from cubec.runtime.interpreter.batch import Site
 from cubec.runtime.interpreter.places import START, Place
 from cubec.runtime.interpreter.strand import Strand
 from cubec.runtime.interpreter.values import Array, dtype_of, spread
@@ -46,9 +47,9 @@ def element(strand: Strand, expression: typed.Index, base: Place, indices: Seque
                 details = index, length, strand.position("ABSOLUTE_POS")
                 at, limit, unit = (int(spread(each, strand.size)[is_stray.argmax()]) for each in details)
                 of_axis = f" of axis {axis}" * is_tensor
-                error = report.out_of_range(expression.base.span.text, of_axis, at, limit, unit, expression.span)
-                error.help = None if expression.checked else "an unchecked access must be in range"
-                raise error
+                message = report.out_of_range(expression.base.span.text, of_axis, at, limit, unit)
+                help = None if expression.checked else "an unchecked access must be in range"
+                raise Site(expression.span, strand.calls).fault(message, help)
     return base.element(distance, inside)
 
 

@@ -9,13 +9,12 @@ from math import prod
 import numpy as np
 
 from cubec.compiler import limits, typed, types
-from cubec.compiler.errors import KernelError
 from cubec.compiler.host.arrays import Buffer
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Launch
 from cubec.runtime.interpreter import places, values
 from cubec.runtime.interpreter.analysis import Needs
-from cubec.runtime.interpreter.batch import Batch, Grid, Steps, blame_user
+from cubec.runtime.interpreter.batch import Batch, Grid, Steps
 from cubec.runtime.interpreter.evaluate import Evaluator
 from cubec.runtime.interpreter.memory import Memory, Window
 from cubec.runtime.interpreter.races import Record
@@ -118,8 +117,4 @@ def run(program: Program, launch: Launch) -> None:
     with np.errstate(all="ignore"), limits.deep_recursion():
         for cubes in _batches(program, grid):
             batch = Batch(grid, cubes, program.needs.apart)
-            try:
-                batch.run([steps(strand) for strand in _strands(batch)])
-            except KernelError as error:
-                blame_user(error)
-                raise
+            batch.run([steps(strand) for strand in _strands(batch)])

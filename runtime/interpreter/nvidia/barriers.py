@@ -123,18 +123,14 @@ def _barriers(strand: Strand, place: Place, ranks: Array | None = None) -> Itera
 
 def must_outlive(strand: Strand, slot: int, agents: Array, action: str, help: str) -> None:
     """The cube in this slot must come after the latest access, by these agents, before it ends."""
-    batch = strand.batch
+    batch, site, time = strand.batch, strand.site, strand.order.now - 1
 
     def check() -> None:
         past = batch.order.release(np.flatnonzero(batch.slot_of == slot))
-        for event, what, advice in events.values():
-            if time_of(past, event.agents).min() <= event.time:
-                raise event.site.fault(f"cube {batch.cubes[slot]} may end while {what}", advice)
+        if time_of(past, agents).min() <= time:
+            raise site.fault(f"cube {batch.cubes[slot]} may end while {action}", help)
 
-    if ("outlived", slot) not in batch.state:
-        batch.last_checks.append(check)
-    events: dict[bytes, tuple[_Event, str, str]] = batch.kept(("outlived", slot), dict)
-    events[agents.tobytes()] = _Event(agents, batch.order.now - 1, strand.site), action, help
+    batch.last_checks[slot, agents.tobytes()] = check
 
 
 @primitive("Barrier::init", apart=True)

@@ -34,6 +34,16 @@ def test_debug_mode_finds_it_on_any_device(build, body, word):
     assert error.value.line == 3
 
 
+def test_a_failed_check_of_the_library_is_reported_at_the_innermost_line_of_the_users():
+    source = """use std::fault::check;
+        fn inner(unit: usize) { check(unit < 3, "too far"); }
+        fn outer() { inner(UNIT_POS); }
+        #[launch(cubes = 1, cube_dim = 4)] kernel fn main() { outer(); }"""
+    with pytest.raises(cubec.KernelError, match="unit 3: too far") as error:
+        cubec.compile(source, device="interp").main()
+    assert [error.value.line, *(span.line for _, span in error.value.notes)] == [2, 3, 4]
+
+
 def test_print_works_on_any_device_and_its_text_stays_text(build, capfd):
     build(HEAD + 'if ABSOLUTE_POS == 70 { print("100%s */ {} {}", UNIT_POS, 1.5); }\n}').main(np.zeros(1, "i4"))
     assert "100%s */ 6 1.5" in capfd.readouterr().out
