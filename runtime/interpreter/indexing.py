@@ -16,9 +16,10 @@ from cubec.runtime.interpreter.values import Array, dtype_of, spread
 
 
 def _as_run(base: Place, type_: types.Type) -> Place:
-    if base.length is not None:
+    """An array or a line becomes a slice of all its items."""
+    if not isinstance(type_, types.Array | types.Line):
         return base
-    return base.as_run(type_.length if isinstance(type_, types.Array) else types.lanes_of(type_))
+    return Place(base.store, base.depth + 1, base.offset * type_.length, base.guard, np.array([type_.length], np.int64))
 
 
 def _unsigned(index: Array) -> Array:

@@ -64,10 +64,6 @@ class Place(NamedTuple):
     def part(self, position: int) -> Place:
         return Place(self.store[position], self.depth, self.offset, self.guard)
 
-    def as_run(self, count: int) -> Place:
-        """An array or a line of this many items, as a slice of them all."""
-        return Place(self.store, self.depth + 1, self.offset * count, self.guard, np.array([count], np.int64))
-
     def element(self, distance: Array, inside: Array | None = None) -> Place:
         """Of a run: the element this far from the first."""
         guard = self.guard if inside is None else inside if self.guard is None else inside & self.guard
@@ -82,26 +78,21 @@ class Place(NamedTuple):
 
 def holding(strand: Strand, value: Value) -> Place:
     """A new variable."""
-    return Place(_in_registers(strand, value))
 
+    def leaf(item: Any) -> Any:
+        return Register(item, strand.mask, strand.epoch) if type(item) is np.ndarray else item
 
-def _in_registers(strand: Strand, value: Value) -> Any:
-    if type(value) is tuple:
-        return tuple([_in_registers(strand, item) for item in value])
-    return Register(value, strand.mask, strand.epoch) if type(value) is np.ndarray else value
+    return Place(each_leaf(leaf, value))
 
 
 def read(strand: Strand, place: Place) -> Value:
-    return _read(strand, place.store, place)
-
-
-def _read(strand: Strand, store: Any, place: Place) -> Value:
+    store = place.store
     if type(store) is Register:
         if store.watch:
             store.watch.notice(strand, place, False)
         return _read_register(store, place)
     if type(store) is tuple:
-        return tuple([_read(strand, part, place) for part in store])
+        return tuple([read(strand, place.part(position)) for position in range(len(store))])
     return _read_window(strand, store, place) if type(store) is Window else store
 
 

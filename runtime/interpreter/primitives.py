@@ -21,9 +21,9 @@ has a form that is marked `apart`, it runs one cluster at a time, and each stran
 
 Any form may keep plain Python objects in `strand.batch.state`, and leave a check in `strand.batch.last_checks`.
 
-**Memory.** `places.read` and `places.write` serve for any place; `place.as_run(n).element(i)` is an item of an array.
-For many cells a unit, use `strand.load` and `strand.store` with `place.store` and cells counted from `place.address`.
-The same shared variable of another cube in the cluster lies `prod(place.store.shape[1:])` cells away for each slot.
+**Memory.** `places.read` and `places.write` serve for any place. For many cells a unit, use `strand.load` and
+`strand.store` with `place.store` and cells counted from `place.address`. The same shared variable of another cube in
+the cluster lies `prod(place.store.shape[1:])` cells away for each slot.
 
 **Asynchronous work.** Move the data at once, passing `agent=strand.order.agent(key, name)`, with one key for each queue
 that finishes in order. Keep `strand.order.progress(agent)` where the wait will find it, and let the wait acquire it.

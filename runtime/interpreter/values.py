@@ -46,7 +46,9 @@ def choose(condition: Array, if_true: Value, if_false: Value) -> Value:
 
 def stack(type_: types.Type, items: Sequence[Value]) -> Value:
     """An array or a line from its items."""
-    return each_leaf(lambda *leaves: np.stack(np.broadcast_arrays(*leaves)), *items) if items else zero(type_)
+    if not items:
+        return repeat(zero(type_.parts[0]), 0)
+    return each_leaf(lambda *leaves: np.stack(np.broadcast_arrays(*leaves)), *items)
 
 
 def repeat(item: Value, count: int) -> Value:
@@ -59,14 +61,7 @@ def spread(leaf: Array, units: int) -> Array:
 
 
 def zero(type_: types.Type) -> Value:
-    match type_:
-        case types.Scalar() | types.Atomic():
-            return np.zeros(1, dtype_of(types.scalar_of(type_)))
-        case types.Line() | types.Array():
-            return repeat(zero(type_.element), type_.length)
-        case types.Enum():
-            return variant(type_, 0, tuple(map(zero, type_.variants[0].items)))
-    return tuple(map(zero, type_.parts))
+    return constant(type_, types.zero_of(type_))
 
 
 def variant(enum: types.Enum, number: int, payload: tuple[Value, ...]) -> Value:
