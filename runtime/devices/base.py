@@ -39,8 +39,8 @@ class Launch:
     """A launch that has passed every check. All of its regions are on the device. Its numbers may be symbols."""
 
     variant: Variant
-    # The arguments, in the order of `specialisation.leaves`.
-    leaves: list[Buffer[Region] | tuple[types.Scalar, Any]]
+    # The array arguments, in the order of `specialisation.leaves`.
+    buffers: list[Buffer[Region]]
     # By binding number: one region of each.
     bindings: list[Region]
     # As `abi` describes them.
@@ -48,20 +48,13 @@ class Launch:
     geometry: Geometry
     stream: int | None
 
-    @property
-    def buffers(self) -> list[Buffer[Region]]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Buffer)]
-
     def untraced(self) -> Launch:
         """For a launch that a trace cannot repeat."""
         tracing.abandon(for_good=True)
-        leaves = [
-            each._replace(region=each.region.untraced()) if isinstance(each, Buffer) else tracing.example(each)
-            for each in self.leaves
-        ]
+        buffers = [each._replace(region=each.region.untraced()) for each in self.buffers]
         inputs, geometry = list(tracing.example(self.inputs)), Geometry._make(map(tracing.example, self.geometry))
         bindings = [each.untraced() for each in self.bindings]
-        return Launch(self.variant, leaves, bindings, inputs, geometry, tracing.example(self.stream))
+        return Launch(self.variant, buffers, bindings, inputs, geometry, tracing.example(self.stream))
 
 
 class Device(ABC):

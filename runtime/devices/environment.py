@@ -29,9 +29,6 @@ def _put(name: str, value: str | None) -> None:
 @contextmanager
 def temporarily(variables: Mapping[str, str | None]) -> Iterator[None]:
     """None unsets a variable. Only C code sees the change, and `os.environ` never does."""
-    if not variables:
-        yield
-        return
     with _lock:
         before = {name: _get(name) for name in variables}
         try:

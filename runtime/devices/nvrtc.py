@@ -51,9 +51,8 @@ def architectures() -> list[int]:
 
 def compile_source(source: str, arch: str, form: str = "CUBIN") -> bytes:
     """A cubin, or with `form="PTX"` the PTX."""
-    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"-w", b"--minimal"] + [b"-lineinfo"] * (
-        "#line " in source
-    )
+    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"-w", b"--minimal"]
+    options += [b"-lineinfo"] * ("#line " in source)
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
     def fetched(part: str) -> bytes:

@@ -19,7 +19,6 @@ from cubec.compiler.host.views import ViewChecks
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
-from cubec.runtime.arguments import conversion
 from cubec.runtime.arguments.signature import Signature
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.values import parts_of
@@ -38,7 +37,6 @@ _FOR_A_GRADIENT = "give it a backward kernel with `cubec.torch.register` or a `t
 
 @dataclass
 class Planned:
-    leaves: conversion.Leaves
     buffers: list[Buffer[Region]]
     # For each buffer, the first that is the very same array.
     twins: list[int]
@@ -195,7 +193,7 @@ class Launcher:
         inputs = buffers.inputs(leaves, line_size, target)
         fitted = geometry.work_out(self.name, plan, inputs, stated, target)
         chosen = variant(bool(is_wide or fitted.is_wide), fitted.is_folded)
-        return Planned(leaves, arrays, twins, inputs, chosen, fitted)
+        return Planned(arrays, twins, inputs, chosen, fitted)
 
 
 class WrongRankError(RankError, LaunchError):
@@ -210,11 +208,11 @@ def _require_resident(device: Device, planned: Planned, stream: int | None) -> N
 
 def _placed(planned: Planned, placed: list[Region], stream: int | None) -> Launch:
     """`placed` has each buffer's region on the device."""
-    forms, on_device = planned.variant.specialisation.buffers, iter(placed)
+    forms = planned.variant.specialisation.buffers
     bindings = {form.binding: region for form, region in zip(forms, placed, strict=True)}
-    leaves = [leaf._replace(region=next(on_device)) if isinstance(leaf, Buffer) else leaf for leaf in planned.leaves]
+    arrays = [buffer._replace(region=region) for buffer, region in zip(planned.buffers, placed, strict=True)]
     inputs = planned.inputs + planned.geometry.inputs
-    return Launch(planned.variant, leaves, list(bindings.values()), inputs, planned.geometry, stream)
+    return Launch(planned.variant, arrays, list(bindings.values()), inputs, planned.geometry, stream)
 
 
 def _run(device: Device, planned: Planned, stream: int | None) -> None:
