@@ -15,8 +15,7 @@ _SIGILS = {ir.Variable: "$", ir.Memory: "@", ir.Label: "'"}
 
 def dump(body: ir.Block) -> str:
     printer = _Printer()
-    inputs = {value: None for each in ir.walk(body) for value in each.inputs if isinstance(value, ir.Input)}
-    lines = [f"input {printer.name(each)}: {each.type}" for each in sorted(inputs, key=lambda each: each.source)]
+    lines = [f"input {printer.name(each)}: {each.type}" for each in ir.inputs_of(body)]
     for memory in ir.memories(body):
         extent = f"[{memory.element}; {memory.length}]" if memory.length else f"[{memory.element}]"
         remarks = " writable" * memory.writable + " atomic" * memory.atomic
@@ -62,7 +61,7 @@ class _Printer:
                 if isinstance(part, ir.Value | ir.Variable | ir.Memory | ir.Label):
                     if field.name != "guard":
                         yield self.name(part)
-                    elif not (isinstance(part, ir.Value) and ir.is_constant(part, True)):
+                    elif part is not ir.TRUE:
                         yield f"if {self.name(part)}"
                 elif isinstance(part, bool):
                     yield from [field.name] * part

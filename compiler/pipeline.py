@@ -69,7 +69,7 @@ def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted
         kernel = check_kernel(program, target, wanted)
         plan = _plan(kernel, wanted)
         lowered = lower_kernel(kernel, wanted, target, plan)
-        check_barriers(lowered.body, lowered.callers)
+        check_barriers(lowered.body)
     return Accepted(kernel, plan, lowered, wanted, target)
 
 
@@ -141,14 +141,13 @@ def _summary(accepted: Accepted) -> str:
 
 def _signature(accepted: Accepted, body: ir.Block) -> list[ir.Input | ir.Memory]:
     """Every buffer and every scalar of the user's, and the lengths, strides and counts that are read."""
-    lowered = accepted.lowered
-    used = {each.source for statement in ir.walk(body) for each in statement.inputs if isinstance(each, ir.Input)}
+    used = {each.source for each in ir.inputs_of(body)}
     buffers = {memory.binding: memory for memory in ir.memories(body) if memory.space == "buffer"}
     signature: list[ir.Input | ir.Memory] = []
-    for parameter in lowered.declared:
+    for parameter in accepted.lowered.declared:
         if isinstance(parameter, ir.Memory):
             signature.append(buffers.get(parameter.binding) or replace(parameter, element=types.U32, atomic=False))
-        elif parameter.source in used or parameter.source in lowered.scalars:
+        elif parameter.source in used or parameter.stated:
             signature.append(parameter)
     return signature
 

@@ -9,32 +9,31 @@ from cubec.compiler import abi, arithmetic, ops, types
 from cubec.compiler.emit import c_loops, c_native, dialects, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import INDENT, Module, Printer
-from cubec.compiler.emit.templating import Helpers, render
+from cubec.compiler.emit.templating import render, render_macro
 from cubec.compiler.emit.text import Text
 from cubec.compiler.ir import nodes as ir
 
-_UNIFORM_SLOT = "uniform slot"
 _WRAPPING = ("add", "sub", "mul", "neg", "shl")
 
 
 def emit(module: Module) -> tuple[str, abi.Description]:
     printer = _CPrinter(module)
-    dialect, body = printer.dialect, printer.print_body()
+    body = printer.print_body()
     offsets, size = abi.shared_offsets(printer.fixed_memories, least_cell=1)
     shared = [printer.described(memory) | {"offset": offset} for memory, offset in offsets.items()]
-    dynamic = size if size > dialect.static_shared_bytes else 0
+    dynamic = size if size > printer.dialect.static_shared_bytes else 0
     entry = f"{plain(module.name)}_kernel"
     tables = [printer.described(memory) for memory in printer.fixed_memories if memory.space == "constant"]
     descriptors = tuple(printer.descriptors.values())
     parameters = [f"const __grid_constant__ TensorDescriptor {each.name}" for each in descriptors]
     parameters += [printer.parameter(*pair) for pair in zip(module.parameters, printer.signature, strict=True)]
     source = render(
-        f"{dialect.name}/kernel.j2",
+        f"{module.target.name}/kernel.j2",
         module=module,
         entry=entry,
         descriptors=descriptors,
         parameters=parameters,
-        helpers=list(printer.helpers.definitions.values()),
+        helpers=printer.helpers.values(),
         tables=tables,
         shared=shared,
         dynamic_shared_bytes=dynamic,
@@ -43,7 +42,7 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         body=body,
     )
     signature, has_pointers = tuple(printer.signature), module.target.has_pointers
-    scratch = 16 * any(memory.name == _UNIFORM_SLOT for memory in printer.fixed_memories)
+    scratch = 16 * (printer.uniform_slot in printer.fixed_memories)
     return source, abi.Description(
         entry, signature, module.units, has_pointers, dynamic, descriptors=descriptors, helper_shared_bytes=scratch
     )
@@ -54,13 +53,22 @@ class _CPrinter(Printer):
         self.dialect = dialects.DIALECTS[module.target.name]
         super().__init__(module, Names(dialects.is_reserved))
         self.uses_doubles, self.vector_bytes = False, 16
-        self.helpers = Helpers(dialect=self.dialect, type=self.type, bitcast=self.bitcast, types=types)
+        self.has_ptx = "ptx" in module.target.native_languages
+        self.helpers: dict[str, str] = {}
         # With `restrict`, a compiler may keep a value in a register across a barrier or an atomic.
         self.communicates = any(
             isinstance(each, ir.Collective | ir.Atomic | ir.Native) for each in ir.walk(module.body)
         )
+        self.uniform_slot = ir.Memory("uniform slot", "shared", types.U32, 1)
         self.descriptors: dict[object, abi.Descriptor] = {}
         self.registers: dict[ir.Memory, list[str]] = {each: [] for each in c_native.register_arrays(module.body)}
+
+    def helper(self, macro: str, name: str, *arguments: object) -> str:
+        """Defines the function `name` by a macro of `c/helpers.j2`, after any that it calls, and returns the name."""
+        if name not in self.helpers:
+            code = render_macro("c/helpers.j2", macro, name, *arguments, c=self, dialect=self.dialect, types=types)
+            self.helpers[name] = code.strip()
+        return name
 
     def type(self, type_: types.Type) -> str:
         self.uses_doubles |= types.scalar_of(type_) is types.F64
@@ -122,7 +130,7 @@ class _CPrinter(Printer):
 
     def safe_step(self, loop: ir.For, counter: Text, end: Text, step: Text) -> Text:
         scalar = types.scalar_of(loop.counter.type)
-        return text.call(self.helpers.use("step_towards", f"step_towards_{scalar}", scalar), counter, step, end)
+        return text.call(self.helper("step_towards", f"step_towards_{scalar}", scalar), counter, step, end)
 
     def before_loop(self, loop: ir.For | ir.Loop) -> None:
         if self.dialect.limits_unrolling and c_loops.stays_rolled(loop):
@@ -219,19 +227,19 @@ class _CPrinter(Printer):
         if name.startswith(("encode_", "decode_")):
             verb, format_, *pair = name.split("_")
             macro = "encode_pair" if pair else verb
-            return text.call(self.helpers.use(macro, f"{macro}_{format_}", types.SCALARS[format_]), *operands)
-        if operation.fast_math and operation.type is types.F32 and dialect.has_ptx and name in ("exp", "exp2"):
-            return text.call(self.helpers.use("fast_power", f"fast_{name}_f32", name), *operands)
+            return text.call(self.helper(macro, f"{macro}_{format_}", types.SCALARS[format_]), *operands)
+        if operation.fast_math and operation.type is types.F32 and self.has_ptx and name in ("exp", "exp2"):
+            return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
         if operation.fast_math and operation.type is types.F32 and name in dialect.fast_spellings:
             return self.spelled(dialect.fast_spellings[name], operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
             if workaround := dialect.workarounds.get(f"{name} {source}") or dialect.workarounds.get(name):
                 arguments = source, self.type(source), dialects.FLOAT_FUNCTIONS[name]
-                return text.call(self.helpers.use(workaround, f"{name}_{source}", *arguments), *operands)
+                return text.call(self.helper(workaround, f"{name}_{source}", *arguments), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is types.F32), *operands)
         if source.is_signed and name in _WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary
-            return text.call(self.helpers.use("wrapping", f"{name}_{source}", source, symbol, len(operands)), *operands)
+            return text.call(self.helper("wrapping", f"{name}_{source}", source, symbol, len(operands)), *operands)
         if name in ops.OPERATORS:
             return self.operator(operation, operands)
         return self.primitive(name, source, operands)
@@ -240,14 +248,14 @@ class _CPrinter(Printer):
         """By the dialect's table, or else by the helper of that name."""
         if spelling := self.dialect.spellings.get(f"{name} {source}") or self.dialect.spellings.get(name):
             return self.spelled(spelling, operands)
-        return text.call(self.helpers.use(name, f"{name}_{source}", source), *operands)
+        return text.call(self.helper(name, f"{name}_{source}", source), *operands)
 
     def conversion(self, source: types.Scalar, result: types.Scalar, operand: Text) -> Text:
         if not (source.is_float and result.is_integer):
             return self.cast(result, operand)
         if spelling := self.dialect.spellings.get(f"cast {source} {result}"):
             return self.spelled(spelling, [operand])
-        return text.call(self.helpers.use("saturating_cast", f"{source}_to_{result}", source, result), operand)
+        return text.call(self.helper("saturating_cast", f"{source}_to_{result}", source, result), operand)
 
     def effect(self, statement: ir.Store | ir.Atomic | ir.Collective, operands: list[Text]) -> None:
         if isinstance(statement, ir.Collective):
@@ -269,9 +277,8 @@ class _CPrinter(Printer):
 
     def collective(self, collective: ir.Collective, operands: list[Text]) -> Text:
         if collective.operation == "cube_uniform":
-            slot = next((each for each in self.fixed_memories if each.name == _UNIFORM_SLOT), None)
-            if slot is None:
-                self.fixed_memories.append(slot := ir.Memory(_UNIFORM_SLOT, "shared", types.U32, 1))
+            if (slot := self.uniform_slot) not in self.fixed_memories:
+                self.fixed_memories.append(slot)
                 self.memory_names[slot] = self.names.fresh(slot.name)
             operands = [Text(self.memory_names[slot]), *operands]
         return self.primitive(collective.operation, types.U32, operands)
@@ -288,5 +295,5 @@ class _CPrinter(Printer):
         if workaround and atomic.memory.space == "buffer":
             is_used = self.is_used(atomic)
             name = f"{atomic.operation if is_used else atomic.operation.removeprefix('fetch_')}_{atomic.type}"
-            return text.call(self.helpers.use(workaround, name, is_used), Text(address), *operands)
+            return text.call(self.helper(workaround, name, is_used), Text(address), *operands)
         return self.primitive(atomic.operation, atomic.type, [Text(address), *operands])

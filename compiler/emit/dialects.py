@@ -39,7 +39,6 @@ def is_reserved(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Dialect:
-    name: str
     types: dict[str, str]
     # The stem of a vector type's name, by its lanes' type.
     vector_stems: dict[str, str]
@@ -62,8 +61,6 @@ class Dialect:
     restrict: str = "__restrict__ "
     # Whether a vector literal with one lane gives that value to every lane.
     splats: bool = False
-    # Whether helpers may use inline PTX.
-    has_ptx: bool = False
     # Whether NVIDIA's compiler may get the code, and so some loops must be kept from unrolling (`c_loops`).
     limits_unrolling: bool = True
     # Past this, shared memory must be asked for at launch.
@@ -74,7 +71,6 @@ _ATOMIC_NAMES = {"fetch_add": "Add", "fetch_sub": "Sub", "fetch_min": "Min", "fe
 _ATOMIC_NAMES |= {"fetch_and": "And", "fetch_or": "Or", "fetch_xor": "Xor"}
 
 CUDA = Dialect(
-    name="cuda",
     types={
         "bool": "bool", "u8": "unsigned char", "u16": "unsigned short", "i32": "int", "u32": "unsigned",
         "i64": "long long", "u64": "unsigned long long", "f32": "float", "f64": "double",
@@ -110,13 +106,11 @@ CUDA = Dialect(
         "cubes_x": "gridDim.x", "cubes_y": "gridDim.y",
     },
     spaces={"buffer": "", "shared": ""},
-    has_ptx=True,
     static_shared_bytes=48 << 10,
 )  # fmt: skip
 
 HIP = replace(
     CUDA,
-    name="hip",
     spellings={
         # HIP's float-to-integer intrinsics are plain casts, which do not saturate.
         **{key: spelling for key, spelling in CUDA.spellings.items() if not key.startswith(("cast", "sync_plane"))},
@@ -128,7 +122,6 @@ HIP = replace(
     encode_half=("return __builtin_bit_cast(unsigned short, (_Float16)x);",),
     # They are objects there, which overloaded functions cannot take.
     positions={name: f"(unsigned){spelling}" for name, spelling in CUDA.positions.items()},
-    has_ptx=False,
     limits_unrolling=False,
     static_shared_bytes=math.inf,
 )
@@ -136,7 +129,6 @@ HIP = replace(
 _OPENCL_TYPES = {"i32": "int", "u32": "uint", "i64": "long", "u64": "ulong", "f32": "float", "f64": "double"}
 
 OPENCL = Dialect(
-    name="opencl",
     types={"bool": "bool", "u8": "uchar", "u16": "ushort", **_OPENCL_TYPES},
     vector_stems=_OPENCL_TYPES,
     vector_literal="({type})({lanes})",
@@ -175,4 +167,4 @@ OPENCL = Dialect(
     splats=True,
 )  # fmt: skip
 
-DIALECTS = {dialect.name: dialect for dialect in (CUDA, HIP, OPENCL)}
+DIALECTS = {"cuda": CUDA, "hip": HIP, "opencl": OPENCL}

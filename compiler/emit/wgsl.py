@@ -295,9 +295,8 @@ class _WgslPrinter(Printer):
 
     def collective(self, collective: ir.Collective, operands: list[Text]) -> None:
         name = collective.operation
-        is_barrier = name in ("sync_cube", "cube_uniform")
-        self.uses_planes |= not is_barrier
-        if is_barrier and collective in self.storage_barriers:
+        self.uses_planes |= not ir.is_barrier(collective)
+        if collective in self.storage_barriers:
             self.line("storageBarrier();")
         if name == "sync_cube":
             return self.line("workgroupBarrier();")

@@ -6,18 +6,18 @@ from cubec.compiler.ir import nodes as ir
 
 
 def storage_barriers(body: ir.Block) -> set[ir.Statement]:
-    """The collectives that can run between two accesses to one writable buffer, and so must order buffer memory."""
+    """The barriers that can run between two accesses to one writable buffer, and so must order buffer memory."""
     first: dict[ir.Memory, int] = {}
     last: dict[ir.Memory, int] = {}
-    collectives: dict[ir.Statement, int] = {}
+    barriers: dict[ir.Statement, int] = {}
     for time, statements in enumerate(_in_run_order(body)):
         for statement in statements:
-            if isinstance(statement, ir.Collective):
-                collectives[statement] = time
+            if ir.is_barrier(statement):
+                barriers[statement] = time
             elif isinstance(statement, ir.Access) and statement.memory.space == "buffer" and statement.memory.writable:
                 first.setdefault(statement.memory, time)
                 last[statement.memory] = time
-    return {each for each, time in collectives.items() if any(first[one] <= time <= last[one] for one in first)}
+    return {each for each, time in barriers.items() if any(first[one] <= time <= last[one] for one in first)}
 
 
 def _in_run_order(block: ir.Block) -> Iterator[Iterator[ir.Statement]]:

@@ -12,7 +12,6 @@ from cubec.compiler.emit.names import Names
 from cubec.compiler.emit.printer import Module, Printer
 from cubec.compiler.emit.text import Text, choice
 from cubec.compiler.errors import Span
-from cubec.compiler.host.evaluate import inputs_of
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.passes.memory import legalise_memory
@@ -35,7 +34,7 @@ class HostPrinter(Printer):
         target = targets.default_target("cuda")
         body = split_lines(legalise_memory(simplify(build.block), target, span), target)
         *body, output = structure(simplify(widen(body, narrow_cells=False)))
-        self.span, self.inputs, self.results = span, inputs_of(program), output.inputs
+        self.span, self.inputs, self.results = span, ir.inputs_of(program), output.inputs
         # It stands for the output.
         body.append(ir.Native("native", (), (output.inputs,)))
         super().__init__(Module("", "", body, list(self.inputs), 1, target), Names(is_reserved))

@@ -28,18 +28,12 @@ _DIVISIONS = "div", "div_floor", "rem", "mod_floor", "div_ceil"
 def evaluate(program: ir.Block, inputs: Sequence[Any]) -> list[Any]:
     """With no examples to follow through its branches, the trace gets one step that calls the program."""
     if traces := [each.trace for each in inputs if type(each) is Symbol and each.trace.is_exported]:
-        operands = program, *(resolved(inputs[each.source]) for each in inputs_of(program))
+        operands = program, *(resolved(inputs[each.source]) for each in ir.inputs_of(program))
         results = traces[0].append("program", operands, Stage.SIZES, UNKNOWN)
         return [typed(results[at], types.scalar_of(each.type)) for at, each in enumerate(program[-1].inputs)]
     run = _Run(inputs)
     run.block(program)
     return run.outputs
-
-
-def inputs_of(program: ir.Block) -> list[ir.Input]:
-    """Those that it reads, in order."""
-    used = {each.source: each for step in ir.walk(program) for each in step.inputs if isinstance(each, ir.Input)}
-    return [used[source] for source in sorted(used)]
 
 
 def range_of(scalar: types.Scalar) -> tuple[int, int]:

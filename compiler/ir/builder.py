@@ -90,6 +90,8 @@ class Builder:
 
     def select(self, test: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
         """One `bool` chooses between two scalars or two whole lines."""
+        if test is ir.TRUE:
+            return if_true
         if isinstance(if_true.type, Line):
             test = self.operation("splat", shaped_like(if_true.type, BOOL), (test,))
         return self.apply("select", test, if_true, if_false)

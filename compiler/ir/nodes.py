@@ -48,7 +48,7 @@ class _Annotations:
     # The lowest and highest that an integer or a bool can be.
     bounds: tuple[int, int] | None = None
     name: str | None = None
-    # Whether a `let` gave the name, in which case the output keeps it.
+    # Whether a `let` or a kernel's parameter gave the name, in which case the output keeps it.
     stated: bool = False
 
 
@@ -94,6 +94,8 @@ class Collective(Value):
     operation: str
     operands: tuple[Value, ...]
     span: Span
+    # The calls that led here, for the error if only some units reach it.
+    callers: tuple[Span, ...] = ()
 
 
 class Variable(Node):
@@ -118,17 +120,14 @@ class Memory(Node):
     base: Memory | None = None
 
 
-class _Assignment(Statement):
+class Declare(Statement):
     variable: Variable
     value: Value
 
 
-class Declare(_Assignment):
-    pass
-
-
-class Write(_Assignment):
-    pass
+class Write(Statement):
+    variable: Variable
+    value: Value
 
 
 class Read(Value):
@@ -152,6 +151,10 @@ class Store(Statement):
     index: Value
     guard: Value
     value: Value
+
+    @property
+    def type(self) -> Type:
+        return self.value.type
 
 
 class Atomic(Value):
@@ -272,6 +275,10 @@ def is_constant(value: Value, number: Any) -> bool:
     return isinstance(value, Constant) and value.value == number
 
 
+def is_barrier(statement: Statement) -> bool:
+    return isinstance(statement, Collective) and statement.operation in ("sync_cube", "cube_uniform")
+
+
 def walk(block: Block) -> Iterator[Statement]:
     """Every statement, in order, each before those inside it."""
     waiting = block[::-1]
@@ -285,6 +292,12 @@ def memories(block: Block) -> list[Memory]:
     """Those that are accessed, in order of first use."""
     used = (each.memory for each in walk(block) if isinstance(each, Access | Address))
     return list(dict.fromkeys(memory.base or memory for memory in used))
+
+
+def inputs_of(block: Block) -> list[Input]:
+    """Those that are read, in the launch's order."""
+    used = dict.fromkeys(each for statement in walk(block) for each in statement.inputs if isinstance(each, Input))
+    return sorted(used, key=lambda each: each.source)
 
 
 def changed(part: Any, change: Callable[[Value], Value]) -> Any:

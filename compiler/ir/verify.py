@@ -24,7 +24,7 @@ def _block(block: ir.Block, visible: set[object]) -> None:
         visible.difference_update(own)
         declares = isinstance(statement, ir.Declare | ir.DeclareArray)
         added.append(next(iter(vars(statement).values())) if declares else statement)
-        assert added[-1] not in visible, "defined twice"
+        assert added[-1] not in visible or isinstance(statement, ir.SourceLine), "defined twice"
         visible.add(added[-1])
     visible.difference_update(added)
 

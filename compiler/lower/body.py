@@ -51,8 +51,6 @@ class Lowering:
         self.exits: dict[typed.Label, _Exit] = {}
         self.calls: list[typed.Call] = []
         self.shared: dict[Any, Place] = {}
-        # The calls that led to each barrier, for the error if it turns out to be divergent.
-        self.callers: dict[ir.Statement, list[Span]] = {}
         self.depth = 0
         self.visited = 0
         self._anonymous: dict[typed.Function, bool] = {}
@@ -176,8 +174,8 @@ class Lowering:
             return self.build.operation(name, self.places.ir_type(expression.type), operands)
         self._require_cubes(f"`{name}`", span)
         type_ = expression.type if expression.type == types.UNIT else self.places.ir_type(expression.type)
-        collective = self.build.emit(ir.Collective(type_, name, operands, span))
-        self.callers[collective] = [call.span for call in reversed(self.calls)]
+        callers = tuple(call.span for call in reversed(self.calls))
+        collective = self.build.emit(ir.Collective(type_, name, operands, span, callers))
         return NOTHING if type_ == types.UNIT else collective
 
     def _require_cubes(self, what: str, span: Span) -> None:
@@ -302,20 +300,19 @@ class Lowering:
         return result if block.result else NOTHING
 
     def _block(self, block: typed.Block) -> Place:
-        if block.label is None:
+        name, outside = block.label, self.build.block
+        if name is None:
             return self._sequence(block)
-        outside, exits = self.build.block, []
 
         def fill(label: ir.Label) -> None:
-            assert block.label
-            exits.append(self.exits.setdefault(block.label, _Exit(label, block.type, outside, self.build.block)))
-            self.run(lambda: self._depart(exits[0], self._sequence(block)))
-            del self.exits[block.label]
+            self.exits[name] = _Exit(label, block.type, outside, self.build.block)
+            self.run(lambda: self._depart(self.exits[name], self._sequence(block)))
 
         self.build.scope(block.span, fill)
-        if exits[0].result is None:
+        exit_ = self.exits.pop(name)
+        if exit_.result is None:
             raise _Unreachable
-        return self.places.read(exits[0].result) if exits[0].label.uses else exits[0].result
+        return self.places.read(exit_.result) if exit_.label.uses else exit_.result
 
     def _depart(self, exit_: _Exit, value: Place) -> None:
         if exit_.result is None and self.build.block is exit_.inside:
@@ -365,7 +362,6 @@ class Lowering:
 
     def _loop(self, expression: typed.Loop) -> None:
         self.build.loop(expression.span, lambda: self._nested(expression.span, lambda: self.value(expression.body)))
-        self.build.ended = False
         raise _Unreachable
 
     def _for(self, loop: typed.For) -> None:

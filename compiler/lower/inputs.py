@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.lower.places import Cell, Group, Place, Places, Pointer, Run, Strided, Tagged
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation, members
+from cubec.compiler.lower.places import Cell, Group, Place, Places, Pointer, Run, Strided, Tagged, named_members
+from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation
 
 
 class Inputs:
@@ -23,8 +23,6 @@ class Inputs:
         self.bindings: dict[int, ir.Memory] = {}
         # The inputs and the buffers, in the order that a signature lists them.
         self.declared: list[ir.Input | ir.Memory] = []
-        # Those that are the user's own scalars, and so stay in the signature even if unused.
-        self.scalars: set[int] = set()
 
     def scalar(self, name: str, type_: types.Type, bounds: tuple[int, int] | None = None) -> ir.Value:
         value: ir.Value
@@ -50,10 +48,7 @@ class Inputs:
 
     def parameter(self, name: str, type_: types.Type) -> Place:
         def parts(whole: types.Type | types.Variant, stem: str = name) -> Iterator[Place]:
-            wrapped = whole.declaration.wrapped if isinstance(whole, types.Struct) else None
-            return (
-                self.parameter(stem if part == wrapped else f"{stem}_{part}", item) for part, item in members(whole)
-            )
+            return (self.parameter(own, item) for item, own in named_members(stem, whole))
 
         match type_:
             case types.Reference(types.Buffer() | types.Tensor()):
@@ -74,8 +69,9 @@ class Inputs:
             case types.Enum():
                 tag = self.scalar(f"{name}_tag", types.U32, (0, len(type_.variants) - 1))
                 return Tagged(tag, tuple([Group(tuple(parts(each, f"{name}_{each.name}"))) for each in type_.variants]))
-        self.scalars.add(len(self.values))
-        return self.scalar(name, self.places.ir_type(type_))
+        value = self.scalar(name, self.places.ir_type(type_))
+        value.stated = True
+        return value
 
     def _buffer(self, name: str, reference: types.Reference) -> Place:
         container, (number, form) = reference.target, next(self.forms)

@@ -23,9 +23,7 @@ class LoweredKernel:
     body: ir.Block
     # The signature: every buffer, and the inputs that the kernel may read.
     declared: list[ir.Input | ir.Memory]
-    scalars: set[int]
     sites: tuple[abi.Site, ...]
-    callers: dict[ir.Statement, list[Span]]
 
 
 def lower_host(
@@ -47,14 +45,13 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
         raise UnsupportedConstructError(message, function.span)
     build = Builder()
     places = Places(build, types.UNSIGNED[wanted.index_bits], function.span)
-    output = plan.program[-1]
-    assert isinstance(output, ir.Output)
-    equal = dict(_required_equal(output.values[: len(kernel.requirements)]))
+    outputs = plan.program[-1].inputs
+    equal = dict(_required_equal(outputs[: len(kernel.requirements)]))
     inputs = Inputs(places, wanted, equal)
     arguments = [inputs.parameter(parameter.name, parameter.type) for parameter in function.parameters]
     for parameter in function.parameters:
         require_support(target, parameter.type, parameter.span)
-    equal |= _known_geometry(kernel, output.values[len(kernel.requirements) :], len(inputs.values))
+    equal |= _known_geometry(kernel, outputs[len(kernel.requirements) :], len(inputs.values))
     positions = Positions(inputs, kernel, target, wanted.folded)
     report = Report(build, len(inputs.bindings))
     device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
@@ -70,7 +67,7 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
 
     build.scope(function.span, fill)
     declared = inputs.declared + [report.memory] * bool(report.sites)
-    return LoweredKernel(build.block, declared, inputs.scalars, tuple(report.sites), lowering.callers)
+    return LoweredKernel(build.block, declared, tuple(report.sites))
 
 
 def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from cubec.compiler import limits, types
 from cubec.compiler.errors import CompileError, Span
@@ -73,6 +73,7 @@ class Pointer(FrozenNode):
 
 Place = ir.Value | ir.Variable | Cell | Lane | Group | Tagged | Run | Strided | Pointer
 NOTHING = Group(())
+_Name = TypeVar("_Name", str, str | None)
 
 
 def _map_parts(place: Group | Tagged, change: Callable[[Place], Place]) -> Place:
@@ -82,7 +83,7 @@ def _map_parts(place: Group | Tagged, change: Callable[[Place], Place]) -> Place
     return Tagged(place.tag if place.fixed else change(place.tag), tuple(variants), place.fixed)
 
 
-def _members(name: str | None, type_: Type | types.Variant) -> list[tuple[Type, str | None]]:
+def named_members(name: _Name, type_: Type | types.Variant) -> list[tuple[Type, _Name]]:
     """The type of each item, and its name as a part of `name`."""
     wrapped = type_.declaration.wrapped if isinstance(type_, types.Struct) else None
     return [(item, name if not name or part == wrapped else f"{name}_{part}") for part, item in members(type_)]
@@ -112,7 +113,7 @@ class Places:
         """Room for a value. Outside memory, scalars become variables that start at zero."""
 
         def group(whole: Type | types.Variant) -> Group:
-            return Group(tuple([self.allocate(*member, space, count) for member in _members(name, whole)]))
+            return Group(tuple([self.allocate(*member, space, count) for member in named_members(name, whole)]))
 
         match type_:
             case types.Array(element, length):
@@ -269,7 +270,7 @@ class Places:
             case Run() if _is_table(value):
                 return self._copied(value, name)
             case Group():
-                parts = zip(value.items, _members(name, type_), strict=True)
+                parts = zip(value.items, named_members(name, type_), strict=True)
                 return Group(tuple([self.writable(item, *member) for item, member in parts]))
             case Tagged():
                 assert isinstance(type_, types.Enum)
@@ -289,7 +290,7 @@ def give_name(value: Place, type_: Type, name: str | None, stated: bool) -> None
             if name and (not value.name or stated > value.stated):
                 value.name, value.stated = name, stated
         case Group():
-            for item, member in zip(value.items, _members(name, type_), strict=True):
+            for item, member in zip(value.items, named_members(name, type_), strict=True):
                 give_name(item, *member, stated=False)
         case Run():
             give_name(value.first, type_.parts[0], name, stated)

@@ -6,7 +6,6 @@ between the units of a cube. Anything read from shared memory or a buffer is tak
 
 from __future__ import annotations
 
-from cubec.compiler import ops
 from cubec.compiler.errors import CompileError, Span, blame_caller
 from cubec.compiler.ir import nodes as ir
 
@@ -15,22 +14,15 @@ class DivergenceError(CompileError):
     """A barrier that only some units reach. It is raised after type checking, so the types are known to be right."""
 
 
-def is_barrier(statement: ir.Statement) -> bool:
-    if not isinstance(statement, ir.Collective) or statement.operation not in ops.FUNCTIONS:
-        return False
-    return ops.FUNCTIONS[statement.operation].effect == "cube"
-
-
-def check_barriers(body: ir.Block, callers: dict[ir.Statement, list[Span]]) -> None:
-    if any(map(is_barrier, ir.walk(body))):
-        _Analysis(callers).block(body, 0, None)
+def check_barriers(body: ir.Block) -> None:
+    if any(map(ir.is_barrier, ir.walk(body))):
+        _Analysis().block(body, 0, None)
 
 
 class _Analysis:
     """The variables and local arrays that vary at a point are the bits of an integer, which is cheap to copy."""
 
-    def __init__(self, callers: dict[ir.Statement, list[Span]]) -> None:
-        self.callers = callers
+    def __init__(self) -> None:
         self.varying: set[ir.Value] = set()
         self.bits: dict[object, int] = {}
         self.at_exit: dict[ir.Label, int] = {}
@@ -50,7 +42,7 @@ class _Analysis:
         varies = any(each in self.varying for each in statement.inputs)
         divergence = branch or next(iter(self.parted.values()), None)
         match statement:
-            case ir.Collective() if is_barrier(statement):
+            case ir.Collective() if ir.is_barrier(statement):
                 if divergence:
                     raise self.error(statement, divergence)
                 return state
@@ -102,6 +94,6 @@ class _Analysis:
         hint = "move it out of the branch; if every unit agrees on the condition, wrap that in `cube_uniform(...)`"
         error = DivergenceError(f"only some units of a cube may reach this `{barrier.operation}`", barrier.span, hint)
         error.notes.append(("units can take different paths here", branch))
-        for call in self.callers.get(barrier, ()):
+        for call in barrier.callers:
             blame_caller(error, call)
         return error

@@ -42,12 +42,8 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
     return rewriter.run(body)
 
 
-def _accessed(access: ir.Access) -> Type:
-    return access.value.type if isinstance(access, ir.Store) else access.type
-
-
 def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Memory:
-    accessed = {_accessed(use) for use in uses} or {memory.element}
+    accessed = {use.type for use in uses} or {memory.element}
     elements = {scalar_of(type_) for type_ in accessed}
     element, narrowest = min(elements, key=lambda each: each.name), min(map(size_of, accessed))
     is_narrow, atomic = narrowest < target.least_cell_bytes, memory.atomic
@@ -63,7 +59,7 @@ def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Me
         cell = element
     elif is_narrow or (atomic and not target.casts_pointers):
         cell = types.I32 if elements == {types.I32} else U32
-        atomic |= any(isinstance(use, ir.Store) and size_of(_accessed(use)) < 4 for use in uses)
+        atomic |= any(isinstance(use, ir.Store) and size_of(use.type) < 4 for use in uses)
     elif len(elements) == 1 and element.bits >= 32:
         # A CPU's compiler does not join narrow cells into one register. Only shared memory is sure to be aligned.
         widest = target.vector_bytes if memory.space == "shared" and element.is_float else _WIDEST_CELL
@@ -83,7 +79,7 @@ class _Legaliser(Rewriter):
         """In C a pointer can be cast, so one narrow access need not make every access to that memory narrow."""
         memory = self.memory(old.memory)
         can_cast = self.target.casts_pointers and memory.space in ("buffer", "shared")
-        if not can_cast or size_of(_accessed(old)) < 8:
+        if not can_cast or size_of(old.type) < 8:
             return memory
         alone = _in_cells(old.memory, [old], self.target)
         # Only a vector type may alias another.
@@ -92,12 +88,12 @@ class _Legaliser(Rewriter):
         return self.wider.setdefault((memory, alone.element), replace(alone, base=memory))
 
     def cells(self, old: ir.Access) -> list[ir.Value]:
-        count, index = size_of(_accessed(old)) // size_of(self.reached(old).element), self.value(old.index)
+        count, index = size_of(old.type) // size_of(self.reached(old).element), self.value(old.index)
         return [self.build.apply("add", self.build.apply("mul", index, count), at) for at in range(count)]
 
     def within_word(self, old: ir.Access) -> tuple[ir.Value, ir.Value, Scalar]:
         """For an access narrower than its cell: the word, the shift to reach it there, and a type of its size."""
-        build, size, index = self.build, size_of(_accessed(old)), self.value(old.index)
+        build, size, index = self.build, size_of(old.type), self.value(old.index)
         shift = build.apply("mul", build.cast(build.apply("rem", index, 4 // size), U32), 8 * size)
         return build.apply("div", index, 4 // size), shift, types.UNSIGNED[8 * size]
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
-from cubec.compiler.passes.barriers import DivergenceError, check_barriers, is_barrier
+from cubec.compiler.passes.barriers import DivergenceError, check_barriers
 from cubec.compiler.types import U32, UNIT, UNSIGNED, scalar_of
 
 
@@ -22,7 +22,7 @@ def widen_plane_barriers(body: ir.Block, units: int) -> ir.Block:
         return body
     body = _Widener().run(body)
     try:
-        check_barriers(body, {})
+        check_barriers(body)
     except DivergenceError:
         return _Predicator(units).run(body)
     return body
@@ -72,7 +72,7 @@ class _Predicator(Rewriter):
 
     def block(self, block: ir.Block) -> None:
         for statement in block:
-            if statement.blocks and not any(map(is_barrier, ir.walk([statement]))):
+            if statement.blocks and not any(map(ir.is_barrier, ir.walk([statement]))):
                 self.plain(statement)
             else:
                 super().block([statement])

@@ -54,16 +54,12 @@ class _Splitter(Rewriter):
     def load(self, old: ir.Load) -> ir.Value | None:
         if old.memory not in self.split:
             return super().load(old)
-        return self.guarded(old.guard, self.build.read(self.element(old)), self.build.constant(old.type, 0))
+        return self.build.select(self.guard(old), self.build.read(self.element(old)), self.build.constant(old.type, 0))
 
     def store(self, old: ir.Store) -> None:
         if old.memory not in self.split:
             return super().store(old)
         variable, value = self.element(old), self.value(old.value)
-        if self.value(old.guard) is not ir.TRUE:
-            value = self.guarded(old.guard, value, self.build.read(variable))
+        if (guard := self.guard(old)) is not ir.TRUE:
+            value = self.build.select(guard, value, self.build.read(variable))
         self.build.write(variable, value)
-
-    def guarded(self, old_guard: ir.Value, value: ir.Value, otherwise: ir.Value) -> ir.Value:
-        guard = self.value(old_guard)
-        return value if guard is ir.TRUE else self.build.select(guard, value, otherwise)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from cubec.compiler import limits
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.passes.barriers import is_barrier
 from cubec.compiler.types import BOOL
 
 _MOST_ELSES = 6
@@ -77,7 +76,7 @@ class _Structurer:
                     result += self.scope(statement, tail, loop, after, depth)
                 case ir.Loop() | ir.For():
                     # To a browser, a `continue` that only some units take makes the later rounds divergent.
-                    inner = _Loop(tail, None if any(map(is_barrier, ir.walk(statement.body))) else set())
+                    inner = _Loop(tail, None if any(map(ir.is_barrier, ir.walk(statement.body))) else set())
                     body = self.block(statement.body, frozenset(), inner, "continue", depth + 1)
                     result += [replace(statement, body=body), *self.passed_on(inner, loop, statement.span)]
                 case _:

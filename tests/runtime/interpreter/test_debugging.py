@@ -149,3 +149,13 @@ def test_line_information_points_cuda_at_the_source(tmp_path):
     assert marker.startswith('#line 4 "') and marker.endswith(' x.cube"')
     assert "#line" not in kernel.emit("cuda", out)
     assert "\\042" not in marker, "ptxas refuses a quotation mark in a file's name"
+
+
+def test_line_information_marks_each_round_of_an_unrolled_loop():
+    kernel = cubec.compile("""#[launch(units = 1)] kernel fn main(out: &mut Array<i32>) {
+        let steps = [out[0], out[1], out[2]];
+        for i in 0..3 { out[i + 3] = steps[i]; }
+    }""").main
+    lines = kernel.using(line_information=True).emit("cuda", np.zeros(6, "i4")).splitlines()
+    markers = [lines[at - 1].split()[:2] for at, line in enumerate(lines) if "] = " in line]
+    assert markers == [["#line", "3"]] * 3
