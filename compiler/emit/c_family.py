@@ -178,23 +178,24 @@ class _CPrinter(Printer):
                 is_computed |= isinstance(value, ir.Load) and value.memory in self.registers
                 if statement.language == "native" and is_computed:
                     self.define(value, operands[at])
-                    operands[at] = self._named[value]
+                    operands[at] = self.named[value]
             for line in c_native.lines(statement, operands, self.memory_names, self.registers):
                 self.line(line)
         elif isinstance(statement, ir.Descriptor):
             key = statement.buffer, statement.box, statement.swizzle
             if key not in self.descriptors:
                 self.descriptors[key] = abi.Descriptor(self.names.fresh(f"{statement.tensor}_map"), *key)
-            self.name(statement, self.cast(types.U64, Text(f"&{self.descriptors[key].name}", text.UNARY)))
+            self.named[statement] = self.cast(types.U64, Text(f"&{self.descriptors[key].name}", text.UNARY))
         elif statement.memory.space == "local":
-            self.name(statement, operands[0])
+            self.named[statement] = operands[0]
         else:
             start = Text(self.memory_names[statement.memory])
             start = text.call("__cvta_generic_to_shared", start) if statement.memory.space == "shared" else start
             address, size = self.cast(statement.type, start), types.size_of(statement.element)
             if isinstance(statement.index, ir.Constant):
                 offset = statement.index.value * size
-                return self.name(statement, text.binary(address, "+", Text(f"{offset}u")) if offset else address)
+                self.named[statement] = text.binary(address, "+", Text(f"{offset}u")) if offset else address
+                return
             index = operands[0] if statement.index.type is statement.type else self.cast(statement.type, operands[0])
             self.define(statement, text.binary(address, "+", text.binary(index, "*", Text(f"{size}u"))))
 

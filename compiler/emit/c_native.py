@@ -22,12 +22,11 @@ def quoted(words: str) -> str:
 def register_arrays(body: ir.Block) -> set[ir.Memory]:
     """The local arrays that native code changes and that can be plain variables, which NVRTC compiles far faster."""
     uses = [each for each in ir.walk(body) if isinstance(each, ir.Access | ir.Address) and each.memory.space == "local"]
-    arrays = {each.memory for each in uses if isinstance(each, ir.Address) and not each.memory.base}
+    arrays = {each.memory for each in uses if isinstance(each, ir.Address)}
     for each in uses:
         count = each.count if isinstance(each, ir.Address) else 1
-        is_fixed = isinstance(each.index, ir.Constant) and 0 <= each.index.value <= each.memory.length - count
-        if each.memory.base or not is_fixed:
-            arrays.discard(each.memory.base or each.memory)
+        if not isinstance(each.index, ir.Constant) or each.index.value + count > each.memory.length:
+            arrays.discard(each.memory)
     return arrays
 
 

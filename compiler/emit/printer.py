@@ -37,15 +37,6 @@ class Module:
     overlaps: bool = False
 
 
-@dataclass
-class _Waiting:
-    """A value that is held back, so that it can be printed inline where it is used."""
-
-    text: Text
-    depends_on: frozenset[object]
-    uses: int
-
-
 class Printer(ABC):
     def __init__(self, module: Module, names: Names) -> None:
         self.module, self.names = module, names
@@ -66,10 +57,11 @@ class Printer(ABC):
                 self.signature.append(abi.Field(name, types.scalar_of(parameter.type), parameter.source))
         self.fixed_memories = [each for each in ir.memories(module.body) if each.space in ("shared", "constant")]
         self.memory_names |= {memory: names.fresh(memory.name) for memory in self.fixed_memories}
-        self._named: dict[ir.Value | ir.Variable, Text] = {}
-        self._waiting: dict[ir.Value, _Waiting] = {}
+        self.named: dict[ir.Value | ir.Variable, Text] = {}
+        # Values that are held back, so that each can be printed inline where it is used.
+        self._waiting: dict[ir.Value, Text] = {}
+        self._depends_on: dict[ir.Value, set[object]] = {}
         self._dependants: dict[object, list[ir.Value]] = defaultdict(list)
-        self._gathered: set[object] = set()
         self._uses: Counter[ir.Value] = Counter()
         self._used_elsewhere: set[ir.Value] = set()
         self._changes: dict[ir.Statement, set[object]] = {}
@@ -124,14 +116,10 @@ class Printer(ABC):
     def is_used(self, value: ir.Value) -> bool:
         return self._uses[value] > 0
 
-    def define(self, value: ir.Value, code: Text) -> None:
+    def define(self, value: ir.Value | ir.Variable, code: Text, mutable: bool = False) -> None:
         name = self.names.fresh(value.name)
-        self.line(self.declaration(name, value.type, code, False) + ";")
-        self._named[value] = Text(name)
-
-    def name(self, value: ir.Value, code: Text) -> None:
-        """Sets the text that stands for a value, without printing a declaration."""
-        self._named[value] = code
+        self.line(self.declaration(name, value.type, code, mutable) + ";")
+        self.named[value] = Text(name)
 
     def assignment(self, place: str, value: Text) -> str:
         if value.parts and value.parts[0] == place and value.level in (text.SUM, text.PRODUCT, text.BITS):
@@ -182,37 +170,33 @@ class Printer(ABC):
             return self.literal(value)
         if isinstance(value, ir.Input):
             return self.input(value)
-        waiting = self._waiting.get(value)
-        if waiting is None:
-            return self._named[value]
-        self._gathered |= waiting.depends_on
-        waiting.uses -= 1
-        if not waiting.uses:
-            del self._waiting[value]
-        return waiting.text
+        if value not in self._waiting:
+            return self.named[value]
+        self._uses[value] -= 1
+        return self._waiting[value] if self._uses[value] else self._waiting.pop(value)
 
     def _before(self, statement: ir.Statement) -> None:
         """Prints the waiting values that the statement would change. They are sorted, as a set's order varies."""
         stale = [value for each in self._changes.get(statement, ()) for value in self._dependants.pop(each, ())]
         for value in sorted(stale, key=self._order.__getitem__):
-            if waiting := self._waiting.pop(value, None):
-                self.define(value, waiting.text)
+            if value in self._waiting:
+                self.define(value, self._waiting.pop(value))
 
     def _value(self, value: ir.Operation | ir.Position | ir.Load | ir.Read) -> None:
-        self._gathered = set()
+        depends_on = {source for each in value.inputs if each in self._waiting for source in self._depends_on[each]}
         operands = [self._text(each) for each in value.inputs]
         if isinstance(value, ir.Read):
-            code, self._gathered = self._named[value.variable], {value.variable}
+            code, depends_on = self.named[value.variable], {value.variable}
         else:
             code = self.expression(value, operands)
-            self._gathered |= {_MEMORY} if isinstance(value, ir.Load) else set()
+            depends_on |= {_MEMORY} if isinstance(value, ir.Load) else set()
         is_name = code.code.replace(".", "_").isidentifier()
         fits = self._uses[value] == 1 and value not in self._used_elsewhere and len(code.code) <= _LONGEST_INLINE
         if not is_name and (value.stated or not fits):
             return self.define(value, code)
-        self._waiting[value] = _Waiting(code, frozenset(self._gathered), self._uses[value])
+        self._waiting[value], self._depends_on[value] = code, depends_on
         self._order[value] = len(self._order)
-        for each in self._gathered:
+        for each in depends_on:
             self._dependants[each].append(value)
 
     def _block(self, block: ir.Block) -> None:
@@ -228,11 +212,9 @@ class Printer(ABC):
     def _statement(self, statement: ir.Statement, operands: list[Text]) -> None:
         match statement:
             case ir.Declare(variable):
-                name = self.names.fresh(variable.name)
-                self._named[variable] = Text(name)
-                self.line(self.declaration(name, variable.type, operands[0], True) + ";")
+                self.define(variable, operands[0], mutable=True)
             case ir.Write(variable):
-                self.line(self.assignment(self._named[variable].code, operands[0]))
+                self.line(self.assignment(self.named[variable].code, operands[0]))
             case ir.DeclareArray(memory):
                 self.memory_names[memory] = self.names.fresh(memory.name)
                 self.line(self.array_declaration(self.memory_names[memory], memory) + ";")
@@ -299,12 +281,12 @@ class Printer(ABC):
         self.line("}")
 
     def _for(self, loop: ir.For, start: Text, end: Text, step: Text) -> None:
-        counter = self._named[loop.counter] = Text(self.names.fresh(loop.counter.name or "i"))
+        counter = self.named[loop.counter] = Text(self.names.fresh(loop.counter.name or "i"))
         if ir.is_constant(loop.step, 1):
             advance = f"{counter}++"
+        elif loop.exact:
+            advance = f"{counter} += {step}"
         else:
-            advance = (
-                f"{counter} += {step}" if loop.exact else f"{counter} = {self.safe_step(loop, counter, end, step)}"
-            )
+            advance = f"{counter} = {self.safe_step(loop, counter, end, step)}"
         first = self.declaration(counter.code, loop.counter.type, start, True)
         self._braced(f"for ({first}; {text.binary(counter, '<', end)}; {advance})", loop.body)

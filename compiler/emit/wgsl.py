@@ -62,7 +62,7 @@ def emit(module: Module) -> tuple[str, abi.Description]:
     # A layout made by "auto" leaves out whatever the entry point does not name.
     accessed = ir.memories(module.body)
     unused = [printer.memory_names[memory] for memory in buffers if memory not in accessed]
-    unused += ["params"] * bool(description.fields and not printer.reads_parameters)
+    unused += ["params"] * bool(description.fields and not ir.inputs_of(module.body))
     source = render(
         "wgsl/kernel.j2",
         module=module,
@@ -104,7 +104,7 @@ class _WgslPrinter(Printer):
         # By builtin: its parameter's name and type.
         self.builtins: dict[str, tuple[str, str]] = {}
         self.exchanges: dict[ir.Memory, str] = {}
-        self.uses_planes = self.reads_parameters = False
+        self.uses_planes = False
         self.storage_barriers = wgsl_flow.storage_barriers(module.body)
         # Browsers refuse a `loop` that nothing leaves.
         self.forever = "while true" if wgsl_flow.has_endless_loop(module.body) else "loop"
@@ -139,7 +139,6 @@ class _WgslPrinter(Printer):
         return self.finite(scalar, value)
 
     def input(self, value: ir.Input) -> Text:
-        self.reads_parameters = True
         field = Text(f"params.{self.input_names[value.source]}")
         return _call("bool", field) if value.type is BOOL else field
 
@@ -276,10 +275,8 @@ class _WgslPrinter(Printer):
             elif not is_guarded:
                 return self.define(statement, code)
             else:
-                name = self.names.fresh(statement.name)
-                self.line(self.declaration(name, statement.type, self.zero(statement.type), True) + ";")
-                self.name(statement, Text(name))
-                action = f"{name} = {code};"
+                self.define(statement, self.zero(statement.type), mutable=True)
+                action = f"{self.named[statement]} = {code};"
         self.line(f"if {guard} {{ {action} }}" if is_guarded else action)
 
     def atomic(self, atomic: ir.Atomic, index: Text, operands: list[Text]) -> Text:

@@ -115,12 +115,10 @@ class Positions:
     def _flat(self, digits: list[ir.Value], sizes: list[ir.Value]) -> ir.Value:
         flat = digits[2]
         for axis in 1, 0:
-            is_zero = ir.is_constant(flat, 0)
-            flat = (
-                digits[axis]
-                if is_zero
-                else self.build.apply("add", self.build.apply("mul", flat, sizes[axis]), digits[axis])
-            )
+            if ir.is_constant(flat, 0):
+                flat = digits[axis]
+            else:
+                flat = self.build.apply("add", self.build.apply("mul", flat, sizes[axis]), digits[axis])
         return flat
 
     def _digit(self, flat: ir.Value, sizes: list[ir.Value], axis: int) -> ir.Value:
