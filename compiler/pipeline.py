@@ -32,9 +32,6 @@ from cubec.compiler.passes.widen import widen
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 
-# Shown the IR after each stage, by the stage's name.
-Observer = Callable[[str, ir.Block], None]
-
 
 @dataclass
 class Accepted:
@@ -89,7 +86,8 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
 
 
 @limits.with_large_stack
-def generate(accepted: Accepted, observe: Observer | None = None) -> Generated:
+def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None = None) -> Generated:
+    """`observe` is shown the IR after each stage, with the stage's name."""
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
     declared = accepted.lowered.declared
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
