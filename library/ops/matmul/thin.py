@@ -42,8 +42,7 @@ def thin_step(product: Multiplication) -> Step | None:
         # It is a vector of columns, or is shaped like the result.
         is_vector = len(work.bias.axes) < 2 and not work.bias.stride(row)
         bias = work.bias.over([column] if is_vector else [row, column], work.extents).region
-    problem = kernels("matmul/thin").Problem(1, 1, *out.shape, x.shape[1], 1)
-    return step_of("matmul/thin", kernel, [x, *inputs, out, bias or (), problem], product.activation, **settings)
+    return step_of("matmul/thin", kernel, [x, *inputs, out, bias or ()], product.activation, **settings)
 
 
 def _quantized(product: Multiplication, x: Region, weights: views.Quantized) -> _Fitted | None:
