@@ -64,7 +64,13 @@ def _contains(body: Body, bounds: tree.Range, written: tree.Expression, span: Sp
     return typed.Block(types.BOOL, span, lets, operators.joined(tests, "and", span))
 
 
-_Run = tuple[typed.Expression, Callable[[typed.Expression], typed.Expression]]
+def _folded(body: Body, value: typed.Expression) -> types.Known | None:
+    is_plain = all(isinstance(part, typed.Apply | typed.Constant) for part in typed.walk(value))
+    return comptime.attempt(body.checker, value) if is_plain else None
+
+
+_Item = Callable[[typed.Expression], typed.Expression]
+_Run = tuple[typed.Expression, _Item]
 
 
 class _Chain:
@@ -83,8 +89,7 @@ class _Chain:
         return held
 
     def number(self, value: typed.Expression, name: str) -> typed.Expression:
-        is_plain = all(isinstance(part, typed.Apply | typed.Constant) for part in typed.walk(value))
-        known = comptime.attempt(self.body.checker, value) if is_plain else None
+        known = _folded(self.body, value)
         return expressions.known(known, value.span) if known else self.once(value, name)
 
     def apply(self, name: str, *values: typed.Expression) -> typed.Expression:
@@ -240,27 +245,41 @@ def _counting(body: Body, written: tree.Expression) -> Counting | None:
 
 
 def _as_step(body: Body, step: typed.Expression, counter: types.Scalar) -> typed.Expression:
-    """As in Rust, a `usize` step suits any range. One too large for the counter gives a single round."""
+    """As in Rust, a `usize` step suits any range. It stays one if the counter's type may not hold it."""
     if step.type is body.usize and counter is not body.usize and not isinstance(counter, Pending):
-        largest = typed.Constant(body.usize, step.span, min(counter.highest, body.usize.highest))
-        step = operators.convert(typed.Apply(body.usize, step.span, "min", (step, largest)), counter, step.span)
+        known = _folded(body, step)
+        if (known.value if known else body.usize.highest) > counter.highest:
+            return step
+        step = operators.convert(step, counter, step.span)
     step = expressions.coerce(step, counter)
     if isinstance(step, typed.Constant) and step.value < 1:
         raise CompileError("a step must be at least 1", step.span, "count down with `.rev()`")
     return step
 
 
+def _in_type_of_step(chain: _Chain, counting: Counting) -> tuple[Counting, _Item]:
+    """A range whose step stayed a `usize` counts in that type, from the lowest value of its own."""
+    scalar, usize, span = types.scalar_of(current(counting.start.type)), chain.body.usize, chain.span
+    if counting.step.type is not usize or scalar is usize:
+        return counting, lambda counter: counter
+    lowest = operators.convert(typed.Constant(scalar, span, scalar.lowest), usize, span)
+    start, end = (chain.apply("sub", operators.convert(each, usize, span), lowest) for each in counting[:2])
+    shifted = counting._replace(start=start, end=end)
+    return shifted, lambda counter: operators.convert(chain.apply("add", counter, lowest), scalar, span)
+
+
 def prepared(
     body: Body, written: tree.Expression, unrolled: bool = False
-) -> tuple[list[typed.Expression], Counting, Callable[[typed.Expression], typed.Expression]]:
+) -> tuple[list[typed.Expression], Counting, _Item]:
     """What to evaluate first, a range that counts up, and how its counter gives the loop's item."""
     span, counting, chain = written.span, _counting(body, written), _Chain(body, written.span)
     if counting is None:
         length, at = chain.items(written)
         return chain.lets, Counting(chain.size(0), length, chain.size(1), False, []), at
+    counting, item = _in_type_of_step(chain, counting)
     # An unrolled loop applies the adapters to its constants.
     if unrolled or "rev" not in counting.adapters:
-        return [], counting, lambda counter: counter
+        return [], counting, item
     lets, (start, end, step) = zip(*map(places.hold, counting[:3], ("start", "end", "step")), strict=True)
     scalar = types.scalar_of(current(start.type))
     unsigned, apply = types.UNSIGNED[scalar.bits] if scalar.is_signed else scalar, chain.apply
@@ -270,4 +289,4 @@ def prepared(
         last = apply("sub", last, operators.convert(apply("rem", distance, stride), scalar, span))
     let, last = places.hold(last, "last")
     forward = counting._replace(start=start, end=end, step=step)
-    return [*lets, let], forward, lambda counter: apply("sub", last, apply("sub", counter, start))
+    return [*lets, let], forward, lambda counter: item(apply("sub", last, apply("sub", counter, start)))
