@@ -49,6 +49,12 @@ class Specialisation:
     overlaps: bool = False
 
     @property
+    def containers(self) -> list[Type]:
+        """The `Array` or `Tensor` that each buffer is."""
+        passed = leaves("", types.Tuple(self.parameters), iter(self.variants))
+        return [leaf.target for _, leaf in passed if isinstance(leaf, types.Reference)]
+
+    @property
     def fingerprint(self) -> str:
         bindings = [(name, types.fingerprint(value)) for name, value in self.bindings]
         return repr({**vars(self), "bindings": bindings, "parameters": list(map(types.fingerprint, self.parameters))})

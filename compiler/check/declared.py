@@ -202,6 +202,8 @@ def _instantiate(checker: Checker, definition: Definition, scope: Scope, span: S
             discriminant = (
                 expressions.constant(checker, scope, written, types.I64).value if written else discriminant + 1
             )
+            if discriminant > types.I64.highest:
+                raise CompileError(f"`{variant.name}` would have the number {discriminant}, past `i64`", variant.span)
             if owners.setdefault(discriminant, variant.name) != variant.name:
                 raise CompileError(f"`{owners[discriminant]}` has the number {discriminant} too", variant.span)
             variants.append(types.Variant(variant.name, *fields(variant.fields), discriminant))

@@ -10,7 +10,7 @@ from typing import Any
 from cubec.compiler import abi, pipeline, types
 from cubec.compiler.emit.templating import render
 from cubec.compiler.export import forms
-from cubec.compiler.export.js_printer import KEYWORDS, JsLaunchPrinter
+from cubec.compiler.export.js_printer import KEYWORDS, JsLaunchPrinter, is_reserved
 from cubec.compiler.export.kernels import Kernel
 from cubec.compiler.export.wording import Identifiers, comment
 from cubec.compiler.host import aliasing
@@ -50,7 +50,7 @@ def _key(name: str) -> str:
 
 
 def _launcher(name: str, kernel: Kernel, declarations: _Declarations, programs: dict[str, str]) -> dict[str, Any]:
-    scope, printer = Identifiers(KEYWORDS.__contains__), JsLaunchPrinter(kernel, programs)
+    scope, printer = Identifiers(KEYWORDS.__contains__), JsLaunchPrinter(kernel, programs, is_reserved)
     parameters = [f"{scope.fresh(own)}: {declarations.type(form)}" for own, form in kernel.members.items()]
     members = [[own, _described(form)] for own, form in kernel.members.items()]
     if stated := kernel.stated_count:

@@ -9,9 +9,8 @@ from typing import Any
 from cubec.compiler import ops, pipeline
 from cubec.compiler.emit import text
 from cubec.compiler.emit.text import Text
-from cubec.compiler.errors import Span, UnsupportedConstructError
+from cubec.compiler.errors import UnsupportedConstructError
 from cubec.compiler.export.host_printer import HostPrinter
-from cubec.compiler.export.kernels import Kernel
 from cubec.compiler.export.launch_printer import LaunchPrinter
 from cubec.compiler.host.symbols import Symbol
 from cubec.compiler.ir import nodes as ir
@@ -44,7 +43,7 @@ _FLOAT_SPELLINGS = {
 _WRAPPING = ("add", "sub", "mul", "neg", "shl")
 
 
-def _is_reserved(name: str) -> bool:
+def is_reserved(name: str) -> bool:
     return name in _OWN_NAMES or name in KEYWORDS
 
 
@@ -53,11 +52,8 @@ class JsLaunchPrinter(LaunchPrinter):
 
     comparisons = ("eq", "===", "!=="), *LaunchPrinter.comparisons[1:]
 
-    def __init__(self, kernel: Kernel, programs: dict[str, str]) -> None:
-        super().__init__(kernel, programs, _is_reserved)
-
     def host_printer(self, program: ir.Block) -> HostPrinter:
-        return _JsPrinter(program, self.kernel.accepted.kernel.function.span)
+        return _JsPrinter(program, self.kernel.accepted.kernel.function.span, is_reserved)
 
     def literal(self, value: Any) -> Text:
         return text.number(json.dumps(value)) if isinstance(value, str | int | float) else Text("")
@@ -88,9 +84,6 @@ class JsLaunchPrinter(LaunchPrinter):
 
 class _JsPrinter(HostPrinter):
     """Its integers are BigInts."""
-
-    def __init__(self, program: ir.Block, span: Span) -> None:
-        super().__init__(program, span, _is_reserved)
 
     def heading(self) -> str:
         return f"({', '.join(self.input_names.values())}) {{"

@@ -13,7 +13,7 @@ from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
 from cubec.compiler.export import forms
 from cubec.compiler.export.wording import documentation
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation, leaves
+from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation
 
 
 @dataclass
@@ -125,12 +125,10 @@ def _may_need_folding(accepted: pipeline.Accepted) -> bool:
 def _most_general(first: Variant, keeps_line_size: bool) -> Specialisation:
     """For any address, length and strides, except that a line and a row that TMA moves are always dense."""
     wanted = first.accepted.specialisation
-    line_size, variants = wanted.line_size if keeps_line_size else 1, iter(wanted.variants)
-    passed = [leaf for type_ in wanted.parameters for _, leaf in leaves("", type_, variants)]
-    containers = [leaf.target for leaf in passed if isinstance(leaf, types.Reference)]
+    line_size = wanted.line_size if keeps_line_size else 1
     described = {each.buffer for each in first.code.description.descriptors}
     buffers = list(wanted.buffers)
-    for at, container in enumerate(containers):
+    for at, container in enumerate(wanted.containers):
         if isinstance(container, types.Tensor) and container.rank and at not in described:
             lanes = types.lanes_of(container.element)
             buffers[at] = buffers[at]._replace(dense=(line_size if lanes == OPEN_LINE_SIZE else lanes) > 1)

@@ -50,12 +50,17 @@ def multiples(buffer: Buffer[Strided], lanes: int, target: Target) -> Iterator[t
         yield select((extent > 1) & negated(region.is_empty), stride, 0), ["its stride ", stride, ending]
 
 
+def fullest_line(items: Sequence[types.Type], target: Target) -> int:
+    """The LINE_SIZE for arrays of these, when addresses and lengths allow any."""
+    sizes = [types.scalar_of(item).size for item in items if _is_open(item)]
+    return min(types.LINE_SIZES[-1], target.line_bytes // max(sizes)) if sizes else 1
+
+
 def widest_line(buffers: Sequence[Buffer[Strided]], limits: Sequence[LineLimit], target: Target) -> int:
     """The LINE_SIZE that the arguments allow."""
     buffers = [buffer for buffer in buffers if _is_open(buffer.element)]
     limits = [limit for limit in limits if _is_open(limit.item)]
-    sizes = [types.scalar_of(item).size for item in (*(each.element for each in buffers), *(e.item for e in limits))]
-    most = min(types.LINE_SIZES[-1], target.line_bytes // max(sizes)) if sizes else 1
+    most = fullest_line([*(each.element for each in buffers), *(each.item for each in limits)], target)
     numbers = (number for buffer in buffers for number, _ in multiples(buffer, most, target))
     return gcd(most, *(limit.widest for limit in limits), *numbers)
 

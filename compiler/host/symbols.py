@@ -70,6 +70,10 @@ def _binary(operation: str, *function: Any) -> tuple[Callable[[Symbol, Any], Any
     return combined, lambda self, other: combined(other, self)
 
 
+def _of_plain_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(pinned(self), *others)
+
+
 class Symbol:
     __slots__ = "bounds", "example", "kind", "known", "low_bits", "operands", "operation", "stage", "trace"
     # Makes NumPy's scalars leave their operators to ours.
@@ -129,23 +133,9 @@ class Symbol:
     def __bool__(self) -> bool:
         return bool(pinned(self if self.kind is bool else self != 0))
 
-    def __index__(self) -> int:
-        return operator.index(pinned(self))
-
-    def __int__(self) -> int:
-        return int(pinned(self))
-
-    def __float__(self) -> float:
-        return float(pinned(self))
-
-    def __hash__(self) -> int:
-        return hash(pinned(self))
-
-    def __repr__(self) -> str:
-        return repr(pinned(self))
-
-    def __format__(self, format_: str) -> str:
-        return format(pinned(self), format_)
+    __index__, __int__, __float__, __hash__, __repr__, __format__ = map(
+        _of_plain_value, (operator.index, int, float, hash, repr, format)
+    )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.kind, (pinned(self),)

@@ -46,7 +46,8 @@ class _NumPy(ReadDirectly):
 
 
 class _CuPy(ReadDirectly):
-    address, length, knows_contiguity = "{0}.data.ptr", "{0}.size", True
+    address, length = "{0}.data.ptr", "{0}.size"
+    knows_contiguity = has_strides_in_bytes = True
 
     def describe(self, array: Any, name: str, stream: int | None) -> Region:
         if not array.dtype.isnative:
@@ -56,9 +57,6 @@ class _CuPy(ReadDirectly):
         device = Library.open_device(api, array.data.device_id if array.size else array.device.id)
         scalar, strides = scalar_of(name, array.dtype), self.in_elements(name, array.strides, array.itemsize)
         return Region(scalar, array.shape, strides, array.data.ptr, device, owner=array, library=self)
-
-    def stride_unit(self, region: Region) -> int:
-        return region.dtype.size
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         return [

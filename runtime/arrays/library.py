@@ -66,7 +66,7 @@ class Library:
     address, shape, length, strides, holder = "{0}.address", "{0}.shape", "{0}.shape[0]", "{0}.strides", "{0}.owner"
     # Whether its tests tell a contiguous array from others, whose strides then need not be read.
     knows_contiguity = False
-    has_negative_strides = True
+    has_negative_strides, has_strides_in_bytes = True, False
     # Whether a launch needs a `handshake`, and must hold what that gives until it has run.
     lends = True
     # Whether its arrays never change, so that one handshake serves all later launches.
@@ -91,10 +91,6 @@ class Library:
         region.read_only |= self.is_immutable
         return replace(region, library=self) if device else on_host(region, name)
 
-    def stride_unit(self, region: Region) -> int:
-        """What `strides` gives for one element."""
-        return 1
-
     def in_elements(self, name: str, strides: tuple[int, ...], unit: int) -> tuple[int, ...]:
         is_whole = tracing.all_of(*(stride % unit == 0 for stride in strides))
         tracing.require(is_whole, lambda: [f"`{name}` has a stride that is not a whole number of elements"])
@@ -102,10 +98,6 @@ class Library:
 
     def can_trace(self, array: Any, region: Region) -> bool:
         return region.host is None
-
-    def opening(self, variable: str, naming: Naming) -> str | None:
-        """Python that gives what is read in the array's place."""
-        return f"{naming(self.describe)}({variable}, '', None)"
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         """Python tests that each variable's array, whose class is right, has this one's device, dtype and rank."""
@@ -128,9 +120,6 @@ class Library:
 
 
 class ReadDirectly(Library):
-    """For arrays whose own attributes say all that a launch needs."""
+    """For arrays whose own attributes say all that a launch needs. Any other is described on each launch."""
 
     holder, lends = "{0}", False
-
-    def opening(self, variable: str, naming: Naming) -> str | None:
-        return None

@@ -16,12 +16,11 @@ from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.benchmark import REFUSALS
 from cubec.runtime.autotune.candidates import Form
 from cubec.runtime.autotune.scratch import Scratch
-from cubec.runtime.devices.base import Device
-from cubec.runtime.launch.launcher import Planned
+from cubec.runtime.devices.base import Device, Launch
 from cubec.runtime.launch.reader import Arguments
 
 
-def plan(device: Device, form: Form, call: Arguments) -> tuple[dict[str, Any], Planned]:
+def plan(device: Device, form: Form, call: Arguments) -> tuple[dict[str, Any], Launch]:
     """Raises if the candidate refuses the call."""
     launcher, options = form.kernel._launcher, form.kernel._options
     given, key = launcher.adapted(call.positional, {**call.named, **form.named}, options)
@@ -49,17 +48,13 @@ def prepare(device: Device, candidates: Sequence[Form], call: Arguments) -> DryR
 
 class DryRun:
     def __init__(
-        self, device: Device, planned: Planned, call: Arguments, given: dict[str, Any], stream: int | None
+        self, device: Device, planned: Launch, call: Arguments, given: dict[str, Any], stream: int | None
     ) -> None:
         """`given` has the call's arguments in order, with their arrays as regions."""
         self.device, self.call, self.stream = device, call, stream
         buffers = planned.buffers
         # A host array goes to the device once, so that its copy is not timed.
-        self.regions: dict[int, Region] = {}
-        for at, (buffer, twin) in enumerate(zip(buffers, planned.twins, strict=True)):
-            if (region := buffer.region).host is not None:
-                region = self.regions.get(twin) or device.upload(region, stream)
-            self.regions[at] = region
+        self.regions = dict(enumerate(each.region for each in planned.uploaded(device, stream).buffers))
         written = {at: buffer.name for at, buffer in enumerate(buffers) if buffer.type.mutable}
         self.scratch = Scratch(device, self.regions, written, stream)
         # For each part of the arguments that is a buffer, its number.

@@ -119,7 +119,6 @@ class TunedKernel(Traced):
 
     def _forget(self) -> None:
         self._generation = settings.generation()
-        self._results: dict[tuple[Any, ...], store.Result | None] = {}
         # The candidates that the compiler refused. Asking again is slow, so they are tried last.
         self._refused: dict[tuple[Any, ...], set[str]] = {}
 
@@ -189,7 +188,7 @@ class TunedKernel(Traced):
         benchmark_of = partial(self._benchmark, call)
         is_capturing = partial(settings.is_capturing, call.device, self.kernel._options.stream)
         selection = Selection(subject, names, call.size_class, benchmark_of, is_capturing, self._has_reference)
-        result = self._result(call, selection)
+        result = selection.result()
         skipped = self._refused.get((call.device, call.key), set()).copy()
 
         def check(name: str, baselines: list[str]) -> str | None:
@@ -219,16 +218,6 @@ class TunedKernel(Traced):
         if call.refusals:
             raise call.refusals[0]
         raise LaunchError(f"no candidate of `{self.name}` gives the reference's result on these sizes")
-
-    def _result(self, call: _Call, selection: Selection) -> store.Result | None:
-        """Remembered even if there is none, so that later calls do not look or measure again."""
-        if (call.device, call.key) in self._results:
-            return self._results[call.device, call.key]
-        result = selection.result()
-        if len(self._results) >= _MOST_REMEMBERED:
-            self._results.clear()
-            self._refused.clear()
-        return result if selection.is_provisional else self._results.setdefault((call.device, call.key), result)
 
     def _benchmark(self, call: _Call, names: Sequence[str]) -> benchmark.Benchmark | None:
         rules, candidates = self._rules, [self._forms[name] for name in names]

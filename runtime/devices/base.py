@@ -36,25 +36,40 @@ _MOST_AXES = 32
 
 @dataclass
 class Launch:
-    """A launch that has passed every check. All of its regions are on the device. Its numbers may be symbols."""
+    """A launch that has passed every check. Its numbers may be symbols. A device gets it with no host array."""
 
     variant: Variant
     # The array arguments, in the order of `specialisation.leaves`.
     buffers: list[Buffer[Region]]
-    # By binding number: one region of each.
-    bindings: list[Region]
+    # For each buffer, the first that is the very same array.
+    twins: list[int]
     # As `abi` describes them.
     inputs: list[Any]
     geometry: Geometry
-    stream: int | None
+    stream: int | None = None
+    # Where a kernel that prints or checks itself writes.
+    report: Region | None = None
+
+    @property
+    def bindings(self) -> list[Region]:
+        """By binding number: one region of each."""
+        pairs = zip(self.variant.specialisation.buffers, self.buffers, strict=True)
+        return [*{form.binding: buffer.region for form, buffer in pairs}.values(), *filter(None, [self.report])]
+
+    def uploaded(self, device: Device, stream: int | None) -> Launch:
+        """On that stream, with a copy on the device in place of each host array."""
+        placed: list[Buffer[Region]] = []
+        for buffer, twin in zip(self.buffers, self.twins, strict=True):
+            region = placed[twin].region if twin < len(placed) else buffer.region
+            placed.append(buffer._replace(region=region if region.host is None else device.upload(region, stream)))
+        return replace(self, buffers=placed, stream=stream)
 
     def untraced(self) -> Launch:
         """For a launch that a trace cannot repeat."""
         tracing.abandon(for_good=True)
         buffers = [each._replace(region=each.region.untraced()) for each in self.buffers]
         inputs, geometry = list(tracing.example(self.inputs)), Geometry._make(map(tracing.example, self.geometry))
-        bindings = [each.untraced() for each in self.bindings]
-        return Launch(self.variant, buffers, bindings, inputs, geometry, tracing.example(self.stream))
+        return replace(self, buffers=buffers, inputs=inputs, geometry=geometry, stream=tracing.example(self.stream))
 
 
 class Device(ABC):
@@ -336,7 +351,7 @@ class CompilingDevice(Device):
         self.require_silence(launch.stream)
         words = self.allocate(types.U32, (abi.REPORT_WORDS,))
         self.clear(words.block, launch.stream)
-        self.dispatch(replace(launch, bindings=[*launch.bindings, words]))
+        self.dispatch(replace(launch, report=words))
         header = self.read(replace(words, shape=(abi.REPORT_PRINTS,)), launch.stream).tolist()
         used = min(abi.REPORT_PRINTS + header[abi.REPORT_USED], abi.REPORT_WORDS)
         prints = self.read(replace(words, shape=(used,)), launch.stream)[abi.REPORT_PRINTS :].tolist()

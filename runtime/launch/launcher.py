@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -33,17 +33,6 @@ from cubec.runtime.launch.tracer import Tracer
 
 _MOST_TRACERS = 256
 _FOR_A_GRADIENT = "give it a backward kernel with `cubec.torch.register` or a `torch.autograd.Function`"
-
-
-@dataclass
-class Planned:
-    buffers: list[Buffer[Region]]
-    # For each buffer, the first that is the very same array.
-    twins: list[int]
-    # As `abi` describes them, without the geometry.
-    inputs: list[Any]
-    variant: Variant
-    geometry: geometry.Geometry
 
 
 class Launcher:
@@ -107,7 +96,7 @@ class Launcher:
             regions = [buffer.region for buffer in planned.buffers]
             _run(device, planned, device.stream_for(regions) if options.stream is None else options.stream)
 
-    def _record(self, step: recording.Recording, device: Device, planned: Planned, options: Options) -> None:
+    def _record(self, step: recording.Recording, device: Device, planned: Launch, options: Options) -> None:
         if device is not step.device:
             raise LaunchError(f"`{self.name}` would run on {device.name}, inside a recording on {step.device.name}")
         if options.stream is not None:
@@ -118,8 +107,8 @@ class Launcher:
         if options.debug or device.reports(variant):
             device.require_silence(None)
         if planned.geometry.units:
-            regions = [buffer.region for buffer in planned.buffers]
-            step.add_launch(replace(_placed(planned, regions, device.stream_for(regions)), variant=variant))
+            stream = device.stream_for(buffer.region for buffer in planned.buffers)
+            step.add_launch(replace(planned, variant=variant, stream=stream))
 
     def require_no_gradient(self, given: dict[str, Any]) -> None:
         for name, value in given.items():
@@ -163,7 +152,7 @@ class Launcher:
             return tuple(counts.tolist())
         return options.cubes or ()
 
-    def plan(self, given: dict[str, Any], key: Hashable, options: Options, target: Target) -> Planned:
+    def plan(self, given: dict[str, Any], key: Hashable, options: Options, target: Target) -> Launch:
         match = self.signature.match(given, key, target)
         leaves = match.leaves(given)
         checks = self._view_checks(target)
@@ -193,39 +182,26 @@ class Launcher:
         inputs = buffers.inputs(leaves, line_size, target)
         fitted = geometry.work_out(self.name, plan, inputs, stated, target)
         chosen = variant(bool(is_wide or fitted.is_wide), fitted.is_folded)
-        return Planned(arrays, twins, inputs, chosen, fitted)
+        return Launch(chosen, arrays, twins, inputs + fitted.inputs, fitted)
 
 
 class WrongRankError(RankError, LaunchError):
     """Either the kernel or the argument is at fault, so it is both kinds of error."""
 
 
-def _require_resident(device: Device, planned: Planned, stream: int | None) -> None:
+def _require_resident(device: Device, planned: Launch, stream: int | None) -> None:
     for buffer in planned.buffers:
         if buffer.region.host is not None:
             device.require_immediate(stream, f"`{buffer.name}`, which is a host array", "put it on the device first")
 
 
-def _placed(planned: Planned, placed: list[Region], stream: int | None) -> Launch:
-    """`placed` has each buffer's region on the device."""
-    forms = planned.variant.specialisation.buffers
-    bindings = {form.binding: region for form, region in zip(forms, placed, strict=True)}
-    arrays = [buffer._replace(region=region) for buffer, region in zip(planned.buffers, placed, strict=True)]
-    inputs = planned.inputs + planned.geometry.inputs
-    return Launch(planned.variant, arrays, list(bindings.values()), inputs, planned.geometry, stream)
-
-
-def _run(device: Device, planned: Planned, stream: int | None) -> None:
+def _run(device: Device, planned: Launch, stream: int | None) -> None:
     _require_resident(device, planned, stream)
-    arrays, placed = planned.buffers, list[Region]()
-    for buffer, twin in zip(arrays, planned.twins, strict=True):
-        if twin < len(placed):
-            placed.append(placed[twin])
-        else:
-            placed.append(buffer.region if buffer.region.host is None else device.upload(buffer.region, stream))
-    written = [(buffer.region, region) for buffer, region in zip(arrays, placed, strict=True) if buffer.type.mutable]
+    launch = planned.uploaded(device, stream)
+    both = zip(planned.buffers, launch.buffers, strict=True)
+    written = [(given.region, placed.region) for given, placed in both if given.type.mutable]
     try:
-        device.run(_placed(planned, placed, stream))
+        device.run(launch)
     except KernelError:
         # Device tensors keep what the kernel wrote before the fault.
         pytorch.note_written(given for given, _ in written if given.host is None)

@@ -21,7 +21,7 @@ from cubec.compiler.host.symbols import ALIGNMENT, Stage, Trace, retyped
 from cubec.runtime.arguments.tile.operand import DeviceOperand, Operand, Spec
 from cubec.runtime.arguments.values import Record, is_number, parts_of
 from cubec.runtime.arrays.libraries import is_array, library_of
-from cubec.runtime.arrays.library import Library
+from cubec.runtime.arrays.library import Library, ReadDirectly
 from cubec.runtime.arrays.memory import InHostMemory, Region
 
 _FROM_ZERO = 0, 2**64 - 1
@@ -179,11 +179,12 @@ class Reader:
             raise UntraceableError from None
         if not (library and region and library.can_trace(array, region)):
             raise UntraceableError
-        if opening := library.opening(variable, self._constants.name):
-            self._lines.append(f"{(variable := self._variable())} = {opening}")
+        if not (is_direct := isinstance(library, ReadDirectly)):
+            described = f"{self._constants.name(library.describe)}({variable}, '', None)"
+            self._lines.append(f"{(variable := self._variable())} = {described}")
         self._arrays.setdefault(library, {})[variable] = region
         self._varying[variable] = library.holder.format(variable)
-        holder = self._trace.input(variable, Stage.CALL, array if library.holder == "{0}" else region.owner)
+        holder = self._trace.input(variable, Stage.CALL, array if is_direct else region.owner)
         return library, variable, replace(region, symbol=holder, is_new=False)
 
     def _array(self, variable: str, array: Any) -> Region:
@@ -198,7 +199,8 @@ class Reader:
         self._addresses += [f"if not {test}: break" for test in library.contiguity(variable, region)]
         is_contiguous = library.knows_contiguity and region.is_contiguous
         if not is_contiguous:
-            unit, bounds = library.stride_unit(region), None if library.has_negative_strides else _FROM_ZERO
+            unit = region.dtype.size if library.has_strides_in_bytes else 1
+            bounds = None if library.has_negative_strides else _FROM_ZERO
             given = tuple(stride * unit for stride in region.strides)
             strides = self._numbered(library.strides.format(variable), given, bounds)
             traced.strides = library.in_elements("", strides, unit)

@@ -213,6 +213,11 @@ def test_a_constant_can_be_lent_as_a_temporary():
     assert out[0] == 28
 
 
+def test_a_variant_cannot_count_on_past_i64():
+    with pytest.raises(cubec.CompileError, match="`B` would have the number 9223372036854775808"):
+        cubec.compile("enum E { A = i64::MAX, B } #[launch(units = 1)] kernel fn main(e: E) {}", device="interp")
+
+
 def test_a_string_in_another_encoding_is_refused(tmp_path):
     (path := tmp_path / "k.cube").write_bytes('const NAME: str = "café";'.encode("latin-1"))
     with pytest.raises(cubec.CompileError, match="not UTF-8"):

@@ -11,14 +11,15 @@ from cubec.cli.failure import UsageError
 from cubec.compiler import limits, pipeline, types
 from cubec.compiler.check import declared, expressions, impls, kernels
 from cubec.compiler.check.checker import TypeChecker
-from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, Scope
+from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.inference import is_unbound
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError, Error, Span, UnsupportedError, did_you_mean
+from cubec.compiler.host.buffers import fullest_line
 from cubec.compiler.samples.arguments import NoSampleError, Samples
 from cubec.compiler.samples.picks import Picks
 from cubec.compiler.samples.search import Search, neighbours
-from cubec.compiler.specialisation import Specialisation, leaves
+from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target, default_target
 
@@ -112,7 +113,8 @@ class _Stated(Samples):
         index_bits = 64 if self.settings.choice("usize", ("u32", "u64")) == "u64" else 32
         # The widest line that a layout allows depends on its fields, which are not known here.
         has_layout = any(types.is_std(part, "Layered") for type_ in wanted.parameters for part in type_.walk())
-        line_size = self.settings.line_size or (1 if has_layout else _widest_line(wanted, self.checker.target))
+        widest = 1 if has_layout else fullest_line([each.parts[0] for each in wanted.containers], self.checker.target)
+        line_size = self.settings.line_size or widest
         return self._with_geometry(replace(wanted, line_size=line_size, index_bits=index_bits))
 
     def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> types.Type:
@@ -215,12 +217,3 @@ def _numbers(name: str, text: str, lowest: int, most: int) -> tuple[int, ...]:
 def counts(name: str, text: str, lowest: int = 1) -> tuple[int, int, int]:
     x, y, z, *_ = [*_numbers(name, text, lowest, 3), 1, 1]
     return x, y, z
-
-
-def _widest_line(wanted: Specialisation, target: Target) -> int:
-    """What a launch picks when addresses and lengths allow anything."""
-    variants = iter(wanted.variants)
-    passed = [leaf for type_ in wanted.parameters for _, leaf in leaves("", type_, variants)]
-    elements = [leaf.target.parts[0] for leaf in passed if isinstance(leaf, types.Reference)]
-    sizes = [types.scalar_of(each).size for each in elements if types.lanes_of(each) == OPEN_LINE_SIZE]
-    return min(types.LINE_SIZES[-1], target.line_bytes // max(sizes)) if sizes else 1

@@ -247,9 +247,7 @@ class Export:
     def noted(self, code, planned):
         if not planned.geometry.units:
             return []
-        description, inputs = code.description, planned.inputs + planned.geometry.inputs
-        forms = planned.variant.specialisation.buffers
-        bindings = list({form.binding: each.region for form, each in zip(forms, planned.buffers, strict=True)}.values())
+        description, inputs, bindings = code.description, planned.inputs, planned.bindings
         numbers = [next(at for at, each in enumerate(self.codes) if each is code), *planned.geometry.grid]
         for each in description.descriptors:
             encoding = tma.encoding(planned.buffers[each.buffer], each)
