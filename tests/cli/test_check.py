@@ -212,3 +212,11 @@ def test_a_search_that_runs_out_of_time_does_not_blame_a_call_of_the_library(che
     status, told = check(source % "volume(shape);")
     assert status == 0 and told.startswith("warning: no sample gets through `k`")
     assert check(source % "absent(0);")[0] == 1
+
+
+def test_each_part_of_a_comptime_value_gets_a_sample(check):
+    types = "struct Step { gain: f32, taps: [u8; 2], pair: (bool, u8) } enum Mode { Off, On { step: Step } }"
+    body = "comptime match mode { Mode::Off => {} Mode::On { step } => { comptime if step.pair.0 { absent; } } }"
+    status, told = check(f"{types} {LAUNCH}(comptime mode: Mode) {{ {body} }}")
+    assert status == 1 and "cannot find `absent`" in told
+    assert "mode = On, mode.On.step.gain = 1.0, mode.On.step.taps[..] = 4, mode.On.step.pair.0 = true" in told
