@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cubec.compiler import types
-from cubec.compiler.host.tracing import all_of, any_of, decided, maximum, minimum, select
+from cubec.compiler.host.tracing import all_equal, all_of, any_of, decided, maximum, minimum, select
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -82,6 +82,26 @@ class Strided:
     def is_dense(self) -> bool:
         """Whether its innermost stride can be taken for 1."""
         return not self.shape or self.is_empty | (self.strides[-1] == 1) | (self.shape[-1] == 1)
+
+
+# An extent, and each operand's stride along it.
+Axis = tuple[int, tuple[int, ...]]
+
+
+def merged(operands: Sequence[Strided], axes: Iterable[int]) -> list[Axis]:
+    """These axes, in this order, as few as the strides allow and at least one. The first operand has the extents."""
+    given = [(operands[0].shape[axis], tuple(each.strides[axis] for each in operands)) for axis in axes]
+    if not given or any_of(*(extent == 0 for extent, _ in given)):
+        return [(0 if given else 1, (1,) * len(operands))]
+    result = given[:1]
+    for extent, strides in given[1:]:
+        outer, steps = result[-1]
+        # Contiguous arrays pass the first test with no guard, whichever of their extents are 1.
+        if all_equal(steps, (stride * extent for stride in strides)) | (outer == 1):
+            result[-1] = outer * extent, strides
+        elif extent > 1:
+            result.append((extent, strides))
+    return result
 
 
 Array = TypeVar("Array", bound=Strided, covariant=True)

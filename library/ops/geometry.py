@@ -9,6 +9,7 @@ from typing import Any
 
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.host import tracing
+from cubec.compiler.host.arrays import Axis, merged
 from cubec.compiler.host.symbols import is_symbol
 from cubec.runtime import parameters
 from cubec.runtime.arguments.values import LibraryStruct, Record, Size
@@ -17,27 +18,9 @@ from cubec.runtime.arguments.views import coordinates
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Device
 
-# An extent, and each operand's stride along it.
-Axis = tuple[int, tuple[int, ...]]
 # Rows up to this length share few variants, since a length that grows step by step would compile them all.
 SHORT_ROW = 4096
 FULL_LINE_BYTES = 16
-
-
-def merged(operands: Sequence[Region], axes: Iterable[int]) -> list[Axis]:
-    """These axes, in this order, as few as the strides allow and at least one. The first operand has the extents."""
-    given = [(operands[0].shape[axis], tuple(each.strides[axis] for each in operands)) for axis in axes]
-    if not given or tracing.any_of(*(extent == 0 for extent, _ in given)):
-        return [(0 if given else 1, (1,) * len(operands))]
-    result = given[:1]
-    for extent, strides in given[1:]:
-        outer, steps = result[-1]
-        # Contiguous arrays pass the first test with no guard, whichever of their extents are 1.
-        if tracing.all_equal(steps, (stride * extent for stride in strides)) | (outer == 1):
-            result[-1] = outer * extent, strides
-        elif extent > 1:
-            result.append((extent, strides))
-    return result
 
 
 def in_memory_order(operand: Region, axes: Iterable[int]) -> list[int]:

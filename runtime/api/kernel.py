@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from cubec.compiler.errors import Error
 from cubec.compiler.targets import default_target
@@ -17,12 +17,8 @@ from cubec.runtime.launch.tracer import Traced, Tracer
 _MOST_CONFIGURATIONS = 256
 
 
-class _WithCounts(NamedTuple):
-    tracer: Tracer
-    counts: tuple[int, ...]
-
-    def call(self, /, *positional: Any, **named: Any) -> None:
-        self.tracer.call(*self.counts, *positional, **named)
+def _with_counts(tracer: Tracer, counts: tuple[Any, ...], /, *positional: Any, **named: Any) -> None:
+    tracer.call(*counts, *positional, **named)
 
 
 class Kernel(Traced):
@@ -30,8 +26,11 @@ class Kernel(Traced):
 
     def __init__(self, launcher: Launcher, options: Options) -> None:
         self._launcher, self._options = launcher, options
-        tracer = launcher.tracer(options)
-        self._tracer = _WithCounts(tracer, options.counts) if options.counts else tracer
+        tracer, counts = launcher.tracer(options), options.counts
+        if counts:
+            self.__call__ = functools.partial(_with_counts, tracer, counts)  # type: ignore[method-assign]
+        else:
+            tracer.serve(self)
         self._configured: dict[Options, Self] = {}
         self.name = self.__name__ = launcher.name
 

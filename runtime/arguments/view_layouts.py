@@ -9,6 +9,7 @@ from typing import Any
 
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.host import tracing
+from cubec.compiler.host.arrays import merged
 from cubec.runtime.arguments.values import LibraryStruct, Record, Size
 from cubec.runtime.arguments.views import STORAGE, LibraryLayout, View, coordinates, library_layout, permutation, view
 from cubec.runtime.arrays.libraries import region_of
@@ -178,14 +179,9 @@ def linear(tensor: Any) -> Any:
         if len(region.shape) == 1:
             return tensor
         return region.arranged([region.size], [1]) if tensor is region else tensor.reshape(-1)
-    # Axes of extent 1 vanish, and neighbours merge where one continues the other. A host array arrives contiguous.
-    axes: list[tuple[int, int]] = []
-    for extent, stride in zip(region.shape, region.strides, strict=True):
-        if axes and axes[-1][1] == extent * stride:
-            axes[-1] = axes[-1][0] * extent, stride
-        elif extent != 1:
-            axes.append((extent, stride))
-    extents, strides = zip(*axes or [(1, 1)], strict=True)
+    # A host array arrives contiguous, as its region says.
+    axes = merged([region], range(len(region.shape)))
+    extents, strides = [extent for extent, _ in axes], [stride for _, (stride,) in axes]
     if tracing.minimum(*strides) < 0:
         raise LaunchError("`tensor` has a negative stride, so it has no linear view; pass a copy")
     fields = {"len": Size(region.size), "extents": tuple(map(divisor, extents[1:])), "strides": coordinates(strides)}

@@ -114,7 +114,7 @@ class TunedKernel(Traced):
         checking = rules.check, rules.tolerance, self._has_reference
         self._digest = store.digest([texts, self._launcher.lookup_name, list(self._forms), checking])[:16]
         self._configured = lru_cache(_MOST_REMEMBERED)(partial(TunedKernel, rules=rules))
-        self._tracer = Tracer(self._launch, self._launcher.static())
+        Tracer(self._launch, self._launcher.static()).serve(self)
         self._forget()
 
     def _forget(self) -> None:

@@ -48,9 +48,9 @@ class StreamedDevice(DriverDevice):
     def has_passed(self, event: Any) -> bool:
         """Under `current`."""
 
+    @abstractmethod
     def capture_number(self, stream: int) -> int:
-        """Tells the capture that the stream is in from the others. Where the API has none, a stream's count as one."""
-        return stream
+        """Tells the capture that the stream is in from the others."""
 
     def watch_graph(self, stream: int) -> Callable[[], bool]:
         """A test of whether the graph that the stream is capturing can no longer run, nor any copy of it.

@@ -7,12 +7,13 @@ same guards, whatever its shapes. A guard that fails leads to the trace that was
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Container, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from cubec.compiler.host import python_printer, tracing
 from cubec.compiler.host.python_printer import Exit
@@ -49,6 +50,11 @@ class Tracer:
         self.call: Read = lambda *positional, **named: self._of_another_kind(Arguments(positional, named))
         # For each kind, the latest first: that reader, and one that only declines other kinds.
         self._kinds: list[tuple[Read, Read]] = []
+        self._callers = WeakValueDictionary[int, Any]()
+
+    def serve(self, caller: Any) -> None:
+        """From now on, to call that `Traced` is to call this."""
+        self._callers[id(caller)], caller.__call__ = caller, self.call
 
     def _of_another_kind(self, given: Arguments) -> Any:
         for kind in self._kinds:
@@ -59,6 +65,8 @@ class Tracer:
 
     def _put_first(self, kind: tuple[Read, Read]) -> None:
         self.call, self._kinds = kind[0], [kind, *[each for each in self._kinds if each is not kind][:_MOST_KINDS]]
+        for caller in filter(None, map(operator.call, self._callers.valuerefs())):
+            caller.__call__ = self.call
 
     @pytorch.outside_dynamo
     def _trace(self, given: Arguments, keep: Callable[[_Program], None] | None, may_trace: bool = True) -> Any:
@@ -95,9 +103,9 @@ class Tracer:
 
 
 class Traced:
-    """Calling it calls its tracer's reader with no function of Python in between, which is a thirtieth of a launch."""
+    """Its `__call__` is a slot that holds a tracer's reader. A method in between would be a twentieth of a launch."""
 
-    _tracer: Any
+    __slots__ = ("__call__",)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -106,8 +114,6 @@ class Traced:
     if TYPE_CHECKING:
 
         def __call__(self, /, *positional: Any, **named: Any) -> None: ...
-    else:
-        __call__ = property(attrgetter("_tracer.call"))
 
 
 class _Kind:

@@ -43,7 +43,7 @@ class Recorder(GraphDevice):
     def ignore(self, *arguments):
         pass
 
-    call = clear = copy_in = copy_out = has_passed = build_graph = ignore
+    call = clear = copy_in = copy_out = has_passed = capture_number = build_graph = ignore
 
     def trace(self, call, arrays):
         """The launches, with blocks numbered as they appear among the arrays, the result and the parameters."""

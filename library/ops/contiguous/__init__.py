@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from cubec.compiler.host.arrays import merged
 from cubec.compiler.host.tracing import div_ceil, maximum, minimum, pinned
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
@@ -34,15 +35,15 @@ def packed(call: Call, x: Region) -> Region:
 def flattened(call: Call, x: Region, first: int) -> Region:
     """With its axes from `first` on as one. It is copied if their strides do not allow that."""
     axes = range(first, len(x.shape))
-    x = x if len(geometry.merged([x], axes)) == 1 else packed(call, x)
-    ((length, (stride,)),) = geometry.merged([x], axes)
+    x = x if len(merged([x], axes)) == 1 else packed(call, x)
+    ((length, (stride,)),) = merged([x], axes)
     return x.arranged((*x.shape[:first], length), (*x.strides[:first], stride))
 
 
 def copy(call: Call, x: Region, out: Region) -> None:
     if not x.size:
         return
-    axes = geometry.merged([x, out], geometry.in_memory_order(out, range(len(x.shape))))
+    axes = merged([x, out], geometry.in_memory_order(out, range(len(x.shape))))
     x, out = geometry.along([x, out], axes)
     last = len(axes) - 1
     densest = geometry.in_memory_order(x, range(len(axes)))[-1]

@@ -105,7 +105,7 @@ def clock(monkeypatch, tmp_path):
         launch.__get__(kernel)(*positional, **named)
         clock.spend(named.get("cost", 1))
 
-    monkeypatch.setattr(cubec.Kernel, "__call__", charged)
+    monkeypatch.setattr(cubec.Kernel, "__call__", property(charged.__get__, launch.__set__))
     earlier = tuning.configure(clock=clock, mode=None, seconds=None, progress=None)
     yield clock
     tuning.configure(**earlier)
