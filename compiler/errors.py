@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -134,6 +135,20 @@ def did_you_mean(name: str, candidates: Iterable[str]) -> str | None:
     known = sorted(set(candidates))
     close = [other for other in known if other.lower() == name.lower()] or difflib.get_close_matches(name, known, 1)
     return f"did you mean `{close[0]}`?" if close else None
+
+
+def advice_for(name: object, known: Collection[str], lead: str = "use one of") -> str:
+    """The nearest of the known names, or else all of them."""
+    return (isinstance(name, str) and did_you_mean(name, known)) or f"{lead} {', '.join(known) or 'none'}"
+
+
+@contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Says what the system refused, as in "cannot read x.npy: Permission denied"."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot {action}: {error.strerror or error}") from None
 
 
 def brief(span: Span) -> str:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cubec.compiler.errors import UnsupportedError, did_you_mean
+from cubec.compiler.errors import UnsupportedError, advice_for
 
 NAMES = ("cuda", "hip", "wgsl", "opencl")
 FEATURES = ("f64", "i64", "planes", "mma", "fp8_mma", "async_copy", "tma", "clusters", "wgmma", "mfma", "wmma")
@@ -118,4 +118,4 @@ def default_target(name: str, arch: str | None = None) -> Target:
             # 64 KiB of constants is all that OpenCL promises, and all that NVIDIA's driver has.
             parameter_bytes=1024, buffer_handle_bytes=8, constant_bytes=64 << 10,
         )  # fmt: skip
-    raise UnsupportedError(f"there is no target `{name}`; {did_you_mean(name, NAMES) or 'use ' + ', '.join(NAMES)}")
+    raise UnsupportedError(f"there is no target `{name}`; {advice_for(name, NAMES, 'use')}")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError, advice_for
 from cubec.compiler.host.symbols import is_symbol, pinned, resolved
 
 # As many as NumPy's arrays can have.
@@ -89,14 +89,7 @@ def path(name: str, value: Any) -> Path:
     raise refusal(name, "the name of a file", value)
 
 
-def advice(value: Any, known: Collection[str]) -> str | None:
-    """None if the value is one of these."""
-    if isinstance(value, str) and value in known:
-        return None
-    return (isinstance(value, str) and did_you_mean(value, known)) or f"use one of {', '.join(known)}"
-
-
-def one_of(name: str, value: Any, choices: Iterable[str], kind: str) -> str:
-    if way_out := advice(value, list(choices)):
-        raise LaunchError(f"`{name}`: {shown(value)} is not {kind}; {way_out}")
+def one_of(name: str, value: Any, choices: Collection[str], kind: str) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise LaunchError(f"`{name}`: {shown(value)} is not {kind}; {advice_for(value, choices)}")
     return str(value)

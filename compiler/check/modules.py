@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cubec.compiler import types
-from cubec.compiler.errors import CompileError, Error, Source, Span, did_you_mean
+from cubec.compiler.errors import CompileError, Error, Source, Span, did_you_mean, trying_to
 from cubec.compiler.syntax import tree
 
 Parser = Callable[[Source], tuple[tree.Item, ...]]
@@ -82,11 +82,9 @@ Visited = set[tuple[Module, str]]
 
 
 def read_source(path: Path) -> Source:
-    try:
+    with trying_to(f"read {path}"):
         # Bytes that are not UTF-8 do no harm in a comment, and are a syntax error anywhere else.
         return Source(str(path), path.read_text(encoding="utf-8-sig", errors="replace"))
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 class Files:

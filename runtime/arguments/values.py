@@ -11,7 +11,7 @@ import numpy as np
 
 from cubec.compiler import limits, types
 from cubec.compiler.check.modules import Definition
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError, advice_for, did_you_mean
 from cubec.compiler.host.symbols import is_symbol, retyped
 from cubec.compiler.host.tracing import example
 from cubec.compiler.syntax import tree
@@ -191,9 +191,7 @@ class Constructor:
             if name in given:
                 raise LaunchError(f"the field `{name}` of `{self.title}` is given twice")
             if name not in self.names:
-                raise LaunchError(
-                    f"`{self.title}` has no field `{name}`; {did_you_mean(name, self.names) or 'remove it'}"
-                )
+                raise LaunchError(f"`{self.title}` has no field `{name}`; {advice_for(name, self.names, 'it has')}")
         given |= named
         for name in self.names:
             if name not in given:

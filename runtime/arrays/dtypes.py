@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler import types
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError, advice_for
 from cubec.runtime.parameters import shown
 
 # As NumPy, ml_dtypes and PyTorch all name them.
@@ -49,6 +49,5 @@ def parse(dtype: Any, what: str) -> types.Scalar:
         with suppress(TypeError, ValueError, SyntaxError):
             scalar = from_library(np.dtype(dtype))
     if scalar is None:
-        advice = did_you_mean(name, types.SCALARS) or f"use one of {', '.join(types.SCALARS)}"
-        raise LaunchError(f"{what}: {dtype!r:.60} is not a scalar type; {advice}")
+        raise LaunchError(f"{what}: {dtype!r:.60} is not a scalar type; {advice_for(name, types.SCALARS)}")
     return scalar

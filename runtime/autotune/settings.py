@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cubec.compiler.errors import Error, did_you_mean
+from cubec.compiler.errors import Error, advice_for
 from cubec.runtime.devices import recording
 from cubec.runtime.devices.base import Device
 from cubec.runtime.parameters import refusal, shown
@@ -38,8 +38,7 @@ def configure(*positional: Any, **changes: Any) -> dict[str, Any]:
         raise Error('`configure` takes its settings by name, as in `configure(mode="off")`')
     for name, value in changes.items():
         if name not in _stated:
-            advice = did_you_mean(name, _stated) or f"it takes {', '.join(_stated)}"
-            raise Error(f"tuning has no setting `{name}`; {advice}")
+            raise Error(f"tuning has no setting `{name}`; {advice_for(name, _stated, 'it takes')}")
         if value is None:
             continue
         if name == "mode":

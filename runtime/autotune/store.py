@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cubec.compiler.errors import Error
+from cubec.compiler.errors import Error, trying_to
 from cubec.runtime import parameters
 from cubec.runtime.autotune import settings
 from cubec.runtime.autotune.keys import Subject
@@ -121,15 +121,15 @@ def _decode_entry(entry: Any) -> Result:
 
 
 def _read(path: Path) -> list[Result]:
+    with trying_to(f"read {path}"):
+        contents = path.read_bytes()
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(contents)
         if document["format"] != FORMAT:
             raise ValueError
         if document["version"] != VERSION:
             raise Error(f"{path} has version {document['version']!r} of the format, and this cubec reads {VERSION}")
         return [_decode_entry(entry) for entry in document["results"]]
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Error(f"{path} is damaged, or is not a file of tuning results") from None
 
@@ -160,6 +160,10 @@ def find(subject: Subject) -> Result | None:
 def keep(result: Result) -> None:
     with suppress(OSError):
         _save(result)
+    _remember(result)
+
+
+def _remember(result: Result) -> None:
     _in_memory[_path(result.subject)] = result
     settings.note_change()
 
@@ -194,14 +198,10 @@ def export_results(path: str | os.PathLike[str], name: str | None = None, *, for
 def import_results(path: str | os.PathLike[str]) -> int:
     """Stores a file's results in place of any for the same keys, and counts them. A damaged file changes nothing."""
     found = _read(parameters.path("path", path))
-    try:
-        for result in found:
+    for result in found:
+        with trying_to(f"write into {folder()}"):
             _save(result)
-            _in_memory[_path(result.subject)] = result
-    except OSError as error:
-        raise Error(f"cannot write into {folder()}: {error.strerror or error}") from None
-    finally:
-        settings.note_change()
+        _remember(result)
     return len(found)
 
 
@@ -211,10 +211,8 @@ def clear(name: str | None = None) -> int:
     try:
         for path in {*found, *(_files() if name is None else ())}:
             _in_memory.pop(path, None)
-            with suppress(FileNotFoundError, NotADirectoryError):
+            with trying_to(f"remove {path}"), suppress(FileNotFoundError, NotADirectoryError):
                 path.unlink()
-    except OSError as error:
-        raise Error(f"cannot remove {error.filename}: {error.strerror}") from None
     finally:
         settings.note_change()
     return len(found)

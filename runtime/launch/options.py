@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cubec.compiler import types
-from cubec.compiler.errors import LaunchError, did_you_mean
+from cubec.compiler.errors import LaunchError, advice_for
 from cubec.runtime import devices
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.devices.base import Device
@@ -38,8 +38,7 @@ class Options(NamedTuple):
     def changed(self, changes: dict[str, Any]) -> Options:
         for name in changes:
             if name not in self._fields:
-                advice = did_you_mean(name, self._fields) or f"it takes {', '.join(self._fields)}"
-                raise LaunchError(f"`using` has no option `{name}`; {advice}")
+                raise LaunchError(f"`using` has no option `{name}`; {advice_for(name, self._fields, 'it takes')}")
         options = self._replace(**{name: _checked(name, value) for name, value in changes.items()})
         if options.units is not None and options.cubes is not None:
             raise LaunchError("give `units` or `cubes`, not both")

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from cubec.compiler.errors import Error
+from cubec.compiler.errors import Error, trying_to
 
 # Held while drafts exist. Whoever ends the process without unwinding takes it first.
 WRITING = threading.Lock()
@@ -41,12 +41,12 @@ def write_all(outputs: Mapping[Path, Output], force: bool = False, sources: Iter
     with WRITING, _signals_held() as stop_if_signalled, ExitStack() as undo:
         drafts = {}
         for path, output in outputs.items():
-            with _writing(path):
+            with trying_to(f"write {path}"):
                 _make_folder(path.parent, undo)
                 drafts[path] = _draft(targets[path], output, undo)
             stop_if_signalled()
         for path, draft in drafts.items():
-            with _writing(path):
+            with trying_to(f"write {path}"):
                 draft.replace(targets[path])
         undo.pop_all()
 
@@ -55,7 +55,7 @@ def check(outputs: Mapping[Path, Output], force: bool = False, sources: Iterable
     """Raises what `write_all` would refuse, before long work starts. Gives the file that each path leads to."""
     paths, sources = dict[Path, Path](), list(sources)
     for path, output in outputs.items():
-        with _writing(path):
+        with trying_to(f"write {path}"):
             _require_folder(path.parent)
             target = Path(os.path.realpath(path))
             if (other := paths.setdefault(target, path)) != path:
@@ -88,14 +88,6 @@ def _require_replaceable(path: Path, output: Output, force: bool, sources: list[
             f"{path} was not written by cubec, or has been changed since, so nothing was written; "
             f"choose another place, or replace it with {output.override}"
         )
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _make_folder(folder: Path, undo: ExitStack) -> None:

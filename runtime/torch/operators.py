@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from cubec.compiler.bindings.naming import python_names
-from cubec.compiler.errors import LaunchError, UnsupportedError, did_you_mean
+from cubec.compiler.errors import LaunchError, UnsupportedError, advice_for
 from cubec.runtime import parameters
 from cubec.runtime.api.kernel import Kernel
 from cubec.runtime.arguments.values import parts_of
@@ -105,8 +105,7 @@ def _overload(name: str, schema: str) -> Any:
 def _require_known(owner: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            advice = did_you_mean(str(name), known) or f"it may name {', '.join(known) or 'nothing'}"
-            raise LaunchError(f"{owner} cannot name `{name}`; {advice}")
+            raise LaunchError(f"{owner} cannot name `{name}`; {advice_for(name, known, 'it may name')}")
 
 
 class _Launch:

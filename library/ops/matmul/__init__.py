@@ -88,7 +88,7 @@ def _batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 def _plan(call: Call, a: Any, b: Any, bias: Any, activation: str | None, dtype: Any, tf32: bool, _: int) -> None:
     if activation is not None:
-        parameters.one_of("activation", activation, filter(None, ACTIVATIONS), "an activation")
+        parameters.one_of("activation", activation, [*filter(None, ACTIVATIONS)], "an activation")
     tf32 = parameters.flag("tf32", tf32)
     left, right, out = _element_type("a", a), _element_type("b", b), call.out
     if isinstance(bias, views.View):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import Any
 
-from cubec.compiler.errors import LaunchError
+from cubec.compiler.errors import LaunchError, advice_for
 from cubec.runtime import parameters
 from cubec.runtime.arguments.conversion import described
 
@@ -62,8 +62,8 @@ def whole_number(what: str, value: Any, lowest: int, highest: int = 2**62) -> in
 
 
 def one_of(what: str, value: Any, known: Collection[str], reason: Reason = Reason.BAD_VALUE) -> str:
-    if advice := parameters.advice(value, known):
-        raise Refusal(reason, f"{what} cannot be {described(value)}; {advice}")
+    if not (isinstance(value, str) and value in known):
+        raise Refusal(reason, f"{what} cannot be {described(value)}; {advice_for(value, known)}")
     return str(value)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cubec.cli.failure import UsageError
 from cubec.compiler.check.modules import Program, read_source
-from cubec.compiler.errors import did_you_mean
+from cubec.compiler.errors import advice_for
 from cubec.runtime.api.programs import load_program
 
 
@@ -17,10 +17,10 @@ def load(file: Path) -> Program:
 
 
 def kernel_names(program: Program, wanted: Sequence[str] | None) -> list[str]:
+    file = program.root.source.name
     for name in wanted or ():
         if name not in program.kernels:
-            advice = did_you_mean(name, program.kernels) or f"it has {', '.join(program.kernels) or 'none'}"
-            raise UsageError(f"{program.root.source.name} has no kernel `{name}`; {advice}")
+            raise UsageError(f"{file} has no kernel `{name}`; {advice_for(name, program.kernels, 'it has')}")
     return list(dict.fromkeys(wanted or program.kernels))
 
 

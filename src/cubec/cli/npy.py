@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cubec.compiler import types
-from cubec.compiler.errors import Error
+from cubec.compiler.errors import Error, trying_to
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.storage.outputs import Output
 
@@ -26,10 +26,8 @@ _LONGEST_HEADER, _CHUNK = 1 << 12, 1 << 20
 
 
 def read(path: Path) -> np.ndarray[Any, Any]:
-    try:
+    with trying_to(f"read {path}"):
         contents = path.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
     if not contents.startswith(np.lib.format.MAGIC_PREFIX):
         raise Error(f"{path} is not a .npy file; make one with `numpy.save`")
     if is_e5m2 := _E5M2_HEADER in contents[:_HEADER_START]:

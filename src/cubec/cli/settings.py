@@ -14,7 +14,7 @@ from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.inference import is_unbound
 from cubec.compiler.check.modules import Definition, Program
-from cubec.compiler.errors import CompileError, Error, Span, UnsupportedError, did_you_mean
+from cubec.compiler.errors import CompileError, Error, Span, UnsupportedError, advice_for, did_you_mean
 from cubec.compiler.host.buffers import fullest_line
 from cubec.compiler.samples.arguments import NoSampleError, Samples
 from cubec.compiler.samples.picks import Picks
@@ -51,8 +51,7 @@ class Settings:
     def refuse_unused(self) -> None:
         for name in self.given:
             if name not in self._asked:
-                advice = did_you_mean(name, self._asked) or f"there is {', '.join(sorted(self._asked))}"
-                raise UsageError(f"there is no `{name}` to set; {advice}")
+                raise UsageError(f"there is no `{name}` to set; {advice_for(name, sorted(self._asked), 'there is')}")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from cubec.cli import files, generated
 from cubec.cli.bench import results, table
 from cubec.cli.failure import FAILED, UsageError
-from cubec.compiler.errors import did_you_mean, printable
+from cubec.compiler.errors import advice_for, printable
 from cubec.runtime import devices
 from cubec.runtime.storage import outputs
 
@@ -81,7 +81,7 @@ def _measured(options: argparse.Namespace) -> results.Report:
 
     for name in options.cases:
         if name not in CASES:
-            raise UsageError(f"there is no case `{name}`; {did_you_mean(name, CASES) or 'use ' + ', '.join(CASES)}")
+            raise UsageError(f"there is no case `{name}`; {advice_for(name, CASES, 'use')}")
     names = options.cases or (QUICK if options.quick else CASES)
     # PyTorch comes first, since it needs its own releases of the CUDA libraries that both load.
     torch = None if options.alone else peers.installed_torch()
