@@ -38,7 +38,7 @@ def compare(name, sample, rounds, bar):
 def elementwise():
     numbers = itertools.count()
     with tempfile.TemporaryDirectory() as folder:
-        compare("A cold elementwise compile", lambda name: first_result.seconds(name, next(numbers), folder), 9, 1.0)
+        compare("A cold elementwise compile", lambda name: first_result.seconds(name, next(numbers), folder), 41, 1.0)
 
 
 def matmul():
