@@ -64,7 +64,7 @@ class Library:
 
     # Python that reads the array `{0}` on each launch. `length` is for rank 1, and `holder` is as in `Region`.
     address, shape, length, strides, holder = "{0}.address", "{0}.shape", "{0}.shape[0]", "{0}.strides", "{0}.owner"
-    # Whether its tests tell a contiguous array from others, whose strides then need not be read.
+    # Whether `recognition` tells a contiguous array from others, whose strides then need not be read.
     knows_contiguity = False
     has_negative_strides, has_strides_in_bytes = True, False
     # Whether a launch needs a `handshake`, and must hold what that gives until it has run.
@@ -106,10 +106,6 @@ class Library:
             + naming((region.device, region.dtype, len(region.shape), region.read_only))
             for each, region in arrays.items()
         ]
-
-    def contiguity(self, variable: str, region: Region) -> list[str]:
-        """Tests that it is contiguous or not as this one is, where `recognition` leaves that out."""
-        return []
 
     def handshake(self, name: str, holder: Any, device: Device, stream: int) -> Any:
         """Makes the stream wait for the library. The array was described before the stream was known."""

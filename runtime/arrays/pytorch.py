@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from cubec.compiler.errors import LaunchError, UnsupportedError
-from cubec.compiler.host.tracing import effect, observe
+from cubec.compiler.host.tracing import abandon, effect, observe, pinned
 from cubec.compiler.types import Scalar
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, on_host, scalar_of
@@ -137,13 +137,31 @@ def empty_beside(model: Any, shape: tuple[int, ...], strides: tuple[int, ...], s
     return effect(functools.partial(torch.empty_strided, dtype=dtype, device=model.device), shape, strides)
 
 
-def exact_guard(tensor: Any) -> Callable[[Any], bool]:
-    """A test that another tensor is like this one in all but its address and its contents."""
-    guard = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
-        tensor, dynamic_dims_sizes=[list(tensor.shape)], dynamic_dims_strides=[list(tensor.stride())]
-    )
-    check: Callable[[Any], bool] = guard.check
+def guard_like(*tensors: Any, is_exact: bool = True) -> Callable[..., bool]:
+    """Dynamo's test that as many other tensors would be dispatched as these are, and if exact, are laid out alike.
+
+    That covers the device, the dtype, lazy negation and `torch.jit.trace`. It refuses one tensor twice.
+    """
+    sizes = [list(each.shape) if is_exact else [None] * each.ndim for each in tensors]
+    strides = [list(each.stride()) if is_exact or each.stride() == (1,) else [None] * each.ndim for each in tensors]
+    guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
+
+
+def _groups(regions: Collection[Region]) -> list[list[Region]]:
+    """Those that one guard can take."""
+    are_distinct = regions and len({id(each.owner) for each in regions}) == len(regions)
+    return [list(regions)] if are_distinct else [[each] for each in regions]
+
+
+def require_alike(regions: Collection[Region]) -> None:
+    """The trace then holds only for tensors that are like these in all but their addresses and their contents."""
+    for group in _groups(regions):
+        if not observe(guard_like(*(each.owner for each in group)), *(each.symbol for each in group)):
+            abandon()
+    if any(each.owner.requires_grad for each in regions):
+        pinned(observe(sys.modules["torch"].is_grad_enabled))
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -189,28 +207,17 @@ class _PyTorch(ReadDirectly):
         return is_plain and not needs_gradient and torch.autograd.forward_ad._current_level < 0
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
-        """Dynamo's guard compares, in one call, all that decides where PyTorch would dispatch an operator.
-
-        That covers the device, the dtype, lazy negation and `torch.jit.trace`. It refuses one tensor twice.
-        """
-        torch, tensors = sys.modules["torch"], {each: region.owner for each, region in arrays.items()}
-        are_distinct = len(set(map(id, tensors.values()))) == len(tensors)
+        torch, variables = sys.modules["torch"], {region: each for each, region in arrays.items()}
         tests = [f"{naming(torch.autograd.forward_ad)}._current_level < 0"]
         # `make_fx` always enters a function mode.
         tests.append(f"not ({naming(torch._C._len_torch_function_stack)}() and {naming(_is_tracing)}({naming(torch)}))")
-        for group in [tensors] if are_distinct else [dict([pair]) for pair in tensors.items()]:
-            sizes = [[None] * each.ndim for each in group.values()]
-            strides = [[1] if each.stride() == (1,) else [None] * each.ndim for each in group.values()]
-            guard = torch._C._dynamo.guards.TensorGuards(
-                *group.values(), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-            )
-            tests.append(f"{naming(guard.check)}({', '.join(group)})")
-        if any(each.requires_grad for each in tensors.values()):
+        for group in _groups(variables):
+            guard = guard_like(*(each.owner for each in group), is_exact=False)
+            tests.append(f"{naming(guard)}({', '.join(variables[each] for each in group)})")
+        if any(each.owner.requires_grad for each in variables):
             tests.append(f"not {naming(torch.is_grad_enabled)}()")
-        return tests
-
-    def contiguity(self, variable: str, region: Region) -> list[str]:
-        return [f"{variable}.is_contiguous() is {region.is_contiguous}"] * (region.strides not in ((), (1,)))
+        unsettled = [each for each, region in arrays.items() if region.strides not in ((), (1,))]
+        return tests + [f"{each}.is_contiguous() is {arrays[each].is_contiguous}" for each in unsettled]
 
 
 PYTORCH = _PyTorch()

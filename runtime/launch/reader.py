@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubec.compiler.errors import Error
+from cubec.compiler.host import tracing
 from cubec.compiler.host.arrays import contiguous_strides
 from cubec.compiler.host.python_printer import Constants, Exit
 from cubec.compiler.host.symbols import ALIGNMENT, Stage, Trace, retyped
 from cubec.runtime.arguments.tile.operand import DeviceOperand, Operand, Spec
 from cubec.runtime.arguments.values import Record, is_number, parts_of
+from cubec.runtime.arrays import pytorch
 from cubec.runtime.arrays.libraries import is_array, library_of
 from cubec.runtime.arrays.library import Library, ReadDirectly
 from cubec.runtime.arrays.memory import InHostMemory, Region
@@ -66,6 +68,8 @@ class Reader:
         for each, name in zip(variables[count:], named, strict=True):
             self._lines.append(f"{each} = named.get({naming(name)}, absent)")
         self._arrays: dict[Library, dict[str, Region]] = {}
+        # The tensors of tile operands.
+        self._exact: list[Region] = []
         self._addresses: list[str] = []
         # The parts of the key: first those that are static, and then each size with the pattern that unpacks it.
         self._static: list[str] = []
@@ -74,6 +78,8 @@ class Reader:
         self._varying: dict[str, str] = {}
         stages = [None if each in static else Stage.CALL for each in (*range(count), *named)]
         values = self._all(variables, [*positional, *named.values()], stages)
+        with tracing.into(trace):
+            pytorch.require_alike(self._exact)
         self.arguments = Arguments(tuple(values[:count]), dict(zip(named, values[count:], strict=True)))
         self.static_count, self.varying = len(self._static), ", ".join(self._varying)
         # The pattern that unpacks a key.
@@ -133,7 +139,7 @@ class Reader:
                 variable = f"{self._constants.name(_static_key if isinstance(value, Record) else _exact)}({variable})"
             self._static += [variable] * (value is not None)
             return value
-        if isinstance(value, DeviceOperand):
+        if isinstance(value, DeviceOperand) and pytorch.is_torch(value._checked[1]):
             return self._operand(variable, *value._checked[:2])
         if isinstance(value, Record):
             self._lines.append(f"{variable}_key, {variable}_sizes, {variable}_others = {variable}._opened")
@@ -149,17 +155,14 @@ class Reader:
         self._varying[variable] = text
         return retyped(self._trace.input(variable, Stage.CALL, plain(value)), type(value))
 
-    def _operand(self, variable: str, spec: Spec, array: Any) -> Operand:
-        """Its array was found to fit, so its shape is not read again while it stays at that address."""
-        inner = self._variable()
-        self._lines.append(f"{variable}_key, {inner}, {variable}_address, _ = {variable}._checked")
+    def _operand(self, variable: str, spec: Spec, tensor: Any) -> Operand:
+        """Its spec is static and fixes the tensor's shape. So one guard in the trace does for reading that."""
+        self._lines.append(f"{variable}_key, {(inner := self._variable())}, _ = {variable}._checked")
         self._static.append(f"{variable}_key")
-        self._require_types([inner], [array])
-        library, own, region = self._recognised(inner, array)
-        traced = self._addressed(library, own, region.arranged(spec.shape, spec.strides), spec.alignment)
-        if spec.plan.device.has_pointers:
-            self._addresses.append(f"if {own}_address != {variable}_address: {variable}._check_again()")
-        return Operand.of(spec, traced)
+        self._require_types([inner], [tensor])
+        library, _, region = self._recognised(inner, tensor)
+        self._exact.append(self._arrays[library].pop(inner))
+        return Operand.of(spec, spec.laid_over(self._addressed(library, inner, region)))
 
     def _numbered(self, text: str, values: tuple[int, ...], bounds: tuple[float, float] | None) -> tuple[int, ...]:
         names = [self._variable() for _ in values]
@@ -182,10 +185,10 @@ class Reader:
         if not (is_direct := isinstance(library, ReadDirectly)):
             described = f"{self._constants.name(library.describe)}({variable}, '', None)"
             self._lines.append(f"{(variable := self._variable())} = {described}")
-        self._arrays.setdefault(library, {})[variable] = region
         self._varying[variable] = library.holder.format(variable)
         holder = self._trace.input(variable, Stage.CALL, array if is_direct else region.owner)
-        return library, variable, replace(region, symbol=holder, is_new=False)
+        self._arrays.setdefault(library, {})[variable] = region = replace(region, symbol=holder, is_new=False)
+        return library, variable, region
 
     def _array(self, variable: str, array: Any) -> Region:
         library, variable, region = self._recognised(variable, array)
@@ -196,7 +199,6 @@ class Reader:
         traced = replace(region, shape=shape)
         # Decided before the strides are read, so that what follows can assume it.
         _ = traced.is_empty
-        self._addresses += [f"if not {test}: break" for test in library.contiguity(variable, region)]
         is_contiguous = library.knows_contiguity and region.is_contiguous
         if not is_contiguous:
             unit = region.dtype.size if library.has_strides_in_bytes else 1
@@ -209,16 +211,14 @@ class Reader:
             traced.strides = contiguous_strides(shape)
         return self._addressed(library, variable, traced)
 
-    def _addressed(self, library: Library, variable: str, region: Region, alignment: int = 1) -> Region:
-        """`alignment` is what the address is known to be a multiple of."""
+    def _addressed(self, library: Library, variable: str, region: Region) -> Region:
         address, start = library.address.format(variable), region.footprint.address
         if region.device and not region.device.has_pointers:
             return replace(region, address=self._size(address, start))
         self._addresses.append(f"{(name := variable + '_address')} = {address}")
         self._varying[name] = name
         symbol = self._trace.input(name, Stage.CALL, start, _FROM_ZERO)
-        low_bits = f"{name} & {ALIGNMENT - 1}", start % ALIGNMENT, (0, ALIGNMENT - 1)
-        symbol.low_bits = alignment % ALIGNMENT and self._size(*low_bits)
+        symbol.low_bits = self._size(f"{name} & {ALIGNMENT - 1}", start % ALIGNMENT, (0, ALIGNMENT - 1))
         # PyTorch can free a tensor's memory and leave its shape.
         if not (region.is_empty or symbol):
             raise UntraceableError

@@ -37,6 +37,10 @@ class _Program:
     exits: dict[Hashable, _Program] = field(default_factory=dict)
 
 
+def _untraceable(_: Any) -> Exit:
+    return _NO_TRACE
+
+
 class Tracer:
     """Its `call` takes the arguments of the function.
 
@@ -69,7 +73,7 @@ class Tracer:
             caller.__call__ = self.call
 
     @pytorch.outside_dynamo
-    def _trace(self, given: Arguments, keep: Callable[[_Program], None] | None, may_trace: bool = True) -> Any:
+    def _trace(self, given: Arguments, keep: Callable[[Reader, Any], None] | None, may_trace: bool = True) -> Any:
         """Without `keep`, the call is of a new kind."""
         if recording.current() or not may_trace:
             return self._untraced(given)
@@ -82,7 +86,7 @@ class Tracer:
             if reader is None:
                 return self._untraced(given)
             if keep is None:
-                kind = _Kind(self._trace, reader.static_count, list(given.named))
+                kind = _Kind(self._trace, reader, list(given.named))
                 read, only = reader.compiled(kind.runs.get, kind.search, self._of_another_kind, lambda _: _OTHER_KIND)
                 self._put_first((read, only))
                 result = only(*given.positional, **given.named)
@@ -90,9 +94,9 @@ class Tracer:
             with tracing.into(trace):
                 result = self._function(reader.arguments, given)
             if not trace.is_abandoned:
-                keep(_Program(python_printer.compiled(trace, result, reader.sizes, reader.varying)))
+                keep(reader, python_printer.compiled(trace, result, reader.sizes, reader.varying))
             elif trace.is_never_repeatable:
-                keep(_Program(lambda _: _NO_TRACE))
+                keep(reader, _untraceable)
             return tracing.example(result)
         finally:
             trace.close()
@@ -119,8 +123,9 @@ class Traced:
 class _Kind:
     """The programs for one kind of call."""
 
-    def __init__(self, trace: Callable[..., Any], static_count: int, names: list[str]) -> None:
-        self._trace, self._static_count, self._names = trace, static_count, names
+    def __init__(self, trace: Callable[..., Any], reader: Reader, names: list[str]) -> None:
+        self._trace, self._static_count, self._names = trace, reader.static_count, names
+        self._inputs = reader.sizes, reader.varying
         # The first program for each set of static arguments.
         self._roots: dict[Hashable, _Program] = {}
         self._count = 0
@@ -147,8 +152,9 @@ class _Kind:
         given = Arguments(positional, {name: named[name] for name in self._names})
         return self._trace(given, partial(self._keep, programs, result), result is not _NO_TRACE)
 
-    def _keep(self, programs: dict[Hashable, _Program], place: Hashable, program: _Program) -> None:
-        programs[place] = program
+    def _keep(self, programs: dict[Hashable, _Program], place: Hashable, reader: Reader, plan: Any) -> None:
+        # A program that took other inputs than the kind reads would take one number for another.
+        programs[place] = _Program(plan if (reader.sizes, reader.varying) == self._inputs else _untraceable)
         self._count += 1
         if self._count > _MOST_PROGRAMS:
             self._roots, self._count = {}, 0

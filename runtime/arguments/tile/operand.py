@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import compress
 from math import prod
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from cubec.runtime.arguments.values import Opened, Record
 from cubec.runtime.arguments.view_types import Matcher
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.arrays.memory import Region
-from cubec.runtime.arrays.pytorch import exact_guard, is_torch
+from cubec.runtime.arrays.pytorch import guard_like, is_torch
 from cubec.runtime.arrays.tensor import Tensor
 
 
@@ -179,10 +179,10 @@ class DeviceOperand(Operand):
     """Over an array on the device. A loop makes one for each launch, so it holds one tuple and works out the rest."""
 
     __slots__ = ("_checked",)
-    __init__ = object.__init__
+    __init__, __eq__, __hash__ = object.__init__, object.__eq__, object.__hash__
     _definition, _variant, _names = compiled.TILE, None, ("store", "region")
-    # Its spec, the array, the address at which that was found to fit, and PyTorch's test for a tensor like it.
-    _checked: tuple[Spec, Any, int, Callable[[Any], bool] | None]
+    # Its spec, the array, and PyTorch's test for a tensor like it.
+    _checked: tuple[Spec, Any, Callable[[Any], bool] | None]
 
     @property
     def spec(self) -> Spec:  # type: ignore[override]
@@ -205,16 +205,12 @@ class DeviceOperand(Operand):
     def _replace(self, **changes: Any) -> Record:
         return self._over(self._checked[1])._replace(**changes)
 
-    def _check_again(self) -> None:
-        """PyTorch can give a tensor other memory."""
-        self._checked = cast(DeviceOperand, over(*self._checked[:2]))._checked
-
     def __reduce__(self) -> tuple[Any, ...]:
         return over, self._checked[:2]
 
     def rebound(self, buffer: Any) -> Operand:
         # Comparing with the last buffer costs less than the full checks.
-        spec, last, _, guard = self._checked
+        spec, last, guard = self._checked
         if guard and guard(buffer):
             address = buffer.data_ptr()
         elif type(buffer) is type(last) is Tensor and _geometry(buffer) == _geometry(last):
@@ -224,7 +220,7 @@ class DeviceOperand(Operand):
         if address % spec.alignment:
             return over(spec, buffer)
         operand: DeviceOperand = DeviceOperand()
-        operand._checked = spec, buffer, address, guard
+        operand._checked = spec, buffer, guard
         return operand
 
 
@@ -234,5 +230,5 @@ def over(spec: Spec, buffer: Any, region: Region | None = None) -> Operand:
     if not region.device or isinstance(buffer, Region):
         return Operand.of(spec, spec.laid_over(buffer, region))
     operand: DeviceOperand = DeviceOperand()
-    operand._checked = spec, buffer, region.address, exact_guard(buffer) if is_torch(buffer) else None
+    operand._checked = spec, buffer, guard_like(buffer) if is_torch(buffer) else None
     return operand

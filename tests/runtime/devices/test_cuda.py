@@ -91,10 +91,27 @@ def test_a_tile_operand_follows_its_tensor_to_other_memory_that_fits():
         x.data = value * ones(64)
         copy.using(debug=value == 5)(source, target.rebound(y))
         assert (y == value).all()
-    for other, word in (ones(32), "has the shape"), (ones(65)[1:], "multiple of"), (ones(64).double(), "array of f32"):
+    for other, word in (x[:8], "has the shape"), (ones(65)[1:], "multiple of"), (ones(64).double(), "array of f32"):
         x.data = other
         with pytest.raises(cubec.LaunchError, match=word):
             copy(source, target)
+
+
+def test_a_repeated_launch_on_tile_operands_is_checked_as_the_first_was():
+    plan = tile.Launcher(tile.Space(m=64), [tile.cubes(m=64), tile.units(m=1)], "cuda")
+    copy, tensors = cubec.load(SUPPORT / "tiles.cube").copy, [ones(64), ones(65)[1:]]
+    operands = [plan.arg(each).axes("m").build() for each in tensors]
+    for value, (read, written) in enumerate([(0, 1), (1, 0), (0, 0)] * 3):
+        tensors[read].fill_(value)
+        copy(operands[read], operands[written])
+        assert (tensors[written] == value).all()
+    weights = operands[0].rebound(torch.nn.Parameter(ones(64)))
+    for _ in range(3):
+        with torch.no_grad():
+            copy(weights, operands[1])
+        with pytest.raises(cubec.UnsupportedError, match="needs a gradient"):
+            copy(weights, operands[1])
+    assert (tensors[1] == 1).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16])

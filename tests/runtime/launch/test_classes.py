@@ -9,7 +9,7 @@ import pytest
 from support.recorder import CARD, empty
 
 import cubec
-from cubec import layout, ops
+from cubec import layout, ops, tile
 from cubec.compiler.host import python_printer
 from cubec.runtime.launch.options import Options
 
@@ -30,6 +30,25 @@ def traces(monkeypatch):
     made, compiled = [], python_printer.compiled
     monkeypatch.setattr(python_printer, "compiled", lambda *given: made.append(None) or compiled(*given))
     return made
+
+
+def test_tile_operands_that_swap_their_alignments_keep_each_number_in_its_place(traces):
+    kernel = cubec.compile("""
+        use std::tile::Tile;
+        #[launch(cubes = out.cubes(), cube_dim = out.units())]
+        kernel fn shift(x: &Tile<f32>, by: (i32, i32), out: &mut Tile<f32>) {
+            for block in out.walk() {
+                for unit in block.walk() { out.write(unit.first(), x.read(unit.first()) * by.0 as f32 + by.1 as f32); }
+            }
+        }
+    """).shift
+    plan = tile.Launcher(tile.Space(m=64), [tile.cubes(m=64), tile.units(m=1)], CARD)
+    aligned, odd = (plan.arg(empty(64, dtype="f32", skipped=each)).axes("m").build() for each in (0, 1))
+    for x, out in [(aligned, odd), (odd, aligned)] * 3:
+        kernel(x, (1000, 2000), out)
+        assert [each for each in CARD.launches[-1][3:] if each in (1000, 2000)] == [1000, 2000]
+    assert len(traces) == 2
+    assert aligned in {aligned} and aligned != odd
 
 
 def outcome(launch):
