@@ -160,10 +160,6 @@ def find(subject: Subject) -> Result | None:
 def keep(result: Result) -> None:
     with suppress(OSError):
         _save(result)
-    _remember(result)
-
-
-def _remember(result: Result) -> None:
     _in_memory[_path(result.subject)] = result
     settings.note_change()
 
@@ -198,10 +194,13 @@ def export_results(path: str | os.PathLike[str], name: str | None = None, *, for
 def import_results(path: str | os.PathLike[str]) -> int:
     """Stores a file's results in place of any for the same keys, and counts them. A damaged file changes nothing."""
     found = _read(parameters.path("path", path))
-    for result in found:
+    try:
         with trying_to(f"write into {folder()}"):
-            _save(result)
-        _remember(result)
+            for result in found:
+                _save(result)
+                _in_memory[_path(result.subject)] = result
+    finally:
+        settings.note_change()
     return len(found)
 
 
