@@ -7,7 +7,7 @@ A launch is a list of buffers and a list of *inputs*. The inputs follow `special
 - a `Tensor` is the offset of its first element, the length of its memory, its shape, and its strides.
 
 Offsets, lengths, the innermost extent and the strides count lines where the elements are lines. The geometry comes
-last: three counts of cubes, the count of units, and the shape of a launch `over` one.
+last: three counts of cubes, the count of units (of blocks, in a block kernel), and the shape of a launch `over` one.
 """
 
 from __future__ import annotations
@@ -89,6 +89,9 @@ class Plan:
     requirements: tuple[Requirement, ...]
     count_text: str
     cluster: int = 1
+    # Of a block kernel: its block's sizes, and how many cubes take the blocks in turn, or 0 for a cube to each.
+    block: tuple[int, ...] = ()
+    resident_cubes: int = 0
 
     @property
     def units_per_cube(self) -> int:

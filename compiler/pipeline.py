@@ -82,7 +82,7 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
         for each in kernel.requirements
     )
     count_text = ", ".join(dict.fromkeys(count.span.text for count in kernel.counts))
-    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster)
+    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster, kernel.block)
 
 
 @limits.with_large_stack

@@ -61,7 +61,8 @@ class Builtin(Expression):
 class Apply(Expression):
     """A row of `ops.OPERATIONS`, or one of `ops.CONVERSIONS`. `splat` has made every operand the same shape.
 
-    `cast` to `bool` does not occur. `bitcast` keeps the total size, with lane 0 in the lowest bits.
+    `cast` to `bool` does not occur. `bitcast` keeps the total size, with lane 0 in the lowest bits. Where the result
+    is a block, the operands are scalars and blocks that broadcast to it.
     """
 
     operation: str
@@ -266,6 +267,70 @@ class Address(Expression):
     swizzle: int = 0
 
 
+class Iota(Expression):
+    """A block of the `usize`s from 0, row by row."""
+
+
+class Transpose(Expression):
+    operand: Expression
+
+
+class Product(Expression):
+    """The matrix product of two blocks of one element type. With `tf32`, `f32` operands may lose their low 13 bits."""
+
+    left: Expression
+    right: Expression
+    tf32: bool = False
+
+
+class Reduce(Expression):
+    """Combines a block's elements, in their own type. The `axis` is left with an extent of 1; None leaves a scalar."""
+
+    operation: Literal["add", "min", "max", "and", "or"]
+    operand: Expression
+    axis: int | None
+
+
+class Scan(Expression):
+    """A block's running sums along an axis, in its own type."""
+
+    operand: Expression
+    axis: int
+
+
+class Gather(Expression):
+    """A block of the elements of `base`, which is an array, a buffer or a tensor, with `fill` for those out of range.
+
+    There is an index for each axis: an integer or a block of them, of any type. They broadcast to the result's shape,
+    and count elements even where `base` holds lines. `fill` is a scalar.
+    """
+
+    base: Expression
+    indices: tuple[Expression, ...]
+    fill: Expression
+
+
+class Scatter(Expression):
+    """The reverse, to a buffer or a tensor. `value` broadcasts with the indices. It `adds` to atomics, or stores."""
+
+    base: Expression
+    indices: tuple[Expression, ...]
+    value: Expression
+    adds: bool = False
+
+
+class Each(Expression):
+    """Evaluates `body` for each element of `operands`, blocks or scalars that broadcast, and gives a block of results.
+
+    The elements are in `parameters`. The body holds no block, and may read the scalars around it but not change them.
+    Only if the type is `()` may it write buffers, and then in no fixed order.
+    """
+
+    parameters: tuple[Variable, ...]
+    operands: tuple[Expression, ...]
+    body: Expression
+
+
 class Requirement(FrozenNode):
     condition: Expression
     text: str
@@ -290,6 +355,11 @@ class Kernel(FrozenNode):
     cluster: int = 1
     # Cubes that should fit on one processor at once, which caps the registers of a unit. Zero leaves it open.
     resident: int = 0
+    # Of a block kernel: the size of a block along each axis of the shape. Its `cube_dim` is one unit.
+    block: tuple[int, ...] = ()
+    # What a block kernel's `#[launch]` suggests. Zero leaves it to the compiler.
+    hinted_units: int = 0
+    hinted_stages: int = 0
 
 
 def walk(root: Expression) -> Iterator[Expression]:

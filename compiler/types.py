@@ -157,6 +157,20 @@ class Array(Container):
         return f"[{self.element}; {self.length}]"
 
 
+class Block(Container):
+    """`Block<T, R, C>`: a matrix that a whole cube holds."""
+
+    rows: int
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    def __repr__(self) -> str:
+        return f"Block<{self.element}, {self.rows}, {self.columns}>"
+
+
 class Buffer(Container):
     """`Array<T>`, also spelled `[T]`: a run of elements whose length is known only at run time."""
 

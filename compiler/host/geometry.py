@@ -50,11 +50,19 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
         tracing.require(holds, partial(_unmet, kernel, requirement, inputs))
     counts = stated or tuple(results[len(plan.requirements) :])
     per_cube, total, most = plan.units_per_cube, prod(counts), target.max_cubes
-    x, y, z, *_ = (*counts, 1, 1) if plan.mode == "cubes" else (tracing.div_ceil(total, per_cube), 1, 1)
+    if plan.block:
+        total = prod(map(tracing.div_ceil, counts, plan.block))
+        x, y, z = tracing.minimum(total, plan.resident_cubes) if plan.resident_cubes else total, 1, 1
+    else:
+        x, y, z, *_ = (*counts, 1, 1) if plan.mode == "cubes" else (tracing.div_ceil(total, per_cube), 1, 1)
     cubes, shown = x * y * z, [piece for count in counts for piece in (", ", count)][1:]
     start = f"`{kernel}` cannot be launched: `{plan.mode} = "
     tracing.require(
-        tracing.all_of(*(count >= 0 for count in counts), cubes <= min(_MOST_UNITS // per_cube, prod(most))),
+        tracing.all_of(
+            *(count >= 0 for count in counts),
+            *(count <= _MOST_UNITS for count in (*counts, total) if plan.block),
+            cubes <= min(_MOST_UNITS // per_cube, prod(most)),
+        ),
         lambda: [start, *([plan.count_text] if plan.count_text else shown), "` gives ", *shown, _TOO_MANY],
     )
     is_idle = tracing.decided(total == 0)
@@ -65,7 +73,10 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
     )
     across, down, deep = map(partial(tracing.select, is_folded), _folded(tracing.maximum(cubes, 1), most), (x, y, z))
     units = cubes * per_cube if plan.mode == "cubes" else total
-    return Geometry((x, y, z), units, counts, (across, down, deep), cubes > NARROW_EXTENT // per_cube, is_folded)
+    is_wide = cubes > NARROW_EXTENT // per_cube
+    if plan.block:
+        is_wide = tracing.any_of(is_wide, *(count > NARROW_EXTENT for count in (*counts, total)))
+    return Geometry((x, y, z), units, counts, (across, down, deep), is_wide, is_folded)
 
 
 _TOO_MANY, _NO_CLUSTERS = ", which is negative or too large", " cubes cannot be cut into"
