@@ -58,6 +58,8 @@ class Descriptor(NamedTuple):
     buffer: int
     box: tuple[int, ...]
     swizzle: int
+    # Whether it describes the tensor with its last two axes exchanged.
+    transposed: bool = False
 
 
 class Requirement(NamedTuple):

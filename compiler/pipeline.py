@@ -66,7 +66,8 @@ def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted
         kernel = check_kernel(program, target, wanted)
         plan = _plan(kernel, wanted)
         lowered = lower_kernel(kernel, wanted, target, plan)
-        check_barriers(lowered.body)
+        if not kernel.block:
+            check_barriers(lowered.body)
     return Accepted(kernel, plan, lowered, wanted, target)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from cubec.compiler import types
@@ -13,6 +14,17 @@ NARROW_EXTENT = 2**31 - 1
 WIDE_EXTENT = 2**56
 
 
+class Alignment(IntEnum):
+    """What lies at multiples of 16 bytes. Each includes those before it."""
+
+    UNKNOWN = 0
+    START = 1
+    # The start of every row, in a tensor that TMA can describe.
+    ROWS = 2
+    # The end of every row.
+    ENDS = 3
+
+
 class BufferForm(NamedTuple):
     # Buffers with the same number are one parameter or binding, because they share memory.
     binding: int
@@ -22,6 +34,9 @@ class BufferForm(NamedTuple):
     dense: bool = True
     # Whether a tensor has a negative stride, passed as its two's complement.
     reversed: bool = False
+    # Only a block kernel is compiled for these two. In a `transposed` tensor, the next to last axis has the stride 1.
+    alignment: int = 0
+    transposed: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class Target:
     line_bytes: int = 16
     # The width of a CPU's vector registers, if that is more.
     vector_bytes: int = 16
+    is_cpu: bool = False
+    # How many cubes a kernel that keeps them resident launches. Any count gives the same result.
+    processors: int = 132
     # False where a device says that it flushes `f32` subnormals, or may misround `f32` division and `sqrt`.
     has_subnormals: bool = True
     rounds_division: bool = True
@@ -61,6 +64,8 @@ class Target:
     reassociates_floats: bool = False
     # Whether drivers nest all that follows an early exit, and so run out of depth.
     nests_exits: bool = False
+    # Whether a barrier is refused under a condition that the driver cannot prove to be the same for all units.
+    checks_uniformity: bool = False
 
     @property
     def default_cube_dim(self) -> int:
@@ -109,7 +114,7 @@ def default_target(name: str, arch: str | None = None) -> Target:
             name, "", frozenset({"planes"}), 4, 128, 256, (65535, 65535, 65535), 16384, 8,
             file_suffix="wgsl", parameter_bytes=16384, aliases_bindings=False, casts_pointers=False,
             least_cell_bytes=4, vector_floats=("f32",), vector_lanes=4, has_plane_barrier=False,
-            native_collectives=_WGSL_COLLECTIVES, reassociates_floats=True, nests_exits=True,
+            native_collectives=_WGSL_COLLECTIVES, reassociates_floats=True, nests_exits=True, checks_uniformity=True,
         )  # fmt: skip
     if name == "opencl":
         return Target(

@@ -182,7 +182,7 @@ class _CPrinter(Printer):
             for line in c_native.lines(statement, operands, self.memory_names, self.registers):
                 self.line(line)
         elif isinstance(statement, ir.Descriptor):
-            key = statement.buffer, statement.box, statement.swizzle
+            key = statement.buffer, statement.box, statement.swizzle, statement.transposed
             if key not in self.descriptors:
                 self.descriptors[key] = abi.Descriptor(self.names.fresh(f"{statement.tensor}_map"), *key)
             self.named[statement] = self.cast(types.U64, Text(f"&{self.descriptors[key].name}", text.UNARY))

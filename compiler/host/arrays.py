@@ -83,6 +83,15 @@ class Strided:
         """Whether its innermost stride can be taken for 1."""
         return not self.shape or self.is_empty | (self.strides[-1] == 1) | (self.shape[-1] == 1)
 
+    def as_row(self) -> Strided:
+        """A contiguous array as one axis."""
+        return Strided(self.dtype, (self.size,), (1,), self.address)
+
+    def swapped(self) -> Strided:
+        """With its last two axes exchanged."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return Strided(self.dtype, shape, strides, self.address)
+
 
 # An extent, and each operand's stride along it.
 Axis = tuple[int, tuple[int, ...]]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cubec.compiler import types
+from cubec.compiler.host import tma
 from cubec.compiler.host.aliasing import in_one_space
 from cubec.compiler.host.arrays import Buffer, Leaves, Strided, contiguous_strides
 from cubec.compiler.host.symbols import ALIGNMENT
@@ -109,15 +110,26 @@ def bound_with(buffers: Sequence[Buffer[Strided]], twins: Sequence[int], target:
     return firsts
 
 
-def forms(buffers: Sequence[Buffer[Strided]], twins: Sequence[int], target: Target) -> tuple[BufferForm, ...]:
+def forms(
+    buffers: Sequence[Buffer[Strided]], twins: Sequence[int], target: Target, for_blocks: bool = False
+) -> tuple[BufferForm, ...]:
     """What the variant for these very buffers is compiled for."""
     firsts = bound_with(buffers, twins, target)
     numbers, result = list(dict.fromkeys(firsts)), []
     for buffer, first in zip(buffers, firsts, strict=True):
         is_reversed = decided(buffer.region.reach[0] < 0)
         is_dense = decided(not buffer.is_tensor or buffer.region.is_dense)
-        result.append(BufferForm(numbers.index(first), is_reversed or not target.has_pointers, is_dense, is_reversed))
+        form = BufferForm(numbers.index(first), is_reversed or not target.has_pointers, is_dense, is_reversed)
+        result.append(_for_blocks(form, buffer) if for_blocks and not is_reversed else form)
     return tuple(result)
+
+
+def _for_blocks(form: BufferForm, buffer: Buffer[Strided]) -> BufferForm:
+    region = buffer.region if buffer.is_tensor else buffer.region.as_row()
+    is_transposed = bool(not form.dense and len(region.shape) > 1 and region.strides[-2] == 1)
+    return form._replace(
+        alignment=tma.alignment(region.swapped() if is_transposed else region), transposed=is_transposed
+    )
 
 
 def _offset(region: Strided, target: Target) -> int:

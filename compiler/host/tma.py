@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cubec.compiler import abi
 from cubec.compiler.host.arrays import Buffer, Strided
 from cubec.compiler.host.tracing import all_of, negated, require, select
+from cubec.compiler.specialisation import Alignment
 
 # Addresses, strides and the rows of a box are multiples of this many bytes.
 GRAIN = 16
@@ -53,8 +54,16 @@ def why_undescribed(array: Strided, box: tuple[int, ...], stores: bool) -> str |
     return next((reason for holds, reason in _conditions(array, box, stores) if not holds), None)
 
 
+def alignment(array: Strided) -> int:
+    """As `specialisation.Alignment` numbers it."""
+    if not (array.shape and array.address % GRAIN == 0):
+        return Alignment.UNKNOWN.value
+    *rows, ends = (holds for holds, _ in _conditions(array, (GRAIN,), stores=True))
+    return (Alignment.START if not all_of(*rows) else Alignment.ENDS if ends else Alignment.ROWS).value
+
+
 def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:
-    array = buffer.region
+    array = buffer.region.swapped() if descriptor.transposed else buffer.region
     for holds, reason in _conditions(array, descriptor.box, buffer.type.mutable):
         require(holds, partial(list, [f"TMA cannot move `{buffer.name}`: {reason}"]))
     axes = array.shape[::-1], tuple(_byte_strides(array)[::-1]), descriptor.box[::-1]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from cubec.compiler import arithmetic, ops
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.types import BOOL, SCALARS, U32, UNSIGNED, Line, Scalar, Type, scalar_of, shaped_like
+from cubec.compiler.types import BOOL, SCALARS, U32, UNSIGNED, Block, Line, Scalar, Type, scalar_of, shaped_like
 
 Emitted = TypeVar("Emitted", bound=ir.Statement)
 Operand = ir.Value | int
@@ -42,6 +42,8 @@ class Builder:
         if isinstance(type_, Line):
             lanes = value if isinstance(value, tuple) else (value,) * type_.lanes
             return self.line([self.constant(type_.element, lane) for lane in lanes])
+        if isinstance(type_, Block):
+            return self.operation("splat", type_, (self.constant(type_.element, value),))
         assert isinstance(type_, Scalar)
         value = float(value) if type_.is_float else bool(value) if type_ is BOOL else arithmetic.wrap(type_, value)
         key = type_, arithmetic.to_bits(type_, value) if type_.is_float else value
@@ -64,6 +66,8 @@ class Builder:
             return operands[0]
         if isinstance(type_, Scalar) and all([isinstance(each, ir.Constant) for each in operands]):
             return self._folded(name, type_, operands)
+        if isinstance(type_, Block):
+            return self.emit(ir.Operation(type_, name, operands, self.fast_math))
         if name == "and" and ir.TRUE in operands:
             return operands[operands[0] is ir.TRUE]
         return self.computed(name, type_, operands)

@@ -50,6 +50,8 @@ class _Annotations:
     name: str | None = None
     # Whether a `let` or a kernel's parameter gave the name, in which case the output keeps it.
     stated: bool = False
+    # Of an input: a power of two that divides it.
+    multiple: int = 1
 
 
 class Value(Statement, _Annotations):
@@ -79,7 +81,10 @@ class Position(Value):
 
 
 class Operation(Value):
-    """A pure row of `ops`, one of `ops.CONVERSIONS`, or `line`, `lane` or `with_lane`. Legalising adds a few more."""
+    """A pure row of `ops`, one of `ops.CONVERSIONS`, or `line`, `lane` or `with_lane`. Legalising adds a few more.
+
+    One that gives a block works on each element, and its operands broadcast.
+    """
 
     operation: str
     operands: tuple[Value, ...]
@@ -118,6 +123,8 @@ class Memory(Node):
     addressed: bool = False
     # The memory that this one shows in wider cells.
     base: Memory | None = None
+    # Whether a buffer is known to start at a multiple of 16 bytes.
+    aligned: bool = False
 
 
 class Declare(Statement):
@@ -186,6 +193,7 @@ class Descriptor(Value):
     buffer: int
     box: tuple[int, ...]
     swizzle: int
+    transposed: bool = False
 
 
 class Native(Statement):

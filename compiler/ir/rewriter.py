@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import fields, replace
 from typing import Any
 
+from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Emitted
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
@@ -109,6 +110,17 @@ class Rewriter:
         start, end, step = self.all(old.inputs)
         if self.build.bounds(start)[0] < self.build.bounds(end)[1]:
             self.build.count(start, end, step, old.span, fill)
+
+    def each(self, old: blocks.Each) -> ir.Value | None:
+        operands, body = self.all(old.operands), ir.Block()
+        parameters = tuple([ir.Counter(each.type) for each in old.parameters])
+        self.values.update(zip(old.parameters, parameters, strict=True))
+        with self.build.inside(body):
+            self.block(old.body)
+            # A body that never ends has no result.
+            zeros = (self.build.constant(each.type, 0) for each in old.results)
+            results = tuple(zeros) if self.build.ended else self.all(old.results)
+        return self.build.emit(blocks.Each(old.type, old.span, operands, parameters, body, results))
 
     def scope(self, old: ir.Scope) -> None:
         def fill(label: ir.Label) -> None:

@@ -154,7 +154,7 @@ class Lowering:
         return indexing.element(self.places, base, expression.base.type, indices, expression.checked or debug, watch)
 
     def _constant(self, expression: typed.Constant) -> Place:
-        if isinstance(expression.type, types.Scalar):
+        if isinstance(expression.type, types.Scalar | types.Block):
             self._require_support(expression)
         return self.places.constant(expression.type, expression.value)
 
@@ -242,7 +242,8 @@ class Lowering:
     def _assign(self, expression: typed.Assign) -> None:
         place, value = self.place(expression.place), self.value(expression.value)
         if expression.operation:
-            value = self.build.apply(expression.operation, self.places.scalar(place), self.places.scalar(value))
+            old = self.places.scalar(place)
+            value = self.build.operation(expression.operation, old.type, (old, self.places.scalar(value)))
         self.places.write(place, value)
 
     def _call(self, call: typed.Call) -> Place:

@@ -15,7 +15,7 @@ from cubec.compiler.lower.places import Lane, Place, Places, Run, Strided
 Watcher = Callable[[int, ir.Value, ir.Value, ir.Value], None]
 
 
-def _comparable(build: Builder, index: ir.Value, limit: ir.Value) -> tuple[ir.Value, ir.Value]:
+def comparable(build: Builder, index: ir.Value, limit: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Both as unsigned numbers of one width, in which a negative index is past every limit."""
     wide = types.UNSIGNED[max(types.scalar_of(index.type).bits, types.scalar_of(limit.type).bits)]
     return build.cast(index, wide), build.cast(limit, wide)
@@ -32,7 +32,7 @@ def element(
         limits = [places.size(types.lanes_of(container))]
     guard: ir.Value = ir.TRUE
     for axis, (index, limit) in enumerate(zip(indices, limits, strict=True) if checked else ()):
-        inside = build.apply("lt", *_comparable(build, index, limit))
+        inside = build.apply("lt", *comparable(build, index, limit))
         watch(axis, index, limit, inside)
         guard = build.apply("and", guard, inside)
     offsets = [build.cast(index, places.index_type) for index in indices]
@@ -47,7 +47,7 @@ def window(places: Places, base: Run, start: ir.Value | None, end: ir.Value | No
     build = places.build
 
     def clamped(bound: ir.Value) -> ir.Value:
-        return build.cast(build.apply("min", *_comparable(build, bound, base.length)), places.index_type)
+        return build.cast(build.apply("min", *comparable(build, bound, base.length)), places.index_type)
 
     if end is not None and types.scalar_of(end.type).is_signed:
         end = build.apply("max", end, 0)
@@ -84,7 +84,7 @@ def extent(places: Places, base: Place, expression: typed.Extent, axis: ir.Value
 
 
 def _refuse_reversed(tensor: Strided, use: str) -> None:
-    if tensor.reversed:
+    if tensor.form.reversed:
         raise LaunchError(
             f"`{tensor.name}` has a negative stride, which the kernel's {use} cannot express; pass a copy"
         )

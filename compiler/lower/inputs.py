@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.lower.places import Cell, Group, Place, Places, Pointer, Run, Strided, Tagged, named_members
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation
+from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Alignment, Specialisation
 
 
 class Inputs:
@@ -85,16 +85,28 @@ class Inputs:
         offset = self.extent(f"{name}_offset") if form.has_offset else self.fixed(0)
         first = Cell(self.places.ir_type(element), memory, offset)
         in_lines, most = isinstance(element, types.Line), self.largest // types.lanes_of(element)
+        memory.aligned |= form.alignment >= Alignment.START
+        grain = max(16 // types.size_of(element), 1)
+        if form.alignment >= Alignment.START:
+            _note_multiple(offset, grain)
         if not isinstance(container, types.Tensor):
-            return Run(first, self.extent(f"{name}_{'lines' if in_lines else 'len'}", most))
+            length = self.extent(f"{name}_{'lines' if in_lines else 'len'}", most)
+            if form.alignment >= Alignment.ENDS:
+                _note_multiple(length, grain)
+            return Run(first, length)
         storage, axes = self.extent(f"{name}_storage", most), range(container.rank or 0)
         shape = [
             self.extent(f"{name}_lines", most) if in_lines and axis == axes[-1] else self.extent(f"{name}_shape{axis}")
             for axis in axes
         ]
         widest = self.places.index_type.highest if form.reversed else most
-        strides = [
-            self.fixed(1) if form.dense and axis == axes[-1] else self.extent(f"{name}_stride{axis}", widest)
-            for axis in axes
-        ]
-        return Strided(first, storage, tuple(shape), tuple(strides), name, form.reversed, number)
+        inner = len(axes) - 2 if form.transposed else len(axes) - 1 if form.dense else None
+        strides = [self.fixed(1) if axis == inner else self.extent(f"{name}_stride{axis}", widest) for axis in axes]
+        if inner is not None and form.alignment >= Alignment.ENDS:
+            _note_multiple(shape[inner], grain)
+        return Strided(first, storage, tuple(shape), tuple(strides), name, form, number)
+
+
+def _note_multiple(value: ir.Value, multiple: int) -> None:
+    if isinstance(value, ir.Input):
+        value.multiple = max(value.multiple, multiple)

@@ -9,6 +9,7 @@ from cubec.compiler import abi, typed, types
 from cubec.compiler.errors import Span, UnsupportedConstructError
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
+from cubec.compiler.lower.blocks import BlockLowering
 from cubec.compiler.lower.body import Device, Lowering, require_support
 from cubec.compiler.lower.inputs import Inputs
 from cubec.compiler.lower.places import Places
@@ -24,6 +25,10 @@ class LoweredKernel:
     # The signature: every buffer, and the inputs that the kernel may read.
     declared: list[ir.Input | ir.Memory]
     sites: tuple[abi.Site, ...]
+    # The count of units or of blocks, and then the shape of a launch `over` one.
+    extents: tuple[ir.Value, ...]
+    # How many cubes there are along x.
+    cubes: ir.Value
 
 
 def lower_host(
@@ -55,11 +60,12 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     positions = Positions(inputs, kernel, target, wanted.folded)
     report = Report(build, len(inputs.bindings))
     device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
-    lowering = Lowering(places, device)
+    lowering = BlockLowering(places, device, kernel.block) if kernel.block else Lowering(places, device)
 
     def fill(label: ir.Label) -> None:
-        build.branch(positions.is_idle(), function.span, lambda: build.leave(label))
-        positions.assume_inside_grid()
+        if not kernel.block:
+            build.branch(positions.is_idle(), function.span, lambda: build.leave(label))
+            positions.assume_inside_grid()
         for parameter, argument in zip(function.parameters, arguments, strict=True):
             lowering.bind(parameter, argument)
         build.fast_math = function.fast_math
@@ -67,7 +73,8 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
 
     build.scope(function.span, fill)
     declared = inputs.declared + [report.memory] * bool(report.sites)
-    return LoweredKernel(build.block, declared, tuple(report.sites))
+    extents = positions.unit_count, *positions.shape
+    return LoweredKernel(build.block, declared, tuple(report.sites), extents, positions.counts[0])
 
 
 def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:
@@ -87,7 +94,7 @@ def _known_geometry(kernel: typed.Kernel, counts: tuple[ir.Value, ...], first: i
     sources = list(range(first, first + len(counts)))
     if kernel.mode != "cubes":
         sources = [source + 4 for source in sources]
-        if len(counts) == 1:
+        if len(counts) == 1 and not kernel.block:
             sources, counts = [first + 3, *sources], counts * 2
     return {
         source: count

@@ -12,8 +12,8 @@ from cubec.compiler.lower.places import Cell, Group, Lane, Place, Places, Pointe
 
 def address(places: Places, expression: typed.Address, place: Place) -> ir.Value:
     if isinstance(place, Strided) and expression.space == "descriptor":
-        descriptor = ir.Descriptor(types.U64, place.name, place.number, expression.box, expression.swizzle)
-        return places.build.emit(descriptor)
+        form = expression.box, expression.swizzle, place.form.transposed
+        return places.build.emit(ir.Descriptor(types.U64, place.name, place.number, *form))
     first = _first(places, place)
     if not isinstance(first, Cell) or first.memory.space != expression.space:
         where = "shared memory" if expression.space == "shared" else "a buffer"

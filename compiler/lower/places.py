@@ -9,9 +9,10 @@ from typing import Any, Literal, TypeVar
 from cubec.compiler import limits, types
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import BlockOperation
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.node import FrozenNode
-from cubec.compiler.specialisation import members
+from cubec.compiler.specialisation import BufferForm, members
 from cubec.compiler.types import Type
 
 
@@ -62,7 +63,7 @@ class Strided(FrozenNode):
     shape: tuple[ir.Value, ...]
     strides: tuple[ir.Value, ...]
     name: str
-    reversed: bool
+    form: BufferForm
     # Its place among the launch's array arguments.
     number: int
 
@@ -100,6 +101,8 @@ class Places:
     def ir_type(self, type_: Type) -> Type:
         if isinstance(type_, types.Atomic):
             return type_.element
+        if isinstance(type_, types.Block):
+            return replace(type_, element=self.ir_type(type_.element))
         if types.scalar_of(type_).name == "usize":
             return types.shaped_like(type_, self.index_type)
         return type_
@@ -117,7 +120,7 @@ class Places:
 
         match type_:
             case types.Array(element, length):
-                if space != "shared" and type_.value_count > limits.LOCAL_ARRAY_VALUES:
+                if space != "shared" and not _holds_block(type_) and type_.value_count > limits.LOCAL_ARRAY_VALUES:
                     message = f"a local or constant array holds at most {limits.LOCAL_ARRAY_VALUES:,} values"
                     raise CompileError(message, self.span, "use shared memory or a buffer")
                 return Run(self.allocate(element, name, space or "local", count * length), self.size(length), length)
@@ -149,6 +152,11 @@ class Places:
         match type_:
             case types.Scalar() | types.Line():
                 return self.build.constant(self.ir_type(type_), value)
+            case types.Block():
+                # The only constant block is zero.
+                return self.build.constant(self.ir_type(type_), 0)
+            case types.Array() if _holds_block(type_):
+                return self.array(type_, None, [self.constant(type_.element, item) for item in value])
             case types.Tuple() | types.Struct():
                 return Group(tuple([self.constant(*pair) for pair in zip(type_.items, value, strict=True)]))
             case types.Enum():
@@ -286,7 +294,7 @@ class Places:
 
 def give_name(value: Place, type_: Type, name: str | None, stated: bool) -> None:
     match value:
-        case ir.Operation() | ir.Load() | ir.Read() | ir.Atomic() | ir.Collective():
+        case ir.Operation() | ir.Load() | ir.Read() | ir.Atomic() | ir.Collective() | BlockOperation():
             if name and (not value.name or stated > value.stated):
                 value.name, value.stated = name, stated
         case Group():
@@ -305,6 +313,10 @@ def _joined(line: ir.Value, lane: ir.Value, lanes: int) -> ir.Value | None:
             if whole is same and ir.is_constant(divisor, lanes) and ir.is_constant(modulus, lanes):
                 return whole
     return None
+
+
+def _holds_block(type_: Type) -> bool:
+    return any(isinstance(part, types.Block) for part in type_.walk())
 
 
 def _is_table(place: Place) -> bool:

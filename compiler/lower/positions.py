@@ -6,6 +6,7 @@ from math import prod
 
 from cubec.compiler import ops, typed, types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import BlockNumber
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.lower.inputs import Inputs
 from cubec.compiler.lower.places import Group, Place, give_name
@@ -72,6 +73,13 @@ class Positions:
         build, dims = self.build, self.kernel.cube_dim
         axis = ops.AXES.index(name[-2:]) if name.endswith(ops.AXES) else -1
         match name if axis < 0 else name[:-1]:
+            case "ABSOLUTE_POS" if self.kernel.block:
+                # Reports name a block by its number.
+                flat = self.places.size(0)
+                for at, (extent, size) in enumerate(zip(self.shape, self.kernel.block, strict=True)):
+                    earlier = build.apply("mul", flat, build.apply("div_ceil", extent, size))
+                    flat = build.apply("add", earlier, build.emit(BlockNumber(flat.type, at)))
+                return flat
             case "UNIT_POS":
                 return build.position("unit", self.units - 1)
             case "UNIT_POS_":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cubec.compiler import ops, types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import is_block
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.ir.lanes import constant_lanes
 from cubec.compiler.lower.places import Place
@@ -14,7 +15,7 @@ _CHEAP = {*ops.OPERATORS, *ops.CONVERSIONS, "min", "max", "abs", "lane", "line",
 def selected(build: Builder, statement: ir.If, values: dict[int, Place]) -> ir.Value | None:
     """`values` has what each branch gives, if it ends. A branch that is one load becomes that load's guard."""
     if_true, if_false = values.get(0), values.get(1)
-    if not (isinstance(if_true, ir.Value) and isinstance(if_false, ir.Value)):
+    if not (isinstance(if_true, ir.Value) and isinstance(if_false, ir.Value)) or is_block(if_true):
         return None
     load = next((each for each in reversed(statement.then) if isinstance(each, ir.Load)), None)
     load = load if load is _unwrapped(if_true) else None
@@ -38,7 +39,7 @@ def _unwrapped(value: ir.Value) -> ir.Value:
 
 
 def _is_cheap(statement: ir.Statement) -> bool:
-    if not isinstance(statement, ir.Operation):
+    if not isinstance(statement, ir.Operation) or is_block(statement):
         return isinstance(statement, ir.Read)
     by_constant = isinstance(statement.operands[-1], ir.Constant) and types.scalar_of(statement.type).is_integer
     return statement.operation in _CHEAP or (statement.operation in ("div", "rem") and by_constant)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 from cubec.compiler import types
+from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 
 
@@ -28,6 +29,8 @@ def prune(body: ir.Block) -> ir.Block:
             case ir.DeclareArray() | ir.Store() if statement.memory.space == "local":
                 needs[statement.memory].append(statement)
             case ir.Store() | ir.Atomic() | ir.Leave() | ir.Output() | ir.SourceLine() | ir.Loop() | ir.Native():
+                effects.append(statement)
+            case blocks.Scatter():
                 effects.append(statement)
             case ir.Collective() if statement.type == types.UNIT or statement.operation == "cube_uniform":
                 effects.append(statement)
@@ -52,6 +55,9 @@ def _kept(block: ir.Block, live: set[Hashable]) -> ir.Block:
             statement = replace(statement, then=_kept(statement.then, live), otherwise=_kept(statement.otherwise, live))
         elif isinstance(statement, ir.Loop | ir.For | ir.Scope):
             statement = replace(statement, body=_kept(statement.body, live))
+        elif isinstance(statement, blocks.Each):
+            # In place, since it is a value that others name.
+            statement.body = _kept(statement.body, live)
         elif isinstance(statement, ir.SourceLine) and kept and isinstance(kept[-1], ir.SourceLine):
             kept.pop()
         kept.append(statement)

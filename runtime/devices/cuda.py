@@ -142,9 +142,10 @@ class CudaDevice(GraphDevice):
         # Programmatic edges need CUDA 12.3, and these cards are refused with a driver before 12.4.
         self.can_overlap = capability >= 90
         target = default_target("cuda", f"sm_{capability}{'a' * (capability == 90)}")
-        target = replace(target, shared_bytes=_attribute(self.handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
-        memory = _checked(driver.cuDeviceTotalMem(self.handle), "opening the device")
         self.processors = _attribute(self.handle, "MULTIPROCESSOR_COUNT")
+        shared_bytes = _attribute(self.handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        target = replace(target, shared_bytes=shared_bytes, processors=self.processors)
+        memory = _checked(driver.cuDeviceTotalMem(self.handle), "opening the device")
         super().__init__("cuda", index, adapter.description, target, memory, memory)
 
     @functools.cached_property

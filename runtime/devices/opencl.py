@@ -86,6 +86,7 @@ class OpenClDevice(CompilingDevice):
             max_cube_dim=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 1024),
             shared_bytes=handle.local_mem_size - _RESERVED_SHARED_BYTES,
             vector_bytes=16 if adapter.is_gpu else max(4 * handle.native_vector_width_float, 16),
+            is_cpu=not adapter.is_gpu,
             has_subnormals=bool(floats & cl.device_fp_config.DENORM),
             rounds_division=bool(floats & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         )
