@@ -31,7 +31,8 @@ class _Printer:
     def kernel(self, kernel: typed.Kernel) -> Iterator[str]:
         for ours, theirs in zip(kernel.host_parameters, kernel.function.parameters, strict=True):
             self.names[ours] = self.name(theirs)
-        yield f"launch {kernel.mode}, cube_dim = {kernel.cube_dim}"
+        sizes = f"block = {kernel.block}" if kernel.block else f"cube_dim = {kernel.cube_dim}"
+        yield f"launch {kernel.mode}, {sizes}"
         for count in kernel.counts:
             yield from self.tree(count)
         for requirement in kernel.requirements:
@@ -61,6 +62,8 @@ class _Printer:
         for field, value in vars(node).items():
             if isinstance(value, typed.Variable | typed.Label | typed.Function):
                 yield self.name(value)
+            elif field == "parameters":
+                yield from map(self.name, value)
             elif field in ("message", "texts") or isinstance(value, int):
                 yield f"{field}={value!r}"
             elif isinstance(value, str):

@@ -32,6 +32,10 @@ class Type:
         return isinstance(self, Reference) or any(part.holds_reference for part in self.parts)
 
     @cached_property
+    def holds_block(self) -> bool:
+        return isinstance(self, Block) or any(part.holds_block for part in self.parts)
+
+    @cached_property
     def is_value(self) -> bool:
         """Whether it can be copied. Buffers, tensors and atomics are only reached through references."""
         if isinstance(self, Buffer | Tensor | Atomic):
@@ -55,6 +59,8 @@ class Type:
             return self.length * self.element.value_count
         if isinstance(self, Line):
             return int(self.lanes)
+        if isinstance(self, Block):
+            return self.rows * self.columns
         return sum(part.value_count for part in self.parts) if isinstance(self, Tuple | Nominal) else 1
 
 
@@ -397,7 +403,7 @@ def lane_type(type_: Type) -> Type:
 
 
 def scalar_of(type_: Type) -> Scalar:
-    element = lane_type(type_)
+    element = type_.element if isinstance(type_, Block) else lane_type(type_)
     assert isinstance(element, Scalar), type_
     return element
 
@@ -412,11 +418,14 @@ def size_of(type_: Type) -> int:
 
 
 def shaped_like(model: Type, element: Scalar) -> Type:
-    return Line(element, model.lanes) if isinstance(model, Line) else element
+    return replace(model, element=element) if isinstance(model, Line | Block) else element
 
 
 def zero_of(type_: Type) -> Any:
+    """A block's is the one scalar that fills it."""
     match type_:
+        case Block():
+            return zero_of(type_.element)
         case Scalar():
             return False if type_ is BOOL else 0.0 if type_.is_float else 0
         case Line() | Array():
@@ -430,3 +439,8 @@ def scalar_or_none(type_: Type | None) -> Scalar | None:
     """The type itself, or its lanes' type, if it is a scalar or a line."""
     element = type_.element if isinstance(type_, Line) else type_
     return element if isinstance(element, Scalar) else None
+
+
+def element_or_none(type_: Type | None) -> Scalar | None:
+    """The same, for a block too."""
+    return scalar_or_none(type_.element if isinstance(type_, Block) else type_)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import declared, expressions, operators, places, views
+from cubec.compiler.check import block_access, declared, expressions, operators, places, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
@@ -16,7 +16,7 @@ def assign(body: Body, written: tree.Assign, hint: types.Type | None) -> typed.E
         return _destructure(body, written)
     place, span = expressions.check(body, written.place), written.span
     if places.is_element(place):
-        return views.assign(body, written, place)
+        return (block_access.scatter if isinstance(place.type, types.Block) else views.assign)(body, written, place)
     _assignable(place)
     if written.operator is None:
         return typed.Assign(types.UNIT, span, place, expressions.of_type(body, written.value, place.type))

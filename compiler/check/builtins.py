@@ -12,7 +12,7 @@ from cubec.compiler.check.context import Body, OpenValueError
 from cubec.compiler.check.inference import at_defaults, current, is_open, unify
 from cubec.compiler.errors import CompileError, Span, counted, did_you_mean
 from cubec.compiler.syntax import tree
-from cubec.compiler.types import BOOL, UNIT, Line, Type, scalar_or_none
+from cubec.compiler.types import BOOL, UNIT, Block, Line, Type, element_or_none, scalar_or_none
 
 Arguments = Sequence[tree.Expression]
 
@@ -32,6 +32,8 @@ def builtin_value(body: Body, segment: tree.Segment) -> typed.Expression:
         if isinstance(checker.line_size, types.OpenSize):
             raise OpenValueError("`LINE_SIZE` is not known until a launch picks it", span)
         return typed.Constant(body.usize, span, checker.line_size)
+    if name != "POS":
+        checker.require_units(f"`{name}`", span, "`POS` is the block's first position, and `iota` counts from there")
     if name in paths.CUBE_DIMS:
         if checker.cube_dim is None:
             raise OpenValueError(f"`{name}` is not known before the launch is", span)
@@ -98,12 +100,15 @@ def function(
     span: Span,
 ) -> typed.Expression:
     """A row of the table. With a `receiver`, it was written as a method of its first operand."""
+    if row.effect != "pure":
+        advice = "statements already take effect in order" if row.result == "unit" else "use a block's own reductions"
+        body.checker.require_units(f"`{row.name}`", span, advice)
     expressions.require_count(row.name, arguments, row.operands + row.lane_operand - len(receiver), span)
     if row.operands == 0:
         return typed.Apply(BOOL if row.result == "bool" else UNIT, span, row.name, ())
     hint = receiver[0].type if receiver else hint if row.result in ("same", "element") else None
     written = arguments[: row.operands - len(receiver)]
-    if row.domain == "float" and not (hint and (element := scalar_or_none(hint)) and element.is_float):
+    if row.domain == "float" and not (hint and (element := element_or_none(hint)) and element.is_float):
         hint = body.literal_type(written[0], types.F32) if written and all(map(tree.is_untyped, written)) else None
     values = receiver + operators.operands(body, written, hint)
     if len(values) > 1:
@@ -112,22 +117,24 @@ def function(
         expressions.coerce(values[0], BOOL)
     if row.lane_operand:
         values.append(operators.convert(places.integer(expressions.as_index(body, arguments[-1])), types.U32, span))
-    return operators.apply(row, values, row.name, span)
+    return operators.apply(body, row, values, row.name, span)
 
 
 def _select(body: Body, arguments: Arguments, hint: Type | None, span: Span) -> typed.Expression:
     test = expressions.operand(body, arguments[0])
-    if scalar_or_none(test.type) is not BOOL:
+    if element_or_none(test.type) is not BOOL:
         raise expressions.mismatch(BOOL, test.type, test.span)
     options = operators.operands(body, arguments[1:], hint)
-    if not scalar_or_none(options[0].type):
+    if not element_or_none(options[0].type):
         raise CompileError(f"`select` takes scalars or lines, not `{options[0].type}`", span, "use `if`")
+    operators.joint_shape([test, *options], "call `select` with", span)
     options = [operators.splat(option, test.type) for option in options]
     options = operators.broadcast(options, "select between", span)
     test = operators.splat(test, options[0].type)
     if types.lanes_of(test.type) != types.lanes_of(options[0].type):
         raise CompileError(f"`{test.type}` cannot select lanes of `{options[0].type}`", span)
-    return typed.Apply(current(options[0].type), span, "select", (test, *options))
+    result = operators.lifted(body, current(options[0].type), [test, *options], "call `select` with", span)
+    return typed.Apply(result, span, "select", (test, *options))
 
 
 def _bitcast(body: Body, wanted: Type, written: tree.Expression, span: Span) -> typed.Expression:
@@ -136,10 +143,14 @@ def _bitcast(body: Body, wanted: Type, written: tree.Expression, span: Span) -> 
     # Its bits are what matters, so this use fixes a literal's type.
     unify(value.type, given := at_defaults(value.type))
     for type_ in given, wanted:
-        if scalar_or_none(type_) in (None, BOOL, body.usize):
+        if element_or_none(type_) in (None, BOOL, body.usize):
             raise CompileError(f"`{type_}` cannot be bitcast", span)
     if isinstance(given, Line) and isinstance(wanted, types.Scalar) and types.size_of(given.element) == wanted.size:
         wanted = Line(wanted, given.lanes)
+    if isinstance(given, Block):
+        if isinstance(wanted, Line):
+            raise CompileError(f"a block is bitcast to a scalar type, not `{wanted}`", span)
+        wanted = Block(wanted, *given.shape)
     if types.size_of(given) != types.size_of(wanted):
         raise CompileError(f"cannot bitcast `{given}` to `{wanted}`, which has another size", span)
     return typed.Apply(wanted, span, "bitcast", (value,))
@@ -194,5 +205,6 @@ def _print(body: Body, arguments: Arguments, span: Span) -> typed.Expression:
             values.append(value)
             texts.append("")
         else:
-            raise CompileError(f"`print` takes scalars, lines and text, not `{value.type}`", value.span)
+            hint = "store it, or print a reduction such as `.sum()`" if isinstance(value.type, Block) else None
+            raise CompileError(f"`print` takes scalars, lines and text, not `{value.type}`", value.span, hint)
     return typed.Print(UNIT, span, tuple(texts), tuple(values))

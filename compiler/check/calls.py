@@ -212,6 +212,11 @@ def _is_primitive(body: Body, item: tree.Function, span: Span) -> bool:
     if attribute is None:
         return False
     feature, target = expressions.text(body, attribute.arguments[0][1]), body.checker.target
+    # The assertions of `std::fault` name `planes`, and involve no other unit.
+    if feature != "planes":
+        body.checker.require_units(
+            f"`{item.name}`", span, "`load`, `store` and `@` choose such instructions themselves"
+        )
     if feature not in target.features:
         message = f"`{item.name}` needs the feature {feature!r}, which {target.arch or target.name} lacks"
         raise UnsupportedConstructError(message, span, f'choose it with `comptime if TARGET.has("{feature}")`')

@@ -8,6 +8,8 @@ from cubec.compiler import typed, types
 from cubec.compiler.check import (
     aggregates,
     assignment,
+    block_access,
+    blocks,
     builtins,
     calls,
     control,
@@ -48,6 +50,8 @@ def _call(body: Body, written: tree.Call, hint: types.Type | None) -> typed.Expr
             raise CompileError(f"`{entity.segment.name}` needs its `self` as the first argument", span)
         receiver = places.dereferenced(expressions.check(body, written.arguments[0]))
         return methods.call_member(body, receiver, entity.segment, written.arguments[1:], hint, span, entity.trait)
+    if isinstance(entity, paths.Builtin) and blocks.is_function(entity):
+        return blocks.call(body, entity, written, hint)
     if isinstance(entity, paths.Builtin) and entity.owner and entity.segment.name in paths.MATH:
         return methods.call_through_type(body, entity.owner, entity.segment, written)
     if isinstance(entity, paths.Builtin) and entity.segment.name not in paths.BUILTIN_VALUES:
@@ -65,7 +69,7 @@ def _call(body: Body, written: tree.Call, hint: types.Type | None) -> typed.Expr
 
 def _number(body: Body, written: tree.Number, hint: types.Type | None) -> typed.Expression:
     is_whole = isinstance(written.magnitude, int)
-    scalar = types.scalar_or_none(hint and current(hint))
+    scalar = types.element_or_none(hint and current(hint))
     if written.suffix:
         scalar = body.usize if written.suffix == "usize" else types.SCALARS[written.suffix]
     elif scalar is None or not (scalar.is_float or (scalar.is_integer and is_whole)):
@@ -123,10 +127,23 @@ def _member(body: Body, written: tree.Member, hint: types.Type | None) -> typed.
 def _index(body: Body, written: tree.Index, hint: types.Type | None) -> typed.Expression:
     base = places.dereferenced(expressions.check(body, written.base))
     if view := views.as_view(base):
-        return views.element(body, view, written.indices, written.span)
-    if len(written.indices) == 1 and isinstance(written.indices[0], tree.Range):
+        indices = views.indices_of(body, view, written.indices, written.span)
+    elif len(written.indices) == 1 and isinstance(written.indices[0], tree.Range):
         return _slice(body, base, written.indices[0], written.span)
-    return places.element(body, base, [expressions.as_index(body, each) for each in written.indices], written.span)
+    else:
+        indices = [expressions.as_index(body, each) for each in written.indices]
+    if body.checker.knows_blocks and any(index.type.holds_block for index in indices):
+        return block_access.gather(body, base, indices, written.span)
+    if view:
+        return views.element(body, view, indices, written.span)
+    return places.element(body, base, indices, written.span)
+
+
+def _binary(body: Body, written: tree.Binary, hint: types.Type | None) -> typed.Expression:
+    if written.operator != "@":
+        return operators.binary(body, written, hint)
+    left, right = operators.operands(body, [written.left, written.right], None)
+    return blocks.product(body, left, right, written.span)
 
 
 def _slice(body: Body, base: typed.Expression, bounds: tree.Range, span: Span) -> typed.Expression:
@@ -152,7 +169,7 @@ class TypeChecker(Checker):
         tree.Path: _path,
         tree.Range: _range,
         tree.Unary: operators.unary,
-        tree.Binary: operators.binary,
+        tree.Binary: _binary,
         tree.Cast: operators.cast,
         tree.Assign: assignment.assign,
         tree.Call: _call,
@@ -170,6 +187,7 @@ class TypeChecker(Checker):
         tree.For: control.for_loop,
         tree.Jump: control.jump,
         tree.Match: matching.match,
+        blocks.Checked: lambda body, written, hint: written.value,
     }
     written_type = paths.written_type
     associated_type = paths.associated_type

@@ -21,6 +21,8 @@ def evaluate(checker: Checker, expression: typed.Expression) -> Known:
     type_ = current(expression.type)
     if type_.holds_reference:
         raise NotConstantError("a constant cannot hold a reference", expression.span)
+    if checker.knows_blocks and type_.holds_block:
+        raise NotConstantError("a constant cannot hold a block", expression.span, "use `let`")
     # `Known` compares by the value's `repr`, which takes time to build, so a large value counts as many steps.
     _Evaluator(checker).spend(type_.value_count // 4, expression.span)
     if isinstance(expression, typed.Constant):
@@ -88,6 +90,8 @@ class _Evaluator:
                 # A reference from run time can be passed on, as long as nothing reads through it.
                 is_lent = isinstance(place, _Unknown) and isinstance(expression.type, types.Reference)
                 return place if is_lent else place.read()
+            case typed.Apply(type=types.Block()):
+                raise NotConstantError("a block is not known at compile time", expression.span)
             case typed.Apply() if (row := ops.FUNCTIONS.get(expression.operation)) is None or row.effect == "pure":
                 values = [self.value(operand) for operand in expression.operands]
                 source = current(expression.operands[-1].type)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from cubec.compiler import limits, typed
 from cubec.compiler.check.inference import Bindings, Pending
@@ -52,6 +52,10 @@ class Checker:
     cube_dim: tuple[int, int, int] | None = None
     # The type of POS, in a kernel launched over a shape.
     position_type: Type | None = None
+    # What the code in hand is written for. None for a function that is checked with no kernel.
+    level: Literal["units", "blocks"] | None = None
+    # Whether any block type has been made. Until one is, no value needs a look.
+    knows_blocks: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)
     active: set[Any] = field(default_factory=set)
     expressions: int = 0
@@ -78,6 +82,16 @@ class Checker:
                 self.active.remove(key)
         result: Result = self.memo[key]
         return result
+
+    def require_units(self, what: str, span: Span, hint: str) -> None:
+        if self.level == "blocks":
+            message = f"a block kernel cannot use {what}: it is written for a whole cube, and has no units of its own"
+            raise CompileError(message, span, hint)
+
+    def require_blocks(self, span: Span) -> None:
+        if self.level == "units":
+            message = "a block belongs to a whole cube, so only the body of a block kernel can hold one"
+            raise CompileError(message, span, "a block kernel has `#[launch(over = shape, block = sizes)]`")
 
     def count(self, amount: int, span: Span) -> None:
         self.expressions += amount

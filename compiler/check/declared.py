@@ -15,8 +15,9 @@ from cubec.compiler.errors import CompileError, LocatedError, Span, counted, kee
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Hole, Known, OpenSize, Type
 
-CONTAINERS = ("Line", "Array", "Tensor", "Atomic")
+CONTAINERS = ("Line", "Array", "Tensor", "Atomic", "Block")
 TYPE_NAMES = (*types.SCALARS, "usize", "str", *CONTAINERS)
+_BLOCK_FORM = "write `Block<T, rows, columns>`"
 
 
 def resolve(checker: Checker, scope: Scope, written: tree.Node) -> Type:
@@ -84,6 +85,11 @@ def const_argument(checker: Checker, scope: Scope, written: tree.Node, type_: Ty
 
 def container(checker: Checker, scope: Scope, segment: tree.Segment) -> Type:
     name, span, arguments = segment
+    if name == "Block":
+        if len(arguments) not in (0, 3):
+            raise CompileError(f"`Block` does not take {counted(len(arguments), 'argument')}", span, _BLOCK_FORM)
+        rows, columns = [size(checker, scope, each) for each in arguments[1:]] or [OpenSize()] * 2
+        return block_of(checker, resolve(checker, scope, arguments[0]) if arguments else Hole(), rows, columns, span)
     if len(arguments) > (2 if name == "Line" else 1):
         raise CompileError(f"`{name}` does not take {counted(len(arguments), 'argument')}", span)
     element = resolve(checker, scope, arguments[0]) if arguments else Hole()
@@ -103,6 +109,18 @@ def line_of(element: Type, lanes: int, span: Span) -> types.Line:
     if not isinstance(lanes, OpenSize) and lanes not in types.LINE_SIZES:
         raise CompileError(f"a line has 1, 2, 4, 8 or 16 lanes, not {lanes}", span)
     return types.Line(element, lanes)
+
+
+def block_of(checker: Checker, element: Type, rows: int, columns: int, span: Span) -> types.Block:
+    if not isinstance(element, types.Scalar | Hole):
+        raise CompileError(f"a block holds scalars, not `{element}`", span)
+    if min(rows, columns) < 1:
+        raise CompileError(f"a block has at least one row and one column, not {rows} by {columns}", span)
+    if rows * columns > limits.BLOCK_VALUES:
+        message = f"a block of {rows} by {columns} holds more than {limits.BLOCK_VALUES:,} values"
+        raise CompileError(message, span, "loop over smaller blocks")
+    checker.knows_blocks = True
+    return types.Block(element, rows, columns)
 
 
 def explicit_arguments(

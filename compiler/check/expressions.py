@@ -24,7 +24,10 @@ def check(body: Body, written: tree.Node, hint: Type | None = None) -> typed.Exp
     try:
         if checker.depth > limits.EXPRESSION_DEPTH:
             raise CompileError(f"expressions nest more than {limits.EXPRESSION_DEPTH:,} deep", written.span)
-        return checker.rules[type(written)](body, written, hint)
+        checked = checker.rules[type(written)](body, written, hint)
+        if checker.knows_blocks and checked.type.holds_block:
+            checker.require_blocks(written.span)
+        return checked
     except LocatedError as error:
         keep_out_of_library(error, written.span)
         raise
@@ -88,6 +91,8 @@ def mismatch(wanted: Type, given: Type, span: Span) -> CompileError:
         hint = f"compare it, as in `{places.quoted(span)} != 0`"
     elif isinstance(wanted, types.Line) and isinstance(given, types.Scalar):
         hint = f"write `Line::splat({span.text})`" if "\n" not in span.text else None
+    elif isinstance(wanted, types.Block) or isinstance(given, types.Block):
+        hint = _block_hint(wanted, given, span)
     elif isinstance(given, types.Line) and given.element is wanted:
         hint = "take one lane with `[i]`, or combine them with `.sum()`"
     elif isinstance(given, types.Enum) and given.is_option and given.parts == (wanted,):
@@ -103,6 +108,18 @@ def mismatch(wanted: Type, given: Type, span: Span) -> CompileError:
     elif str(wanted) == str(given):
         hint = "they differ in a tensor's rank, in what stands behind them, or in the file that defines them"
     return CompileError(f"expected `{wanted}`, found `{given}`", span, hint)
+
+
+def _block_hint(wanted: Type, given: Type, span: Span) -> str | None:
+    if isinstance(given, types.Scalar):
+        return f"write `Block::splat({brief(span)})`"
+    if isinstance(wanted, types.Scalar):
+        return "reduce the block, as with `.sum()`, or call a function of scalars through `map`"
+    if not (isinstance(wanted, types.Block) and isinstance(given, types.Block)):
+        return None
+    if wanted.shape == given.shape:
+        return f"write `{places.quoted(span)} as {wanted.element}`"
+    return "transpose it with `.t()`" if wanted.shape == given.shape[::-1] else None
 
 
 def known(constant: Known, span: Span) -> typed.Expression:

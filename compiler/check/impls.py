@@ -319,6 +319,12 @@ def _nearest(
     return [each for each in candidates if any(_fulfils(checker, each[0], bound, name.span) for bound in bounds)]
 
 
+def user_defines(checker: Checker, subject: Type, name: tree.Segment) -> bool:
+    """Whether an impl outside the library gives the type a member of this name."""
+    named = [impl for impl in _index(checker).by_member.get(name.name, ()) if not impl.module.is_library]
+    return any(_applied(checker, impl, subject, name.span) is not None for impl in named)
+
+
 def member_names(checker: Checker, subject: Type, span: Span) -> list[str]:
     return [member.definition.name for _, member in _candidates(checker, subject, None, span)]
 

@@ -90,6 +90,8 @@ def is_open(argument: Type | Known, known_size: str | None = None) -> bool:
         case Known(_, size) | types.Line(_, size) | types.Array(_, size):
             if isinstance(size, OpenSize) and size.name != known_size:
                 return True
+        case types.Block() if any(isinstance(size, OpenSize) and size.name != known_size for size in argument.shape):
+            return True
         case Hole():
             return True
         case types.Nominal():
@@ -126,6 +128,8 @@ def unify(pattern: Type | Known, actual: Type | Known, found: Bindings | None = 
     match pattern, actual:
         case (types.Line(_, wanted), types.Line(_, given)) | (types.Array(_, wanted), types.Array(_, given)):
             agree = _unify_sizes(wanted, given, found)
+        case types.Block(_, rows, columns), types.Block(_, given_rows, given_columns):
+            agree = _unify_sizes(rows, given_rows, found) and _unify_sizes(columns, given_columns, found)
         case types.Tensor(_, rank), types.Tensor(_, other):
             agree = rank is None or other is None or rank == other
         case types.Reference(_, mutable), types.Reference(_, other_mutable):

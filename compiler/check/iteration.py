@@ -58,7 +58,7 @@ def _contains(body: Body, bounds: tree.Range, written: tree.Expression, span: Sp
     values = operators.broadcast(operators.operands(body, [*ends.values(), written], None), "compare", span)
     lets, (*edges, value) = zip(*(places.hold(each, "value") for each in values), strict=True)
     tests = [
-        expressions.coerce(operators.apply(ops.OPERATORS[test], [value, limit], "contains", span), types.BOOL)
+        expressions.coerce(operators.apply(body, ops.OPERATORS[test], [value, limit], "contains", span), types.BOOL)
         for test, limit in zip(ends, edges, strict=True)
     ]
     return typed.Block(types.BOOL, span, lets, operators.joined(tests, "and", span))
@@ -209,7 +209,7 @@ def _reduction(body: Body, written: tree.Expression, name: str, span: Span) -> t
     if name != "count":
         term = expressions.as_value(places.dereferenced(item(places.local(counter))))
     row = ops.OPERATORS["mul" if name == "product" else "add"]
-    total = typed.Variable(name, operators.apply(row, [term, term], name, span).type, True, span)
+    total = typed.Variable(name, operators.apply(body, row, [term, term], name, span).type, True, span)
     scalar = types.scalar_of(total.type)
     start = typed.Constant(scalar, span, (float if scalar.is_float else int)(name == "product"))
     lets.append(typed.Let(UNIT, span, total, operators.splat(start, total.type)))

@@ -8,22 +8,22 @@ from functools import partial
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from cubec.compiler import typed, types
+from cubec.compiler import limits, typed, types
 from cubec.compiler.check import calls, comptime, declared, expressions, impls, operators, places, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope
 from cubec.compiler.check.inference import Bindings
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.widening import in_two_passes
-from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, did_you_mean
-from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, counted, did_you_mean
+from cubec.compiler.specialisation import NARROW_EXTENT, Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
 
 Mode = Literal["units", "over", "cubes"]
 _MODES: tuple[Mode, ...] = ("units", "over", "cubes")
 _TUNING = ("cluster", "resident")
-LAUNCH_KEYS = (*_MODES, "cube_dim", *_TUNING)
+LAUNCH_KEYS = (*_MODES, "block", "cube_dim", "stages", *_TUNING)
 _LARGEST_CLUSTER = 8
 
 
@@ -37,6 +37,9 @@ class Launch(NamedTuple):
     cube_dim: tree.Expression | None
     # Those of `_TUNING` that are given.
     tuning: dict[str, tree.Expression]
+    # Of a block kernel, where `cube_dim` and `stages` are hints.
+    block: tree.Expression | None = None
+    stages: tree.Expression | None = None
 
 
 def function_of(kernel: Definition) -> tree.Function:
@@ -56,10 +59,14 @@ def launch_of(kernel: Definition) -> Launch | None:
         if name and name not in LAUNCH_KEYS:
             raise CompileError(f"`#[launch]` has no `{name}`", value.span, did_you_mean(name, LAUNCH_KEYS))
     tuning = {name: given[name] for name in _TUNING if name in given and "cubes" in given}
+    if len(given) == len(attribute.arguments) and set(given) - {"cube_dim", "stages"} == {"over", "block"}:
+        return Launch("over", given["over"], given.get("cube_dim"), {}, given["block"], given.get("stages"))
     for mode in _MODES:
         if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * (mode == "cubes"), *tuning}:
             return Launch(mode, given[mode], given.get("cube_dim"), tuning)
     hint = "write `units = n`, or `over = shape`, or `cubes = c, cube_dim = d`"
+    if "block" in given or "stages" in given:
+        hint = "a block kernel has `over = shape, block = sizes`, and perhaps `cube_dim` and `stages`"
     raise CompileError("this `#[launch]` does not describe a launch", attribute.span, hint)
 
 
@@ -68,6 +75,9 @@ def parameter_type(checker: Checker, kernel: Definition, parameter: tree.Paramet
     type_ = declared.stored_type(checker, declared.item_scope(checker, kernel, bindings), parameter.type)
     if not isinstance(parameter.pattern, tree.NamePattern) or parameter.name == "_":
         raise CompileError("a kernel's parameter needs a plain name", parameter.pattern.span)
+    if type_.holds_block:
+        hint = "pass a tensor, and `load` the block from it"
+        raise CompileError("a block cannot be passed to a kernel", parameter.type.span, hint)
     if parameter.comptime and type_.holds_reference:
         raise CompileError("a `comptime` parameter cannot hold a reference", parameter.type.span)
     if not parameter.comptime:
@@ -133,6 +143,7 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
         _check_passable(type_, parameter.type.span)
 
     # The attributes see the parameters through variables of their own, since they decide what the body is checked with.
+    checker.level = "units"
     host = declared.item_scope(checker, definition, bindings).child()
     variables = [
         typed.Variable(each.name, type_, False, each.pattern.span) for each, type_ in zip(written, given, strict=True)
@@ -142,8 +153,39 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
     mode, counts, cube_dim = _geometry(checker, host, launch, wanted, item.span)
     tuning = {name: _tuned(checker, host, name, value) for name, value in (launch.tuning if launch else {}).items()}
     requirements = tuple(_requirements(checker, host, item))
+    block: tuple[int, ...] = ()
+    if launch and launch.block:
+        block = _block_sizes(checker, host, launch.block, len(counts))
+        tuning, checker.level = _hints(checker, host, launch, wanted), "blocks"
     function = calls.specialise(checker, definition, bindings, given, item.span)
-    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, **tuning)
+    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, block=block, **tuning)
+
+
+def _constants(checker: Checker, scope: Scope, written: tree.Expression, most: int) -> list[int]:
+    parts = in_two_passes(checker, scope, lambda body: _integers(body, written, most))
+    return [comptime.evaluate(checker, part).value for part in parts]
+
+
+def _block_sizes(checker: Checker, scope: Scope, written: tree.Expression, rank: int) -> tuple[int, ...]:
+    sizes = _constants(checker, scope, written, limits.TENSOR_RANK)
+    if len(sizes) != rank:
+        message = f"`over` has rank {rank}, but `block` has {counted(len(sizes), 'size')}"
+        raise places.RankError(message, written.span, "give one size for each axis")
+    for size in sizes:
+        if not 1 <= size <= NARROW_EXTENT:
+            raise CompileError(f"each size of `block` is from 1 to {NARROW_EXTENT:,}, not {size}", written.span)
+    return tuple(sizes)
+
+
+def _hints(checker: Checker, scope: Scope, launch: Launch, wanted: Specialisation) -> dict[str, int]:
+    def number(written: tree.Expression | None, most: int) -> int:
+        parts = _constants(checker, scope, written, most) if written else [0]
+        if written and min(parts) < 0:
+            raise CompileError("a hint cannot be negative", written.span, "0 leaves it to the compiler")
+        return prod(parts)
+
+    units = prod(wanted.cube_dim) if wanted.cube_dim else number(launch.cube_dim, 3)
+    return {"hinted_units": units, "hinted_stages": number(launch.stages, 1)}
 
 
 def _tuned(checker: Checker, scope: Scope, name: str, written: tree.Expression) -> int:
@@ -184,10 +226,13 @@ def _geometry(
     if wanted.caller_mode:
         mode = "units" if wanted.caller_mode == "units" else "cubes"
     cube_dim = wanted.cube_dim or (target.default_cube_dim, 1, 1)
-    if launch and launch.cube_dim and mode == "cubes" and not wanted.cube_dim:
-        span, written = launch.cube_dim.span, launch.cube_dim
-        parts = in_two_passes(checker, scope, lambda body: _integers(body, written, 3))
-        x, y, z, *_ = [comptime.evaluate(checker, part).value for part in parts] + [1, 1]
+    if launch and launch.block:
+        if wanted.caller_mode:
+            raise CompileError("a block kernel takes neither `units` nor `cubes` from its caller", launch.block.span)
+        cube_dim = 1, 1, 1
+    elif launch and launch.cube_dim and mode == "cubes" and not wanted.cube_dim:
+        span = launch.cube_dim.span
+        x, y, z, *_ = *_constants(checker, scope, launch.cube_dim, 3), 1, 1
         cube_dim = x, y, z
         if min(cube_dim) < 1:
             raise CompileError("a cube needs at least one unit on each axis", span)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from cubec.compiler import limits, ops, typed, types
 from cubec.compiler.check import (
+    block_access,
+    blocks,
     builtins,
     calls,
     comptime,
@@ -51,12 +53,36 @@ def call(body: Body, callee: tree.Member, written: tree.Call, hint: Type | None)
     if iteration.is_iterator(callee.base):
         return iteration.method(body, callee, arguments, span)
     receiver = places.dereferenced(expressions.check(body, callee.base))
+    if access := block_access.method(body, receiver, segment, written):
+        return access
+    if isinstance(receiver.type, types.Block):
+        return _block_method(body, receiver, segment, written, hint)
     if special := views.method(body, receiver, segment, written, hint):
         return special
     own = _builtin_methods(receiver.type)
     is_assumed = impls.assumed(body.scope, current(receiver.type), segment.name)
     if segment.name in own and not segment.arguments and not is_assumed:
         return own[segment.name](_Call(body, receiver, segment.name, arguments, span))
+    return call_member(body, receiver, segment, arguments, hint, span)
+
+
+def _block_method(
+    body: Body, receiver: typed.Expression, segment: tree.Segment, written: tree.Call, hint: Type | None
+) -> typed.Expression:
+    """A user's comes first, then a block's own, and then the library's for its scalars."""
+    name, arguments, span = segment.name, written.arguments, written.span
+    if not blocks.has_own_method(body, receiver.type, segment):
+        own, element = _METHODS[types.Block], types.scalar_of(current(receiver.type))
+        if name in own and not (name == "pow" and element.is_integer):
+            paths.refuse_arguments(segment)
+            return own[name](_Call(body, receiver, name, arguments, span))
+        if name in paths.in_library(body.checker, element):
+            return blocks.mapped(
+                body,
+                [blocks.Checked(receiver.span, receiver), *arguments],
+                lambda given: tree.Call(span, tree.Member(span, given[0], segment), given[1:]),
+                span,
+            )
     return call_member(body, receiver, segment, arguments, hint, span)
 
 
@@ -269,7 +295,30 @@ def _reduction(it: _Call) -> typed.Expression:
     if it.arguments and it.name in ops.FUNCTIONS:
         return _math(it)
     it.takes(0)
-    return operators.apply(ops.LINE_REDUCTIONS[f"line_{it.name}"], [it.receiver], it.name, it.span)
+    return operators.apply(it.body, ops.LINE_REDUCTIONS[f"line_{it.name}"], [it.receiver], it.name, it.span)
+
+
+def _block_reduction(it: _Call) -> typed.Expression:
+    if it.arguments and it.name in ops.FUNCTIONS:
+        return _math(it)
+    it.takes(0)
+    return blocks.reduction(it.body, it.receiver, it.name, it.span)
+
+
+def _block_extent(it: _Call) -> typed.Expression:
+    it.takes(0)
+    return _after(it.receiver, it.size(getattr(it.receiver.type, it.name)))
+
+
+def _transposed(it: _Call) -> typed.Expression:
+    it.takes(0)
+    return blocks.transposed(it.receiver, it.span)
+
+
+def _tf32_product(it: _Call) -> typed.Expression:
+    it.takes(1)
+    right = expressions.operand(it.body, it.arguments[0], it.receiver.type)
+    return blocks.product(it.body, it.receiver, right, it.span, tf32=True)
 
 
 _Methods = dict[str, Callable[[_Call], typed.Expression]]
@@ -283,5 +332,8 @@ _METHODS: dict[type, _Methods] = {
     types.Atomic: dict.fromkeys(ops.ATOMICS, _atomic),
     types.Scalar: _SCALAR,
     Line: _SCALAR | {name.removeprefix("line_"): _reduction for name in ops.LINE_REDUCTIONS} | {"lanes": _item_count},
+    types.Block: _SCALAR
+    | dict.fromkeys(blocks.REDUCTIONS, _block_reduction)
+    | {"rows": _block_extent, "columns": _block_extent, "t": _transposed, "matmul_tf32": _tf32_product},
     types.Tuple: {"len": _item_count},
 }

@@ -15,6 +15,8 @@ from cubec.compiler.syntax import tree
 
 
 def call(body: Body, name: str, arguments: Sequence[tree.Expression], span: Span) -> typed.Expression:
+    if not span.in_library:
+        body.checker.require_units(f"`{name}`", span, "native code belongs in a unit kernel")
     # Addresses and descriptors are operands of PTX.
     target = body.checker.target
     if ("native" if name == "native" else "ptx") not in target.native_languages:

@@ -12,7 +12,7 @@ from cubec.compiler.check.inference import current, unify
 from cubec.compiler.check.widening import note_arithmetic, note_cast
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
-from cubec.compiler.types import BOOL, Line, Type, scalar_of, scalar_or_none
+from cubec.compiler.types import BOOL, Block, Line, Type, element_or_none, scalar_of
 
 _VERBS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "divide", "<<": "shift", ">>": "shift"}
 _VERBS |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), "compare")
@@ -54,18 +54,42 @@ def operands(body: Body, written: Sequence[tree.Expression], hint: Type | None) 
 
 
 def broadcast(values: Sequence[typed.Expression], action: str, span: Span) -> list[typed.Expression]:
-    """Gives scalars and lines one type. `action` completes "cannot ..." if they have none in common."""
+    """Gives scalars and lines one type, and blocks one type of element. `action` completes "cannot ..."."""
     lanes = {value.type.lanes for value in values if isinstance(value.type, Line)}
-    elements = [scalar_or_none(value.type) for value in values]
+    elements = [element_or_none(value.type) for value in values]
     first = elements[0]
     if len(lanes) > 1 or not all(first and element and unify(first, element) for element in elements):
-        names = dict.fromkeys(f"`{current(value.type)}`" for value in values)
-        raise CompileError(f"cannot {action} {' and '.join(names)}", span, _cast_hint(values))
+        raise cannot(action, values, span, _cast_hint(values))
+    joint_shape(values, action, span)
     return [splat(value, Line(scalar_of(value.type), *lanes)) if lanes else value for value in values]
 
 
+def cannot(action: str, values: Sequence[typed.Expression], span: Span, hint: str | None) -> CompileError:
+    names = dict.fromkeys(f"`{current(value.type)}`" for value in values)
+    return CompileError(f"cannot {action} {' and '.join(names)}", span, hint)
+
+
+def joint_shape(values: Sequence[typed.Expression], action: str, span: Span) -> tuple[int, int] | None:
+    """What the blocks among these broadcast to. None if there is none."""
+    shapes = [value.type.shape for value in values if isinstance(value.type, Block)]
+    if not shapes:
+        return None
+    if any(isinstance(value.type, Line) for value in values):
+        raise cannot(action, values, span, "a block combines with scalars and other blocks")
+    rows, columns = map(max, zip(*shapes, strict=True))
+    if not all(height in (1, rows) and width in (1, columns) for height, width in shapes):
+        raise cannot(action, values, span, "along each axis the extents must be equal, or 1")
+    return rows, columns
+
+
+def lifted(body: Body, type_: Type, values: Sequence[typed.Expression], action: str, span: Span) -> Type:
+    """The type of an elementwise result: `type_`, or a block of its scalars if there is one among the operands."""
+    shape = joint_shape(values, action, span)
+    return declared.block_of(body.checker, scalar_of(type_), *shape, span) if shape else type_
+
+
 def _cast_hint(values: Sequence[typed.Expression]) -> str | None:
-    elements = [scalar_or_none(current(value.type)) for value in values]
+    elements = [element_or_none(current(value.type)) for value in values]
     wanted = next((element for element in elements if element and element.is_float), elements[0])
     odd = next((value for value, element in zip(values, elements, strict=True) if element is not wanted), None)
     if odd is None or None in elements or wanted is BOOL:
@@ -85,13 +109,23 @@ def convert(value: typed.Expression, element: types.Scalar, span: Span) -> typed
     return typed.Apply(types.shaped_like(value.type, element), span, "cast", (value,))
 
 
-def apply(row: ops.Operation, values: Sequence[typed.Expression], shown: str, span: Span) -> typed.Expression:
-    """Applies a row of the table to operands of one type."""
-    type_ = current(values[0].type)
-    element = scalar_or_none(type_)
-    if element is None or not ops.accepts(row.domain, element):
+def require_domain(domain: ops.Domain, type_: Type, shown: str, span: Span) -> types.Scalar:
+    element = element_or_none(type_)
+    if element is None or not ops.accepts(domain, element):
         hint = "8-bit floats are for storage: cast to `f32` first" if element and element.name[0] == "e" else None
-        raise CompileError(f"`{shown}` takes {_DOMAINS.get(row.domain, 'scalars or lines')}, not `{type_}`", span, hint)
+        raise CompileError(f"`{shown}` takes {_DOMAINS.get(domain, 'scalars or lines')}, not `{type_}`", span, hint)
+    return element
+
+
+def apply(
+    body: Body, row: ops.Operation, values: Sequence[typed.Expression], shown: str, span: Span
+) -> typed.Expression:
+    """Applies a row of the table to operands that `broadcast` has passed."""
+    type_ = current(values[0].type)
+    element = require_domain(row.domain, type_, shown, span)
+    type_ = lifted(body, type_, values, f"apply `{shown}` to", span)
+    if row.result == "element" and isinstance(type_, Block):
+        raise CompileError(f"`{shown}` takes lines, not `{type_}`", span, "write `a @ b`, or `(a * b).sum()`")
     results = {"same": type_, "element": element, "ballot": Line(types.U32, 4)}
     result = results.get(row.result) or types.shaped_like(type_, BOOL if row.result == "bool" else types.U32)
     return typed.Apply(result, span, row.name, tuple(values))
@@ -108,20 +142,21 @@ def unary(body: Body, written: tree.Unary, hint: Type | None) -> typed.Expressio
             raise CompileError(f"`{reference.type}` is not a reference", span, "leave out the `*`")
         return typed.Deref(reference.type.target, span, reference)
     value = expressions.operand(body, written.operand, hint)
-    element = scalar_or_none(value.type)
+    element = element_or_none(value.type)
     if operator == "-" and (call := overloaded(body, "Neg", [value], span)):
         return call
     if operator == "-" and element and element.kind == "unsigned":
         raise CompileError(f"cannot negate `{value.type}`", span, "subtract it from 0 to wrap around")
-    return note_arithmetic(body, apply(ops.OPERATORS["neg" if operator == "-" else "not"], [value], operator, span))
+    row = ops.OPERATORS["neg" if operator == "-" else "not"]
+    return note_arithmetic(body, apply(body, row, [value], operator, span))
 
 
 def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Expression:
     operator, span = written.operator, written.span
     if operator in ("&&", "||"):
-        first = condition(body, written.left)
+        first = condition(body, written.left, operator)
         with body.nested(branches=True):
-            return _short_circuit(operator == "||", first, condition(body, written.right), span)
+            return _short_circuit(operator == "||", first, condition(body, written.right, operator), span)
     row = ops.BINARY_OPERATORS[operator]
     if constant := untyped.comparison(body, written, row.name):
         return constant
@@ -130,13 +165,13 @@ def binary(body: Body, written: tree.Binary, hint: Type | None) -> typed.Express
         right = _shift_count(body, written.right, left.type)
     else:
         left, right = operands(body, [written.left, written.right], hint if row.result == "same" else None)
-    if row.name in ("eq", "ne") and not scalar_or_none(left.type) and unify(left.type, right.type):
+    if row.name in ("eq", "ne") and not element_or_none(left.type) and unify(left.type, right.type):
         same = equal(body, left, right, span)
         return same if row.name == "eq" else typed.Apply(BOOL, span, "not", (same,))
     if operator in TRAITS and (call := overloaded(body, TRAITS[operator], [left, right], span)):
         return call
     values = broadcast([left, right], _VERBS.get(operator, f"apply `{operator}` to"), span)
-    return note_arithmetic(body, apply(row, values, operator, span))
+    return note_arithmetic(body, apply(body, row, values, operator, span))
 
 
 def overloaded(body: Body, name: str, values: list[typed.Expression], span: Span) -> typed.Expression | None:
@@ -155,8 +190,15 @@ def overloaded(body: Body, name: str, values: list[typed.Expression], span: Span
     return body.checker.call_member(body, values[0], tree.Segment(method, span), values[1:], None, span, trait)
 
 
-def condition(body: Body, written: tree.Expression) -> typed.Expression:
+def condition(body: Body, written: tree.Expression, operator: str | None = None) -> typed.Expression:
+    """`operator` is the `&&` or the `||` that it is an operand of."""
     value = expressions.operand(body, written, BOOL)
+    if isinstance(value.type, Block) and operator:
+        hint = f"join blocks with `{operator[0]}`, as in `(a < b) {operator[0]} (c < d)`"
+        raise CompileError(f"`{operator}` takes one `bool`, not a block", value.span, hint)
+    if isinstance(value.type, Block):
+        hint = "choose for each element with `select`, or reduce it with `.any()` or `.all()`"
+        raise CompileError("a condition cannot be a block", value.span, hint)
     if isinstance(value.type, Line) and value.type.element is BOOL:
         raise CompileError("a condition cannot be a line", value.span, "use `.all()`, `.any()` or `select`")
     return expressions.coerce(value, BOOL)
@@ -165,7 +207,7 @@ def condition(body: Body, written: tree.Expression) -> typed.Expression:
 def _shift_count(body: Body, written: tree.Expression, shifted: Type) -> typed.Expression:
     """A count may have any integer type. Converting it keeps it modulo the width."""
     count = expressions.as_index(body, written)
-    element, given = scalar_or_none(shifted), scalar_or_none(count.type)
+    element, given = element_or_none(shifted), element_or_none(count.type)
     return convert(count, element, count.span) if element and given and given.is_integer else count
 
 
@@ -175,8 +217,10 @@ def equal(body: Body, left: typed.Expression, right: typed.Expression, span: Spa
     body.checker.count(1, span)
     if type_ is types.TEXT:
         return boolean(comptime.evaluate(body.checker, left) == comptime.evaluate(body.checker, right), span)
-    if scalar_or_none(type_):
-        same = apply(ops.OPERATORS["eq"], [left, right], "==", span)
+    if element_or_none(type_):
+        same = apply(body, ops.OPERATORS["eq"], [left, right], "==", span)
+        if isinstance(type_, Block):
+            return typed.Reduce(BOOL, span, "and", same, None)
         return typed.Apply(BOOL, span, "line_all", (same,)) if isinstance(type_, Line) else same
     if type_.holds_reference or isinstance(type_, types.Special):
         raise CompileError(f"cannot compare values of type `{type_}`", span)
@@ -222,7 +266,7 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
         for at in range(1, len(numbers)):
             number = typed.Apply(wanted, span, "select", (typed.IsVariant(BOOL, span, held, at), numbers[at], number))
         return typed.Block(wanted, span, (let,), number)
-    given = scalar_or_none(value.type)
+    given = element_or_none(value.type)
     if given is None:
         raise CompileError(f"cannot cast `{value.type}` to `{wanted}`", span)
     if wanted is BOOL and given is not BOOL:
@@ -242,5 +286,8 @@ def compound(body: Body, written: tree.Assign, place: typed.Expression) -> tuple
     left, value = broadcast([place, value], _VERBS.get(operator, f"apply `{operator}` to"), span)
     if left is not place:
         raise CompileError(f"cannot store `{left.type}` in `{place.type}`", span, "reduce the line, as with `.sum()`")
-    apply(row, [place, value], operator, span)
+    result = apply(body, row, [place, value], operator, span).type
+    if isinstance(result, Block) and not unify(place.type, result):
+        hint = "reduce the block, as with `.sum()` or `.row_sum()`"
+        raise CompileError(f"cannot store `{result}` in `{current(place.type)}`", span, hint)
     return value, row.name

@@ -17,8 +17,10 @@ from cubec.compiler.types import Hole, Known, Type
 CUBE_DIMS = ("CUBE_DIM", *(f"CUBE_DIM{axis}" for axis in ops.AXES))
 BUILTIN_VALUES = frozenset({*ops.POSITIONS, *CUBE_DIMS, "POS", "LINE_SIZE", "TARGET"})
 NATIVE_FUNCTIONS = ("ptx", "native", "shared_address", "buffer_address", "tensor_descriptor")
+BLOCK_FUNCTIONS = ("iota", "map")
 BUILTIN_FUNCTIONS = frozenset(
-    {*ops.FUNCTIONS, "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type", *NATIVE_FUNCTIONS}
+    {*ops.FUNCTIONS, *NATIVE_FUNCTIONS, *BLOCK_FUNCTIONS}
+    | {"select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type"}
 )
 # Names from CUDA, OpenCL and Python that a newcomer may reach for.
 _FOREIGN = {
@@ -76,7 +78,7 @@ def resolve(checker: Checker, scope: Scope, path: tree.Path, as_type: bool = Fal
     if first.name == "std" and rest:
         entity: Entity = checker.program.library_at(rest)
     elif (local := scope.find(first.name, skip_variables=as_type or bool(rest))) is not None:
-        _refuse_arguments(first)
+        refuse_arguments(first)
         entity = local
     elif found := checker.program.find(scope.module, first.name):
         entity = _item(checker, scope, found, first, defaults)
@@ -106,7 +108,7 @@ def associated_type(checker: Checker, owner: Type, name: tree.Segment, scope: Sc
     return entity
 
 
-def _refuse_arguments(segment: tree.Segment) -> None:
+def refuse_arguments(segment: tree.Segment) -> None:
     if segment.arguments:
         raise CompileError(f"`{segment.name}` takes no generic arguments", segment.span)
 
@@ -143,7 +145,7 @@ def _builtin(checker: Checker, scope: Scope, segment: tree.Segment, as_type: boo
     if name in impls.BUILTIN_TRAITS:
         return name
     if name in declared.TYPE_NAMES:
-        _refuse_arguments(segment)
+        refuse_arguments(segment)
         return checker.usize if name == "usize" else types.TEXT if name == "str" else types.SCALARS[name]
     known = [*scope.visible(), *checker.program.names(scope.module), *PRELUDE]
     known += (
@@ -182,8 +184,10 @@ def _associated(checker: Checker, scope: Scope, owner: Type, segment: tree.Segme
         own |= scalar_constants(owner)
     elif isinstance(owner, types.Line):
         own |= {constructor: Builtin(segment, owner) for constructor in ("splat", "new")}
+    elif isinstance(owner, types.Block):
+        own["splat"] = Builtin(segment, owner)
     if name in own and not impls.assumed(scope, owner, name):
-        _refuse_arguments(segment)
+        refuse_arguments(segment)
         return own[name]
     if member := impls.find_member(checker, scope, owner, segment):
         if isinstance(member.definition.item, tree.Const) and is_unbound(owner):

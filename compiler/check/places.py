@@ -55,6 +55,8 @@ def is_behind_shared(place: typed.Expression) -> bool:
 
 
 def require_mutable(place: typed.Expression) -> None:
+    if is_element(place) and isinstance(place.type, types.Block):
+        raise CompileError("gathered elements are a copy", place.span, "write them with `t[rows, columns] = value`")
     if is_element(root_of(place)):
         raise CompileError("an item of a view can only be written whole", place.span, "write `view[pos] = value`")
     if is_mutable(place):
@@ -126,7 +128,8 @@ def element(
         return typed.Field(container.items[at], span, base, at)
     if not isinstance(container, types.Array | types.Buffer | types.Tensor | types.Line):
         is_nested = isinstance(base, typed.Index) and isinstance(base.base.type, types.Tensor)
-        raise CompileError(f"`{container}` cannot be indexed", span, "write `t[i, j]`" if is_nested else None)
+        hint = "pick elements with `select` on `iota`, and reduce" if isinstance(container, types.Block) else None
+        raise CompileError(f"`{container}` cannot be indexed", span, "write `t[i, j]`" if is_nested else hint)
     rank = container.rank if isinstance(container, types.Tensor) else 1
     if isinstance(container, types.Tensor) and len(indices) == 1 and isinstance(indices[0].type, types.Tuple):
         indices = _spread(indices[0])

@@ -6,7 +6,7 @@ from cubec.compiler import typed, types
 from cubec.compiler.check import declared, expressions, impls, matching, places, untyped
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import is_open, needs_value
-from cubec.compiler.errors import CompileError
+from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
 
 
@@ -37,9 +37,12 @@ def _statement(body: Body, written: tree.Node) -> list[typed.Expression]:
         case tree.Let():
             return _let(body, written)
         case tree.Shared():
+            checker.require_units("`shared`", written.span, "keep the values in a block, with `let`")
             type_ = expressions.storable(declared.complete_type(checker, scope, written.type), written.span)
             if type_.holds_reference:
                 raise CompileError("shared memory cannot hold a reference", written.type.span)
+            if type_.holds_block:
+                raise CompileError("shared memory cannot hold a block", written.type.span)
             if needs_value(type_):
                 raise CompileError(f"shared memory has no value from which to complete `{type_}`", written.type.span)
             scope.names[written.name] = variable = typed.Variable(written.name, type_, True, written.span)
@@ -71,5 +74,23 @@ def _let(body: Body, written: tree.Let) -> list[typed.Expression]:
         raise CompileError("a variable without a value needs a name and a type", written.span, "write `let x: f32;`")
     if is_open(wanted) or needs_value(wanted) or wanted.holds_reference or not wanted.is_value:
         raise CompileError(f"a variable of type `{wanted}` needs a value", written.span)
-    zero = typed.Constant(expressions.storable(wanted, written.span), written.span, types.zero_of(wanted))
+    if wanted.holds_block:
+        body.checker.require_blocks(written.span)
+    zero = _zero(expressions.storable(wanted, written.span), written.span)
     return matching.bind_irrefutable(body, tree.NamePattern(pattern.span, pattern.path, True), zero)
+
+
+def _zero(type_: types.Type, span: Span) -> typed.Expression:
+    """No constant holds a block, so a value that has one is built from its parts."""
+    if not type_.holds_block:
+        return typed.Constant(type_, span, types.zero_of(type_))
+    parts = type_.variants[0].items if isinstance(type_, types.Enum) else type_.parts
+    items = tuple(_zero(part, span) for part in parts)
+    match type_:
+        case types.Block():
+            return typed.Apply(type_, span, "splat", items)
+        case types.Array():
+            return typed.Repeat(type_, span, *items)
+        case types.Enum():
+            return typed.MakeVariant(type_, span, 0, items)
+    return typed.Aggregate(type_, span, items)

@@ -67,7 +67,7 @@ def why_read_only(type_: Type) -> str | None:
     return None if isinstance(type_, types.Reference) and type_.mutable else "this view is of memory that is read-only"
 
 
-def _for_writing(view: typed.Expression, span: Span) -> typed.Expression:
+def for_writing(view: typed.Expression, span: Span) -> typed.Expression:
     if places.is_behind_shared(view):
         places.require_mutable(view)
     if reason := why_read_only(view.type):
@@ -80,16 +80,30 @@ def _borrowable(view: typed.Expression) -> typed.Expression:
     return view if places.is_behind_shared(view) or places.is_mutable(view) else places.copied(view)
 
 
-def _coordinates(
-    body: Body, view: typed.Expression, written: Sequence[tree.Expression], span: Span
-) -> typed.Expression:
-    """One tuple, or an index for each axis. They may have any integer types."""
+def borrowed(view: typed.Expression, span: Span) -> typed.Expression:
+    """A reference that allows what the place does."""
+    return typed.Borrow(types.Reference(view.type, not places.is_behind_shared(view)), span, _borrowable(view))
+
+
+def coordinates_of(view: typed.Expression) -> Type:
     assert isinstance(view.type, types.Struct)
-    _, wanted = (each for each in view.type.arguments if isinstance(each, Type))
+    _, coordinates = (each for each in view.type.arguments if isinstance(each, Type))
+    return coordinates
+
+
+def indices_of(
+    body: Body, view: typed.Expression, written: Sequence[tree.Expression], span: Span
+) -> list[typed.Expression]:
+    wanted = coordinates_of(view)
     if any(isinstance(index, tree.Range) for index in written):
         raise CompileError("a view cannot be indexed by a range", span, "use `.slice(origin, size)`")
     hints = wanted.items if isinstance(wanted, types.Tuple) and len(wanted.items) == len(written) else None
-    indices = [expressions.operand(body, index, hints[at] if hints else wanted) for at, index in enumerate(written)]
+    return [expressions.operand(body, index, hints[at] if hints else wanted) for at, index in enumerate(written)]
+
+
+def _position(view: typed.Expression, indices: Sequence[typed.Expression], span: Span) -> typed.Expression:
+    """From one tuple, or an index for each axis. They may have any integer types."""
+    wanted = coordinates_of(view)
     given = types.Tuple(tuple(index.type for index in indices))
     position = indices[0] if len(indices) == 1 else typed.Aggregate(given, span, tuple(indices))
     if rank_of(position.type) != rank_of(wanted):
@@ -97,11 +111,10 @@ def _coordinates(
     return position
 
 
-def element(body: Body, view: typed.Expression, indices: Sequence[tree.Expression], span: Span) -> typed.Expression:
+def element(body: Body, view: typed.Expression, indices: Sequence[typed.Expression], span: Span) -> typed.Expression:
     """A read, as a block that `assign` can take apart again."""
-    type_ = types.Reference(view.type, not places.is_behind_shared(view))
-    let_view, held = places.hold(typed.Borrow(type_, span, _borrowable(view)), "view")
-    let_position, position = places.hold(_coordinates(body, view, indices, span), "position")
+    let_view, held = places.hold(borrowed(view, span), "view")
+    let_position, position = places.hold(_position(view, indices, span), "position")
     held = places.dereferenced(held)
     message = f"the position is out of range for `{view.span.text}`"
     check = typed.Assert(UNIT, span, body.call(held, "contains", span, position), message)
@@ -113,7 +126,7 @@ def assign(body: Body, written: tree.Assign, place: typed.Expression) -> typed.E
     assert isinstance(place, typed.Block) and place.result
     span, steps = written.span, list(place.statements)
     reference, position = (places.local(let.variable) for let in steps if isinstance(let, typed.Let))
-    view = _for_writing(typed.Deref(reference.type.parts[0], place.span, reference), place.span)
+    view = for_writing(typed.Deref(reference.type.parts[0], place.span, reference), place.span)
     if written.operator is None:
         value = expressions.of_type(body, written.value, place.type)
     else:
@@ -142,15 +155,15 @@ def method(
         advice = "write `.lines()` or `.elements()` for the innermost axis, or `.shape_in_lines()` for all of them"
         raise CompileError(f"`.shape()` is ambiguous for `{view.type}`", span, advice)
     elif name in _WRITERS:
-        view = _for_writing(view, span)
+        view = for_writing(view, span)
     elif name in ("slice", "as_slice") and (places.is_behind_shared(view) or why_read_only(view.type)):
         view = body.call(view, "read_only", span)
     elif name == "as_slice":
-        view, segment = _for_writing(view, span), segment._replace(name="as_mut_slice")
+        view, segment = for_writing(view, span), segment._replace(name="as_mut_slice")
     given: Sequence[calls.Argument] = arguments
     if name in ("read", "read_or", "read_unchecked", "write", "write_unchecked", "in_bounds"):
         count = max(len(arguments) - (name in ("read_or", *_WRITERS)), 0)
-        given = [_coordinates(body, view, arguments[:count], span), *arguments[count:]]
+        given = [_position(view, indices_of(body, view, arguments[:count], span), span), *arguments[count:]]
     return body.checker.call_member(body, view, segment, given, hint, span)
 
 

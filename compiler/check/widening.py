@@ -16,7 +16,7 @@ from cubec.compiler import arithmetic, limits, typed
 from cubec.compiler.check.context import Body, Checker, Pins, Scope
 from cubec.compiler.check.inference import Pending, at_defaults, current
 from cubec.compiler.errors import CompileError, Span, brief
-from cubec.compiler.types import F32, F64, I32, I64, U64, Scalar, Type, scalar_of, scalar_or_none
+from cubec.compiler.types import F32, F64, I32, I64, U64, Scalar, Type, element_or_none, scalar_of
 
 Checked = TypeVar("Checked", bound=typed.Expression | tuple[typed.Expression, ...])
 
@@ -42,7 +42,7 @@ def note_cast(body: Body, value: typed.Expression, wanted: Scalar, span: Span) -
     """Records a cast to 64 bits in the body that owns its literals. For a `comptime for`, that may be an outer one."""
     if wanted not in (F64, I64, U64):
         return
-    if isinstance(literal := scalar_or_none(current(value.type)), Pending):
+    if isinstance(literal := element_or_none(current(value.type)), Pending):
         body = next((each for each in body.checker.first_passes[::-1] if literal in each.pending.values()), body)
     body.widened.append((span, value, F32 if wanted.is_float else I32))
 
@@ -170,7 +170,7 @@ class _Passes(Generic[Checked]):
         waiting, seen = [value], set[typed.Expression | typed.Variable]()
         while waiting:
             each = waiting.pop()
-            scalar = scalar_or_none(current(each.type))
+            scalar = element_or_none(current(each.type))
             if each in seen or (scalar and scalar.name != usual.name):
                 continue
             seen.add(each)

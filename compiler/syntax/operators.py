@@ -6,7 +6,7 @@ from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-_LEVELS = (("||",), ("&&",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "%"))
+_LEVELS = (("||",), ("&&",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "%", "@"))
 _PRECEDENCE = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators}
 
 

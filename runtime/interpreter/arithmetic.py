@@ -10,7 +10,7 @@ import numpy as np
 
 from cubec.compiler import ops, types
 from cubec.runtime.interpreter import floats
-from cubec.runtime.interpreter.values import Array, dtype_of
+from cubec.runtime.interpreter.values import Array, dtype_of, filled
 
 Function = Callable[..., Any]
 
@@ -199,6 +199,8 @@ def cast(x: Array, source: types.Scalar, result: types.Scalar) -> Array:
 
 
 def _bitcast(x: Array, result: types.Type) -> Array:
+    if isinstance(result, types.Block):
+        return x.view(dtype_of(types.scalar_of(result)))
     by_unit = np.ascontiguousarray(np.atleast_2d(x).T).view(dtype_of(types.scalar_of(result)))
     return by_unit.T if isinstance(result, types.Line) else by_unit[:, 0]
 
@@ -217,6 +219,8 @@ def apply(name: str, result: types.Type, source: types.Type, operands: Sequence[
             return cast(operands[0], scalar, types.scalar_of(result))
         case "bitcast":
             return _bitcast(operands[0], result)
+        case "splat" if isinstance(result, types.Block):
+            return filled(result, operands[0])
         case "splat":
             return np.repeat(operands[0][None], types.lanes_of(result), 0)
         case "select":

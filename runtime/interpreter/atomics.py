@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cubec.compiler import typed, types
+from cubec.compiler import types
 from cubec.runtime.interpreter.arithmetic import bits_of, per_lane, ufunc_for
 from cubec.runtime.interpreter.places import Place
 from cubec.runtime.interpreter.races import Kind
@@ -14,15 +14,16 @@ from cubec.runtime.interpreter.values import Array, Value, spread
 _KINDS: dict[str, Kind] = {"load": "atomic load", "store": "atomic store"}
 
 
-def access(strand: Strand, expression: typed.AtomicAccess, place: Place, operands: list[Array]) -> Value:
-    name, data, chosen = expression.operation, place.store.memory.data, strand.chosen(place.guard)
+def access(strand: Strand, name: str, scalar: types.Scalar, place: Place, operands: list[Array]) -> Value:
+    """`name` is a row of `ops.ATOMICS`."""
+    data, chosen = place.store.memory.data, strand.chosen(place.guard)
     cells, old = spread(place.address, strand.size)[chosen], np.zeros(strand.size, data.dtype)
     if len(cells):
         strand.touch(_KINDS.get(name, "atomic update"), place.store, cells, strand.units[chosen])
         old[chosen] = before = data[cells]
         if name != "load":
             operands = [spread(operand, strand.size)[chosen] for operand in operands]
-            old[chosen] = _update(name, types.scalar_of(expression.place.type), data, cells, operands)
+            old[chosen] = _update(name, scalar, data, cells, operands)
             strand.batch.changes += before.tobytes() != data[cells].tobytes()
     return () if name == "store" else old
 

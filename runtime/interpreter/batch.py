@@ -114,8 +114,18 @@ class Grid:
         assert name == "UNIT_POS_PLANE", name
         return unit % self.plane_dim
 
+    def position_in_shape(self, number: Array) -> list[Array]:
+        """`POS` for the unit or the block of this number."""
+        shape = self.geometry.shape
+        sizes = self.kernel.block or (1,) * len(shape)
+        counts = [-(-extent // size) for extent, size in zip(shape, sizes, strict=True)]
+        return [axis * size for axis, size in zip(np.unravel_index(number, counts), sizes, strict=True)]
+
     def name_units(self, cube: int, units: Sequence[int]) -> str:
-        """As in "units 0 to 31, 40 of cube 2". Independent units go by `ABSOLUTE_POS`."""
+        """As in "units 0 to 31, 40 of cube 2". Independent units go by `ABSOLUTE_POS`, and blocks by `POS`."""
+        if self.kernel.block:
+            first = tuple(map(int, self.position_in_shape(np.array(cube))))
+            return f"the block at {first if len(first) > 1 else first[0]}"
         has_cubes = self.kernel.mode == "cubes"
         numbers = np.sort(units) + (0 if has_cubes else cube * self.cube_size)
         runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
@@ -224,6 +234,8 @@ class Batch:
             return "wait for the asynchronous operation first"
         if is_of_batch and self.slot_of[unit] != self.slot_of[other] and self.apart:
             return "only `sync_cluster()` or a barrier that both use orders two cubes of a cluster"
+        if self.grid.kernel.block:
+            return "nothing orders two blocks; use an `Atomic`, or give each block elements of its own"
         if self.grid.kernel.mode != "cubes":
             return "nothing orders independent units; use an `Atomic`, or give each unit elements of its own"
         if not is_of_batch or self.slot_of[unit] != self.slot_of[other]:

@@ -12,7 +12,18 @@ import numpy as np
 
 from cubec.compiler import typed, types
 from cubec.runtime.devices import report
-from cubec.runtime.interpreter import amd, arithmetic, atomics, collectives, faults, indexing, nvidia, places, values  # noqa: F401
+from cubec.runtime.interpreter import (  # noqa: F401
+    amd,
+    arithmetic,
+    atomics,
+    blocks,
+    collectives,
+    faults,
+    indexing,
+    nvidia,
+    places,
+    values,
+)
 from cubec.runtime.interpreter.batch import Steps
 from cubec.runtime.interpreter.primitives import FORMS, name_of
 from cubec.runtime.interpreter.strand import Strand
@@ -61,7 +72,7 @@ class Evaluator:
     def value(self, expression: typed.Expression) -> Steps:
         return _RULES[type(expression)](self, expression)
 
-    def _each(self, expressions: Sequence[typed.Expression | None]) -> Steps:
+    def _all(self, expressions: Sequence[typed.Expression | None]) -> Steps:
         results = []
         for each in expressions:
             known = self._known(each) if each else None
@@ -95,12 +106,12 @@ class Evaluator:
                 return (yield from self.place(expression.base)).part(expression.position)
             case typed.Index():
                 base = yield from self.place(expression.base)
-                return indexing.element(self.strand, expression, base, (yield from self._each(expression.indices)))
+                return indexing.element(self.strand, expression, base, (yield from self._all(expression.indices)))
             case typed.Payload():
                 return (yield from self.place(expression.base)).part(1 + expression.variant).part(expression.position)
             case typed.Slice():
                 base = yield from self.place(expression.base)
-                return indexing.window(expression, base, *(yield from self._each([expression.start, expression.end])))
+                return indexing.window(expression, base, *(yield from self._all([expression.start, expression.end])))
             case typed.Storage():
                 return (yield from self.place(expression.base))._replace(shape=(), strides=())
         return places.holding(self.strand, (yield from self.value(expression)))
@@ -128,13 +139,13 @@ class Evaluator:
         type_ = expression.type
         if expression.name != "POS":
             return self.strand.position(expression.name).astype(values.dtype_of(types.scalar_of(type_)))
-        shape, parts = self.strand.batch.grid.geometry.shape, type_.items if isinstance(type_, types.Tuple) else [type_]
-        axes = np.unravel_index(self.strand.position("ABSOLUTE_POS") * self.strand.mask, shape)
+        parts = type_.items if isinstance(type_, types.Tuple) else [type_]
+        axes = self.strand.batch.grid.position_in_shape(self.strand.position("ABSOLUTE_POS") * self.strand.mask)
         position = [axis.astype(values.dtype_of(types.scalar_of(part))) for axis, part in zip(axes, parts, strict=True)]
         return tuple(position) if isinstance(type_, types.Tuple) else position[0]
 
     def _apply(self, expression: typed.Apply) -> Steps:
-        operands = yield from self._each(expression.operands)
+        operands = yield from self._all(expression.operands)
         if expression.operation in FORMS:
             return (yield from self._perform(expression, operands))
         return arithmetic.apply(expression.operation, expression.type, expression.operands[0].type, operands)
@@ -161,7 +172,7 @@ class Evaluator:
         return () if result is None else result
 
     def _aggregate(self, expression: typed.Aggregate) -> Steps:
-        items = yield from self._each(expression.items)
+        items = yield from self._all(expression.items)
         is_tuple = not isinstance(expression.type, types.Line | types.Array)
         return tuple(items) if is_tuple else values.stack(expression.type, items)
 
@@ -171,7 +182,7 @@ class Evaluator:
 
     def _make_variant(self, expression: typed.MakeVariant) -> Steps:
         assert isinstance(expression.type, types.Enum)
-        return values.variant(expression.type, expression.variant, tuple((yield from self._each(expression.items))))
+        return values.variant(expression.type, expression.variant, tuple((yield from self._all(expression.items))))
 
     def _is_variant(self, expression: typed.IsVariant) -> Steps:
         enum = yield from self.place(expression.base)
@@ -179,15 +190,51 @@ class Evaluator:
 
     def _extent(self, expression: typed.Extent) -> Steps:
         base = yield from self.place(expression.base)
-        return indexing.extent(expression, base, *(yield from self._each([expression.axis])))
+        return indexing.extent(expression, base, *(yield from self._all([expression.axis])))
 
     def _borrow(self, expression: typed.Borrow) -> Steps:
         return self.place(expression.place)
 
     def _atomic_access(self, expression: typed.AtomicAccess) -> Steps:
         place = yield from self.place(expression.place)
-        operands = yield from self._each(expression.operands)
-        return atomics.access(self._at(expression), expression, place, operands)
+        operands = yield from self._all(expression.operands)
+        scalar = types.scalar_of(expression.place.type)
+        return atomics.access(self._at(expression), expression.operation, scalar, place, operands)
+
+    def _iota(self, expression: typed.Iota) -> Steps:
+        yield from ()
+        return blocks.iota(expression)
+
+    def _transpose(self, expression: typed.Transpose) -> Steps:
+        return (yield from self.value(expression.operand)).swapaxes(0, 1)
+
+    def _product(self, expression: typed.Product) -> Steps:
+        return blocks.product(expression, *(yield from self._all([expression.left, expression.right])))
+
+    def _reduce(self, expression: typed.Reduce) -> Steps:
+        return blocks.reduce(expression, (yield from self.value(expression.operand)))
+
+    def _scan(self, expression: typed.Scan) -> Steps:
+        return blocks.scan(expression, (yield from self.value(expression.operand)))
+
+    def _gather(self, expression: typed.Gather) -> Steps:
+        base = yield from self.place(expression.base)
+        *indices, fill = yield from self._all([*expression.indices, expression.fill])
+        return blocks.gather(self._at(expression), expression, base, indices, fill)
+
+    def _scatter(self, expression: typed.Scatter) -> Steps:
+        base = yield from self.place(expression.base)
+        *indices, value = yield from self._all([*expression.indices, expression.value])
+        blocks.scatter(self._at(expression), expression, base, indices, value)
+        return ()
+
+    def _each(self, expression: typed.Each) -> Steps:
+        operands, whole = (yield from self._all(expression.operands)), self.strand
+        self.strand = elements = blocks.Elements(whole, operands)
+        self.fixed.update(zip(expression.parameters, map(elements.flat, operands), strict=True))
+        result = yield from self.value(expression.body)
+        self.strand = whole
+        return elements.block(result) if isinstance(expression.type, types.Block) else ()
 
     def _let(self, expression: typed.Let) -> Steps:
         self._bind(expression.variable, (yield from self.value(expression.value)))
@@ -210,14 +257,14 @@ class Evaluator:
         return ()
 
     def _call(self, call: typed.Call) -> Steps:
-        arguments, outer = (yield from self._each(call.arguments)), self.strand.calls
+        arguments, outer = (yield from self._all(call.arguments)), self.strand.calls
         self.strand.calls = (*outer, call.span)
         result = yield from self.run(call.function, arguments)
         self.strand.calls = outer
         return result
 
     def _print(self, expression: typed.Print) -> Steps:
-        columns = [self.strand.of_active(value).T for value in (yield from self._each(expression.values))]
+        columns = [self.strand.of_active(value).T for value in (yield from self._all(expression.values))]
         for _, *row in zip(self.strand.active, *columns, strict=True):
             shown = [report.show(each.type, value) for each, value in zip(expression.values, row, strict=True)]
             sys.stdout.write(report.line(expression.texts, shown))
@@ -242,10 +289,10 @@ class Evaluator:
     def _labelled(self, steps: Steps, label: typed.Label) -> Steps:
         entered = self.strand.mask
         self.exits[label] = end = _Arrivals()
-        yield from self._gather(steps, end)
+        yield from self._arrive(steps, end)
         return end.go_on(self.strand, entered)
 
-    def _gather(self, steps: Steps, end: _Arrivals) -> Steps:
+    def _arrive(self, steps: Steps, end: _Arrivals) -> Steps:
         try:
             value = yield from steps
         except _AllLeft:
@@ -276,7 +323,7 @@ class Evaluator:
             if branch:
                 self.strand.mask = mask
                 self.strand.set_aside(others, expression.condition.span)
-                yield from self._gather(self.value(branch), end)
+                yield from self._arrive(self.value(branch), end)
             else:
                 end.add(mask, ())
         return end.go_on(self.strand, entered)
@@ -304,7 +351,7 @@ class Evaluator:
             yield from self._at(loop).give_way()
 
     def _for(self, loop: typed.For) -> Steps:
-        counter, stop, step = yield from self._each([loop.start, loop.end, loop.step])
+        counter, stop, step = yield from self._all([loop.start, loop.end, loop.step])
         strand, entered, end = self.strand, self.strand.mask, _Arrivals()
         goes_on = (step > 0) & (counter <= stop if loop.inclusive else counter < stop)
         # Without a sign the distance cannot overflow, and this is how many rounds follow the first.

@@ -54,6 +54,20 @@ def element(strand: Strand, expression: typed.Index, base: Place, indices: Seque
     return base.element(distance, inside)
 
 
+def scalar_at(container: types.Type, base: Place, indices: Sequence[Array]) -> Place:
+    """For a block. The indices count scalars even among lines, and one that is out of range is no fault."""
+    base, item = _as_run(base, container), container.parts[0]
+    assert base.length is not None
+    is_tensor, lanes = isinstance(container, types.Tensor), types.lanes_of(item)
+    *outer, last = (index.astype(np.int64, copy=False) for index in indices)
+    lengths, strides = (np.array(base.shape)[:, None], base.strides) if is_tensor else ([base.length], (1,))
+    distance, inside = START, np.ones(1, np.bool_)
+    for index, length, stride in zip([*outer, last // lanes], lengths, strides, strict=True):
+        distance, inside = distance + index * stride, inside & (_unsigned(index) < _unsigned(length))
+    place = base.element(distance, inside)
+    return _as_run(place, item).element(last % lanes) if isinstance(item, types.Line) else place
+
+
 def window(expression: typed.Slice, base: Place, start: Array | None, end: Array | None) -> Place:
     base = _as_run(base, expression.base.type)
     assert base.length is not None

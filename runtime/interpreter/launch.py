@@ -87,7 +87,10 @@ class _Arguments:
 
 def _batches(program: Program, grid: Grid) -> Iterator[values.Array]:
     count, size = prod(grid.geometry.cubes), program.kernel.cluster
-    if not program.needs.apart:
+    if program.kernel.block:
+        # Each block runs alone, as a cube of one unit.
+        count = grid.geometry.units
+    elif not program.needs.apart:
         scalars = grid.cube_size * program.needs.largest_variable + program.needs.shared_bytes
         size *= max(min(_BATCH_UNITS // grid.cube_size, _BATCH_SCALARS // scalars) // size, 1)
     return (np.arange(first, min(first + size, count)) for first in range(0, count, size))

@@ -100,6 +100,8 @@ def write(strand: Strand, place: Place, value: Value) -> None:
     def leaf(store: Register | Window, item: Array) -> None:
         if isinstance(store, Window):
             return _write_window(strand, store, place, item)
+        if len(store.mask) != strand.size:
+            raise strand.site.fault("a block cannot be stored in a local array", "keep it in a variable")
         if store.watch:
             store.watch.notice(strand, place, True)
         before = store.data.tobytes() if store.epoch < strand.watched_epoch else None

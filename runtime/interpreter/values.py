@@ -3,6 +3,7 @@
 A scalar is an array whose one axis is the strand's units, or has length 1 if they all hold the same. A line has its
 lanes before that axis. A tuple or a struct is a Python tuple, and an enum is its tag and then a tuple for each variant.
 `[T; N]` is the tree of a `T` with one more leading axis on each array. A reference is a `Place`.
+A block has its rows and its columns before the units' axis, which then has length 1.
 
 Nothing changes a value once it is made. What it holds for units that are not active has no meaning.
 """
@@ -60,6 +61,11 @@ def spread(leaf: Array, units: int) -> Array:
     return leaf if leaf.shape[-1] == units else np.broadcast_to(leaf, (*leaf.shape[:-1], units))
 
 
+def filled(block: types.Block, elements: Array) -> Array:
+    """From a scalar, or a block that broadcasts to it."""
+    return np.broadcast_to(elements, (*block.shape, 1))
+
+
 def zero(type_: types.Type) -> Value:
     return constant(type_, types.zero_of(type_))
 
@@ -78,6 +84,8 @@ def constant(type_: types.Type, value: Any) -> Value:
     match type_:
         case types.Scalar():
             return uniform(type_, value)
+        case types.Block():
+            return filled(type_, constant(type_.element, value))
         case types.Line() | types.Array():
             return stack(type_, [constant(type_.element, item) for item in value])
         case types.Enum():
