@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import blocks, calls, expressions, impls, operators, places, views
+from cubec.compiler.check import blocks, calls, comptime, expressions, impls, operators, places, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, unify
 from cubec.compiler.errors import CompileError, Span, counted
@@ -27,7 +27,7 @@ class _Source(NamedTuple):
     whole: typed.Expression
     place: typed.Expression
     item: Type
-    # None where the position decides.
+    # None if it is not known at compile time.
     rank: int | None
 
     @property
@@ -49,7 +49,16 @@ def _source(body: Body, whole: typed.Expression) -> _Source | None:
         return _Source("tile", whole, bound, _argument(whole.type, 0), views.rank_of(_argument(bound.type, 2)))
     is_own = isinstance(whole.type, types.Nominal)
     items = is_own and impls.implements(body.checker, whole.type, "tensor", "VirtualTensor", whole.span)
-    return _Source("virtual", whole, whole, items[0], None) if items else None
+    return _Source("virtual", whole, whole, items[0], _virtual_rank(body, whole)) if items else None
+
+
+def _virtual_rank(body: Body, tensor: typed.Expression) -> int | None:
+    checker, span = body.checker, tensor.span
+    trait = checker.program.library_item("tensor", "VirtualTensor")
+    rank = comptime.attempt(
+        checker, checker.call_member(body, tensor, tree.Segment("rank", span), [], None, span, trait)
+    )
+    return rank.value if rank else None
 
 
 def _argument(struct: Type, position: int) -> Type:
@@ -94,7 +103,8 @@ def method(
     lets: list[typed.Expression] = [let]
     if name.startswith("load"):
         indices = _box(body, source, arguments[0], blocks.shape_in(body, segment), lets)
-        fill = expressions.of_type(body, arguments[1], source.element) if arguments[1:] else _zero(source, span)
+        element = source.element
+        fill = expressions.of_type(body, arguments[1], element) if arguments[1:] else places.zero(element, span)
         result = _read(body, source, indices, fill, span)
     else:
         value = _stored_block(body, source, segment, arguments[0])
@@ -115,10 +125,6 @@ def _kept(value: typed.Expression, name: str, lets: list[typed.Expression]) -> t
     let, held = places.hold(value, name)
     lets.append(let)
     return held
-
-
-def _zero(source: _Source, span: Span) -> typed.Expression:
-    return typed.Constant(source.element, span, types.zero_of(source.element))
 
 
 def _stored_block(body: Body, source: _Source, segment: tree.Segment, written: tree.Expression) -> typed.Expression:
@@ -222,8 +228,6 @@ def _write(
     if adds and not isinstance(source.item, types.Atomic):
         hint = f"declare the memory's items as `Atomic<{source.element}>`, or `load`, add and `store`"
         raise CompileError(f"`add` is for atomics, not `{current(source.whole.type)}`", span, hint)
-    if isinstance(source.place.type, types.Array):
-        raise CompileError("a block cannot be stored in a local array", span, "keep it in a variable")
     if views.as_view(source.whole):
         views.for_writing(source.whole, source.whole.span)
     places.require_mutable(source.place)
@@ -245,7 +249,7 @@ def gather(body: Body, base: typed.Expression, given: Sequence[typed.Expression]
             raise CompileError(f"expected integers, found `{current(index.type)}`", index.span, hint)
     operators.joint_shape(given, "index with", span)
     indices = [_kept(index, "index", lets) for index in given]
-    read = _read(body, source, indices, _zero(source, span), span)
+    read = _read(body, source, indices, places.zero(source.element, span), span)
     return typed.Block(read.type, span, tuple(lets), read, typed.Label(places.VIEW_ELEMENT))
 
 

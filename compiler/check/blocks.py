@@ -226,7 +226,7 @@ def mapped(
                 f"`map` needs a function that gives a scalar, and `{brief(written.callee.span)}` gives `{inner.type}`"
             )
             raise CompileError(message, span)
-        purity.require_pure(inner, [let.variable for let in lets], span)
+        purity.require_pure(inner, [let.variable for let in lets])
         return inner
 
     result = each(body, list(blocks.values()), rule, span) if blocks else rule([])

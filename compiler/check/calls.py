@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cubec.compiler import limits, typed, types
 from cubec.compiler.check import comptime, declared, expressions, impls, matching, places
-from cubec.compiler.check.context import Body, Checker, Exit, Scope
+from cubec.compiler.check.context import Body, Checker, Exit, LevelError, Scope
 from cubec.compiler.check.inference import Bindings, current, needs_value, settled, unify
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.check.widening import in_two_passes
@@ -150,7 +150,7 @@ def specialise(
         in_two_passes(checker, scope, lambda body: _check_body(body, item, function))
     except LocatedError as error:
         checker.memo.pop(key, None)
-        if definition.module.is_library and not item.is_kernel:
+        if (definition.module.is_library or isinstance(error, LevelError)) and not item.is_kernel:
             blame_caller(error, span)
         elif bindings and not item.is_kernel:
             shown = ", ".join(f"{name} = {value}" for name, value in bindings.items())
@@ -212,11 +212,7 @@ def _is_primitive(body: Body, item: tree.Function, span: Span) -> bool:
     if attribute is None:
         return False
     feature, target = expressions.text(body, attribute.arguments[0][1]), body.checker.target
-    # The assertions of `std::fault` name `planes`, and involve no other unit.
-    if feature != "planes":
-        body.checker.require_units(
-            f"`{item.name}`", span, "`load`, `store` and `@` choose such instructions themselves"
-        )
+    body.checker.require_units(f"`{item.name}`", span, "`load`, `store` and `@` choose such instructions themselves")
     if feature not in target.features:
         message = f"`{item.name}` needs the feature {feature!r}, which {target.arch or target.name} lacks"
         raise UnsupportedConstructError(message, span, f'choose it with `comptime if TARGET.has("{feature}")`')

@@ -30,6 +30,10 @@ class OpenValueError(CompileError):
     """A constant was needed that only a launch can supply. In a signature, that leaves a size open."""
 
 
+class LevelError(CompileError):
+    """Code for units in a block kernel, or the reverse. The fault may lie with the call that led there."""
+
+
 @dataclass(eq=False)
 class Checker:
     """Expressions, types and constants contain one another, so a module here may need one that imports it.
@@ -86,12 +90,12 @@ class Checker:
     def require_units(self, what: str, span: Span, hint: str) -> None:
         if self.level == "blocks":
             message = f"a block kernel cannot use {what}: it is written for a whole cube, and has no units of its own"
-            raise CompileError(message, span, hint)
+            raise LevelError(message, span, hint)
 
     def require_blocks(self, span: Span) -> None:
         if self.level == "units":
             message = "a block belongs to a whole cube, so only the body of a block kernel can hold one"
-            raise CompileError(message, span, "a block kernel has `#[launch(over = shape, block = sizes)]`")
+            raise LevelError(message, span, "a block kernel has `#[launch(over = shape, block = sizes)]`")
 
     def count(self, amount: int, span: Span) -> None:
         self.expressions += amount

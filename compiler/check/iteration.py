@@ -58,9 +58,13 @@ def _contains(body: Body, bounds: tree.Range, written: tree.Expression, span: Sp
     values = operators.broadcast(operators.operands(body, [*ends.values(), written], None), "compare", span)
     lets, (*edges, value) = zip(*(places.hold(each, "value") for each in values), strict=True)
     tests = [
-        expressions.coerce(operators.apply(body, ops.OPERATORS[test], [value, limit], "contains", span), types.BOOL)
+        operators.apply(body, ops.OPERATORS[test], [value, limit], "contains", span)
         for test, limit in zip(ends, edges, strict=True)
     ]
+    if any(isinstance(test.type, types.Block) for test in tests):
+        both = operators.apply(body, ops.OPERATORS["and"], tests, "contains", span) if tests[1:] else tests[0]
+        return typed.Block(both.type, span, lets, both)
+    tests = [expressions.coerce(test, types.BOOL) for test in tests]
     return typed.Block(types.BOOL, span, lets, operators.joined(tests, "and", span))
 
 
@@ -211,7 +215,9 @@ def _reduction(body: Body, written: tree.Expression, name: str, span: Span) -> t
     row = ops.OPERATORS["mul" if name == "product" else "add"]
     total = typed.Variable(name, operators.apply(body, row, [term, term], name, span).type, True, span)
     scalar = types.scalar_of(total.type)
-    start = typed.Constant(scalar, span, (float if scalar.is_float else int)(name == "product"))
+    start: typed.Expression = typed.Constant(scalar, span, (float if scalar.is_float else int)(name == "product"))
+    if isinstance(total.type, types.Block):
+        start = typed.Apply(total.type, span, "splat", (start,))
     lets.append(typed.Let(UNIT, span, total, operators.splat(start, total.type)))
     lets.append(
         typed.For(UNIT, span, counter, *counting[:4], typed.Assign(UNIT, span, places.local(total), term, row.name))

@@ -60,7 +60,7 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
         raise CompileError(f"this `match` does not cover `{missing}`", written.subject.span, "add an arm for it")
     result = expressions.chosen_type(type_, span)
     if last is None and result is not NEVER:
-        last = typed.Block(result, span, (), typed.Constant(result, span, types.zero_of(result)))
+        last = typed.Block(result, span, (), places.zero(result, span))
     return typed.Block(result, span, tuple(steps), last, label)
 
 

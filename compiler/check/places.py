@@ -99,6 +99,22 @@ def local(variable: typed.Variable) -> typed.Expression:
     return typed.Local(variable.type, variable.span, variable)
 
 
+def zero(type_: types.Type, span: Span) -> typed.Expression:
+    """No constant holds a block, so a value that has one is built from its parts."""
+    if not type_.holds_block:
+        return typed.Constant(type_, span, types.zero_of(type_))
+    parts = type_.variants[0].items if isinstance(type_, types.Enum) else type_.parts
+    items = tuple(zero(part, span) for part in parts)
+    match type_:
+        case types.Block():
+            return typed.Apply(type_, span, "splat", items)
+        case types.Array():
+            return typed.Repeat(type_, span, *items)
+        case types.Enum():
+            return typed.MakeVariant(type_, span, 0, items)
+    return typed.Aggregate(type_, span, items)
+
+
 def fields(base: typed.Expression) -> list[typed.Expression]:
     return [typed.Field(item, base.span, base, position) for position, item in enumerate(base.type.parts)]
 

@@ -6,16 +6,12 @@ from collections.abc import Iterable
 
 from cubec.compiler import typed, types
 from cubec.compiler.check import places
-from cubec.compiler.errors import CompileError, Span, blame_caller
+from cubec.compiler.errors import CompileError, blame_caller
 
 
-def require_pure(call: typed.Expression, arguments: Iterable[typed.Variable], span: Span) -> None:
+def require_pure(call: typed.Expression, arguments: Iterable[typed.Variable]) -> None:
     """`arguments` are all that the call can reach of what is around it."""
-    try:
-        _search(call, set(arguments), set())
-    except CompileError as error:
-        blame_caller(error, span)
-        raise
+    _search(call, set(arguments), set())
 
 
 def _can_write(type_: types.Type) -> bool:
@@ -50,8 +46,7 @@ def _search(root: typed.Expression, outer: set[typed.Variable], seen: set[object
                     try:
                         _search(function.body, set(passed), seen)
                     except CompileError as error:
-                        if node.span.source is not root.span.source or node is not root:
-                            blame_caller(error, node.span)
+                        blame_caller(error, node.span)
                         raise
 
     visit(root)

@@ -6,7 +6,7 @@ from cubec.compiler import typed, types
 from cubec.compiler.check import declared, expressions, impls, matching, places, untyped
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import is_open, needs_value
-from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
 
 
@@ -76,21 +76,5 @@ def _let(body: Body, written: tree.Let) -> list[typed.Expression]:
         raise CompileError(f"a variable of type `{wanted}` needs a value", written.span)
     if wanted.holds_block:
         body.checker.require_blocks(written.span)
-    zero = _zero(expressions.storable(wanted, written.span), written.span)
+    zero = places.zero(expressions.storable(wanted, written.span), written.span)
     return matching.bind_irrefutable(body, tree.NamePattern(pattern.span, pattern.path, True), zero)
-
-
-def _zero(type_: types.Type, span: Span) -> typed.Expression:
-    """No constant holds a block, so a value that has one is built from its parts."""
-    if not type_.holds_block:
-        return typed.Constant(type_, span, types.zero_of(type_))
-    parts = type_.variants[0].items if isinstance(type_, types.Enum) else type_.parts
-    items = tuple(_zero(part, span) for part in parts)
-    match type_:
-        case types.Block():
-            return typed.Apply(type_, span, "splat", items)
-        case types.Array():
-            return typed.Repeat(type_, span, *items)
-        case types.Enum():
-            return typed.MakeVariant(type_, span, 0, items)
-    return typed.Aggregate(type_, span, items)

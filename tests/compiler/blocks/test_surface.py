@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cubec
-import cubec.ops
 from cubec import layout, tile
 
 
@@ -93,6 +92,8 @@ def test_elementwise_integers(build):
         "x.count_ones()": bits(x.astype("u4").astype(object)),
         "div_floor(x, 5) + x.pow(2) + x.signum() + x.rem_euclid(7)": x // 5 + x**2 + np.sign(x) + x % 7,
         "{ let mut z = x; z <<= 1; z |= y; z }": x << 1 | y,
+        "(y..40).contains(&x)": (y <= x) & (x < 40),
+        "iota::<{ x.rows() }, 1>()": np.c_[:5],
         "(x as i8).row_sum()": x.sum(1, keepdims=True).astype("i1"),
         "(x > 0) as u32 + (y < 0) as u32": (x > 0) * 1 + (y < 0),
     }
@@ -130,8 +131,8 @@ def test_reductions(build, shape):
         }
         form = "{}" if prefix else "Block::<_, 1, 1>::splat({})"
         cases |= {form.format(text.format(prefix)): expected for text, expected in kinds.items()}
-    cases |= {"x.row_cumsum()": x.cumsum(1), "(x as bf16 * 64.0 + 1.0).column_cumsum()": None}
-    cases[next(reversed(cases))] = (x * 64 + 1).astype(ml_dtypes.bfloat16).astype("f4").cumsum(0)
+    cases["x.row_cumsum()"] = x.cumsum(1)
+    cases["(x as bf16 * 32.0 + 101.0).column_cumsum()"] = (x * 32 + 101).cumsum(0)
     cases["x - x.row_max() + x.column_sum() * x.min()"] = x - x.max(1, keepdims=True) + x.sum(0) * x.min()
     out = np.full((len(cases), *shape), -99, "f4")
     build(f"""
@@ -233,7 +234,7 @@ def test_the_edges_of_other_sources(build, source, wrapped):
     assert_edges(build(EDGES.replace("SOURCE", source)).k, numbered(9, 20), wrapped)
 
 
-def test_layouts_and_virtual_tensors_made_in_the_kernel(build, gpu):
+def test_layouts_and_virtual_tensors_made_in_the_kernel(build):
     x, out, target = numbered(6, 8), np.zeros((4, 5, 12), "f4"), np.zeros((6, 8), "f4")
     build("""
         struct Periodic;
@@ -293,6 +294,18 @@ def test_tile_operands(build, gpu):
     assert_array_equal(c, a @ b[:, np.arange(-1, 11).clip(0)])
 
 
+def test_a_packed_tile_operand(build, gpu):
+    words, out = np.random.default_rng(0).integers(0, 2**32, (6, 2), "u4"), np.zeros((6, 16), "f4")
+    plan = tile.Launcher(tile.Space(n=6, k=16), [tile.cubes(n=8, k=16)], gpu)
+    build("""
+        #[launch(over = 1, block = 1)]
+        kernel fn k(w: &std::tile::Tile<f32>, out: &mut Tensor<f32>) {
+            out.store(w.load_or::<6, 16>((1, 3), 0.5), (0, 0));
+        }""").k(plan.arg(words).axes("n", "k").packed("q4").build(), out)
+    fields = (words[..., None] >> np.arange(0, 32, 4) & 15).reshape(6, 16)
+    assert_array_equal(out, window((fields ^ 8) - 8, (1, 3), (6, 16), 0.5))
+
+
 def test_gathers_scatters_and_atomics(build):
     table, ids = numbered(3, 11, 6), np.int32([4, -1, 10, 0, 11, 7, 2])
     out, moved, counts = np.full((3, 7, 6), -99, "f4"), numbered(11, 6), np.ones((3, 5), "i4")
@@ -331,7 +344,9 @@ def test_a_scatter_through_a_layout(build):
     x = numbered(4, 6)
     build("""
         #[launch(over = 1, block = 1)]
-        kernel fn k(x: &mut View<f32, (usize, usize)>) { x[iota::<7, 1>(), 2 * iota::<1, 3>()] -= iota::<7, 1>() as f32; }
+        kernel fn k(x: &mut View<f32, (usize, usize)>) {
+            x[iota::<7, 1>(), 2 * iota::<1, 3>()] -= iota::<7, 1>() as f32;
+        }
     """).k(cubec.view(x, layout.permuted((4, 6), (1, 0))))
     assert_array_equal(x, numbered(4, 6) - np.arange(6) * np.c_[[1, 0, 1, 0]])
 
@@ -389,6 +404,7 @@ def test_blocks_in_functions_structs_arrays_and_enums(build):
         "halved(parts[0]).1": x[0] / 2,
         "found.unwrap_or(Block::splat(5.0))": x[3],
         "absent.unwrap_or(Block::splat(5.0))": np.full((6, 10), 5),
+        "match (pick, found) { (0, _) => parts[0], (2, Some(block)) => -block, _ => absent.unwrap() }": -x[3],
         "if pick > 1 { parts[0] } else { parts[1] }": x[0],
         "Block::<_, 1, 1>::splat(((parts[0], 1) == (parts[0], 1)) as i32 + 2 * (found == absent) as i32)": 1,
         "parts[0].doubled().sum()": 2 * x[0] + 1,
@@ -488,7 +504,8 @@ def test_each_block_of_a_shape_runs_once(build):
         #[launch(over = counts.shape(), block = (2, 3, 5))]
         kernel fn k(counts: &mut Tensor<Atomic<u32>>) {
             let (first, top, left) = POS;
-            for i in first..first + 2 { counts.add(Block::<u32, 3, 5>::splat((first * 100 + top + left) as u32), (i, top, left)); }
+            let marks = Block::<u32, 3, 5>::splat((first * 100 + top + left) as u32);
+            for i in first..first + 2 { counts.add(marks, (i, top, left)); }
         }""").k
     for shape in (3, 7, 11), (1, 1, 1), (2, 0, 4):
         counts, (i, j, k) = np.ones(shape, "u4"), np.indices(shape)
