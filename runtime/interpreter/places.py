@@ -101,7 +101,8 @@ def write(strand: Strand, place: Place, value: Value) -> None:
         if isinstance(store, Window):
             return _write_window(strand, store, place, item)
         if len(store.mask) != strand.size:
-            raise strand.site.fault("a block cannot be stored in a local array", "keep it in a variable")
+            # The variable is the block's, and the strand is its elements.
+            raise strand.site.fault("storing a block may write only buffers, not a variable or a local array")
         if store.watch:
             store.watch.notice(strand, place, True)
         before = store.data.tobytes() if store.epoch < strand.watched_epoch else None

@@ -513,6 +513,23 @@ def test_each_block_of_a_shape_runs_once(build):
         assert_array_equal(counts, 1 + i // 2 * 200 + j // 3 * 3 + k // 5 * 5)
 
 
+def test_origins_in_a_launch_with_wide_positions(build, gpu):
+    if "i64" not in gpu.features:
+        pytest.skip(f"{gpu} has no i64")
+    x, out = numbered(8), np.zeros((3, 4, 4), "f4")
+    build("""
+        #[launch(over = count, block = 1 << 30)]
+        kernel fn k(x: &Array<f32>, out: &mut Tensor<f32>, count: usize, back: i32) {
+            let number = POS >> 30;
+            out.store(x.load::<1, 4>(back), (number, 0, 0));
+            out.store(x.load::<1, 4>(back as u64) + x.load::<1, 4>(back as u32), (number, 1, 0));
+            out.store(x.load::<1, 4>(number - 1), (number, 2, 0));
+            out.store(x.load::<1, 4>(POS * 2), (number, 3, 0));
+        }""").k(x, out, 2**31 + 5, -2)
+    for number, found in enumerate(out):
+        assert found.tolist() == [[0, 0, 1, 2], [0] * 4, list(range(number, number + 4)), list(x[:4] * (number == 0))]
+
+
 def test_a_block_of_the_largest_size(build):
     x, out = small(1, 200_001), np.zeros(2, "f4")
     x[0, 177_777] = 5
