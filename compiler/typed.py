@@ -43,7 +43,7 @@ class Expression(FrozenNode):
 
 
 class Constant(Expression):
-    """`value` has the form that `types.Choice` describes. A float is exactly a value of its type."""
+    """`value` has the form that `types.Choice` describes. A float is exactly a value of its type. It holds no block."""
 
     value: Any
 
