@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -128,9 +128,8 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
     checker = TypeChecker(program, target, wanted.line_size, types.USIZE[wanted.index_bits])
     definition = program.kernels[wanted.kernel]
     item = function_of(definition)
-    concrete = partial(_concrete, checker)
-    bindings = {name: _sized(checker, types.rebuild_argument(value, concrete)) for name, value in wanted.bindings}
-    given = tuple(types.rebuild(type_, concrete) for type_ in wanted.parameters)
+    bindings = concrete_bindings(checker, wanted.bindings)
+    given = tuple(concrete_type(checker, type_) for type_ in wanted.parameters)
     written = [parameter for parameter in item.parameters if not parameter.comptime]
     for parameter in item.parameters:
         if parameter.comptime and parameter.name not in bindings:
@@ -197,6 +196,14 @@ def _tuned(checker: Checker, scope: Scope, name: str, written: tree.Expression) 
     if name == "resident" and number > 32:
         raise CompileError(f"at most 32 cubes are resident on a processor, not {number}", written.span)
     return number
+
+
+def concrete_bindings(checker: Checker, bindings: Iterable[tuple[str, types.Type | types.Known]]) -> Bindings:
+    return {name: _sized(checker, types.rebuild_argument(it, partial(_concrete, checker))) for name, it in bindings}
+
+
+def concrete_type(checker: Checker, type_: types.Type) -> types.Type:
+    return types.rebuild(type_, partial(_concrete, checker))
 
 
 def _concrete(checker: Checker, part: types.Type) -> types.Type:

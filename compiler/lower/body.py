@@ -58,7 +58,7 @@ class Lowering:
     def device(self, span: Span) -> Device:
         if self._device is None:
             hint = "it runs on the host, over scalars, comptime values, lengths, shapes and strides"
-            raise CompileError("a launch attribute cannot use this", span, hint)
+            raise CompileError("a launch attribute or a default cannot use this", span, hint)
         return self._device
 
     def run(self, fill: Callable[[], object]) -> None:

@@ -14,12 +14,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from cubec.compiler import arithmetic, types
-from cubec.compiler.check import calls, declared, impls, kernels, views
+from cubec.compiler.check import calls, declared, host_defaults, impls, kernels, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.check.native import box_problem
 from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.host.defaults import HostDefault
 from cubec.compiler.samples.picks import Kind, Picks
 from cubec.compiler.samples.tiles import TileSamples
 from cubec.compiler.specialisation import BufferForm, Specialisation, leaves, members
@@ -47,6 +48,7 @@ class Samples:
         self.checker, self.definition, self.picks = checker, definition, picks
         self.bindings: Bindings = {}
         self.variants: list[int] = []
+        self._variants_of: dict[str, list[int]] = {}
         # Comptime parameters that keep their defaults, which the compiler works out again when it knows the launch.
         self._defaulted: set[str] = set()
 
@@ -76,11 +78,13 @@ class Samples:
             if parameter.comptime:
                 self._bind_comptime(parameter)
         names = [each.name if each.name != "_" else f"_{at}" for at, each in enumerate(parameters)]
-        return {
-            name: self._completed(name, self._declared(parameter), parameter.type.span)
-            for name, parameter in zip(names, parameters, strict=True)
-            if not parameter.comptime
-        }
+        found = {}
+        for name, parameter in zip(names, parameters, strict=True):
+            if not parameter.comptime:
+                count = len(self.variants)
+                found[name] = self._completed(name, self._declared(parameter), parameter.type.span)
+                self._variants_of[name] = self.variants[count:]
+        return found
 
     def specialisation(self, kernel: str) -> Specialisation:
         """For separate buffers, each contiguous along its last axis. The caller sets the line size and geometry."""
@@ -97,7 +101,18 @@ class Samples:
             for number, (name, container) in enumerate(buffers)
         )
         bindings = tuple(each for each in self.bindings.items() if each[0] not in self._defaulted)
+        self._check_host_defaults(dict(bindings), parameters)
         return Specialisation(kernel, bindings, tuple(parameters.values()), tuple(self.variants), forms)
+
+    def _check_host_defaults(self, bindings: Bindings, parameters: dict[str, Type]) -> None:
+        """There are no arguments to run them on, but their mistakes show."""
+        for parameter in kernels.function_of(self.definition).parameters:
+            if read := {
+                each.name: parameters[each.name] for each in host_defaults.arguments_read(self.definition, parameter)
+            }:
+                variants = tuple(variant for name in read for variant in self._variants_of[name])
+                program, target = self.checker.program, self.checker.target
+                HostDefault(program, self.definition, parameter, bindings, read, variants, target, line_size=1)
 
     def _declared(self, parameter: tree.Parameter) -> Type:
         scope = declared.item_scope(self.checker, self.definition, self.bindings)
@@ -112,6 +127,9 @@ class Samples:
     def _bind_comptime(self, parameter: tree.Parameter) -> None:
         name, span = parameter.name, parameter.type.span
         type_ = self._completed(name, self._declared(parameter), span)
+        if self.definition.is_kernel and host_defaults.arguments_read(self.definition, parameter):
+            self.bindings[name] = self.host_default(parameter, type_)
+            return
         if parameter.default is None or not self.keeps_default(name, type_):
             self.bindings[name] = self.constant(name, type_, span)
             return
@@ -253,6 +271,10 @@ class Samples:
     def keeps_default(self, name: str, type_: Type) -> bool:
         selects_code = any(part is types.BOOL or isinstance(part, types.Enum) for part in type_.walk())
         return not selects_code or self.picks.pick(f"{name} by default", "case", (True, False), lambda _: "")
+
+    def host_default(self, parameter: tree.Parameter, type_: Type) -> Known:
+        """In place of a default that reads the arguments."""
+        return self.constant(parameter.name, type_, parameter.type.span)
 
     def constant(self, name: str, type_: Type, span: Span) -> Known:
         return Known(type_, self._value(name, type_))

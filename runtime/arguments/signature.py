@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from cubec.compiler import limits, types
-from cubec.compiler.check import calls, declared, impls, kernels, views
+from cubec.compiler.check import calls, declared, host_defaults, impls, kernels, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError, LaunchError, did_you_mean
+from cubec.compiler.host.defaults import HostDefault
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
@@ -47,8 +48,11 @@ class Match:
         return Specialisation("", self.bindings, self.parameters, self.variants, ()).fingerprint
 
     def leaves(self, given: dict[str, Any]) -> conversion.Leaves:
-        pairs = zip(self.names, self.parameters, strict=True)
-        return [leaf for name, type_ in pairs for leaf in conversion.flatten(name, type_, given[name])]
+        return _leaves(zip(self.names, self.parameters, strict=True), given)
+
+
+def _leaves(parameters: Iterable[tuple[str, Type]], given: dict[str, Any]) -> conversion.Leaves:
+    return [leaf for name, type_ in parameters for leaf in conversion.flatten(name, type_, given[name])]
 
 
 class Signature:
@@ -60,9 +64,13 @@ class Signature:
         self.generics = {generic.name: generic for generic in self.function.generics}
         self.comptime = {parameter.name for parameter in self.function.parameters if parameter.comptime}
         self.required = [each.name for each in self.function.parameters if not (each.comptime and each.default)]
+        # The parameters whose defaults read the arguments.
+        self.host_defaults = {
+            each.name for each in self.function.parameters if host_defaults.arguments_read(kernel, each)
+        }
         # For each name that a typed module had to change, the one in the .cube file.
         self.spellings: Mapping[str, str] = {}
-        self._matches: dict[Hashable, Match] = {}
+        self._matches: dict[Hashable, Match | HostDefault] = {}
 
     def by_name(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
         title = self.kernel.name
@@ -94,15 +102,22 @@ class Signature:
                 keys.append((name, adapted[name].shape))
         return adapted, tuple(keys)
 
-    def match(self, given: dict[str, Any], key: Hashable, target: Target) -> Match:
-        found = self._matches.get((key, target))
-        if found is None:
-            with limits.COMPILER_LOCK, limits.deep_recursion():
-                found = Matcher(self, TypeChecker(self.program, target), given).match()
-            if len(self._matches) >= _MOST_REMEMBERED:
-                self._matches.clear()
-            self._matches[key, target] = found
-        return found
+    def match(self, given: dict[str, Any], key: Hashable, target: Target, line_size: int = 1) -> Match:
+        """`line_size` is only for the defaults that read the arguments."""
+        computed: dict[str, Any] = {}
+        key = key, target, line_size if self.host_defaults else None
+        while True:
+            found = self._matches.get(key)
+            if found is None:
+                with limits.COMPILER_LOCK, limits.deep_recursion():
+                    found = Matcher(self, TypeChecker(self.program, target), given, computed).match(line_size)
+                if len(self._matches) >= _MOST_REMEMBERED:
+                    self._matches.clear()
+                self._matches[key] = found
+            if isinstance(found, Match):
+                return found
+            computed[found.name] = value = found.value(_leaves(found.read.items(), given))
+            key = key, repr(value)
 
 
 def exact_key(value: Any) -> Any:
@@ -119,19 +134,25 @@ def exact_key(value: Any) -> Any:
 
 
 class Matcher:
-    def __init__(self, signature: Signature, checker: Checker, given: dict[str, Any]) -> None:
-        self.signature, self.checker, self.given = signature, checker, given
+    def __init__(self, signature: Signature, checker: Checker, given: dict[str, Any], computed: dict[str, Any]) -> None:
+        """`computed` has the values of the defaults that the host has worked out so far."""
+        self.signature, self.checker, self.given, self.computed = signature, checker, given, computed
         self.kernel = signature.kernel
         self.bindings: Bindings = {}
         # Which argument decided each generic.
         self.origins: dict[str, str] = {}
         self.variants: list[int] = []
 
-    def match(self) -> Match:
+    def match(self, line_size: int) -> Match | HostDefault:
+        """Or else the next default that it needs the value of."""
         parameters = [each for each in self.signature.function.parameters if each.name in self.given]
         for name, generic in self.signature.generics.items():
             if name in self.given:
                 self.bindings[name], self.origins[name] = self.generic(generic, self.given[name]), f"`{name}=`"
+        # Before an argument whose type names one of these can be taken to say what it is.
+        for parameter in self.signature.function.parameters:
+            if parameter.name in self.given or parameter.name in self.computed:
+                self.bind_comptime(parameter)
         # Arrays decide first, and numbers only what is left.
         for with_numbers in False, True:
             for parameter in parameters:
@@ -143,17 +164,28 @@ class Matcher:
             if name not in self.bindings:
                 raise LaunchError(f"nothing says what `{name}` of `{self.kernel.name}` is; pass it by name")
         for parameter in self.signature.function.parameters:
+            name = parameter.name
+            if name in self.signature.host_defaults and name not in self.given and name not in self.computed:
+                return self.host_default(parameter, line_size)
             self.bind_comptime(parameter)
         run_time = [each for each in parameters if not each.comptime]
         concrete = tuple([self.concrete(each.name, self.pattern(each), self.given[each.name]) for each in run_time])
         is_wide = any(isinstance(each, Known) and _needs_wide(each.type, each.value) for each in self.bindings.values())
-        names = declared.generic_names(self.kernel)
-        bindings = tuple(
-            (name, self.bindings[name])
-            for name in names
-            if name in self.bindings and (name in self.given or name in self.signature.generics)
-        )
+        bindings = tuple(self.stated().items())
         return Match(bindings, tuple(each.name for each in run_time), concrete, tuple(self.variants), is_wide)
+
+    def stated(self) -> Bindings:
+        """Without the constant defaults, which the compiler works out itself."""
+        names = {*self.given, *self.computed, *self.signature.generics} & set(self.bindings)
+        return {name: self.bindings[name] for name in declared.generic_names(self.kernel) if name in names}
+
+    def host_default(self, parameter: tree.Parameter, line_size: int) -> HostDefault:
+        read = {
+            each.name: self.concrete(each.name, self.pattern(each), self.given[each.name])
+            for each in host_defaults.arguments_read(self.kernel, parameter)
+        }
+        program, target, variants = self.checker.program, self.checker.target, tuple(self.variants)
+        return HostDefault(program, self.kernel, parameter, self.stated(), read, variants, target, line_size)
 
     def pattern(self, parameter: tree.Parameter) -> Type:
         return kernels.parameter_type(self.checker, self.kernel, parameter, self.bindings)
@@ -165,6 +197,9 @@ class Matcher:
         if name in self.given:
             type_ = self.concrete(name, type_, self.given[name])
             self.bindings[name] = Known(type_, conversion.constant(name, type_, self.given[name]))
+            return
+        if name in self.computed:
+            self.bindings[name] = Known(type_, self.computed[name])
             return
         try:
             # Only for the types of other parameters. The compiler works it out again, knowing the launch.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.limits import COMPILER_LOCK
 from cubec.compiler.syntax import tree
+from cubec.compiler.syntax.walk import children, walk
 from cubec.runtime.arguments.signature import Signature
 
 
@@ -56,7 +57,7 @@ class _Flow:
         results: list[Any] = [function.item.body and function.item.body.result]
         # Each pattern or place, with the value that it gets.
         stores: list[tuple[Any, Any]] = []
-        for node in _walk(function.item):
+        for node in walk(function.item):
             match node:
                 case tree.Range() | tree.Binary(operator="<" | "<=" | ">" | ">=" | "==" | "!="):
                     counts.append(node)
@@ -104,9 +105,9 @@ class _Flow:
                     return node.base
                 case tree.Call() if callee := self._callee(function, node):
                     return _passed(node, callee, self.uses(callee).returned)
-            return _children(node)
+            return children(node)
 
-        return {each.name for each in _walk(value, sources) if isinstance(each, tree.Path) and each.name}
+        return {each.name for each in walk(value, sources) if isinstance(each, tree.Path) and each.name}
 
 
 def _passed(call: tree.Call, callee: Definition, names: set[str]) -> tuple[tree.Expression, ...]:
@@ -115,19 +116,5 @@ def _passed(call: tree.Call, callee: Definition, names: set[str]) -> tuple[tree.
     return tuple(
         argument
         for parameter, argument in zip(callee.item.parameters, call.arguments, strict=False)
-        if any(isinstance(each, tree.Path) and each.name in names for each in _walk(parameter.pattern))
+        if any(isinstance(each, tree.Path) and each.name in names for each in walk(parameter.pattern))
     )
-
-
-def _children(node: tree.Node) -> Any:
-    return tuple(each for name, each in vars(node).items() if name != "span")
-
-
-def _walk(root: Any, children: Callable[[tree.Node], Any] = _children) -> Iterator[tree.Node]:
-    waiting = [root]
-    while waiting:
-        if isinstance(value := waiting.pop(), tree.Node):
-            yield value
-            waiting.append(children(value))
-        elif isinstance(value, tuple):
-            waiting += value

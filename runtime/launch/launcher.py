@@ -153,13 +153,16 @@ class Launcher:
         return options.cubes or ()
 
     def plan(self, given: dict[str, Any], key: Hashable, options: Options, target: Target) -> Launch:
-        match = self.signature.match(given, key, target)
+        match = self.signature.match(given, key, target, options.line_size or 1)
         leaves = match.leaves(given)
         checks = self._view_checks(target)
         findings = checks.run(zip(match.names, match.parameters, strict=True), match.variants, leaves)
         arrays = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
         twins = aliasing.twins(arrays)
         line_size = options.line_size or tracing.pinned(buffers.widest_line(arrays, findings.limits, target))
+        if line_size != (options.line_size or 1) and not self.signature.host_defaults <= given.keys():
+            # A default may read `x.lines()`, and the line size could not be picked without the defaults.
+            return self.plan(given, key, options._replace(line_size=line_size), target)
         buffers.require_lines(arrays, findings.limits, line_size, target, is_widest=not options.line_size)
         forms, stated = buffers.forms(arrays, twins, target), self._stated_counts(options)
         mode = "units" if options.units is not None else "cubes" if stated else None

@@ -128,12 +128,15 @@ class _Stated(Samples):
         return given
 
     def constant(self, name: str, type_: types.Type, span: Span) -> types.Known:
-        example = "4" if isinstance(type_, types.Scalar) and type_.is_integer else "VALUE"
-        if type_ is types.BOOL or isinstance(type_, types.Enum):
-            example = types.show_value(type_, types.zero_of(type_))
-        text = self._needed(name, example)
+        text = self._needed(name, _example(type_))
         with parsing.reading(name, text):
             return expressions.constant(self.checker, self._scope(), parsing.expression(text), type_)
+
+    def host_default(self, parameter: tree.Parameter, type_: types.Type) -> types.Known:
+        assert parameter.default
+        why = f", whose default `{' '.join(parameter.default.span.text.split())}` needs the arguments of a launch"
+        self._needed(parameter.name, _example(type_), why)
+        return super().host_default(parameter, type_)
 
     def keeps_default(self, name: str, type_: types.Type) -> bool:
         return self.settings.get(name) is None
@@ -171,12 +174,12 @@ class _Stated(Samples):
         advice = "bind its operands with `cubec.tile`, and get the source from `kernel.emit(target, ...)`"
         raise NeedsPlanError(f"`{name}` is a `{type_}`, whose code depends on a plan made in Python", span, advice)
 
-    def _needed(self, name: str, example: str) -> str:
+    def _needed(self, name: str, example: str, why: str = "") -> str:
         text = self.settings.get(name)
         if text is None:
             slip = [each for each in self.settings.given if did_you_mean(each, [name])]
             advice = f"write `{name}`, not `{slip[0]}`" if slip else f"add, for example, --set {name}={example}"
-            raise UsageError(f"`{self.definition.name}` needs `{name}`; {advice}")
+            raise UsageError(f"`{self.definition.name}` needs `{name}`{why}; {advice}")
         return text
 
     def _scope(self) -> Scope:
@@ -203,6 +206,12 @@ class _Stated(Samples):
             advice = "add --set cube_dim=256 for cubes of that size, or --set launch=units for independent units"
             raise UsageError(f"`{self.definition.name}` has no `#[launch]`; {advice}")
         return replace(wanted, caller_mode=mode)
+
+
+def _example(type_: types.Type) -> str:
+    if type_ is types.BOOL or isinstance(type_, types.Enum):
+        return types.show_value(type_, types.zero_of(type_))
+    return "4" if isinstance(type_, types.Scalar) and type_.is_integer else "VALUE"
 
 
 def _numbers(name: str, text: str, lowest: int, most: int) -> tuple[int, ...]:
