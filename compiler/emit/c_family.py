@@ -229,10 +229,13 @@ class _CPrinter(Printer):
             verb, format_, *pair = name.split("_")
             macro = "encode_pair" if pair else verb
             return text.call(self.helper(macro, f"{macro}_{format_}", types.SCALARS[format_]), *operands)
-        if operation.fast_math and operation.type is types.F32 and self.has_ptx and name in ("exp", "exp2"):
-            return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
-        if operation.fast_math and operation.type is types.F32 and name in dialect.fast_spellings:
-            return self.spelled(dialect.fast_spellings[name], operands)
+        if operation.fast_math and operation.type is types.F32:
+            if self.has_ptx and name in ("exp", "exp2"):
+                return text.call(self.helper("fast_power", f"fast_{name}_f32", name), *operands)
+            if name == "tanh":
+                return text.call(self.helper("fast_tanh", "fast_tanh_f32", self.has_ptx), *operands)
+            if name in dialect.fast_spellings:
+                return self.spelled(dialect.fast_spellings[name], operands)
         if source.is_float and name in dialects.FLOAT_FUNCTIONS:
             if workaround := dialect.workarounds.get(f"{name} {source}") or dialect.workarounds.get(name):
                 arguments = source, self.type(source), dialects.FLOAT_FUNCTIONS[name]

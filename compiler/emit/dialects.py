@@ -22,7 +22,7 @@ _KEYWORDS = frozenset(
     throw true try typedef typeid typename typeof union unix unsigned using virtual void volatile wchar_t while xor
     xor_eq blockDim blockIdx dim3 gridDim threadIdx warpSize shared_memory barrier clz constant generic global half
     isinf isnan kernel local max min mul_hi pipe popcount quad read_only read_write uchar uint ulong uniform ushort
-    vec_step write_only copysign frexp ldexp isfinite
+    vec_step write_only copysign copysignf frexp ldexp isfinite
     """.split()
 ) | {name + suffix for name in FLOAT_FUNCTIONS.values() for suffix in ("", "f")}
 _VECTOR = "u?(?:char|short|int|long|longlong)|float|double|half|bool|quad"

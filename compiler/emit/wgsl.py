@@ -234,6 +234,7 @@ class _WgslPrinter(Printer):
             return self.operator(operation, operands)
         if name in _FLOAT_BUILTINS or (is_fast and name in _FAST_BUILTINS):
             return _call(_FAST_BUILTINS.get(name, name), *operands)
+        name = "fast_tanh" if is_fast and name == "tanh" else name
         width = f"_vec{operation.type.lanes}" if isinstance(operation.type, Line) else ""
         return self.helper(f"{name}{width}_f32", *operands)
 

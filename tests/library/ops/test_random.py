@@ -94,3 +94,32 @@ def test_a_number_depends_only_on_the_seed_and_its_place():
 def test_a_wrong_call_is_refused(arguments, words):
     with pytest.raises(cubec.LaunchError, match=words):
         ops.normal(**{"shape": 4, "seed": 0, "device": "interp"} | arguments)
+
+
+def test_numbers_at_positions_are_those_of_the_operations(build):
+    out, words = np.zeros((3, 70), "f4"), np.zeros(70, "u4")
+    build("""
+        use std::random::{normal_at, uniform_at, word_at};
+        #[launch(units = out.shape(1))]
+        kernel fn k(out: &mut Tensor<f32>, words: &mut Array<u32>, seed: (u32, u32)) {
+            let at = ABSOLUTE_POS;
+            (out[0, at], out[1, at]) = (uniform_at(seed, at), normal_at(seed, at));
+            (out[2, at], words[at]) = (uniform_at(7, at as i32), word_at(seed, at));
+        }""").k(out, words, (SEED % 2**32, SEED >> 32))
+    for row, (draw, seed) in zip(out, [(ops.uniform, SEED), (ops.normal, SEED), (ops.uniform, 7)], strict=True):
+        assert row.tolist() == draw(70, seed, device="interp").tolist()
+    assert ((words >> 8) / 2**24 == out[0]).all()
+
+
+def test_blocks_of_numbers_at_positions():
+    out = np.zeros((2, 5, 13), "f4")
+    source = """
+        use std::random::{normal_at, uniform_at};
+        #[launch(over = (out.shape(1), out.shape(2)), block = (2, 8))]
+        kernel fn k(out: &mut Tensor<f32>, seed: u64) {
+            let at = (POS.0 + iota::<2, 1>()) * out.shape(2) + POS.1 + iota::<1, 8>();
+            out.store(uniform_at(seed, at), (0, POS.0, POS.1));
+            out.store(normal_at(seed, at), (1, POS.0, POS.1));
+        }"""
+    cubec.compile(source, device="interp").k(out, SEED)
+    assert out.tolist() == [draw((5, 13), SEED, device="interp").tolist() for draw in (ops.uniform, ops.normal)]

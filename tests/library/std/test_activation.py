@@ -1,4 +1,4 @@
-"""The cheaper forms of `std::activation`, on every value of a 16-bit type and before they are rounded."""
+"""`std::activation`, and the fast `tanh`. The cheaper forms get every value of a 16-bit type, and are not rounded."""
 
 import math
 
@@ -27,3 +27,43 @@ def test_narrow_gelu(device, dtype, relative, absolute):
     assert_allclose(result, expected, rtol=relative, atol=absolute)
     kernel(special := np.array([np.nan, np.inf, -np.inf], "f4"))
     assert_array_equal(special, [np.nan, np.inf, 0])
+
+
+REFERENCES = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * np.vectorize(math.erfc)(-x / 2**0.5),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+# The launch, the item, and the statement for each function.
+FORMS = {
+    "scalars": ("units = x.len()", "F", "out[ROW, ABSOLUTE_POS] = NAME(x[ABSOLUTE_POS]);"),
+    "lines": ("units = x.lines()", "Line<F>", "out[ROW, ABSOLUTE_POS] = NAME(x[ABSOLUTE_POS]);"),
+    "blocks": ("over = x.len(), block = 48", "F", "out.store(NAME(x.load::<1, 48>(POS)), (ROW, POS));"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("dtype, relative, absolute", [("f2", 5e-4, 1e-7), ("f4", 1e-6, 5e-7), ("f8", 1e-14, 1e-15)])
+def test_activations_need_no_generics(form, dtype, relative, absolute):
+    x, out = np.linspace(-8, 8, 200).astype(dtype), np.zeros((5, 200), dtype)
+    launch, item, statement = FORMS[form]
+    body = "".join(statement.replace("ROW", str(at)).replace("NAME", name) for at, name in enumerate(REFERENCES))
+    kernel = f"#[launch({launch})] kernel fn k<F: Float>(x: &Array<{item}>, out: &mut Tensor<{item}>) {{ {body} }}"
+    cubec.compile("use std::activation::*;" + kernel, device="interp").k(x, out)
+    assert_allclose(out, [each(x.astype("f8")) for each in REFERENCES.values()], rtol=relative, atol=absolute)
+
+
+def test_fast_tanh(build, device):
+    kernel = build("""
+        #[fast_math] #[launch(units = x.lines())]
+        kernel fn k(x: &mut Array<Line<f32>>) { x[ABSOLUTE_POS] = tanh(x[ABSOLUTE_POS]); }""").k
+    x = np.concatenate([VALUES, np.linspace(-0.1, 0.1, 4096, dtype="f4")])
+    kernel(result := x.copy())
+    with np.errstate(invalid="ignore"):
+        assert_allclose(result, np.tanh(x.astype("f8")), rtol=2**-10 if device == "cuda" else 2**-13)
+    assert np.nanmax(abs(result)) == 1
+    assert "tanh.approx.f32" in kernel.emit("cuda", x)

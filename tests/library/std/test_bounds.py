@@ -22,7 +22,7 @@ def launch(source):
 @pytest.mark.parametrize(
     "statement, message",
     [
-        ("std::activation::gelu::<f32, _>(1u32);", "`V::Element` of `gelu` must be `Float`, and `u32` is not"),
+        ("std::activation::gelu::<f32, _>(1u32);", "`V::Number` of `gelu` must be `Float`, and `u32` is not"),
         ("std::scan::plane_scan((1.0, 2.0));", "`V` of `plane_scan` must be `Item`, and `(f32, f32)` is not"),
         (
             "std::reduce::cube_reduce(std::reduce::Sum, Pair { a: 1.0, b: 2.0 });",
