@@ -27,6 +27,8 @@ _FORMAT = 1
 _LIBRARIES = "cubec", "numpy", "torch", "triton", "cupy", "jax", "wgpu"
 # Of the section that is running.
 _figures, _errors = [], []
+# The cases that the command line names.
+_chosen = []
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,14 @@ def report(name, unit, ours, peer="", theirs=None, bar=None, detail="", is_saved
         _figures.append(figure)
 
 
+def is_chosen(case):
+    return not _chosen or case in _chosen
+
+
+def summary(error):
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 @contextmanager
 def attempt(name):
     """Reports a failure, and lets the run go on."""
@@ -87,7 +97,7 @@ def attempt(name):
         yield
     except Exception as error:
         traceback.print_exception(error, limit=-3)
-        _errors.append(f"{name}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        _errors.append(f"{name}: {summary(error)}")
         print(f"FAILED {_errors[-1]}", flush=True)
 
 
@@ -127,16 +137,20 @@ def _machine(device):
     }
 
 
-def main(description, *functions, on_cpu=()):
+def main(description, *functions, on_cpu=(), cases=()):
     """Runs the sections that the command line names. Each is a function. The status is 1 if any failed.
 
-    Those named in `on_cpu` need no GPU.
+    Those named in `on_cpu` need no GPU. With `cases`, the command line can pick among those names, and the run ends
+    with all its lines once more.
     """
     sections = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the results file to write, or to add to")
-    options, has_failed = parser.parse_intermixed_args(), False
+    if cases:
+        parser.add_argument("--cases", nargs="+", choices=list(cases), metavar="CASE", help=", ".join(cases))
+    options, has_failed, lines = parser.parse_intermixed_args(), False, []
+    _chosen[:] = getattr(options, "cases", None) or []
     if unknown := [name for name in options.sections if name not in sections]:
         parser.error(f"there is no section {unknown[0]}; use {', '.join(sections)}")
     if options.json:
@@ -153,7 +167,10 @@ def main(description, *functions, on_cpu=()):
             sections[name]()
         print(f"-- {title} took {time.perf_counter() - start:.0f} s", flush=True)
         has_failed |= bool(_errors)
+        lines += [*map(str, _figures), *(f"FAILED {error}" for error in _errors)]
         if options.json and _figures:
             device = _processor() if name in on_cpu else cubec.device("cuda").description
             save(options.json, {title: _machine(device) | {"errors": _errors, "figures": list(map(asdict, _figures))}})
+    if cases:
+        print("", *lines, sep="\n")
     sys.exit(int(has_failed))

@@ -26,12 +26,16 @@ def empty_caches(folder):
     return {name: os.path.join(folder, name) for name in ("CUBEC_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
 
 
-def compare(name, sample, rounds, bar):
+def compile_times(sample, rounds):
     """`sample` takes a compiler's name. A first sample of each does not count."""
     samplers = {compiler: partial(sample, compiler) for compiler in first_result.SOURCES}
     for sampler in samplers.values():
         sampler()
-    times = timing.medians(samplers, rounds)
+    return timing.medians(samplers, rounds)
+
+
+def compare(name, sample, rounds, bar):
+    times = compile_times(sample, rounds)
     report(name, "ms", times["cubec"] * 1e3, "Triton", times["triton"] * 1e3, bar)
 
 

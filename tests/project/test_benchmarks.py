@@ -4,11 +4,14 @@ import importlib
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.paths import ROOT
+
+import cubec
 
 
 @pytest.fixture
@@ -22,10 +25,10 @@ def script(monkeypatch):
 def run(script, monkeypatch, tmp_path):
     """Runs sections as `demo.py` would, and gives the status."""
 
-    def run(*sections, words=""):
+    def run(*sections, words="", **options):
         monkeypatch.setattr(sys, "argv", ["demo.py", *words.split(), "--json", str(tmp_path / "run.json")])
         with pytest.raises(SystemExit) as ended:
-            script("figures").main("", *sections, on_cpu=[each.__name__ for each in sections])
+            script("figures").main("", *sections, on_cpu=[each.__name__ for each in sections], **options)
         return ended.value.code
 
     return run
@@ -91,6 +94,54 @@ def test_a_failure_stops_nothing_else_and_a_run_keeps_the_other_sections(script,
     assert run(first, second, words="second") == 0 and saved() == {"demo.first": 1, "demo.second": 3}
     # With no value left, neither gives a figure.
     assert run(first, second) == 1 and saved() == {"demo.first": 1, "demo.second": 3}
+
+
+def test_cases_can_be_picked_and_their_lines_come_again_last(script, run, capsys):
+    figures = script("figures")
+
+    def work():
+        for name in filter(figures.is_chosen, "abc"):
+            with figures.attempt(name):
+                figures.report(name, "ms", {"a": 1, "c": 3}[name])
+
+    assert run(work, words="--cases b c", cases="abc") == 1
+    last = capsys.readouterr().out.partition("\n\n")[2]
+    assert last.split() == ["c", "3", "ms", "FAILED", "b:", "KeyError:", "'b'"]
+    assert run(work, words="--cases d", cases="abc") == 2
+
+
+@pytest.fixture
+def block_cases(script):
+    pytest.importorskip("torch")
+    return script("block_cases")
+
+
+def small_trial(block_cases, case):
+    sizes = {"rows": 70, "columns": 301, "classes": 301, "depth": 72, "tokens": 3, "size": 32}
+    sizes |= {"heads": 4, "key_heads": 2, "length": 150, "window": 40, "sequences": 2, "longest": 64}
+    small = replace(case, sizes={name: sizes.get(name, size) for name, size in case.sizes.items()})
+    return block_cases.Trial(small, cubec.device("interp"))
+
+
+def test_each_block_case_passes_its_check_and_a_wrong_result_does_not(block_cases):
+    for case in block_cases.CASES.values():
+        trial = small_trial(block_cases, case)
+        results = [each.clone() for each in trial.checked(trial.ours())()]
+        assert trial.rate(1.0) > 0
+        for at, name in enumerate(trial.outputs):
+            wrong = [each * (1.05 if index == at else 1) for index, each in enumerate(results)]
+            with pytest.raises(AssertionError, match=f"`{name}` is wrong"):
+                trial.checked(wrong.copy)
+
+
+def test_a_block_case_takes_other_settings(block_cases, monkeypatch):
+    texts, compile_text = [], cubec.compile
+    monkeypatch.setattr(cubec, "compile", lambda text: texts.append(text) or compile_text(text))
+    trial = small_trial(block_cases, block_cases.CASES["capped_attention"])
+    trial.checked(trial.ours(m=64, cube_dim=128, stages=3))
+    assert re.findall(r"cube_dim = 128, stages = 3\)\]\nkernel fn (\w+)", texts[0]) == ["capped_attention"]
+    with pytest.raises(cubec.LaunchError, match="absent"):
+        trial.ours(absent=1)()
 
 
 @pytest.mark.parametrize("text", ["notes", "[]", json.dumps({"format": 1, "results": []})])
