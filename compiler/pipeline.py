@@ -7,8 +7,9 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from cubec.compiler import abi, limits, typed, types
+from cubec.compiler import abi, limits, targets, typed, types
 from cubec.compiler.check.kernels import check_kernel
 from cubec.compiler.check.modules import Program
 from cubec.compiler.emit.printer import Module
@@ -32,6 +33,9 @@ from cubec.compiler.passes.widen import widen
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 
+if TYPE_CHECKING:
+    from cubec.compiler.blocks.kernel import BlockKernel
+
 
 @dataclass
 class Accepted:
@@ -42,6 +46,8 @@ class Accepted:
     lowered: LoweredKernel
     specialisation: Specialisation
     target: Target
+    # Of a block kernel, on any target but the plain interpreter.
+    blocks: BlockKernel | None = None
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,26 @@ def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted
         kernel = check_kernel(program, target, wanted)
         plan = _plan(kernel, wanted)
         lowered = lower_kernel(kernel, wanted, target, plan)
+        accepted = Accepted(kernel, plan, lowered, wanted, target)
         if not kernel.block:
             check_barriers(lowered.body)
-    return Accepted(kernel, plan, lowered, wanted, target)
+        elif target.name in targets.NAMES:
+            # Imported here, since most programs have no block kernel.
+            from cubec.compiler.blocks.kernel import BlockKernel
+
+            accepted.blocks = BlockKernel(program, kernel, lowered, wanted, target)
+            schedule = accepted.blocks.schedule
+            accepted.plan = replace(plan, cube_dim=(schedule.cube_dim, 1, 1), resident_cubes=schedule.resident_cubes)
+    return accepted
+
+
+@limits.with_large_stack
+def interpreted(accepted: Accepted) -> typed.Kernel:
+    """What the interpreter runs. As a GPU, it runs a block kernel's units, unless the kernel prints or is debugged."""
+    if accepted.blocks is None or accepted.lowered.sites:
+        return accepted.kernel
+    with limits.COMPILER_LOCK, located(accepted.kernel.function.span):
+        return accepted.blocks.as_unit_kernel()
 
 
 def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
@@ -90,10 +113,12 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
 def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None = None) -> Generated:
     """`observe` is shown the IR after each stage, with the stage's name."""
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
-    declared = accepted.lowered.declared
+    declared, blocks = accepted.lowered.declared, accepted.blocks
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
-        "unroll": lambda body: simplify(body, unroll=True),
+        **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
+        # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
+        "unroll": lambda body: simplify(body, unroll=not blocks),
         "split-arrays": split_arrays,
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),
@@ -110,12 +135,13 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
     with located(span):
         for name, stage in stages.items():
             body = stage(body)
-            if os.environ.get("CUBEC_VERIFY"):
+            if os.environ.get("CUBEC_VERIFY") and not (blocks and name == "lower"):
                 verify(body)
             if observe:
                 observe(name, body)
         kernel, signature = accepted.kernel, _signature(accepted, body)
-        scheduling = kernel.cluster, kernel.resident, accepted.specialisation.overlaps
+        resident = blocks.schedule.resident if blocks else kernel.resident
+        scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
         module = Module(kernel.function.name, comment(_summary(accepted)), body, signature, units, target, *scheduling)
         source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))

@@ -339,6 +339,9 @@ class Requirement(FrozenNode):
     quoted: tuple[Expression, ...]
 
 
+Source = Literal["input", "binding", "tensor"]
+
+
 class Kernel(FrozenNode):
     """`counts` and `requirements` are evaluated on the host, where `host_parameters` stand for the function's.
 
@@ -360,6 +363,8 @@ class Kernel(FrozenNode):
     # What a block kernel's `#[launch]` suggests. Zero leaves it to the compiler.
     hinted_units: int = 0
     hinted_stages: int = 0
+    # Of a block kernel that has been made a unit kernel, for each parameter: an input, a binding or an array argument.
+    sources: tuple[tuple[Source, int], ...] | None = None
 
 
 def walk(root: Expression) -> Iterator[Expression]:

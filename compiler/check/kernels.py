@@ -150,7 +150,9 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
     host.names.update({variable.name: variable for variable in variables})
     launch = launch_of(definition)
     mode, counts, cube_dim = _geometry(checker, host, launch, wanted, item.span)
-    tuning = {name: _tuned(checker, host, name, value) for name, value in (launch.tuning if launch else {}).items()}
+    tuning: dict[str, Any] = {
+        name: _tuned(checker, host, name, value) for name, value in (launch.tuning if launch else {}).items()
+    }
     requirements = tuple(_requirements(checker, host, item))
     block: tuple[int, ...] = ()
     if launch and launch.block:

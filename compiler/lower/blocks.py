@@ -119,5 +119,17 @@ class BlockLowering(Lowering):
             self._nested(expression.span, lambda: results.append(fill(parameters)))
         if isinstance(expression.type, types.Block) and not results:
             raise CompileError("this never gives a value", expression.span)
+        inner = list(ir.walk(body))
+        own = {_changed_by(each) for each in inner if isinstance(each, ir.Declare | ir.DeclareArray)}
+        if any(_changed_by(each) not in (None, *own) for each in inner):
+            hint = "keep the values in a block, or write them to a kernel's argument"
+            raise CompileError("a block cannot be written to a variable or a local array", expression.span, hint)
         given = tuple([each for each in results if isinstance(each, ir.Value)])
         return self._emit(blocks.Each, expression, operands, parameters, body, given)
+
+
+def _changed_by(statement: ir.Statement) -> ir.Variable | ir.Memory | None:
+    if isinstance(statement, ir.Declare | ir.Write):
+        return statement.variable
+    is_local = isinstance(statement, ir.Store | ir.DeclareArray) and statement.memory.space == "local"
+    return statement.memory if is_local and isinstance(statement, ir.Store | ir.DeclareArray) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubec.compiler import limits
+from cubec.compiler import limits, pipeline
 from cubec.compiler.errors import DeviceError, UnsupportedConstructError, UnsupportedError
 from cubec.compiler.targets import Target, default_target
 from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError
@@ -88,7 +88,7 @@ class Interpreter(Device):
     def prepare(self, variant: Variant) -> None:
         if self in variant.loaded:
             return
-        kernel = variant.accepted.kernel
+        kernel = pipeline.interpreted(variant.accepted)
         with limits.deep_recursion():
             found = needs_of(kernel.function, {})
         if found.shared_bytes > self.target.shared_bytes:

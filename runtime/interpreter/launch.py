@@ -85,6 +85,25 @@ class _Arguments:
         return places.Place(window, 1, length=np.array([length], np.int64), shape=shape, strides=strides)
 
 
+def _by_source(
+    launch: Launch, memories: dict[object, Memory], source: typed.Source, number: int, type_: types.Type
+) -> values.Value:
+    """A parameter of a block kernel that has been made a unit kernel."""
+    if source == "input":
+        return values.uniform(types.scalar_of(type_), launch.inputs[number])
+    forms = launch.variant.specialisation.buffers
+    at = number if source == "tensor" else [form.binding for form in forms].index(number)
+    name, region = launch.buffers[at][:2]
+    (low, high), item, first = region.reach, type_.parts[0].parts[0], region.address // region.dtype.size
+    if source == "tensor":
+        rank = len(region.shape)
+        tensor = region.transposed([*range(rank - 2), rank - 1, rank - 2]) if forms[at].transposed else region
+        return places.Place(Window(name, memories[region.allocation], first, (high,), tensor=tensor), 1)
+    length = (high - low) // types.lanes_of(item)
+    axes = (length, item.lanes) if isinstance(item, types.Line) else (length,)
+    return places.Place(Window(name, memories[region.allocation], first + low, axes), 1, length=np.array([length]))
+
+
 def _batches(program: Program, grid: Grid) -> Iterator[values.Array]:
     count, size = prod(grid.geometry.cubes), program.kernel.cluster
     if program.kernel.block:
@@ -110,11 +129,19 @@ def _strands(batch: Batch) -> Iterator[Strand]:
 
 def run(program: Program, launch: Launch) -> None:
     variant, function, memories = launch.variant, program.kernel.function, _memories(launch)
-    grid = Grid(program.kernel, launch.geometry, variant.target.max_plane_dim, variant.specialisation.debug)
+    geometry, sources = launch.geometry, program.kernel.sources
+    if sources is not None:
+        geometry = geometry._replace(units=prod(geometry.cubes) * prod(program.kernel.cube_dim))
+    grid = Grid(program.kernel, geometry, variant.target.max_plane_dim, variant.specialisation.debug)
 
     def steps(strand: Strand) -> Steps:
-        arguments = _Arguments(launch, memories, strand)
-        given = [arguments.take(parameter.type) for parameter in function.parameters]
+        arguments, wanted = _Arguments(launch, memories, strand), [each.type for each in function.parameters]
+        if sources is None:
+            given = [arguments.take(type_) for type_ in wanted]
+        else:
+            given = [
+                _by_source(launch, memories, *source, type_) for source, type_ in zip(sources, wanted, strict=True)
+            ]
         return Evaluator(strand, program.constants).run(function, given)
 
     with np.errstate(all="ignore"), limits.deep_recursion():

@@ -50,6 +50,7 @@ class Launcher:
         self.lookup_name = next(name for name, each in program.kernels.items() if each is kernel)
         self.signature = Signature(program, kernel)
         self.launch_attribute = kernels.launch_of(kernel)
+        self.has_blocks = bool(self.launch_attribute and self.launch_attribute.block)
         self._variants: dict[Hashable, Variant] = {}
         self._tracer_for = lru_cache(_MOST_TRACERS)(self._new_tracer)
         self._view_checks = cache(partial(ViewChecks, program))
@@ -164,7 +165,7 @@ class Launcher:
             # A default may read `x.lines()`, and the line size could not be picked without the defaults.
             return self.plan(given, key, options._replace(line_size=line_size), target)
         buffers.require_lines(arrays, findings.limits, line_size, target, is_widest=not options.line_size)
-        forms, stated = buffers.forms(arrays, twins, target), self._stated_counts(options)
+        forms, stated = buffers.forms(arrays, twins, target, self.has_blocks), self._stated_counts(options)
         mode = "units" if options.units is not None else "cubes" if stated else None
 
         def variant(is_wide: bool, folded: bool) -> Variant:

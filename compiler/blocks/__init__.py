@@ -1,0 +1,1 @@
+"""Turns a block kernel into a unit kernel: layouts, tiles, rings and barriers."""

@@ -1,0 +1,243 @@
+"""What the planner needs to know of a block kernel's values: who uses them, what they depend on, and how they step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
+from math import gcd
+
+from cubec.compiler import types
+from cubec.compiler.ir import blocks
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import element_of, is_block, shape_of
+from cubec.compiler.passes.prune import reachable
+
+# No line has more lanes, and no access needs more bytes of alignment.
+MOST_MULTIPLE = 64
+Loop = ir.For | ir.Loop
+
+
+class Facts:
+    def __init__(self, body: ir.Block) -> None:
+        self.body = body
+        # Without those inside an `Each`, which are the work of one element.
+        self.statements: list[ir.Statement] = []
+        self.users: dict[ir.Value, list[ir.Statement]] = defaultdict(list)
+        self.writers: dict[Hashable, list[ir.Declare | ir.Write | ir.Store | ir.DeclareArray]] = defaultdict(list)
+        self.leaves: dict[ir.Label, list[ir.Leave]] = defaultdict(list)
+        # The statement around each, its block, and its place there.
+        self.parent: dict[ir.Statement, ir.Statement | None] = {}
+        self.home: dict[ir.Statement, ir.Block] = {}
+        self.place: dict[ir.Statement, int] = {}
+        self.loop_of: dict[ir.Value, ir.For] = {}
+        self._index(body, None, False)
+        self.accesses = [each for each in ir.walk(body) if isinstance(each, ir.Access | blocks.BlockAccess)]
+        self.written = {each.memory for each in self.accesses if not isinstance(each, ir.Load | blocks.Gather)}
+        self.is_positional, self.is_pure = cache(self._is_positional), cache(self._is_pure)
+        self.slope, self.multiple = cache(self._slope), cache(self._multiple)
+        self._assumed: set[ir.Variable] = set()
+
+    def _index(self, block: ir.Block, parent: ir.Statement | None, is_in_region: bool) -> None:
+        for at, statement in enumerate(block):
+            self.parent[statement], self.home[statement], self.place[statement] = parent, block, at
+            self.statements += [] if is_in_region else [statement]
+            for value in statement.inputs:
+                self.users[value].append(statement)
+            match statement:
+                case ir.Declare() | ir.Write():
+                    self.writers[statement.variable].append(statement)
+                case ir.Store() | ir.DeclareArray():
+                    self.writers[statement.memory].append(statement)
+                case ir.Leave():
+                    self.leaves[statement.label].append(statement)
+                case ir.For():
+                    self.loop_of[statement.counter] = statement
+            for inner in statement.blocks:
+                self._index(inner, statement, is_in_region or isinstance(statement, blocks.Each))
+
+    def ancestors(self, statement: ir.Statement) -> Iterator[ir.Statement]:
+        around = self.parent.get(statement)
+        while around:
+            yield around
+            around = self.parent[around]
+
+    def loops(self, statement: ir.Statement) -> list[Loop]:
+        """From the innermost."""
+        return [each for each in self.ancestors(statement) if isinstance(each, Loop)]
+
+    def beside(self, statement: ir.Statement, other: ir.Statement) -> ir.Statement:
+        """The statement of `other`'s block that is `statement` or holds it."""
+        return next(each for each in (statement, *self.ancestors(statement)) if self.home[each] is self.home[other])
+
+    def is_left_early(self, loop: Loop) -> bool:
+        inner = list(ir.walk(loop.body))
+        own = {each.label for each in inner if isinstance(each, ir.Scope)}
+        return any(isinstance(each, ir.Leave) and each.label not in own for each in inner)
+
+    def _is_positional(self, value: ir.Value) -> bool:
+        """Whether it follows from scalars and positions alone, so that any unit can compute any element."""
+        if not is_block(value) or isinstance(value, blocks.Iota):
+            return True
+        return isinstance(value, ir.Operation | blocks.Transpose) and all(map(self.is_positional, value.inputs))
+
+    def _is_pure(self, value: ir.Value) -> bool:
+        """The same, but it may also read buffers that the kernel never writes."""
+        if self.is_positional(value):
+            return True
+        if isinstance(value, blocks.Each):
+            inner = list(ir.walk(value.body))
+            own = {each.variable for each in inner if isinstance(each, ir.Declare)}
+            arrays = {each.memory for each in inner if isinstance(each, ir.DeclareArray)}
+            changes = any(isinstance(each, ir.Read) and each.variable not in own for each in inner) or any(
+                isinstance(each, ir.Access) and each.memory in self.written - arrays for each in inner
+            )
+            return not changes and all(map(self.is_pure, value.operands))
+        if isinstance(value, blocks.Gather) and value.memory in self.written:
+            return False
+        return isinstance(value, ir.Operation | blocks.Transpose | blocks.Gather) and all(
+            map(self.is_pure, value.inputs)
+        )
+
+    def slice(self, starts: Iterable[Hashable]) -> set[Hashable]:
+        """All that decides whether these statements run, and what these values are."""
+        return reachable(starts, self._needs)
+
+    def _needs(self, node: Hashable) -> list[Hashable]:
+        if isinstance(node, ir.Variable | ir.Memory):
+            return list(self.writers.get(node, ()))
+        assert isinstance(node, ir.Statement)
+        needs: list[Hashable] = [*node.inputs, *filter(None, [self.parent.get(node)])]
+        match node:
+            case ir.Read() | ir.Write():
+                needs.append(node.variable)
+            case ir.Load() | ir.Store() if node.memory.space == "local":
+                needs.append(node.memory)
+            case ir.Scope():
+                needs += self.leaves[node.label]
+            case ir.Counter() if node in self.loop_of:
+                needs.append(self.loop_of[node])
+            case blocks.Each():
+                needs += ir.walk(node.body)
+        return needs
+
+    def is_foreseeable(self, node: Hashable) -> bool:
+        """Whether one unit can compute this node of a slice alone, and ahead of the others."""
+        if isinstance(node, ir.Load):
+            return node.memory.space != "buffer" or node.memory not in self.written
+        if isinstance(node, ir.Value) and is_block(node):
+            return self.is_positional(node)
+        return not isinstance(node, ir.Atomic | blocks.BlockOperation)
+
+    def _slope(self, value: ir.Value, axis: int) -> int | None:
+        """How much an integer block grows with each step along an axis, in wrapping arithmetic. None if that varies."""
+        if shape_of(value)[axis] == 1:
+            return 0
+        if isinstance(value, blocks.Iota):
+            return 1 if axis else shape_of(value)[1]
+        if isinstance(value, blocks.Transpose):
+            return self.slope(value.operand, 1 - axis)
+        if not isinstance(value, ir.Operation):
+            return None
+        slopes = [self.slope(each, axis) for each in value.operands]
+        if all(slope == 0 for slope in slopes):
+            return 0
+        if not (element_of(value).is_integer and element_of(value).bits >= 32):
+            return None
+        match value.operation, value.operands, slopes:
+            case "add" | "sub", _, [int(one), int(other)]:
+                return one + other if value.operation == "add" else one - other
+            case ("mul", (_, ir.Constant() as by), [int(slope), _]) | (
+                "mul",
+                (ir.Constant() as by, _),
+                [_, int(slope)],
+            ):
+                return slope * int(by.value)
+            case "splat", _, [slope]:
+                return slope
+            # In a wider type, a value that has wrapped around would jump.
+            case "cast", (source,), [slope] if element_of(source).bits >= element_of(value).bits:
+                return slope
+            case "cast", (blocks.Iota(),), [slope]:
+                return slope
+        return None
+
+    def _multiple(self, value: ir.Value, axis: int | None = None) -> int:
+        """A power of two that divides an integer. For a block, it divides the elements that come first along `axis`."""
+        if not element_of(value).is_integer:
+            return 1
+        match value:
+            case ir.Constant():
+                return gcd(value.value, MOST_MULTIPLE)
+            case ir.Counter() if value in self.loop_of:
+                return min(self.multiple(self.loop_of[value].start), self.multiple(self.loop_of[value].step))
+            case blocks.Iota():
+                steps = [self.slope(value, other) or 0 for other in (0, 1) if other != axis]
+                return gcd(*steps, MOST_MULTIPLE)
+            case blocks.Transpose():
+                return self.multiple(value.operand, None if axis is None else 1 - axis)
+            case ir.Read() if not is_block(value):
+                return self._multiple_of_variable(value.variable)
+            case ir.Operation(operation="mul"):
+                one, other = (self.multiple(each, axis) for each in value.operands)
+                return min(one * other, MOST_MULTIPLE)
+            case ir.Operation(operation="add" | "sub" | "min" | "max" | "neg" | "cast" | "splat" | "select" | "clamp"):
+                return min(self.multiple(each, axis) for each in value.operands[value.operation == "select" :])
+            case ir.Operation(operation="and"):
+                return max(self.multiple(each, axis) for each in value.operands)
+            case ir.Operation(operation="shl", operands=(base, ir.Constant(value=count))):
+                return min(self.multiple(base, axis) << count % element_of(value).bits, MOST_MULTIPLE)
+        return value.multiple
+
+    def _multiple_of_variable(self, variable: ir.Variable) -> int:
+        """It follows `at += step`, which leaves what divides both. Any other cycle gives up."""
+        if variable in self._assumed:
+            return 1
+        self._assumed.add(variable)
+        terms: list[ir.Value] = []
+        for writer in self.writers[variable]:
+            value = writer.inputs[0]
+            is_step = isinstance(value, ir.Operation) and value.operation in ("add", "sub")
+            parts = value.inputs if is_step else (value,)
+            terms += [each for each in parts if not (isinstance(each, ir.Read) and each.variable is variable)]
+        result = min(map(self.multiple, terms), default=1)
+        self._assumed.remove(variable)
+        return result
+
+    def run_of(self, access: blocks.BlockAccess) -> tuple[int, int] | None:
+        """The block's axis whose neighbours are neighbours in memory too, and the buffer's axis that it follows."""
+        for axis in 1, 0:
+            slopes = [self.slope(index, axis) for index in access.indices]
+            followed = followed_axis(slopes)
+            if followed is not None and ir.is_constant(access.strides[followed], 1):
+                return axis, followed
+        return None
+
+    def alignment(self, access: blocks.BlockAccess) -> int:
+        """How many elements, at most those of 16 bytes, divide the address at which each of its runs starts."""
+        run, grain = self.run_of(access), 16 // element_of(moved_by(access)).size
+        if run is None or (len(access.indices) > 1 and not access.tensor):
+            return 1
+        return min(grain, self.multiple(access.offset), self.multiple(access.indices[run[1]], run[0]))
+
+
+def followed_axis(slopes: list[int | None]) -> int | None:
+    """The one index that steps by one, if no other moves."""
+    return slopes.index(1) if slopes.count(1) == 1 and slopes.count(0) == len(slopes) - 1 else None
+
+
+def moved_by(access: blocks.BlockAccess) -> ir.Value:
+    return access.value if isinstance(access, blocks.Scatter) else access
+
+
+def extents_of(node: ir.Value) -> tuple[int, int]:
+    """Of its result, or of what it writes."""
+    return shape_of(node) if node.type != types.UNIT else shape_of(*node.inputs)
+
+
+def untransposed(value: ir.Value) -> tuple[ir.Value, bool]:
+    """The value under any `.t()`, and whether their count is odd."""
+    is_turned = False
+    while isinstance(value, blocks.Transpose):
+        value, is_turned = value.operand, not is_turned
+    return value, is_turned

@@ -1,0 +1,119 @@
+"""Calls the library's functions from generated code, so that every instruction is spelled in .cube alone."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cubec.compiler import typed, types
+from cubec.compiler.blocks.units import Units
+from cubec.compiler.check import calls, impls, paths, places, views
+from cubec.compiler.check.context import Checker, Scope
+from cubec.compiler.check.widening import in_two_passes
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.lower import positions
+from cubec.compiler.lower.body import Device, Lowering
+from cubec.compiler.lower.places import NOTHING, Cell, Place, Places, Pointer, Run
+from cubec.compiler.lower.report import Report
+from cubec.compiler.syntax import tree
+
+
+class Held(NamedTuple):
+    """A run-time argument."""
+
+    type: types.Type
+    place: Place
+
+    def borrowed(self, mutable: bool = True) -> Held:
+        return Held(types.Reference(self.type, mutable), Pointer(self.place))
+
+
+class Invoke(ir.Statement):
+    """A primitive that was not inlined, because the interpreter is to run it."""
+
+    call: typed.Primitive
+    arguments: list[Place]
+
+
+class _KeepingPrimitives(Lowering):
+    def _primitive(self, primitive: typed.Primitive) -> Place:
+        self.build.emit(Invoke(primitive, [self.value(operand) for operand in primitive.operands]))
+        return NOTHING
+
+
+class _Positions:
+    def __init__(self, units: Units) -> None:
+        self.units = units
+
+    def __getitem__(self, name: str) -> ir.Value:
+        units = self.units
+        position = positions.lane(units.build, units.target, units.schedule.cube_dim) if "PLANE" in name else units.unit
+        return units.build.cast(position, units.index_type)
+
+
+class Library:
+    def __init__(self, checker: Checker, units: Units, keeps_primitives: bool) -> None:
+        self.checker, self.units = checker, units
+        checker.cube_dim = units.schedule.cube_dim, 1, 1
+        self.places = Places(units.build, units.index_type, units.span)
+        own: Any = _Positions(units)
+        device = Device(own, Report(units.build, 0), units.target, False, False, False)
+        self.lowering = (_KeepingPrimitives if keeps_primitives else Lowering)(self.places, device)
+        self._checked: dict[object, tuple[list[typed.Variable], typed.Expression]] = {}
+
+    def type(self, module: str, name: str, *arguments: types.Type | int) -> types.Struct:
+        known = [self._constant(each) if isinstance(each, int) else each for each in arguments]
+        return views.library_type(self.checker, module, name, *known)
+
+    def associated(self, owner: types.Type, name: str) -> types.Type:
+        return paths.associated_type(self.checker, owner, tree.Segment(name, self.units.span))
+
+    def local(self, type_: types.Type, name: str | None, *items: ir.Value) -> Held:
+        return Held(type_, self.places.array(type_, name, items) if items else self.places.allocate(type_, name))
+
+    def slice(self, memory: ir.Memory, item: types.Type, first: ir.Value, mutable: bool = False) -> Held:
+        """From an item on. Primitives never check its length."""
+        start = Cell(item, memory, self.units.build.cast(first, self.units.index_type))
+        return Held(types.Buffer(item), Run(start, self.places.size(self.units.index_type.highest))).borrowed(mutable)
+
+    def _constant(self, value: Any) -> types.Known:
+        usize = self.checker.usize
+        type_ = types.Tuple((usize,) * len(value)) if isinstance(value, tuple) else usize
+        return types.Known(types.BOOL if isinstance(value, bool) else type_, value)
+
+    def _passed(self, argument: Any) -> Held | types.Known:
+        if isinstance(argument, ir.Value):
+            if argument.type is types.BOOL:
+                return Held(types.BOOL, argument)
+            return Held(self.checker.usize, self.units.build.cast(argument, self.units.index_type))
+        return argument if isinstance(argument, Held | types.Known) else self._constant(argument)
+
+    def call(self, owner: str | types.Type, name: str, *arguments: Any) -> None:
+        """A function of a module or of a type. An integer in the IR is a `usize`, and one of Python's a constant."""
+        passed = [self._passed(each) for each in arguments]
+        key = owner, name, *(each.type if isinstance(each, Held) else each for each in passed)
+        if key not in self._checked:
+            self._checked[key] = self._check(owner, name, passed)
+        variables, call = self._checked[key]
+        given = (each.place for each in passed if isinstance(each, Held))
+        self.lowering.variables.update(zip(variables, given, strict=True))
+        self.lowering.value(call)
+
+    def _check(
+        self, owner: str | types.Type, name: str, passed: list[Held | types.Known]
+    ) -> tuple[list[typed.Variable], typed.Expression]:
+        checker, span, scope = self.checker, self.units.span, Scope(self.checker.program.root)
+        if isinstance(owner, str):
+            callee: impls.Bound | None = impls.Bound(checker.program.library_item(owner, name), {})
+        else:
+            assert isinstance(owner, types.Struct)
+            scope = Scope(checker.program.library(owner.declaration.qualified_name[5:].rpartition("::")[0]))
+            callee = impls.find_member(checker, scope, owner, tree.Segment(name, span))
+        assert callee
+        given = [
+            places.local(typed.Variable("argument", each.type, False, span))
+            if isinstance(each, Held)
+            else typed.Constant(each.type, span, each.value)
+            for each in passed
+        ]
+        call = in_two_passes(checker, scope, lambda body: calls.call_function(body, callee, given, None, span))
+        return [each.variable for each in given if isinstance(each, typed.Local)], call

@@ -1,0 +1,203 @@
+"""Multiplies tiles: by wgmma, by an instruction of `std::mma`, or in plain registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cubec.compiler import types
+from cubec.compiler.blocks import engines
+from cubec.compiler.blocks.engines import GROUP_PLANES, MMA_SYNC, WGMMA_COLUMNS
+from cubec.compiler.blocks.frames import Frame
+from cubec.compiler.blocks.library import Held, Library
+from cubec.compiler.blocks.schedule import Multiplication
+from cubec.compiler.blocks.staging import Stage
+from cubec.compiler.blocks.units import Elements, Index, Storage, Units
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.lower.places import Cell, Run
+from cubec.compiler.passes.memory import vector
+from cubec.compiler.types import U32, Scalar
+
+# Vector registers of sums in a CPU's inner loop, by the bytes in one: rows, and lines of each.
+_CPU_SUMS = {64: (6, 4)}
+_USUAL_SUMS = 6, 2
+
+
+class Operand(NamedTuple):
+    stage: Stage
+    # In the tile.
+    k_axis: int
+
+    def start(self, units: Units, across: ir.Value, k: Index) -> ir.Value:
+        tile, position = self.stage.tile, (across, units.number(k))[:: 1 if self.k_axis else -1]
+        return units.add(self.stage.base, tile.start(units.build, position[1 - tile.inner], position[tile.inner]))
+
+    @property
+    def is_k_major(self) -> bool:
+        return self.stage.tile.inner == self.k_axis
+
+
+class Sums(Storage):
+    """In an array for each matrix instruction, in the order that it has them."""
+
+    def __init__(self, library: Library, frame: Frame, element: Scalar, name: str | None, has_groups: bool) -> None:
+        self.library, self.has_groups = library, has_groups
+        super().__init__(library.units, frame, element, name)
+
+    def allocate(self) -> None:
+        instruction, (rows, columns) = self.units.schedule.instruction, self.frame
+        assert instruction
+        self.height = instruction.registers(0)
+        self.width = WGMMA_COLUMNS // 8 if self.has_groups else instruction.registers(1)
+        self.arrays: dict[tuple[int, int], Held] = {}
+        for i in range(0, rows.registers, self.height):
+            for j in range(0, columns.registers, self.width):
+                count = self.height * min(self.width, columns.registers - j) * columns.lanes
+                type_ = types.Array(self.element, count)
+                if instruction is MMA_SYNC and not self.has_groups:
+                    type_ = types.Array(types.Array(self.element, count // 2), 2)
+                self.arrays[i, j] = self.library.local(type_, self.name or "sums")
+
+    def _cells(self, i: Index, j: Index) -> list[tuple[ir.Memory, ir.Value]]:
+        assert isinstance(i, int) and isinstance(j, int)
+        place = self.arrays[i - i % self.height, j - j % self.width].place
+        while isinstance(place, Run):
+            place = place.first
+        assert isinstance(place, Cell)
+        first = (j % self.width * self.height + i % self.height) * self.frame.lanes
+        return [(place.memory, self.units.number(first + lane)) for lane in range(self.frame.lanes)]
+
+    def line(self, i: Index, j: Index) -> ir.Value:
+        return self.build.from_lanes(self.type, [self.build.load(self.element, *cell) for cell in self._cells(i, j)])
+
+    def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        for cell, lane in zip(self._cells(i, j), self.build.lanes(line), strict=True):
+            self.build.store(*cell, ir.TRUE, lane)
+
+    def wait(self) -> None:
+        for array in self.arrays.values():
+            self.library.call("hopper", "wait", array.borrowed(), 0)
+
+
+def fragments(library: Library, elements: Elements, frame: Frame) -> Callable[[int, int], Held]:
+    """Rounded sums as left operands, by the first register of their rows and by their first k."""
+    units, build = library.units, library.units.build
+
+    def word(i: int, j: int) -> ir.Value:
+        pair = elements(i, j, None)
+        lanes = [build.apply("select", units.is_inside(frame.columns, j, at), units.lane(pair, at), 0) for at in (0, 1)]
+        return build.bitcast(build.line(lanes), U32)
+
+    held = {
+        (i, 8 * j): library.local(types.Array(U32, 4), "fragment", *(word(i + at % 2, j + at // 2) for at in range(4)))
+        for i in range(0, frame.rows.registers, 2)
+        for j in range(0, frame.columns.registers, 2)
+    }
+    return lambda i, k: held[i, k]
+
+
+Left = Operand | Callable[[int, int], Held]
+
+
+def start_wgmma(library: Library, plan: Multiplication, sums: Sums, left: Left, right: Operand, adds: bool) -> None:
+    """One batch, which the caller waits for."""
+    units, build, size = library.units, library.units.build, GROUP_PLANES * MMA_SYNC.plane
+    first = build.apply("mul", units.group, size)
+
+    def tile(operand: Operand, side: int, register: int, k: int) -> tuple[Held, types.Known]:
+        spread, tile = sums.frame[side], operand.stage.tile
+        start = operand.start(units, units.add(units.base(spread, first), spread.offset(register)), k)
+        form = operand.is_k_major, tile.swizzle, 0 if operand.is_k_major else tile.rows * tile.swizzle
+        return library.slice(operand.stage.memory, tile.element, start), types.Known(
+            library.type("hopper", "Arrangement"), form
+        )
+
+    for array in sums.arrays.values():
+        library.call("hopper", "fence_sums", array.borrowed())
+    for k in range(0, plan.chunk, plan.step):
+        for (i, j), array in sums.arrays.items():
+            rest = *tile(right, 1, j, k), ir.TRUE if adds or k else ir.FALSE
+            if isinstance(left, Operand):
+                library.call("hopper", "wgmma", array.borrowed(), *tile(left, 0, i, k), *rest)
+            else:
+                library.call("hopper", "wgmma_from_registers", array.borrowed(), left(i, k), *rest)
+    library.call("hopper", "commit")
+
+
+def by_instruction(
+    library: Library, plan: Multiplication, sums: Sums, left: Left, right: Operand, first_k: int
+) -> None:
+    """`first_k` is where the tiles start in a left operand that is in registers."""
+    units, build, instruction = library.units, library.units.build, library.units.schedule.instruction
+    assert instruction
+    owner = library.type(
+        instruction.module, instruction.name, *[plan.element, sums.element][: 1 + (instruction is not MMA_SYNC)]
+    )
+    lanes = engines.tile_lanes(instruction, plan.element)
+    inputs, plane = library.associated(owner, "Inputs"), build.apply("and", units.unit, -instruction.plane)
+
+    def loaded(operand: Operand, side: int, register: int, k: int) -> Held:
+        spread, fragment = sums.frame[side], library.local(inputs, "fragment")
+        start = operand.start(units, units.add(units.base(spread, plane), spread.offset(register)), k)
+        tile = library.slice(operand.stage.memory, types.Line(plan.element, lanes), units.number(0))
+        where = build.apply("div", start, lanes), operand.stage.tile.pitch // lanes, operand.is_k_major
+        library.call(owner, "load_right_tile" if side else "load_tile", fragment.borrowed(), tile, *where)
+        return fragment
+
+    for k in range(0, plan.chunk, plan.step):
+        rows = {
+            i: loaded(left, 0, i, k) if isinstance(left, Operand) else left(i, first_k + k)
+            for i in sorted({i for i, _ in sums.arrays})
+        }
+        for j in sorted({j for _, j in sums.arrays}):
+            column = loaded(right, 1, j, k)
+            for i, row in rows.items():
+                library.call(
+                    owner, "multiply_add", sums.arrays[i, j].borrowed(), row.borrowed(False), column.borrowed(False)
+                )
+
+
+def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operand, right: Operand) -> None:
+    """Each unit adds outer products to its own sums. Where those are an array, it takes a few registers at a time."""
+    build, (rows, columns), element = units.build, sums.frame, plan.element
+    height, width = rows.registers, columns.registers
+    if units.schedule.is_rolled:
+        most = _CPU_SUMS.get(units.target.vector_bytes, _USUAL_SUMS)
+        height, width = (
+            max(size for size in range(1, top + 1) if count % size == 0)
+            for top, count in zip(most, (height, width), strict=True)
+        )
+    # A CPU multiplies by a scalar straight from memory.
+    run = min(plan.step, left.stage.tile.padding) if left.is_k_major and not units.target.is_cpu else 1
+
+    def read(operand: Operand, across: ir.Value, k: ir.Value, lanes: int) -> ir.Value:
+        index = build.apply("div", operand.start(units, across, k), lanes)
+        return build.load(vector(element, lanes), operand.stage.memory, index)
+
+    def part(down: Sequence[Index], along: Sequence[Index]) -> None:
+        totals = [[build.declare("sum", sums.line(i, j)) for j in along] for i in down]
+
+        def step(number: Index) -> None:
+            for first in range(0, plan.step, run):
+                k = units.number(units.times(number, plan.step, first))
+                factors = [read(left, units.position(rows, i), k, run) for i in down]
+                for at in range(run):
+                    lines = [read(right, units.position(columns, j), units.add(k, at), columns.lanes) for j in along]
+                    for factor, row in zip(factors, totals, strict=True):
+                        scalar = units.splat(units.lane(factor, at), columns.lanes)
+                        for line, total in zip(lines, row, strict=True):
+                            build.write(total, build.apply("add", build.read(total), build.apply("mul", scalar, line)))
+
+        units.loop(plan.chunk // plan.step, step)
+        for i, row in zip(down, totals, strict=True):
+            for j, total in zip(along, row, strict=True):
+                sums.put(i, j, build.read(total))
+
+    def strip(j: Index) -> None:
+        along = [units.times(j, width, at) for at in range(width)]
+        units.loop(
+            rows.registers // height, lambda i: part([units.times(i, height, at) for at in range(height)], along)
+        )
+
+    build.fast_math = False
+    units.loop(columns.registers // width, strip)

@@ -1,0 +1,162 @@
+"""Reductions and running sums. Their order follows from the frame, and every copy of a result has the same bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from math import prod
+
+from cubec.compiler.blocks import exchange
+from cubec.compiler.blocks.frames import Digit, Frame
+from cubec.compiler.blocks.units import Elements, Index, Storage, Units
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.types import Scalar
+
+
+def _identity(units: Units, operation: str, element: Scalar) -> ir.Value:
+    if element.is_float:
+        return units.build.constant(element, -0.0 if operation == "add" else math.nan)
+    return units.build.constant(element, {"min": element.highest, "max": element.lowest, "and": 1}.get(operation, 0))
+
+
+def _masked(units: Units, elements: Elements, frame: Frame, axes: Sequence[int], identity: ir.Value) -> Elements:
+    def masked(i: Index, j: Index, lane: int | None) -> ir.Value:
+        def inside(at: int) -> ir.Value:
+            return units.all_of(*(units.is_inside(frame[axis], (i, j)[axis], at % frame[axis].lanes) for axis in axes))
+
+        line = elements(i, j, None)
+        if all(inside(at) is ir.TRUE for at in range(frame.lanes)):
+            return line
+        return units.line(frame.lanes, None, lambda at: units.build.select(inside(at), units.lane(line, at), identity))
+
+    return masked
+
+
+def _tree(units: Units, operation: str, values: list[ir.Value]) -> ir.Value:
+    while len(values) > 1:
+        pairs = zip(values[::2], values[1::2], strict=False)
+        values = [units.build.apply(operation, *pair) for pair in pairs] + values[len(values) // 2 * 2 :]
+    return values[0]
+
+
+def reduce(
+    units: Units, operation: str, elements: Elements, frame: Frame, axes: tuple[int, ...], element: Scalar
+) -> Storage:
+    build, kept, identity = units.build, frame.reduced(axes), _identity(units, operation, element)
+    elements, over = _masked(units, elements, frame, axes, identity), frame.reduced(tuple({0, 1} - set(axes)))
+    build.fast_math = False
+
+    def own(i: Index, j: Index) -> list[ir.Value]:
+        """This unit's part of each lane of a result."""
+        running: list[ir.Value] = []
+        total = build.declare("total", units.splat(identity, frame.lanes)) if units.schedule.is_rolled else None
+
+        def add(row: Index, column: Index) -> None:
+            line = elements(row if 0 in axes else i, column if 1 in axes else j, None)
+            build.fast_math = False
+            if total:
+                build.write(total, build.apply(operation, build.read(total), line))
+            else:
+                running[:] = [build.apply(operation, running[0], line) if running else line]
+
+        units.each(over, add)
+        lanes = build.lanes(build.read(total) if total else running[0])
+        return [_tree(units, operation, lanes)] if over.lanes > 1 else lanes
+
+    digits = sorted((digit for spread in over for digit in spread.unit_digits), key=lambda digit: digit.stride)
+    bits, rest = exchange.steps(units, digits)
+    if rest:
+        units.note_trip(f"a reduction crosses {prod(digit.size for digit in rest)} " + ("planes" if bits else "units"))
+
+    def combined(values: list[ir.Value]) -> list[ir.Value]:
+        for bit in bits:
+            mates = [exchange.shuffle(units, "plane_shuffle_xor", value, units.number(bit.stride)) for value in values]
+            values = [build.apply(operation, *pair) for pair in zip(values, mates, strict=True)]
+        if bits and operation == "add" and element.is_float and over.values == 1:
+            # A product may have fused with the first addition, and then the copies differ.
+            mask = build.apply("and", units.unit, sum(bit.stride for bit in bits))
+            values = [exchange.shuffle(units, "plane_shuffle_xor", value, mask) for value in values]
+        for digit in rest:
+            values = [_tree(units, operation, peers) for peers in exchange.across(units, digit, values)]
+        return values
+
+    result = units.storage(kept, element)
+    if units.schedule.is_rolled:
+        result.fill(lambda i, j, _: build.from_lanes(result.type, combined(own(i, j))))
+        return result
+    # All results cross together, behind one barrier.
+    parts: list[ir.Value] = []
+    units.each(kept, lambda i, j: parts.extend(own(i, j)))
+    totals = iter(combined(parts))
+    result.fill(lambda *_: units.line(kept.lanes, None, lambda _: next(totals)))
+    return result
+
+
+def scan(units: Units, elements: Elements, frame: Frame, axis: int, element: Scalar, name: str | None) -> Storage:
+    """Each digit in turn adds the totals of the parts before this one."""
+    build, spread, zero = units.build, frame[axis], _identity(units, "add", element)
+    result = units.kept(frame, element, _masked(units, elements, frame, (axis,), zero), name, changes=True)
+    build.fast_math = False
+
+    def along(other: Index) -> None:
+        def at(register: Index) -> tuple[Index, Index]:
+            return (other, register) if axis else (register, other)
+
+        def raise_by(amount: ir.Value, first: Index, count: int) -> None:
+            def one(step: Index) -> None:
+                place = at(_sum(units, first, step))
+                result.put(*place, build.apply("add", units.splat(amount, frame.lanes), result.line(*place)))
+
+            units.repeat(count, one)
+
+        def part(digits: tuple[Digit, ...], first: Index) -> ir.Value:
+            """Sums the part that these digits span, and gives its total: a line, if lines lie across the axis."""
+            if not digits:
+                lanes = build.lanes(line := result.line(*at(first)))
+                for lane in range(1, spread.lanes):
+                    lanes[lane] = build.apply("add", lanes[lane - 1], lanes[lane])
+                result.put(*at(first), build.from_lanes(result.type, lanes))
+                return lanes[-1] if spread.lanes > 1 else line
+            lower, top = digits[:-1], digits[-1]
+            count = prod(digit.size for digit in lower if not digit.stride)
+            if top.stride:
+                total = part(lower, first)
+                pairs = [_before(units, top, lane, zero) for lane in build.lanes(total)]
+                raise_by(build.from_lanes(total.type, [before for before, _ in pairs]), first, count)
+                return build.from_lanes(total.type, [whole for _, whole in pairs])
+            carry = build.declare("carry", units.splat(zero, frame.lanes // spread.lanes))
+
+            def step(number: Index) -> None:
+                start = _sum(units, first, units.times(number, count))
+                total = part(lower, start)
+                raise_by(build.read(carry), start, count)
+                build.write(carry, build.apply("add", build.read(carry), total))
+
+            units.repeat(top.size, step)
+            return build.read(carry)
+
+        part(spread.digits, 0)
+
+    if exchange.steps(units, spread.unit_digits)[1]:
+        units.note_trip("a running sum crosses planes")
+    units.repeat(frame[1 - axis].registers, along)
+    return result
+
+
+def _sum(units: Units, one: Index, other: Index) -> Index:
+    return one + other if isinstance(one, int) and isinstance(other, int) else units.add(one, other)
+
+
+def _before(units: Units, digit: Digit, total: ir.Value, zero: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The sum over the units before this one along a digit, and that over all of them."""
+    build, before = units.build, zero
+    bits, rest = exchange.steps(units, [digit])
+    for bit in bits:
+        mate = exchange.shuffle(units, "plane_shuffle_xor", total, units.number(bit.stride))
+        before = build.select(build.apply("ne", units.digit(bit), 0), build.apply("add", mate, before), before)
+        total = build.apply("add", total, mate)
+    for part in rest:
+        (peers,) = exchange.across(units, part, [total])
+        earlier = [build.select(build.apply("gt", units.digit(part), at), peer, zero) for at, peer in enumerate(peers)]
+        before, total = build.apply("add", _tree(units, "add", earlier), before), _tree(units, "add", peers)
+    return before, total

@@ -1,0 +1,289 @@
+"""Writes the code of one unit: positions, loops over a frame's registers, and places to keep a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial, reduce
+from math import prod
+from typing import Literal
+
+from cubec.compiler import types
+from cubec.compiler.blocks.engines import GROUP_PLANES
+from cubec.compiler.blocks.frames import Digit, Frame, Spread
+from cubec.compiler.blocks.schedule import Schedule
+from cubec.compiler.errors import Span
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.simplifying import SimplifyingBuilder
+from cubec.compiler.passes.memory import vector
+from cubec.compiler.types import U32, Scalar
+
+# A register along one axis: a number, or a loop's counter.
+Index = int | ir.Value
+# Gives the line in the register of a row and a column, or with a lane that one scalar. A line of one lane is a scalar.
+Elements = Callable[[Index, Index, int | None], ir.Value]
+
+
+class Touch(ir.Statement):
+    """The whole cube is about to use a memory. The ordering pass makes it a barrier, or drops it."""
+
+    memory: ir.Memory
+    use: Literal["read", "write", "add"]
+
+
+class Barrier(ir.Statement):
+    """One that is needed whatever was touched."""
+
+
+class Units:
+    def __init__(self, build: SimplifyingBuilder, schedule: Schedule, index_type: Scalar, span: Span) -> None:
+        self.build, self.schedule, self.index_type, self.span = build, schedule, index_type, span
+        self.count, self.target = schedule.units, schedule.target
+        # By `Spread.shift`.
+        self.shifts: dict[ir.Value, ir.Value] = {}
+        self._scratch = ir.Memory("scratch", "shared", U32)
+        # What goes through shared memory, for `--explain`.
+        self.trips: list[tuple[Span, str]] = []
+
+    @property
+    def unit(self) -> ir.Value:
+        return self.build.position("unit", self.schedule.cube_dim - 1)
+
+    @property
+    def is_first(self) -> ir.Value:
+        return self.build.apply("eq", self.unit, 0)
+
+    @property
+    def group(self) -> ir.Value:
+        """Of those that make a wgmma together."""
+        return self._remembered("group", lambda: self.for_plane(self.build.apply("div", self.unit, GROUP_PLANES * 32)))
+
+    def for_plane(self, value: ir.Value) -> ir.Value:
+        """A broadcast tells the compiler that the whole plane agrees, which keeps addresses in uniform registers."""
+        agreed = self.build.emit(ir.Collective(U32, "plane_broadcast", (value, self.number(0)), self.span))
+        agreed.bounds = self.build.bounds(value)
+        return agreed
+
+    def number(self, index: Index) -> ir.Value:
+        return self.build.constant(U32, index) if isinstance(index, int) else index
+
+    def add(self, first: Index, *others: Index) -> ir.Value:
+        return reduce(partial(self.build.apply, "add"), others, self.number(first))
+
+    def times(self, index: Index, factor: int, plus: int = 0) -> Index:
+        return (
+            index * factor + plus if isinstance(index, int) else self.add(self.build.apply("mul", index, factor), plus)
+        )
+
+    def all_of(self, *tests: ir.Value) -> ir.Value:
+        return reduce(partial(self.build.apply, "and"), tests)
+
+    def when(self, test: ir.Value, then: Callable[[], object]) -> None:
+        self.build.branch(test, self.span, then)
+
+    def loop(self, count: int, fill: Callable[[Index], object]) -> None:
+        if count == 1:
+            fill(0)
+        elif count:
+            self.build.count(self.number(0), self.number(count), self.number(1), self.span, fill)
+
+    def repeat(self, count: int, fill: Callable[[Index], object]) -> None:
+        """Over registers, which only arrays let a loop choose."""
+        if self.schedule.is_rolled:
+            return self.loop(count, fill)
+        for at in range(count):
+            fill(at)
+
+    def each(self, frame: Frame, fill: Callable[[Index, Index], object]) -> None:
+        if frame.line_axis == 0:
+            return self.each(frame.turned(), lambda j, i: fill(i, j))
+        self.repeat(frame.rows.registers, lambda i: self.repeat(frame.columns.registers, lambda j: fill(i, j)))
+
+    def digit(self, digit: Digit, unit: ir.Value | None = None) -> ir.Value:
+        """This unit's."""
+        return self.build.apply("rem", self.build.apply("div", unit or self.unit, digit.stride), digit.size)
+
+    def _remembered(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+        if not (value := self.build.known.get(key)):
+            self.build.remember(key, value := make())
+        return value
+
+    def base(self, spread: Spread, unit: ir.Value | None = None) -> ir.Value:
+        """The position of this unit's first register, or that of `unit`, which starts a plane."""
+
+        def compute() -> ir.Value:
+            position, step = self.number(0), spread.lanes
+            for digit in spread.digits:
+                if digit.stride >= (self.schedule.plane if unit else 1):
+                    position = self.add(position, self.times(self.digit(digit, unit), step))
+                step *= digit.size
+            return position
+
+        return self._remembered((spread.digits, spread.lanes, unit), compute)
+
+    def unshifted(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+        if isinstance(register, int):
+            return self.add(self.base(spread), spread.offset(register) + lane)
+        position, step = self.base(spread), spread.lanes
+        for size, stride in spread.digits:
+            if not stride:
+                position = self.add(position, self.times(self.build.apply("rem", register, size), step))
+                register = self.build.apply("div", register, size)
+            step *= size
+        return self.add(position, lane)
+
+    def local(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+        """The position within a window."""
+        build, position = self.build, self.unshifted(spread, register, lane)
+        if spread.shift is None:
+            return position
+        shift = self.shifts[spread.shift]
+        wraps = build.apply("lt", position, shift)
+        return build.apply("sub", build.select(wraps, self.add(position, spread.padded), position), shift)
+
+    def position(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+        return self.add(self.local(spread, register, lane), spread.start or 0)
+
+    def positions(self, frame: Frame, i: Index, j: Index, lane: int = 0) -> tuple[ir.Value, ir.Value]:
+        return self.position(frame.rows, i, lane % frame.rows.lanes), self.position(
+            frame.columns, j, lane % frame.columns.lanes
+        )
+
+    def is_inside(self, spread: Spread, register: Index, lane: int = 0, in_whole: bool = True) -> ir.Value:
+        """Whether it is no padding."""
+        inside: ir.Value = ir.TRUE
+        if spread.padded > spread.extent:
+            inside = self.build.apply("lt", self.local(spread, register, lane), spread.extent)
+        if in_whole and spread.whole is not None:
+            inside = self.all_of(inside, self.build.apply("lt", self.position(spread, register, lane), spread.whole))
+        return inside
+
+    def holds(self, frame: Frame, i: Index, j: Index, lane: int = 0, in_whole: bool = True) -> ir.Value:
+        return self.all_of(
+            *(
+                self.is_inside(spread, at, lane % spread.lanes, in_whole)
+                for spread, at in zip(frame, (i, j), strict=True)
+            )
+        )
+
+    def owns(self, frame: Frame) -> ir.Value:
+        """True for one of the units that hold the same elements."""
+        digits = (*frame.rows.unit_digits, *frame.columns.unit_digits)
+        if prod(digit.size for digit in digits) == self.count:
+            return ir.TRUE
+        return self.build.apply(
+            "eq", self.unit, self.add(0, *(self.times(self.digit(each), each.stride) for each in digits))
+        )
+
+    def line(self, lanes: int, lane: int | None, scalar: Callable[[int], ir.Value]) -> ir.Value:
+        """What `Elements` gives, from a function of one lane."""
+        if lane is not None or lanes == 1:
+            return scalar((lane or 0) % lanes)
+        return self.build.line([scalar(at) for at in range(lanes)])
+
+    def splat(self, value: ir.Value, lanes: int) -> ir.Value:
+        if lanes == 1 or isinstance(value.type, types.Line):
+            return value
+        return self.build.operation("splat", types.Line(value.type, lanes), (value,))
+
+    def lane(self, value: ir.Value, lane: int | None) -> ir.Value:
+        return value if lane is None or not isinstance(value.type, types.Line) else self.build.lane(value, lane)
+
+    def part(self, line: ir.Value, first: int, count: int) -> ir.Value:
+        """Some neighbouring lanes."""
+        if count == types.lanes_of(line.type):
+            return line
+        return self.line(count, None, lambda at: self.lane(line, first + at))
+
+    def joined(self, parts: list[ir.Value]) -> ir.Value:
+        lanes = [lane for part in parts for lane in self.build.lanes(part)]
+        return parts[0] if len(parts) == 1 else self.build.line(lanes)
+
+    def touch(self, memory: ir.Memory, use: Literal["read", "write", "add"]) -> None:
+        self.build.emit(Touch(memory, use))
+
+    def scratch(self, words: int) -> ir.Memory:
+        """Shared memory that any step may use between two of its own touches."""
+        self._scratch.length = max(self._scratch.length, words)
+        return self._scratch
+
+    def note_trip(self, what: str) -> None:
+        self.trips.append((self.span, what))
+
+    def storage(self, frame: Frame, element: Scalar, name: str | None = None, changes: bool = False) -> Storage:
+        """Unless it `changes`, each register is put once, and not under a branch."""
+        kind = Array if self.schedule.is_rolled else Variables if changes else Values
+        return kind(self, frame, element, name)
+
+    def kept(
+        self, frame: Frame, element: Scalar, elements: Elements, name: str | None = None, changes: bool = False
+    ) -> Storage:
+        storage = self.storage(frame, element, name, changes)
+        storage.fill(elements)
+        return storage
+
+
+class Storage:
+    """A unit's part of a block."""
+
+    def __init__(self, units: Units, frame: Frame, element: Scalar, name: str | None) -> None:
+        self.units, self.build, self.frame, self.element, self.name = units, units.build, frame, element, name
+        self.type = vector(element, frame.lanes)
+        self.allocate()
+
+    def allocate(self) -> None:
+        raise NotImplementedError
+
+    def line(self, i: Index, j: Index) -> ir.Value:
+        raise NotImplementedError
+
+    def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        raise NotImplementedError
+
+    def get(self, i: Index, j: Index, lane: int | None = None) -> ir.Value:
+        return self.units.lane(self.line(i, j), lane)
+
+    def fill(self, elements: Elements) -> None:
+        if elements != self.get:
+            self.units.each(self.frame, lambda i, j: self.put(i, j, elements(i, j, None)))
+
+
+class Values(Storage):
+    def allocate(self) -> None:
+        self.values: dict[tuple[Index, Index], ir.Value] = {}
+
+    def line(self, i: Index, j: Index) -> ir.Value:
+        return self.values[i, j]
+
+    def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        self.values[i, j] = line
+        if isinstance(line, ir.Operation | ir.Load) and not line.name:
+            line.name = self.name
+
+
+class Variables(Storage):
+    def allocate(self) -> None:
+        self.variables: dict[tuple[Index, Index], ir.Variable] = {}
+        zero = self.build.constant(self.type, 0)
+        self.units.each(self.frame, lambda i, j: self.variables.update({(i, j): self.build.declare(self.name, zero)}))
+
+    def line(self, i: Index, j: Index) -> ir.Value:
+        return self.build.read(self.variables[i, j])
+
+    def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        self.build.write(self.variables[i, j], line)
+
+
+class Array(Storage):
+    def allocate(self) -> None:
+        self.memory = ir.Memory(self.name or "block", "local", self.type, self.frame.registers)
+        self.build.emit(ir.DeclareArray(self.memory))
+
+    def _index(self, i: Index, j: Index) -> ir.Value:
+        outer, inner = (i, j) if self.frame.line_axis else (j, i)
+        return self.units.add(self.units.times(outer, self.frame[self.frame.line_axis].registers), inner)
+
+    def line(self, i: Index, j: Index) -> ir.Value:
+        return self.build.load(self.type, self.memory, self._index(i, j))
+
+    def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        self.build.store(self.memory, self._index(i, j), ir.TRUE, line)

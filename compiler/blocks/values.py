@@ -1,0 +1,126 @@
+"""Computes a block's elements in any frame, as functions that write one register's code when they are called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cubec.compiler import types
+from cubec.compiler.blocks import exchange
+from cubec.compiler.blocks.access import Accessor
+from cubec.compiler.blocks.frames import Frame
+from cubec.compiler.blocks.units import Elements, Index, Storage, Units
+from cubec.compiler.ir import blocks
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import element_of, is_block, shape_of
+from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.memory import vector
+
+
+class Evaluator(Rewriter):
+    """It copies scalars as they are, since every unit computes them."""
+
+    def __init__(self, units: Units) -> None:
+        super().__init__()
+        self.build, self.units, self.schedule, self.facts = units.build, units, units.schedule, units.schedule.facts
+        self.stored: dict[ir.Value, Storage] = {}
+        self.numbers: list[ir.Value] = []
+        self.is_in_region = self._reloads = False
+
+    def block_number(self, old: blocks.BlockNumber) -> ir.Value:
+        return self.numbers[old.axis]
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Meanwhile what can come from memory does, even if it is in registers too."""
+        outer, self._reloads = self._reloads, True
+        yield
+        self._reloads = outer
+
+    def elements(self, node: ir.Value, frame: Frame) -> Elements:
+        """Broadcast to the frame, but a scalar may stand for a line. What needs the whole cube is done in this call."""
+        if not is_block(node):
+            value = self.value(node)
+            return lambda *_: value
+        rows, columns = shape_of(node)
+        own = self._own(node, frame.of((rows, columns)))
+        if frame == frame.of((rows, columns)):
+            return own
+        return lambda i, j, lane: own(i if rows > 1 else 0, j if columns > 1 else 0, lane)
+
+    def lines(self, node: ir.Value, frame: Frame) -> Elements:
+        """The same, with every line whole."""
+        elements = self.elements(node, frame)
+        if is_block(node) and frame.of(shape_of(node)).lanes == frame.lanes:
+            return elements
+        return lambda i, j, lane: self.units.splat(elements(i, j, lane), frame.lanes if lane is None else 1)
+
+    def first(self, node: ir.Value) -> ir.Value:
+        """Of a block that follows from positions."""
+        return self.elements(node, Frame())(0, 0, None)
+
+    def _own(self, node: ir.Value, frame: Frame) -> Elements:
+        if isinstance(node, blocks.Transpose):
+            turned = self.elements(node.operand, frame.turned())
+            return lambda i, j, lane: turned(j, i, lane)
+        is_pure, stored = self.facts.is_pure(node), self.stored.get(node)
+        if node not in self.schedule.held or (is_pure and self._reloads):
+            return self.computed(node, frame)
+        home = self.schedule.frames[node]
+        if home != frame and is_pure and min(shape_of(node)) == 1:
+            return self.computed(node, frame)
+        elements = stored.get if stored else self.computed(node, home)
+        return elements if home == frame else exchange.convert(self.units, elements, home, frame, element_of(node)).get
+
+    def computed(self, node: ir.Value, frame: Frame) -> Elements:
+        units, build, element = self.units, self.build, element_of(node)
+        if isinstance(node, blocks.Gather):
+            return self.accessor(node, frame).gather(self.value(node.fill))
+        if isinstance(node, blocks.Each):
+            return units.kept(frame, element, self.region(node, frame)).get
+        if isinstance(node, blocks.Iota):
+
+            def number(i: Index, j: Index, lane: int) -> ir.Value:
+                row, column = units.positions(frame, i, j, lane)
+                return build.cast(units.add(units.times(row, shape_of(node)[1]), column), element)
+
+            return lambda i, j, lane: units.line(frame.lanes, lane, lambda at: number(i, j, at))
+        assert isinstance(node, ir.Operation)
+        operands = [self.elements(each, frame) for each in node.operands]
+
+        def apply(i: Index, j: Index, lane: int | None) -> ir.Value:
+            values = [each(i, j, lane) for each in operands]
+            lanes, build.fast_math = max(types.lanes_of(each.type) for each in values), node.fast_math
+            if node.operation != "splat":
+                spread = tuple([units.splat(each, lanes) for each in values])
+                values = [build.operation(node.operation, vector(element, lanes), spread)]
+            return units.splat(values[0], frame.lanes if lane is None else 1)
+
+        return apply
+
+    def accessor(self, access: blocks.BlockAccess, frame: Frame) -> Accessor:
+        scalars = self.all((access.offset, *access.shape, *access.strides))
+        return Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
+
+    def region(self, node: blocks.Each, frame: Frame) -> Elements:
+        """Padding must not loop or reach memory, and only one copy may write."""
+        units, build, operands = self.units, self.build, [self.elements(each, frame) for each in node.operands]
+        is_plain = not any(isinstance(each, ir.Access | ir.Loop | ir.For) for each in ir.walk(node.body))
+
+        def one(i: Index, j: Index, lane: int) -> ir.Value:
+            self.values.update(zip(node.parameters, [each(i, j, lane) for each in operands], strict=True))
+            runs = ir.TRUE if is_plain else units.holds(frame, i, j, lane)
+            runs = runs if node.results else units.all_of(runs, units.owns(frame))
+            result = build.declare(None, build.constant(element_of(node) if node.results else types.BOOL, 0))
+
+            def body() -> None:
+                self.block(node.body)
+                if node.results and not build.ended:
+                    build.write(result, self.value(node.results[0]))
+
+            outer, self.is_in_region = self.is_in_region, True
+            units.when(runs, body)
+            self.is_in_region, build.ended = outer, False
+            return build.read(result)
+
+        return lambda i, j, lane: units.line(frame.lanes, lane, lambda at: one(i, j, at))
