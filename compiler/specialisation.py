@@ -60,6 +60,8 @@ class Specialisation:
     folded: bool = False
     debug: bool = False
     line_information: bool = False
+    # The caller's hint for a block kernel, in place of that of `#[launch]`.
+    stages: int | None = None
     # Whether it may be started before the kernel ahead of it has ended, by CUDA's programmatic dependent launch.
     overlaps: bool = False
 

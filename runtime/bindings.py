@@ -143,6 +143,7 @@ class TypedKernel(Kernel, Generic[Parameters]):
             stream: object = ...,
             debug: bool = ...,
             line_information: bool = ...,
+            stages: int | None = ...,
         ) -> Self: ...
 
     def _sibling(self, options: Options) -> Self:

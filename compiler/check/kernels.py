@@ -186,7 +186,7 @@ def _hints(checker: Checker, scope: Scope, launch: Launch, wanted: Specialisatio
         return prod(parts)
 
     units = prod(wanted.cube_dim) if wanted.cube_dim else number(launch.cube_dim, 3)
-    return {"hinted_units": units, "hinted_stages": number(launch.stages, 1)}
+    return {"hinted_units": units, "hinted_stages": wanted.stages or number(launch.stages, 1)}
 
 
 def _tuned(checker: Checker, scope: Scope, name: str, written: tree.Expression) -> int:

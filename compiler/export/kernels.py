@@ -13,7 +13,7 @@ from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
 from cubec.compiler.export import forms
 from cubec.compiler.export.wording import documentation
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation
+from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Alignment, Specialisation
 
 
 @dataclass
@@ -81,13 +81,15 @@ def exported(
     """`in_place` are groups of buffers, by name, for which a caller may pass one array."""
     wanted, target = accepted.specialisation, accepted.target
     variants = [first := _variant(program, accepted)]
-    # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.
-    with suppress(LocatedError):
-        if (general := _most_general(first, keeps_line_size)) != wanted:
-            second = _variant(program, pipeline.accept(program, target, general))
-            is_more_general = second.parameters.buffers != first.parameters.buffers or general.buffers != wanted.buffers
-            if second.parameters.members == first.parameters.members and is_more_general:
-                variants.append(second)
+    for general in _with_rows_of_any_length(wanted), _most_general(first, keeps_line_size):
+        last = variants[-1]
+        # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.
+        with suppress(LocatedError):
+            if general != (earlier := last.accepted.specialisation):
+                other = _variant(program, pipeline.accept(program, target, general))
+                is_new = other.parameters.buffers != last.parameters.buffers or general.buffers != earlier.buffers
+                if other.parameters.members == first.parameters.members and is_new:
+                    variants.append(other)
     separate = list(variants)
     for group in in_place:
         for variant in separate:
@@ -117,17 +119,24 @@ def _may_need_folding(accepted: pipeline.Accepted) -> bool:
     counts: Sequence[ir.Value | None] = plan.program[-1].inputs[len(plan.requirements) :] or [None] * 3
     for count, limit in zip(counts if plan.mode == "cubes" else [None], limits, strict=False):
         most = count.value if isinstance(count, ir.Constant) else _largest(accepted) // plan.units_per_cube
-        if most > limit:
+        if (plan.resident_cubes or most) > limit:
             return plan.cluster == 1
     return False
+
+
+def _with_rows_of_any_length(wanted: Specialisation) -> Specialisation:
+    """Of a block kernel, whose accesses can stay wide where only the start is aligned."""
+    buffers = (form._replace(alignment=min(form.alignment, Alignment.START.value)) for form in wanted.buffers)
+    return replace(wanted, buffers=tuple(buffers))
 
 
 def _most_general(first: Variant, keeps_line_size: bool) -> Specialisation:
     """For any address, length and strides, except that a line and a row that TMA moves are always dense."""
     wanted = first.accepted.specialisation
     line_size = wanted.line_size if keeps_line_size else 1
-    described = {each.buffer for each in first.code.description.descriptors}
-    buffers = list(wanted.buffers)
+    # A block kernel uses TMA only where its forms allow.
+    described = {each.buffer for each in first.code.description.descriptors if not first.accepted.kernel.block}
+    buffers = [form._replace(alignment=Alignment.UNKNOWN.value, transposed=False) for form in wanted.buffers]
     for at, container in enumerate(wanted.containers):
         if isinstance(container, types.Tensor) and container.rank and at not in described:
             lanes = types.lanes_of(container.element)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cubec.compiler import pipeline, types
@@ -134,7 +135,11 @@ class _Launch:
         for array in self.arrays(variant):
             lanes = types.lanes_of(array.element)
             tests += [number % lanes == 0 for number, _ in buffers.multiples(array, lanes, self.target)]
-        return tracing.all_of(*tests)
+        return tracing.all_of(*tests, *(holds for holds, _ in self.block_conditions(variant)))
+
+    def block_conditions(self, variant: Variant) -> Iterator[tuple[bool, tracing.Message]]:
+        for array, form in zip(self.arrays(variant), variant.accepted.specialisation.buffers, strict=True):
+            yield from buffers.block_conditions(array, form)
 
     def launch(self, variant: Variant, limits: list[buffers.LineLimit]) -> None:
         name, line_size = self.kernel.name, variant.accepted.specialisation.line_size
@@ -142,6 +147,8 @@ class _Launch:
         for array in self.dense_arrays(variant):
             message = [f"the innermost stride of `{array.name}` is ", *array.region.strides[-1:], ", not 1"]
             tracing.require(array.region.is_dense, message.copy)
+        for holds, reason in self.block_conditions(variant):
+            tracing.require(holds, partial(list, reason))
         inputs = buffers.inputs(self.leaves(variant), line_size, self.target)
         fitted = geometry.work_out(name, variant.accepted.plan, inputs, self.stated, self.target)
         is_unheld = (fitted.is_wide & self.is_narrow) | (fitted.is_folded & (not variant.folded))

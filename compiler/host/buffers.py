@@ -9,9 +9,9 @@ from cubec.compiler import types
 from cubec.compiler.host import tma
 from cubec.compiler.host.aliasing import in_one_space
 from cubec.compiler.host.arrays import Buffer, Leaves, Strided, contiguous_strides
-from cubec.compiler.host.symbols import ALIGNMENT
+from cubec.compiler.host.symbols import ALIGNMENT, pinned
 from cubec.compiler.host.tracing import Message, decided, gcd, listed, maximum, minimum, negated, require, select
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, BufferForm
+from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Alignment, BufferForm
 from cubec.compiler.targets import Target
 
 
@@ -125,11 +125,24 @@ def forms(
 
 
 def _for_blocks(form: BufferForm, buffer: Buffer[Strided]) -> BufferForm:
-    region = buffer.region if buffer.is_tensor else buffer.region.as_row()
+    region = buffer.region
     is_transposed = bool(not form.dense and len(region.shape) > 1 and region.strides[-2] == 1)
-    return form._replace(
-        alignment=tma.alignment(region.swapped() if is_transposed else region), transposed=is_transposed
-    )
+    return form._replace(alignment=pinned(tma.alignment(_along_rows(buffer, is_transposed))), transposed=is_transposed)
+
+
+def _along_rows(buffer: Buffer[Strided], is_transposed: bool) -> Strided:
+    region = buffer.region if buffer.is_tensor else buffer.region.as_row()
+    return region.swapped() if is_transposed else region
+
+
+def block_conditions(buffer: Buffer[Strided], form: BufferForm) -> Iterator[tuple[bool, Message]]:
+    """What a block kernel that was compiled for this form needs of the buffer, each with what to say if it fails."""
+    region = _along_rows(buffer, form.transposed)
+    if form.transposed:
+        yield region.is_dense, [f"the next to last stride of `{buffer.name}` is ", region.strides[-1], ", not 1"]
+    if form.alignment:
+        wanted = f"{buffer.name}.alignment={Alignment(form.alignment).name.lower()}"
+        yield tma.alignment(region) >= form.alignment, [f"`{buffer.name}` is less aligned than `{wanted}` says"]
 
 
 def _offset(region: Strided, target: Target) -> int:

@@ -56,10 +56,11 @@ def why_undescribed(array: Strided, box: tuple[int, ...], stores: bool) -> str |
 
 def alignment(array: Strided) -> int:
     """As `specialisation.Alignment` numbers it."""
-    if not (array.shape and array.address % GRAIN == 0):
+    if not array.shape:
         return Alignment.UNKNOWN.value
     *rows, ends = (holds for holds, _ in _conditions(array, (GRAIN,), stores=True))
-    return (Alignment.START if not all_of(*rows) else Alignment.ENDS if ends else Alignment.ROWS).value
+    of_rows = select(all_of(*rows), select(ends, Alignment.ENDS.value, Alignment.ROWS.value), Alignment.START.value)
+    return select(array.address % GRAIN == 0, of_rows, Alignment.UNKNOWN.value)
 
 
 def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:

@@ -6,6 +6,7 @@ and notes what else it could have answered, so that `search` can try the rest.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,17 +14,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from cubec.compiler import arithmetic, types
+from cubec.compiler import arithmetic, limits, types
 from cubec.compiler.check import calls, declared, host_defaults, impls, kernels, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound
-from cubec.compiler.check.modules import Definition
+from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.native import box_problem
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.host.defaults import HostDefault
 from cubec.compiler.samples.picks import Kind, Picks
 from cubec.compiler.samples.tiles import TileSamples
-from cubec.compiler.specialisation import BufferForm, Specialisation, leaves, members
+from cubec.compiler.specialisation import Alignment, BufferForm, Specialisation, leaves, members
 from cubec.compiler.syntax import tree
 from cubec.compiler.types import Choice, Known, Type
 
@@ -35,6 +36,7 @@ _BOX_SIDES = (16, 32, 64, 128, 8)
 # Its argument says which tensor fits, so there is no need to search the impls.
 _VIRTUAL_TENSOR = "VirtualTensor"
 _POINT = "std::tile::space::Point"
+_BLOCK_WORDS = re.compile(r"\bblock\s*=|\bBlock\b|\b(?:iota|load|load_or)::<|\.(?:t|(?:row|column)_\w+)\(\)")
 _MOST_LITERALS = 12
 _DEEPEST_TYPE = 4
 
@@ -43,9 +45,16 @@ class NoSampleError(CompileError):
     """These picks make no arguments that the signature takes. It says nothing against the item."""
 
 
+def mentions_blocks(program: Program) -> bool:
+    return any(_BLOCK_WORDS.search(module.source.text) for module in program.user_modules)
+
+
 class Samples:
     def __init__(self, checker: Checker, definition: Definition, picks: Picks) -> None:
         self.checker, self.definition, self.picks = checker, definition, picks
+        self._has_blocks = mentions_blocks(checker.program)
+        # A sample may be a block that no written type has made.
+        checker.knows_blocks |= self._has_blocks
         self.bindings: Bindings = {}
         self.variants: list[int] = []
         self._variants_of: dict[str, list[int]] = {}
@@ -100,9 +109,21 @@ class Samples:
             BufferForm(number, has_offset, not _may_be_strided(container) or self.is_dense(name))
             for number, (name, container) in enumerate(buffers)
         )
+        if (launch := kernels.launch_of(self.definition)) and launch.block:
+            forms = tuple(self._for_blocks(form, *buffer) for form, buffer in zip(forms, buffers, strict=True))
         bindings = tuple(each for each in self.bindings.items() if each[0] not in self._defaulted)
         self._check_host_defaults(dict(bindings), parameters)
         return Specialisation(kernel, bindings, tuple(parameters.values()), tuple(self.variants), forms)
+
+    def _for_blocks(self, form: BufferForm, name: str, container: Type) -> BufferForm:
+        """As a launch would find it, so that a prebuilt variant is the one that it looks for."""
+        rank = container.rank if isinstance(container, types.Tensor) else 1
+        if not rank:
+            return form
+        if rank > 1 and _may_be_strided(container) and self.is_transposed(name):
+            form = form._replace(dense=False, transposed=True)
+        best = Alignment.ENDS if form.dense or form.transposed else Alignment.START
+        return form._replace(alignment=min(self.alignment(name), best).value)
 
     def _check_host_defaults(self, bindings: Bindings, parameters: dict[str, Type]) -> None:
         """There are no arguments to run them on, but their mistakes show."""
@@ -147,6 +168,10 @@ class Samples:
                 return replace(type_, target=self._completed(name, type_.target, span, type_.mutable))
             case types.Buffer() | types.Array() if isinstance(type_.element, types.Opaque):
                 return replace(type_, element=self._completed(name, type_.element, span))
+            case types.Block() if is_unbound(type_):
+                element = type_.element if isinstance(type_.element, types.Scalar) else types.F32
+                sides = (16 if isinstance(side, types.OpenSize) else side for side in type_.shape)
+                return types.Block(element, *sides)
             case _ if is_unbound(type_):
                 raise NoSampleError(f"`{type_}` is not a complete type", span, "spell out its generic arguments")
             case types.Tensor():
@@ -222,6 +247,12 @@ class Samples:
     def is_dense(self, name: str) -> bool:
         return True
 
+    def is_transposed(self, name: str) -> bool:
+        return False
+
+    def alignment(self, name: str) -> Alignment:
+        return Alignment.ENDS
+
     def layout(self, name: str) -> Type | None:
         """The layout between a view and its tensor, if there is one."""
         return None
@@ -288,7 +319,11 @@ class Samples:
                 return pick("number", [arithmetic.round_to(type_, each) for each in (1.0, 0.5, 2.0, 0.0, -1.0)])
             case types.Scalar():
                 numbers = (*_INTEGERS, *map(int, self._literals(r"(?<![\w.])[0-9]{1,18}(?![\d])")), -1)
-                return pick("number", [n for n in dict.fromkeys(numbers) if type_.lowest <= n <= type_.highest])
+                lowest, highest = type_.lowest, type_.highest
+                if type_ is self.checker.usize and self._has_blocks:
+                    # A block's own limits would be blamed on the item, and hide its real mistake.
+                    lowest, highest = 1, math.isqrt(limits.BLOCK_VALUES)
+                return pick("number", [n for n in dict.fromkeys(numbers) if lowest <= n <= highest])
             case types.TEXT:
                 return pick("number", [*self._literals(r'"([^"\\\n]*)"'), "sample"])
             case types.Line() | types.Array():
@@ -308,6 +343,8 @@ class Samples:
         is_unbounded = set(traits) <= {"Copy", "Clone"}
         if is_unbounded:
             options += [types.Line(types.F32, 4), types.Tuple((self.checker.usize,) * 2), *self._plain_types()]
+            # Square, so that any product fits.
+            options += [types.Block(types.F32, 16, 16)] * self._has_blocks
         elif "Tuple" in traits:
             options = [types.Tuple((self.checker.usize,) * rank) for rank in (2, 3, 4, 1)]
         options = [each for each in options if all(impls.BUILTIN_TRAITS[trait](each) for trait in traits)]

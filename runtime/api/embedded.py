@@ -51,7 +51,11 @@ class Embedded:
         fingerprint = wanted.fingerprint
         for (key, (plan, description)), source in zip(self.variants.items(), self.sources, strict=True):
             if (key.program_digest, key.fingerprint) == (digest, fingerprint) and _runs_on(key, target):
-                return plan, pipeline.Generated(source, description)
+                # A CPU would run a GPU's schedule for blocks, but many times slower than its own.
+                if plan.block and key.target.is_cpu != target.is_cpu:
+                    continue
+                resident = plan.resident_cubes * min(target.processors, key.target.processors) // key.target.processors
+                return replace(plan, resident_cubes=resident), pipeline.Generated(source, description)
         return None
 
     def packed(self) -> str:

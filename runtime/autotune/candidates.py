@@ -16,7 +16,7 @@ from cubec.runtime.autotune import keys, store
 from cubec.runtime.launch.options import Options
 
 Candidates = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
-_TUNABLE_OPTIONS = ("line_size", "cube_dim", "units", "cubes")
+_TUNABLE_OPTIONS = ("line_size", "cube_dim", "stages", "units", "cubes")
 
 
 class Form(NamedTuple):

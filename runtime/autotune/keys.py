@@ -136,9 +136,8 @@ def of_call(signature: Signature, given: Mapping[str, Any], sizes: Collection[st
         key.append(f"units={bucket(options.units)}")
     if options.cubes is not None:
         key.append(f"cubes={_buckets(options.cubes) if isinstance(options.cubes, tuple) else 'array'}")
-    return key + [
-        f"{name}={text(value)}" for name in ("line_size", "cube_dim", "debug") if (value := getattr(options, name))
-    ]
+    stated = "line_size", "cube_dim", "stages", "debug"
+    return key + [f"{name}={text(value)}" for name in stated if (value := getattr(options, name))]
 
 
 def size_bucket(value: Any) -> int:

@@ -60,10 +60,10 @@ def autotune(
 ) -> TunedKernel:
     """The kernel, with its fastest candidate for each device and size.
 
-    A candidate sets comptime parameters, generics, `line_size`, `cube_dim`, `units` or `cubes`. Give a list of
-    dictionaries, or a dictionary of lists for every combination. The first is the plain one: it runs whenever nothing
-    has been measured, and the others must give its result, or that of `reference`. `tolerance` is relative, and for
-    floats only. `seconds` is the time budget. `sizes` names the integer parameters that count as sizes.
+    A candidate sets comptime parameters, generics, `line_size`, `cube_dim`, `stages`, `units` or `cubes`. Give a list
+    of dictionaries, or a dictionary of lists for every combination. The first is the plain one: it runs whenever
+    nothing has been measured, and the others must give its result, or that of `reference`. `tolerance` is relative, and
+    for floats only. `seconds` is the time budget. `sizes` names the integer parameters that count as sizes.
     """
     if not isinstance(kernel, Kernel):
         raise LaunchError(f"`autotune` takes a kernel, such as `module.saxpy`, not a {type(kernel).__name__}")

@@ -133,6 +133,8 @@ class Launcher:
 
     def _stated_counts(self, options: Options) -> tuple[int, ...]:
         attribute = self.launch_attribute
+        if options.stages and not (attribute and attribute.block):
+            raise LaunchError(f"`{self.name}` is no block kernel, so it takes no `stages`")
         if options.cubes is not None and not (options.cube_dim or (attribute and attribute.cube_dim)):
             raise LaunchError(f"`{self.name}` needs `cube_dim` together with `cubes`")
         if attribute and attribute.mode == "over" and (options.units is not None or options.cubes is not None):
@@ -170,7 +172,7 @@ class Launcher:
 
         def variant(is_wide: bool, folded: bool) -> Variant:
             shape = forms, line_size, 64 if is_wide else 32, mode, options.cube_dim, folded
-            key = match.bindings_key, target, *shape, options.debug, options.line_information
+            key = match.bindings_key, target, *shape, options.debug, options.line_information, options.stages
             if key not in self._variants:
                 wanted = Specialisation(self.lookup_name, match.bindings, match.parameters, match.variants, *key[2:])
                 self._variants.setdefault(key, Variant(self.program, target, wanted, self._prebuilt))

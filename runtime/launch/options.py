@@ -24,6 +24,7 @@ class Options(NamedTuple):
     stream: int | None = None
     debug: bool = False
     line_information: bool = False
+    stages: int | None = None
 
     @property
     def counts(self) -> tuple[Any, ...]:
@@ -68,6 +69,8 @@ def _checked(name: str, value: Any) -> Any:
         return devices.device(value)
     if name == "line_size" and _count(name, value) not in types.LINE_SIZES:
         raise refusal(name, "1, 2, 4, 8 or 16", value)
+    if name == "stages":
+        return _count(name, value, 1)
     if name == "stream":
         return stream(value)
     if name == "cubes" and (region := region_of(value, name, None)):

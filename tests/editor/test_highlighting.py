@@ -13,7 +13,7 @@ from pygments.token import Comment, Error, Keyword, Name, Number, String
 from support.paths import ROOT, SUPPORT
 
 from cubec.compiler import types
-from cubec.compiler.check import builtins, declared, impls, iteration, methods, paths
+from cubec.compiler.check import block_access, builtins, declared, impls, iteration, kernels, methods, paths
 from cubec.compiler.check.modules import PRELUDE
 from cubec.compiler.syntax import tables
 from cubec.editor import vocabulary
@@ -132,11 +132,13 @@ def test_every_builtin_has_a_description():
     assert set(by_name(vocabulary.TYPES)) == set(declared.TYPE_NAMES)
     assert set(by_name(vocabulary.TRAITS)) == set(impls.BUILTIN_TRAITS)
     assert set(by_name(vocabulary.TARGET_FIELDS)) == set(builtins.TARGET_FIELDS)
+    assert set(by_name(vocabulary.LAUNCH_KEYS)) == set(kernels.LAUNCH_KEYS)
+    assert set(by_name(vocabulary.BLOCK_ACCESS)) == set(block_access.METHODS)
     iterators = by_name(vocabulary.ITERATORS | vocabulary.ITERATOR_METHODS)
     assert set(iterators) == {*iteration.ADAPTERS, "sum", "product", "count"}
     item = types.Hole("T")
     containers = types.Array(item, 2), types.Buffer(item), types.Tensor(item), types.Atomic(item), types.Line(item, 2)
-    for type_ in *containers, types.UNIT, types.TARGET:
+    for type_ in *containers, types.Block(item, 2, 2), types.UNIT, types.TARGET:
         assert set(by_name(vocabulary.methods(type_))) == set(methods._builtin_methods(type_)), type_
 
 

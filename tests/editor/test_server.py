@@ -48,6 +48,12 @@ def in_kernel(body, end="\n}\n"):
     return f"{USE}#[launch(over = v.shape())]\nkernel fn main<F: Float>({parameters}) {{\n    {body}{end}"
 
 
+def in_blocks(body):
+    parameters = "x: &mut Tensor<f16>, comptime n: usize = x.shape(1)"
+    start = "let row = x.load::<2, 8>(POS);"
+    return f"#[launch(over = x.shape(), block = (2, 8))]\nkernel fn main({parameters}) {{\n{start}\n{body}\n}}"
+
+
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my kernels é")
@@ -147,6 +153,13 @@ HOVERS = [
     (USE + "fn f(fill: F§ill) {}", "pub enum Fill { Empty, Solid { shade: f32 } }", ""),
     (USE + "fn f(a: Option<u8>) -> u8 { match a { Some(n) => §n, None => 0 } }", "let n: u8", ""),
     (USE + "fn f(a: Option<u8>) -> u8 { match a { Some(n) => n, No§ne => 0 } }", "None", ""),
+    (in_blocks("let §sums = row @ row.t();"), "let sums: Block<f32, 2, 2>", ""),
+    (in_blocks("row §@ row.t();"), "Block<T, R, K> @ Block<T, K, C> -> Block<S, R, C>", "matrix product"),
+    (in_blocks("row.t().row_§max();"), "fn row_max(self) -> Block<T, R, 1>", "each row"),
+    (in_blocks("x.sto§re(row, POS);"), "fn store(&mut self, block: Block<T, R, C>, origin)", "dropped"),
+    (in_blocks("io§ta::<1, 2>();"), "fn iota<const R: usize, const C: usize>() -> Block<usize, R, C>", "from 0"),
+    (in_blocks("").replace("block", "blo§ck"), "block = sizes", "a whole cube"),
+    (in_blocks("").replace("= x.shape(1)", "= §x.shape(1)"), "x: &mut Tensor<f16>", ""),
     ("use sha§pes::Circle;", "mod shapes", "Plane figures."),
     ("struct A; impl A { fn f(&mut self) { se§lf; } }", "&mut self", ""),
     ("fn f(\n    /// How many.\n    comptime n: u8 = 4,\n) { §n; }", "comptime n: u8 = 4", "How many."),
@@ -220,7 +233,7 @@ COMPLETIONS = [
     (in_kernel('print("open\n    let a = $ 1;\n    a§'), "a", ""),
     ("fn f(a: u8) { if a {\n\nfn g(b: u8) { in§ }\nfn h() {}", "b f g h", "a"),
     ("fn f<T>(a: u8, b: &§", "T f32 Array View", "a sqrt let"),
-    (in_kernel("x.§"), "shape stride lines view", "fetch_add sum"),
+    (in_kernel("x.§"), "shape stride lines view", "fetch_add sum load"),
     (in_kernel("x[0, 0].§\n    let a = 1;"), "sum exp lanes", "count_ones"),
     (in_kernel("if counts[0].fe§"), "fetch_add load", "len"),
     (in_kernel("v.slice((0, 0), (1, 1)).§"), "read_or in_bounds", "source scaled"),
@@ -249,6 +262,12 @@ COMPLETIONS = [
     ("impl Nothing for u8 {}\nstruct A { n: u8 }\nimpl A {\n    fn g(&self) {}\n    fn f(&self) { self.§", "n f g", ""),
     ("#[launch(units = x.§\nkernel fn k(x: &Array<u8>) {}", "len", "shape"),
     ("#[launch(cubes = 1, §", "cube_dim", "fn"),
+    ("#[launch(over = (x.shape(0), 2), §", "block stages", "fn"),
+    (in_blocks("x.§"), "load load_or store add shape", "row_sum"),
+    (in_blocks("(row * 2.0).§"), "t row_sum column_argmax exp powi", "lanes count_ones splat"),
+    (in_blocks("Block::<f32, 2, n>::§"), "splat", "new"),
+    (in_blocks("§"), "row iota map Block", ""),
+    ("fn f<T: Float>(b: Block<T, 2, 2>) { b.§ }", "t row_cumsum", "load"),
     ("#[§", "launch require", "fn"),
     ("use §", "std shapes", "main sqrt"),
     ("use std::§\nfn f() {}", "activation matmul tile", "shapes"),

@@ -48,6 +48,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     files.add_force(parser)
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest that fits)")
     add("--debug", action="store_true", help="fail on an index out of range or a failed assert")
+    add("--stages", type=int, metavar="N", help="a hint for a block kernel, as is --cube-dim")
     geometry = parser.add_argument_group("geometry, for a kernel without #[launch]")
     counts = geometry.add_mutually_exclusive_group()
     counts.add_argument("--units", type=int, metavar="N", help="this many independent units")
@@ -99,6 +100,7 @@ def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
     return {
         "line_size": options.line_size,
         "debug": options.debug,
+        "stages": options.stages,
         "units": options.units,
         "cubes": None if options.cubes is None else settings.counts("--cubes", options.cubes, lowest=0),
         "cube_dim": None if options.cube_dim is None else settings.counts("--cube-dim", options.cube_dim),

@@ -19,7 +19,7 @@ from cubec.compiler.host.buffers import fullest_line
 from cubec.compiler.samples.arguments import NoSampleError, Samples
 from cubec.compiler.samples.picks import Picks
 from cubec.compiler.samples.search import Search, neighbours
-from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.specialisation import Alignment, Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target, default_target
 
@@ -81,6 +81,8 @@ def accept_chosen(options: argparse.Namespace, target: Target) -> tuple[Program,
 def accept(program: Program, name: str, target: Target, settings: Settings) -> pipeline.Accepted:
     """The kernel as the settings describe it. A tensor's rank need not be set where only one fits its use."""
     kernel = program.kernels[name]
+    if (launch := kernels.launch_of(kernel)) and launch.block and (count := settings.get("TARGET.processors")):
+        target = replace(target, processors=_number("TARGET.processors", count))
 
     def attempt(picks: Picks) -> pipeline.Accepted:
         try:
@@ -152,6 +154,13 @@ class _Stated(Samples):
     def is_dense(self, name: str) -> bool:
         return self.settings.choice(f"{name}.strided", ("true", "false")) != "true"
 
+    def is_transposed(self, name: str) -> bool:
+        return self.settings.choice(f"{name}.transposed", ("true", "false")) == "true"
+
+    def alignment(self, name: str) -> Alignment:
+        text = self.settings.choice(f"{name}.alignment", [each.name.lower() for each in reversed(Alignment)])
+        return Alignment[(text or "ends").upper()]
+
     def layout(self, name: str) -> types.Type | None:
         if self.settings.get(setting := f"{name}.layout") is None:
             return None
@@ -199,6 +208,8 @@ class _Stated(Samples):
         text = None if launch and "cube_dim" in self.bindings else self.settings.get("cube_dim")
         if text is not None:
             wanted = replace(wanted, cube_dim=counts("cube_dim", text))
+        if launch and launch.block and "stages" not in self.bindings and (stages := self.settings.get("stages")):
+            wanted = replace(wanted, stages=_number("stages", stages))
         if launch:
             return wanted
         mode = self.settings.choice("launch", ("units", "cubes")) or "cubes"
@@ -212,6 +223,12 @@ def _example(type_: types.Type) -> str:
     if type_ is types.BOOL or isinstance(type_, types.Enum):
         return types.show_value(type_, types.zero_of(type_))
     return "4" if isinstance(type_, types.Scalar) and type_.is_integer else "VALUE"
+
+
+def _number(name: str, text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise UsageError(f"`{name}` must be a whole number from 1 up, not `{text}`")
+    return int(text)
 
 
 def _numbers(name: str, text: str, lowest: int, most: int) -> tuple[int, ...]:

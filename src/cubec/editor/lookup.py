@@ -11,6 +11,7 @@ from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import Scope
 from cubec.compiler.check.modules import PRELUDE, Definition, Module, Program, folder_at
 from cubec.compiler.errors import CompileError, Span
+from cubec.compiler.samples.arguments import mentions_blocks
 from cubec.compiler.syntax import tree
 from cubec.editor import inference, symbols, vocabulary
 from cubec.editor.documents import Documents
@@ -181,6 +182,8 @@ class Lookup:
             yield from self._members(subject.declaration)
         if isinstance(subject, types.Line):
             yield from symbols.of_entries(vocabulary.LINE_CONSTRUCTORS, "Function")
+        if isinstance(subject, types.Block):
+            yield from symbols.of_entries(vocabulary.BLOCK_CONSTRUCTOR, "Function")
         if isinstance(subject, types.Scalar):
             values = {name: known.value for name, known in paths.scalar_constants(subject).items()}
             for name, value in (values | (paths.MATH_CONSTANTS if subject.is_float else {})).items():
@@ -195,7 +198,8 @@ class Lookup:
                         self._checker, scope, each, tree.Segment(name, span), fit=lambda _: 0
                     ):
                         yield symbols.of_found(name, member.definition)
-        for name, function in paths.in_library(self._checker, subject).items():
+        scalar = subject.element if isinstance(subject, types.Block) else subject
+        for name, function in paths.in_library(self._checker, scalar).items():
             yield symbols.of_found(name, function)._replace(kind="Method")
 
     def _bounds(self, subject: types.Hole | types.Opaque, frame: Frame, span: Span) -> list[Definition | str]:
@@ -250,12 +254,22 @@ class Lookup:
         if (subject := self._receiver(base, frame)) is None:
             return
         yield from self._fields_of_type(subject)
+        is_memory = isinstance(subject, types.Array | types.Buffer | types.Tensor) or views.is_handle(subject)
+        if (is_memory or types.is_std(subject, "Tile")) and self._may_hold_blocks(frame):
+            yield from symbols.of_entries(vocabulary.BLOCK_ACCESS, "Method")
         for each in (subject, *subject.parts) if types.is_std(subject, "TypedView") else (subject,):
             yield from (symbol for symbol in self._associated(each, frame, base.span) if symbol.kind == "Method")
         if isinstance(subject, types.Array | types.Buffer):
             yield from symbols.of_entries(vocabulary.ITERATORS, "Method")
-        if isinstance(subject, types.Array | types.Buffer | types.Tensor) or views.is_handle(subject):
+        if is_memory:
             yield from symbols.of_entries(vocabulary.VIEW_METHOD, "Method")
+
+    def _may_hold_blocks(self, frame: Frame) -> bool:
+        """In a block kernel, or in a plain function of a file that has blocks."""
+        function = self._definition(frame)
+        if function and function.is_kernel:
+            return any(name == "block" for each in function.item.attributes for name, _ in each.arguments)
+        return mentions_blocks(self._program)
 
     def _receiver(self, base: tree.Expression, frame: Frame) -> types.Type | None:
         """A declared type comes first, since it keeps generics open where the checker would fill in a sample."""

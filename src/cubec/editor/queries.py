@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cubec.compiler import limits
-from cubec.compiler.check.kernels import LAUNCH_KEYS
 from cubec.compiler.errors import Span
 from cubec.compiler.syntax import comments, tree
+from cubec.compiler.syntax.walk import walk
 from cubec.editor import symbols, vocabulary
 from cubec.editor.documents import Documents
 from cubec.editor.lookup import Lookup
@@ -18,6 +18,12 @@ from cubec.editor.symbols import Symbol
 
 # Takes the place of the word being typed, which may be empty or look like a keyword.
 _CURSOR = "_cursor_"
+_BEFORE_LAUNCH_KEY = re.compile(r"#\s*\[\s*launch\s*\((?:(?:[^()]|\((?:[^()]|\([^()]*\))*\))*,)?\s*$")
+_SYMBOL = re.compile(r"\w+|@")
+_PRODUCT = Symbol(
+    "@", "Keyword", "Block<T, R, K> @ Block<T, K, C> -> Block<S, R, C>",
+    "The matrix product. `S` is `f32`, or `i32` for integers, or `f64` for `f64`",
+)  # fmt: skip
 
 
 def _find(documents: Documents, path: Path, offset: int) -> tuple[Lookup, Mention] | None:
@@ -30,10 +36,28 @@ def symbol_at(documents: Documents, path: Path, offset: int, with_type: bool = F
     """What the name at the offset means, and where that name is."""
     with limits.deep_recursion():
         if not (found := _find(documents, path, offset)):
-            return None
+            return _unnamed(documents, path, offset)
         lookup, mention = found
         symbol = lookup.symbol(mention)
         return symbol and (lookup.described(symbol) if with_type else symbol, mention.segment.span)
+
+
+def _unnamed(documents: Documents, path: Path, offset: int) -> tuple[Symbol, Span] | None:
+    """A key of `#[launch]`, or `@`."""
+    source = documents.read(path)
+    line_start = source.text.rfind("\n", 0, offset) + 1
+    word = next((each for each in _SYMBOL.finditer(source.text, line_start) if each.end() >= offset), None)
+    if word is None or word.start() > offset:
+        return None
+    span = Span(source, *word.span())
+    if word[0] == "@":
+        nodes = walk(tuple(documents.items(source)))
+        products = (each for each in nodes if isinstance(each, tree.Binary) and each.operator == "@")
+        is_product = any(each.left.span.end <= span.start < each.right.span.start for each in products)
+        return (_PRODUCT, span) if is_product else None
+    keys = symbols.of_entries(vocabulary.LAUNCH_KEYS, "Keyword")
+    is_key = _BEFORE_LAUNCH_KEY.search(source.text[line_start : span.start])
+    return next(((each, span) for each in keys if is_key and each.name == word[0]), None)
 
 
 def completions(documents: Documents, path: Path, offset: int) -> list[Symbol]:
@@ -51,8 +75,8 @@ def completions(documents: Documents, path: Path, offset: int) -> list[Symbol]:
         return []
     if re.search(r"#\s*\[\s*$", line):
         return symbols.of_entries(vocabulary.ATTRIBUTES, "Keyword")
-    if re.search(r"#\s*\[\s*launch\s*\((?:(?:[^()]|\([^()]*\))*,)?\s*$", line):
-        return _keywords(LAUNCH_KEYS)
+    if _BEFORE_LAUNCH_KEY.search(line):
+        return symbols.of_entries(vocabulary.LAUNCH_KEYS, "Keyword")
     marked = Documents({**documents.texts, path.resolve(): before + _CURSOR + text[word.end() :]})
     with limits.deep_recursion():
         found_at = _find(marked, path, word.start() + 1)

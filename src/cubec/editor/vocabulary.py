@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from cubec.compiler import ops, types
+from cubec.compiler.check.blocks import REDUCTIONS
 from cubec.compiler.check.paths import MATH
 from cubec.compiler.syntax import builder
 
@@ -36,6 +37,8 @@ def _operation(name: str, row: ops.Operation, is_method: bool = False) -> tuple[
 FUNCTIONS = dict(_operation(name, row) for name, row in ops.FUNCTIONS.items()) | {
     "select<T>(condition: bool, if_true: T, if_false: T) -> T": "Evaluates both and picks one, per lane",
     "bitcast<T>(x) -> T": "The same bits as another type of the same size",
+    "iota<const R: usize, const C: usize>() -> Block<usize, R, C>": "The numbers from 0, row by row",
+    "map(f, a, ...) -> Block": "Calls a function of scalars for each element. The arguments broadcast",
     "print(format: str, ...)": "Prints a line, with a value for each `{}`",
     "assert(condition: bool, why: str)": "With `debug=True`, raises `KernelError` where it does not hold",
     "static_assert(comptime condition: bool, why: str)": "A compile error where it does not hold",
@@ -64,7 +67,8 @@ VALUES |= {
     "PLANE_DIM: usize": "The number of units in a plane. It is known only at run time",
     "PLANE_POS: usize": "This plane's position in its cube",
     "UNIT_POS_PLANE: usize": "This unit's position in its plane",
-    "POS": "This unit's position in the shape of `#[launch(over = shape)]`, of the shape's type",
+    "POS": "This unit's position in the shape of `#[launch(over = shape)]`, of the shape's type. "
+    "In a block kernel, the block's first position",
     "const LINE_SIZE: usize": "The lanes of a `Line<T>`. Each launch picks it",
     "const TARGET: Target": "What the code is compiled for: its name, features and limits",
 }
@@ -78,6 +82,8 @@ TYPES |= {
     "usize": "The type of positions, lengths, shapes and strides: 32 bits, or 64 in a launch that needs them",
     "str": "Text. It exists only at compile time",
     "Line<T, const N: usize = LINE_SIZE>": "A short vector. Operators, math and `as` work per lane",
+    "Block<T, const R: usize, const C: usize>": "`R` by `C` scalars that a whole cube holds, in a block kernel. "
+    "Operators, math and `as` work per element, and `@` is the matrix product",
     "Array<T>": "A flat buffer",
     "Tensor<T>": "A strided buffer, with one index for each axis",
     "Atomic<T>": "An `i32`, `u32` or `f32` in a buffer or in shared memory, which units may update at once",
@@ -93,10 +99,21 @@ TRAITS = {
     **dict.fromkeys(("PartialEq", "Eq"), "Every `Copy` type that holds no reference"),
 }
 ATTRIBUTES = {
-    "launch(units = n)": "How many units run. Also `over = shape`, or `cubes = c, cube_dim = d`",
+    "launch(units = n)": "How many units run. Also `over = shape`, or `cubes = c, cube_dim = d`. "
+    "A block kernel has `over = shape, block = sizes`",
     "require(condition)": "Checked on the host before each launch",
     "fast_math": "Allows faster and less accurate floats, here and in the functions that this calls",
     "unroll": "Unrolls a `for` with a constant count",
+}
+LAUNCH_KEYS = {
+    "units = n": "Exactly `n` independent units",
+    "over = shape": "One unit for each position of the shape, or with `block`, one cube for each block of it",
+    "cubes = c": "How many cubes run, as a number or a tuple of up to three",
+    "block = sizes": "Makes it a block kernel, written for a whole cube. One size for each axis of `over`",
+    "cube_dim = d": "The units in a cube. In a block kernel it is a hint, and 0 leaves it to the compiler",
+    "stages = n": "A hint for a block kernel: how many rounds of a loop have their loads in flight",
+    "cluster = n": "How many consecutive cubes run together",
+    "resident = n": "On CUDA, caps a unit's registers so that `n` cubes fit on one processor",
 }
 TARGET_FIELDS = {
     "name: str": '`"cuda"`, `"hip"`, `"wgsl"` or `"opencl"`',
@@ -110,6 +127,14 @@ TARGET_FIELDS = {
 LINE_CONSTRUCTORS = {
     "splat(x: T) -> Line<T, N>": "Every lane is x",
     "new(lanes: T, ...) -> Line<T, N>": "One value a lane",
+}
+BLOCK_CONSTRUCTOR = {"splat(x: T) -> Block<T, R, C>": "Every element is x. A block with an extent of 1 broadcasts"}
+_SHAPE = "const R: usize, const C: usize"
+BLOCK_ACCESS = {
+    f"load<{_SHAPE}>(&self, origin) -> Block<T, R, C>": "The block along the last two axes. Outside is zero",
+    f"load_or<{_SHAPE}>(&self, origin, fill: T) -> Block<T, R, C>": "The same as `load`, but outside is `fill`",
+    "store(&mut self, block: Block<T, R, C>, origin)": "Writes the block along the last two axes. Outside is dropped",
+    "add(&mut self, block: Block<T, R, C>, origin)": "Adds the block to atomics. Outside is dropped",
 }
 VIEW_METHOD = {"view(&self, layout: impl Layout) -> View": "This memory, seen through the layout"}
 ITERATOR_METHODS = {
@@ -162,11 +187,38 @@ _LINE = {
     "any(self) -> bool": "Whether some lane is true",
     "lanes(self) -> usize": "The number of lanes. It is comptime",
 }
+_REDUCED = {
+    "sum": ("T", "The sum of {}. Narrow floats give an `f32`"),
+    "cumsum": ("T", "The running sums along {}. Narrow floats give an `f32`"),
+    "min": ("T", "The smallest of {}"),
+    "max": ("T", "The largest of {}"),
+    "argmin": ("usize", "The position of the first smallest of {}"),
+    "argmax": ("usize", "The position of the first largest of {}"),
+    "all": ("bool", "Whether all of {} is true"),
+    "any": ("bool", "Whether any of {} is true"),
+}
+
+
+def _reduction(name: str, kind: str, axis: int | None) -> tuple[str, str]:
+    element, summary = _REDUCED[kind]
+    if axis is None:
+        ending = ". With an argument, per element" * (name in MATH)
+        return f"{name}(self) -> {element}", summary.format("the block") + ending
+    shape = "R, C" if kind == "cumsum" else ("1, C", "R, 1")[axis]
+    return f"{name}(self) -> Block<{element}, {shape}>", summary.format(("each column", "each row")[axis])
+
+
+_BLOCK = dict(_reduction(name, *row) for name, row in REDUCTIONS.items()) | {
+    "t(self) -> Block<T, C, R>": "The transpose",
+    "rows(self) -> usize": "`R`. It is comptime",
+    "columns(self) -> usize": "`C`. It is comptime",
+    "matmul_tf32(self, other: Block<f32, C, N>) -> Block<f32, R, N>": "As `@`, but the factors may be rounded to TF32",
+}
 
 
 def methods(type_: types.Type) -> dict[str, str]:
     """Those that are built in, less the math that the type does not take."""
-    scalar = types.scalar_or_none(type_)
+    scalar = types.element_or_none(type_)
     taken = [name for name, row in MATH.items() if scalar is None or ops.accepts(row.domain, scalar)]
     math = dict(_operation(name, MATH[name], is_method=True) for name in taken)
     match type_:
@@ -178,6 +230,8 @@ def methods(type_: types.Type) -> dict[str, str]:
             return _ATOMIC
         case types.Line():
             return math | _LINE
+        case types.Block():
+            return math | _BLOCK
         case types.Scalar():
             return math
         case types.Tuple():

@@ -34,7 +34,7 @@ from cubec.runtime.launch.options import Options
 SOURCE = SUPPORT / "exported/random.cube"
 CALLS = 300
 SETTINGS = [
-    *("x.rank=2", "y.rank=2", "pairs.rank=2", "cells.rank=3", "from.box=4,8", "to.box=4,8"),
+    *("x.rank=2", "y.rank=2", "pairs.rank=2", "cells.rank=3", "from.box=4,8", "to.box=4,8", "right.transposed=true"),
     *("spaced.layout=std::layout::Strided<(usize, usize)>", "inner.layout=std::layout::Clamped<(usize, usize)>"),
 ]
 SPELLINGS = {"f32": "float", "f16": "__half", "u8": "uint8_t", "i32": "int32_t", "usize": "size_t"}
@@ -104,7 +104,20 @@ class Draws:
             *_, shape, strides, earlier = alike[0]
             place = self.pick(earlier, earlier, place, (earlier[0], place[1]))
         self.arrays.append((dtype, rank, shape, strides, place))
-        number, start = place
+        return self.placed(dtype, rank, written, shape, strides, *place)
+
+    def of_one_alignment(self, rows, side):
+        """For a block kernel: such that Python wants the very variants that an export holds."""
+        odd, step, start = self.pick((0, 1, 0), (1, 1, 0), (0, 2, 4))
+        k, n = side + odd, 8 + odd
+        return [
+            self.placed("f16", 2, False, (8, k), [k * step, step], 0, start),
+            self.placed("f16", 2, False, (k, n), [step, k * step], 1, start),
+            self.placed("f32", 2, True, (rows, n), [n * step, step], 2, start),
+        ]
+
+    def placed(self, dtype, rank, written, shape, strides, number, start):
+        scalar = types.SCALARS[dtype]
         address = start + ((number + 1) << 46) * self.has_pointers
         # To JavaScript, an empty array is in no buffer.
         block = self.blocks[number] if all(shape) else Block()
@@ -152,6 +165,8 @@ class Draws:
                     array("u8", None, True),
                     array("f16", 3, True),
                 ]
+            case "blocks":
+                return self.of_one_alignment(2**23 if is_long else self.pick(8, 72, 200), self.pick(8, 64, 136))
             case "scalars":
                 floats = [self.scalar(each, self.pick(0.0, -0.0, 0.5, 2.0, -3.0)) for each in ("f32", "f16")]
                 return [count, size, *floats, array("f32", None, True)]
@@ -199,14 +214,15 @@ class Export:
         self.target, program = replace(target, features=target.features | {"i64"}), files.load(SOURCE)
         self.kernels, self.codes, self.calls = {}, [], []
         for name in program.kernels:
-            if target.has_pointers or name not in ("boxed", "clustered"):
+            if name not in (("boxed", "clustered") if not target.has_pointers else ("blocks",) if words else ()):
                 own = {"by_units": ["launch=units"], "by_cubes": ["cube_dim=2"]}.get(name, [])
                 stated = settings.Settings([*SETTINGS, *words, *own], None)
                 kernel = kernels.exported(program, settings.accept(program, name, target, stated), False, [["x", "y"]])
                 for each in kernel.variants:
                     each.code, each.folded = self.noting(each.code), each.folded and self.noting(each.folded)
                 self.kernels[name], draws = kernel, Draws(target, name)
-                self.calls += [(name, draws.arguments(name)) for _ in range(CALLS * len(kernel.variants))]
+                count = CALLS // 10 if name == "blocks" else CALLS
+                self.calls += [(name, draws.arguments(name)) for _ in range(count * len(kernel.variants))]
         self.expected = [self.in_python(*call) for call in self.calls]
 
     def noting(self, code):

@@ -6,6 +6,7 @@ All memory is one arena, cut into pools. A pool is one GPUBuffer in a browser. A
 import itertools
 import re
 import struct
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ KERNELS = Path(__file__).with_name("kernels.cube")
 MATMUL = ROOT / "examples/tiled_matmul/tiled_matmul.cube"
 SETTINGS = [
     *("--set", "bias=Some", "absent=None", "feed=From", "x.rank=2", "out.rank=2", "laid.layout=Columns"),
-    *("pairs.layout=Shifted", "from.box=4,8", "to.box=4,8", "--in-place", "x,y"),
+    *("pairs.layout=Shifted", "from.box=4,8", "to.box=4,8", "right.transposed=true", "--in-place", "x,y"),
     "spaced.layout=std::layout::Strided<(usize, usize)>",
     "inner.layout=std::layout::Clamped<(usize, usize)>",
 ]
@@ -80,7 +81,7 @@ class Cases:
         self.language, self.cases, self.pools, self.used = language, [], [], 0
         self.before, self.after = np.zeros((2, 1 << 19), np.uint8)
         self.random = np.random.default_rng(0)
-        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _arithmetic:
+        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _blocks, _arithmetic:
             add(self)
 
     def pool(self, *shape, dtype="f4"):
@@ -331,6 +332,19 @@ def _matmul(cases):
         a, b, out = cases.pool(batch, m, k), cases.pool(batch, k, n), cases.pool(batch, m, n)
         cases.call("matmul", "matmul", a, b, out)
         out[...] = a @ b
+
+
+def _blocks(cases):
+    pool = partial(cases.pool, dtype="i4")
+    for title, left, right, sums in [
+        ("aligned blocks", pool(20, 12), pool(24, 12).T, pool(20, 24)),
+        ("odd rows", pool(19, 9), pool(17, 9).T, pool(19, 17)),
+        ("padded rows", pool(5, 12)[:, :9], pool(7, 12)[:, :9].T, pool(5, 8)[:, :7]),
+        ("odd addresses", pool(4, 12)[:, 1:9], pool(4, 8).T, pool(4, 8)[:, 3:7]),
+        ("other strides", pool(8, 4).T, pool(8, 20), pool(4, 40)[:, ::2]),
+    ]:
+        cases.call(title, "blocks", left, right, sums)
+        sums[...] = left @ right
 
 
 def _arithmetic(cases):
