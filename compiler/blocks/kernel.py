@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cubec.compiler import typed, types
@@ -46,7 +46,8 @@ class BlockKernel:
         self.schedule: Schedule = schedule(Facts(normalise(lowered.body, kernel.function.span)), kernel, target)
 
     def as_unit_kernel(self) -> typed.Kernel:
-        return raising.as_unit_kernel(self.kernel, self.distribute(keeps_primitives=True).body, self.schedule.cube_dim)
+        kernel = replace(self.kernel, cube_dim=(self.schedule.cube_dim, 1, 1), resident=self.schedule.resident)
+        return raising.as_unit_kernel(kernel, self.distribute(keeps_primitives=True).body)
 
     def distribute(self, keeps_primitives: bool = False) -> Distributed:
         """The IR of one unit."""

@@ -15,13 +15,13 @@ _BUILTINS = {"unit": "UNIT_POS", "lane": "UNIT_POS_PLANE", "cubes_x": "CUBE_COUN
 _BUILTINS |= {f"cube_{axis}": f"CUBE_POS_{axis.upper()}" for axis in "xyz"}
 
 
-def as_unit_kernel(kernel: typed.Kernel, body: ir.Block, cube_dim: int) -> typed.Kernel:
+def as_unit_kernel(kernel: typed.Kernel, body: ir.Block) -> typed.Kernel:
     raiser = _Raiser(kernel.function.span, body)
     statements = raiser.block(body)
     function = typed.Function(kernel.function.name, raiser.span, tuple(raiser.parameters.values()), UNIT, False)
     function.body = typed.Block(UNIT, raiser.span, (*raiser.shared, statements))
     sources = tuple([(kind, number) for kind, number, _ in raiser.parameters])
-    return replace(kernel, function=function, mode="cubes", cube_dim=(cube_dim, 1, 1), block=(), sources=sources)
+    return replace(kernel, function=function, mode="cubes", block=(), sources=sources)
 
 
 class _Raiser:
