@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from cubec.compiler import types
-from cubec.compiler.blocks import exchange, masks, products, reductions
+from cubec.compiler.blocks import division, exchange, masks, products, reductions
 from cubec.compiler.blocks.facts import extents_of, untransposed
 from cubec.compiler.blocks.frames import Frame, Spread
 from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.products import Operand, Sums
 from cubec.compiler.blocks.schedule import Multiplication
 from cubec.compiler.blocks.staging import Stage, Stager
-from cubec.compiler.blocks.streams import Drain, Ring
+from cubec.compiler.blocks.streams import Cursors, Drain, Ring
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.units import Barrier, Index, Storage
 from cubec.compiler.blocks.values import Evaluator
@@ -28,7 +28,7 @@ class Consumer(Evaluator):
         super().__init__(library.units)
         self.library, self.tile_memories, self.rings = library, memories, rings
         self.stager, self.frames = Stager(self, library), self.schedule.frames
-        self.cursors = {tile: ring.cursor() for tile, ring in rings.items()}
+        self.cursors = Cursors(library, rings)
         self.drain = Drain(self, library) if self.schedule.stores else None
         self.arenas = {
             each: ir.Memory(f"tiles_{each}", "shared", each, length) for each, length in self.schedule.arenas.items()
@@ -58,7 +58,9 @@ class Consumer(Evaluator):
             return False
         is_load = isinstance(node, blocks.Gather) and self.schedule.is_rolled and self.facts.is_pure(node)
         users = self.facts.users[node]
-        if not ((is_load or isinstance(node, ir.Operation)) and len(users) == 1) or self._kept_side(node):
+        if not ((is_load or isinstance(node, ir.Operation)) and len(users) == 1):
+            return False
+        if self._kept_side(node) or self._divides(node):
             return False
         user = users[0]
         if self.facts.home[user] is not self.facts.home[node] or isinstance(user, blocks.Transpose):
@@ -71,6 +73,12 @@ class Consumer(Evaluator):
 
     def _kept_side(self, node: ir.Value) -> int | None:
         return None if self.schedule.is_rolled else masks.kept_side(self.facts, node, self.frames[node])
+
+    def _divides(self, node: ir.Value) -> bool:
+        """Whether it takes the exact short way, which needs a fused `fma` that costs no more than a product."""
+        is_exact = isinstance(node, ir.Operation) and not node.fast_math
+        is_suited = not (self.schedule.is_rolled or self.units.target.reassociates_floats)
+        return is_exact and is_suited and division.shares_divisor(node, self.frames[node])
 
     def _last_use(self, node: ir.Value) -> int:
         """The place in its block of the last statement that may read its registers."""
@@ -131,6 +139,9 @@ class Consumer(Evaluator):
                 self.stored[node] = self._read(node)
             case ir.Operation() if side := self._kept_side(node):
                 self.stored[node] = self._masked(node, frame, side)
+            case ir.Operation() if self._divides(node):
+                dividends, divisors = self.lines(node.operands[0], frame), self.elements(node.operands[1], frame)
+                self.stored[node] = division.divide(units, dividends, divisors, frame, node.name)
             case _:
                 elements = self.region(node, frame) if isinstance(node, blocks.Each) else self.computed(node, frame)
                 self.stored[node] = units.kept(frame, element_of(node), elements, node.name)
@@ -158,7 +169,11 @@ class Consumer(Evaluator):
         def select() -> None:
             result.fill(lambda i, j, _: self.build.apply("select", *(each(i, j, None) for each in operands)))
 
-        self.units.when(self.build.apply("not", masks.is_always(self, node.operands[0], frame, side == 1)), select)
+        is_skipped = masks.is_always(self, node.operands[0], frame, side == 1)
+        if self.schedule.matrix:
+            # A branch that a whole plane takes lets the compiler keep what is common to it in uniform registers.
+            is_skipped = self.build.emit(ir.Collective(types.BOOL, "plane_all", (is_skipped,), self.units.span))
+        self.units.when(self.build.apply("not", is_skipped), select)
         return result
 
     # Variables
@@ -283,12 +298,9 @@ class Consumer(Evaluator):
     # Tiles
 
     def _fill(self, tile: Tile) -> None:
-        units = self.units
         if tile.filling == "stream":
-            ring, cursor = self.rings[tile], self.cursors[tile]
-            ring.call("wait_until_full", cursor.borrowed(False))
-            self.taken[tile] = units.for_plane(ring.stage_at(cursor)) if tile.stages > 1 else units.number(0)
-            ring.call("advance", cursor.borrowed())
+            self.taken[tile], cursor = self.cursors.next(tile)
+            self.rings[tile].call("wait_until_full", cursor)
             self.stages[tile] = self._stage(tile, self.taken[tile])
         elif tile.filling == "at once":
             self.stages[tile] = self._stage(tile, 0)

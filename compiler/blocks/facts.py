@@ -70,6 +70,12 @@ class Facts:
         """The statement of `other`'s block that is `statement` or holds it."""
         return next(each for each in (statement, *self.ancestors(statement)) if self.home[each] is self.home[other])
 
+    def are_exclusive(self, one: ir.Statement, other: ir.Statement) -> bool:
+        """Whether they stand in the two branches of an `if`."""
+        homes = {self.parent[each]: self.home[each] for each in (one, *self.ancestors(one))}
+        others = (other, *self.ancestors(other))
+        return any(homes.get(self.parent[each], self.home[each]) is not self.home[each] for each in others)
+
     def is_left_early(self, loop: Loop) -> bool:
         inner = list(ir.walk(loop.body))
         own = {each.label for each in inner if isinstance(each, ir.Scope)}
@@ -178,6 +184,10 @@ class Facts:
                 return self.multiple(value.operand, None if axis is None else 1 - axis)
             case ir.Read() if not is_block(value):
                 return self._multiple_of_variable(value.variable)
+            case ir.Operation(
+                operation="sub", operands=(whole, ir.Operation(operation="rem", operands=(same, ir.Constant() as by)))
+            ) if whole is same and by.value and not is_block(value):
+                return self.multiple(by)
             case ir.Operation(operation="mul"):
                 one, other = (self.multiple(each, axis) for each in value.operands)
                 return min(one * other, MOST_MULTIPLE)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cubec.compiler import typed, types
@@ -10,11 +13,14 @@ from cubec.compiler.check import calls, impls, paths, places, views
 from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.lower import positions
+from cubec.compiler.ir.simplifying import SimplifyingBuilder
+from cubec.compiler.lower import native, positions
 from cubec.compiler.lower.body import Device, Lowering
 from cubec.compiler.lower.places import NOTHING, Cell, Place, Places, Pointer, Run
 from cubec.compiler.lower.report import Report
 from cubec.compiler.syntax import tree
+
+_SHARED_ADDRESSES = 1 << 18
 
 
 class Held(NamedTuple):
@@ -32,6 +38,36 @@ class Invoke(ir.Statement):
 
     call: typed.Primitive
     arguments: list[Place]
+
+
+class _Places(Places):
+    def fill(self, run: Run, item: Callable[[ir.Value], Place]) -> None:
+        """With no loop, since nothing unrolls one later."""
+        for at in range(run.count or 0):
+            self.write(self.item(run, at), item(self.size(at)))
+
+
+class _Inlining(Lowering):
+    def _address(self, expression: typed.Address) -> Place:
+        """Addresses that differ by a constant share the rest of their arithmetic, also in a wgmma's descriptor."""
+        build, place = self.build, self.place(expression.place)
+        if not (expression.space == "shared" and isinstance(place, Run) and isinstance(place.first, Cell)):
+            return native.address(self.places, expression, place)
+        assert isinstance(build, SimplifyingBuilder)
+        cell, size = place.first, types.size_of(place.first.type)
+        varying, fixed = cell.index, 0
+        match cell.index:
+            case ir.Constant(value=fixed):
+                varying = self.places.size(0)
+            case ir.Operation(operation="add", operands=(varying, ir.Constant(value=fixed))):
+                pass
+            case _:
+                varying = cell.index
+        make = partial(native.address, self.places, expression, replace(cell, index=varying))
+        address = build.once(("address", cell.memory, varying, size), make)
+        # Outside a cluster, no bit of it names a cube. Every slice that is passed here starts at a whole piece.
+        address.bounds, address.multiple = (0, _SHARED_ADDRESSES - 1 - fixed * size), 16
+        return build.apply("add", address, fixed * size)
 
 
 class _KeepingPrimitives(Lowering):
@@ -54,10 +90,10 @@ class Library:
     def __init__(self, checker: Checker, units: Units, keeps_primitives: bool) -> None:
         self.checker, self.units = checker, units
         checker.cube_dim = units.schedule.cube_dim, 1, 1
-        self.places = Places(units.build, units.index_type, units.span)
+        self.places = _Places(units.build, units.index_type, units.span)
         own: Any = _Positions(units)
         device = Device(own, Report(units.build, 0), units.target, False, False, False)
-        self.lowering = (_KeepingPrimitives if keeps_primitives else Lowering)(self.places, device)
+        self.lowering = (_KeepingPrimitives if keeps_primitives else _Inlining)(self.places, device)
         self._checked: dict[object, tuple[list[typed.Variable], typed.Expression]] = {}
 
     def type(self, module: str, name: str, *arguments: types.Type | int) -> types.Struct:

@@ -28,9 +28,13 @@ class Operand(NamedTuple):
     # In the tile.
     k_axis: int
 
-    def start(self, units: Units, across: ir.Value, k: Index) -> ir.Value:
-        tile, position = self.stage.tile, (across, units.number(k))[:: 1 if self.k_axis else -1]
-        return units.add(self.stage.base, tile.start(units.build, position[1 - tile.inner], position[tile.inner]))
+    def start(self, units: Units, across: ir.Value, k: Index, further: int = 0, deeper: int = 0) -> ir.Value:
+        """The last two are added as one constant. Neither may carry into the tile's next column."""
+        tile, start = self.stage.tile, self.stage.base
+        for pair in (across, k), (further, deeper):
+            position = [units.number(each) for each in pair[:: 1 if self.k_axis else -1]]
+            start = units.add(start, tile.start(units.build, position[1 - tile.inner], position[tile.inner]))
+        return start
 
     @property
     def is_k_major(self) -> bool:
@@ -86,7 +90,10 @@ def fragments(library: Library, elements: Elements, frame: Frame) -> Callable[[i
     def word(i: int, j: int) -> ir.Value:
         pair = elements(i, j, None)
         lanes = [build.apply("select", units.is_inside(frame.columns, j, at), units.lane(pair, at), 0) for at in (0, 1)]
-        return build.bitcast(build.line(lanes), U32)
+        packed = build.bitcast(build.line(lanes), U32)
+        # With a name it is computed here. Between two wgmma, it would make the second wait for the first.
+        packed.name, packed.stated = "pair", True
+        return packed
 
     held = {
         (i, 8 * j): library.local(types.Array(U32, 4), "fragment", *(word(i + at % 2, j + at // 2) for at in range(4)))
@@ -106,7 +113,7 @@ def start_wgmma(library: Library, plan: Multiplication, sums: Sums, left: Left, 
 
     def tile(operand: Operand, side: int, register: int, k: int) -> tuple[Held, types.Known]:
         spread, tile = sums.frame[side], operand.stage.tile
-        start = operand.start(units, units.add(units.base(spread, first), spread.offset(register)), k)
+        start = operand.start(units, units.base(spread, first), 0, spread.offset(register), k)
         form = operand.is_k_major, tile.swizzle, 0 if operand.is_k_major else tile.rows * tile.swizzle
         return library.slice(operand.stage.memory, tile.element, start), types.Known(
             library.type("hopper", "Arrangement"), form
@@ -138,7 +145,7 @@ def by_instruction(
 
     def loaded(operand: Operand, side: int, register: int, k: int) -> Held:
         spread, fragment = sums.frame[side], library.local(inputs, "fragment")
-        start = operand.start(units, units.add(units.base(spread, plane), spread.offset(register)), k)
+        start = operand.start(units, units.base(spread, plane), 0, spread.offset(register), k)
         tile = library.slice(operand.stage.memory, types.Line(plan.element, lanes), units.number(0))
         where = build.apply("div", start, lanes), operand.stage.tile.pitch // lanes, operand.is_k_major
         library.call(owner, "load_right_tile" if side else "load_tile", fragment.borrowed(), tile, *where)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from cubec.compiler import types
 from cubec.compiler.blocks.engines import TILE
@@ -34,19 +34,39 @@ class Ring:
     def call(self, name: str, *arguments: object) -> None:
         self.library.call(self.type, name, self.barriers.borrowed(), *arguments)
 
-    def cursor(self) -> Held:
-        return self.library.local(self.library.type("matmul::ring", "Cursor"), self.tile.name)
-
-    def stage_at(self, cursor: Held) -> ir.Value:
-        assert isinstance(cursor.place, Group)
-        return self.library.units.build.cast(self.library.places.scalar(cursor.place.items[0]), U32)
-
     def full_barrier(self, stage: ir.Value) -> Held:
         places, barriers = self.library.places, self.barriers.place
         full = barriers.items[0] if isinstance(barriers, Group) else None
         assert isinstance(full, Run)
         barrier = places.shifted(full.first, places.build.cast(stage, places.index_type), ir.TRUE)
         return Held(self.type.items[0].parts[0], barrier).borrowed()
+
+
+class Cursors:
+    """Where one unit is in each ring. Rings that always advance together share a counter, which saves registers."""
+
+    def __init__(self, library: Library, tiles: Iterable[Tile]) -> None:
+        self.library, self.build, facts = library, library.units.build, library.units.schedule.facts
+        together: dict[object, list[Tile]] = {}
+        for tile in sorted(tiles, key=lambda tile: facts.place[tile.value]):
+            earlier = facts.home[tile.value][: facts.place[tile.value]]
+            exits = sum(isinstance(each, ir.Leave) for each in ir.walk(earlier))
+            together.setdefault((id(facts.home[tile.value]), exits, tile.stages), []).append(tile)
+        self.counters: dict[Tile, ir.Variable] = {}
+        for group in together.values():
+            self.counters |= dict.fromkeys(group, self.build.declare("turns", self.build.constant(U32, 0)))
+        self.last = {group[-1] for group in together.values()}
+
+    def next(self, tile: Tile) -> tuple[ir.Value, Held]:
+        """The stage, and the same as a `Cursor`. A counter goes twice round its ring, once with each parity."""
+        build, stages, places = self.build, tile.stages, self.library.places
+        count = build.read(self.counters[tile])
+        count.bounds = 0, 2 * stages - 1
+        if tile in self.last:
+            build.write(self.counters[tile], build.apply("rem", build.apply("add", count, 1), 2 * stages))
+        stage, parity = build.apply("rem", count, stages), build.apply("div", count, stages)
+        cursor = Group((build.cast(stage, places.index_type), parity))
+        return stage, Held(self.library.type("matmul::ring", "Cursor"), cursor).borrowed(False)
 
 
 class Boxes:
@@ -87,7 +107,7 @@ class Producer(Evaluator):
         super().__init__(library.units)
         self.library, self.rings = library, rings
         self.needed = self.facts.slice([tile.value for tile in rings])
-        self.cursors = {tile: ring.cursor() for tile, ring in rings.items()}
+        self.cursors = Cursors(library, rings)
 
     def block(self, block: ir.Block) -> None:
         for statement in block:
@@ -99,11 +119,12 @@ class Producer(Evaluator):
                 self._load(tile)
 
     def _load(self, tile: Tile) -> None:
-        units, library, ring, cursor = self.units, self.library, self.rings[tile], self.cursors[tile]
+        units, library, ring = self.units, self.library, self.rings[tile]
         assert isinstance(tile.value, blocks.Gather)
         rows = max(count for count in range(8, _MOST_BOX_ROWS + 1, 8) if tile.rows % count == 0)
-        boxes, stage = Boxes(self, library, tile.value, tile.inner, (rows, tile.pitch)), ring.stage_at(cursor)
-        ring.call("claim", cursor.borrowed(False), units.number(tile.rows * tile.shape[tile.inner] * tile.element.size))
+        boxes = Boxes(self, library, tile.value, tile.inner, (rows, tile.pitch))
+        stage, cursor = self.cursors.next(tile)
+        ring.call("claim", cursor, units.number(tile.rows * tile.shape[tile.inner] * tile.element.size))
         for column in map(units.number, range(0, tile.shape[tile.inner], tile.pitch)):
             for row in map(units.number, range(0, tile.rows, rows)):
                 start = units.add(units.times(stage, tile.length), tile.start(self.build, row, column))
@@ -111,7 +132,6 @@ class Producer(Evaluator):
                 library.call(
                     "tma", "load_box", part, boxes.tensor, boxes.shape, tile.swizzle, boxes.corner(row, column), landed
                 )
-        ring.call("advance", cursor.borrowed())
 
 
 class Drain:
@@ -145,11 +165,8 @@ class Drain:
                     )
 
         # TMA stores nothing at a negative coordinate.
-        reach = max(spread.padded for spread in frame)
-        fits = [
-            build.apply("le", build.cast(at, types.UNSIGNED[max(element_of(at).bits, 32)]), NARROW_EXTENT - reach)
-            for at in boxes.origin
-        ]
+        unsigned = [build.cast(at, types.UNSIGNED[max(element_of(at).bits, 32)]) for at in boxes.origin]
+        fits = [build.apply("le", at, NARROW_EXTENT) for at in unsigned]
         build.branch(units.all_of(*fits), units.span, by_boxes, directly)
 
     def _box(self, boxes: Boxes, frame: Frame, pairs: list[ir.Value], i: int, j: int) -> None:
@@ -191,9 +208,10 @@ class Drain:
         row, column = (
             units.add(units.base(spread, first), spread.offset(at)) for spread, at in zip(frame, (i, j), strict=True)
         )
-        is_inside = units.all_of(
-            build.apply("lt", row, frame.rows.extent), build.apply("lt", column, frame.columns.extent)
-        )
+        inside = [build.apply("lt", at, spread.extent) for at, spread in zip((row, column), frame, strict=True)]
+        for axis, at in zip(boxes.axes, (row, column), strict=True):
+            inside.append(build.apply("le", units.add(build.cast(boxes.origin[axis], U32), at), NARROW_EXTENT))
+        is_inside = units.all_of(*inside)
 
         def send() -> None:
             tile = library.slice(self.memory, U32, start)

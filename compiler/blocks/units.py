@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial, reduce
 from math import prod
 from typing import Literal
@@ -55,7 +55,7 @@ class Units:
     @property
     def group(self) -> ir.Value:
         """Of those that make a wgmma together."""
-        return self._remembered("group", lambda: self.for_plane(self.build.apply("div", self.unit, GROUP_PLANES * 32)))
+        return self.build.once("group", lambda: self.for_plane(self.build.apply("div", self.unit, GROUP_PLANES * 32)))
 
     def for_plane(self, value: ir.Value) -> ir.Value:
         """A broadcast tells the compiler that the whole plane agrees, which keeps addresses in uniform registers."""
@@ -80,11 +80,11 @@ class Units:
     def when(self, test: ir.Value, then: Callable[[], object]) -> None:
         self.build.branch(test, self.span, then)
 
-    def loop(self, count: int, fill: Callable[[Index], object]) -> None:
+    def loop(self, count: int, fill: Callable[[Index], object], stays_rolled: bool = False) -> None:
         if count == 1:
             fill(0)
         elif count:
-            self.build.count(self.number(0), self.number(count), self.number(1), self.span, fill)
+            self.build.count(self.number(0), self.number(count), self.number(1), self.span, fill, stays_rolled)
 
     def repeat(self, count: int, fill: Callable[[Index], object]) -> None:
         """Over registers, which only arrays let a loop choose."""
@@ -102,11 +102,6 @@ class Units:
         """This unit's."""
         return self.build.apply("rem", self.build.apply("div", unit or self.unit, digit.stride), digit.size)
 
-    def _remembered(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
-        if not (value := self.build.known.get(key)):
-            self.build.remember(key, value := make())
-        return value
-
     def base(self, spread: Spread, unit: ir.Value | None = None) -> ir.Value:
         """The position of this unit's first register, or that of `unit`, which starts a plane."""
 
@@ -118,7 +113,7 @@ class Units:
                 step *= digit.size
             return position
 
-        return self._remembered((spread.digits, spread.lanes, unit), compute)
+        return self.build.once((spread.digits, spread.lanes, unit), compute)
 
     def unshifted(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
         if isinstance(register, int):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubec.compiler import types
-from cubec.compiler.blocks import exchange
+from cubec.compiler.blocks import division, exchange
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units
@@ -87,13 +87,16 @@ class Evaluator(Rewriter):
             return lambda i, j, lane: units.line(frame.lanes, lane, lambda at: number(i, j, at))
         assert isinstance(node, ir.Operation)
         operands = [self.elements(each, frame) for each in node.operands]
+        name = "mul" if node.fast_math and division.shares_divisor(node, frame) else node.operation
 
         def apply(i: Index, j: Index, lane: int | None) -> ir.Value:
             values = [each(i, j, lane) for each in operands]
             lanes, build.fast_math = max(types.lanes_of(each.type) for each in values), node.fast_math
-            if node.operation != "splat":
+            if name != node.operation:
+                values[1] = build.apply("div", 1, values[1])
+            if name != "splat":
                 spread = tuple([units.splat(each, lanes) for each in values])
-                values = [build.operation(node.operation, vector(element, lanes), spread)]
+                values = [build.operation(name, vector(element, lanes), spread)]
             return units.splat(values[0], frame.lanes if lane is None else 1)
 
         return apply
@@ -102,10 +105,29 @@ class Evaluator(Rewriter):
         scalars = self.all((access.offset, *access.shape, *access.strides))
         return Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
 
+    def _counted(self, node: ir.Value, elements: Elements, frame: Frame) -> Elements:
+        """Consecutive integers as their line's first plus a constant, which shows the builder what lanes can share."""
+        axis, build = frame.line_axis, self.build
+        if frame.lanes == 1 or frame[axis].shift or self.facts.slope(node, axis) != 1:
+            return elements
+        multiple = min(self.facts.multiple(node, axis), frame.lanes)
+
+        def counted(i: Index, j: Index, lane: int | None) -> ir.Value:
+            base = first = elements(i, j, 0)
+            match first:
+                case ir.Operation(operation="add", operands=(inner, ir.Constant(value=added))) if added % multiple == 0:
+                    base = inner
+            base.multiple = max(base.multiple, multiple)
+            return build.apply("add", first, lane or 0)
+
+        return counted
+
     def region(self, node: blocks.Each, frame: Frame) -> Elements:
         """Padding must not loop or reach memory, and only one copy may write."""
         units, build, operands = self.units, self.build, [self.elements(each, frame) for each in node.operands]
         is_plain = not any(isinstance(each, ir.Access | ir.Loop | ir.For) for each in ir.walk(node.body))
+
+        operands = [self._counted(*pair, frame) for pair in zip(node.operands, operands, strict=True)]
 
         def one(i: Index, j: Index, lane: int) -> ir.Value:
             self.values.update(zip(node.parameters, [each(i, j, lane) for each in operands], strict=True))

@@ -11,7 +11,7 @@ _MOST_COPIES = 64
 
 def stays_rolled(loop: ir.For | ir.Loop) -> bool:
     if isinstance(loop, ir.For) and all(isinstance(each, ir.Constant) for each in loop.inputs):
-        return False
+        return loop.stays_rolled
     inside = list(ir.walk(loop.body))
     # The assembler adds up the steps of its copies with no thought of overflow, and then runs the wrong count.
     steps = [loop.step] if isinstance(loop, ir.For) else [operand for each in inside for operand in _addends(each)]

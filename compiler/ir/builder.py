@@ -201,9 +201,10 @@ class Builder:
         self.ended = True
 
     def count(
-        self, start: ir.Value, end: ir.Value, step: ir.Value, span: Span, fill: Callable[[ir.Counter], object]
-    ) -> None:
-        statement = ir.For(ir.Counter(start.type), start, end, step, [], span)
+        self, start: ir.Value, end: ir.Value, step: ir.Value, span: Span, fill: Callable[[ir.Counter], object],
+        stays_rolled: bool = False,
+    ) -> None:  # fmt: skip
+        statement = ir.For(ir.Counter(start.type), start, end, step, [], span, stays_rolled=stays_rolled)
         with self.inside(statement.body):
             self.begin_counting(statement)
             fill(statement.counter)

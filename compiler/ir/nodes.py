@@ -50,7 +50,7 @@ class _Annotations:
     name: str | None = None
     # Whether a `let` or a kernel's parameter gave the name, in which case the output keeps it.
     stated: bool = False
-    # Of an input: a power of two that divides it.
+    # A power of two that divides an integer.
     multiple: int = 1
 
 
@@ -227,6 +227,8 @@ class For(Statement):
     body: Block
     span: Span
     exact: bool = False
+    # Whether the target's compiler is asked not to unroll it.
+    stays_rolled: bool = False
 
 
 class Label(Node):

@@ -109,7 +109,7 @@ class Rewriter:
 
         start, end, step = self.all(old.inputs)
         if self.build.bounds(start)[0] < self.build.bounds(end)[1]:
-            self.build.count(start, end, step, old.span, fill)
+            self.build.count(start, end, step, old.span, fill, old.stays_rolled)
 
     def each(self, old: blocks.Each) -> ir.Value | None:
         operands, body = self.all(old.operands), ir.Block()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import gcd
 from typing import Any
 
 from cubec.compiler import ops
@@ -52,7 +53,7 @@ class SimplifyingBuilder(Builder):
         self.known.update(reversed(self._undo[mark:]))
         del self._undo[mark:]
 
-    def _once(self, recipe: Any, make: Callable[[], ir.Value]) -> ir.Value:
+    def once(self, recipe: Any, make: Callable[[], ir.Value]) -> ir.Value:
         if not (value := self.known.get(recipe)):
             self.remember(recipe, value := make())
         return value
@@ -103,7 +104,7 @@ class SimplifyingBuilder(Builder):
         self.remember(("lt", loop.counter, loop.start), False)
 
     def position(self, which: Any, highest: int, lowest: int = 0) -> ir.Value:
-        return self._once(which, partial(super().position, which, highest, lowest))
+        return self.once(which, partial(super().position, which, highest, lowest))
 
     def constant_if_known(self, value: ir.Value) -> ir.Value:
         """A constant, if the value can be only one thing here."""
@@ -234,10 +235,24 @@ class SimplifyingBuilder(Builder):
             return left if number else right
         if name == "or" and right is ir.TRUE:
             return right
+        if name in ("div", "rem") and not type_.is_signed and (simpler := self._in_multiples(name, left, number)):
+            return simpler
         inner = _operands(left, name) if name in ("add", "mul") and not left.stated else ()
         if inner and isinstance(inner[1], ir.Constant):
             return self.apply(name, inner[0], self.apply(name, inner[1], right))
         return None
+
+    def _in_multiples(self, name: str, dividend: ir.Value, divisor: int) -> ir.Value | None:
+        """`(x + 3) / 4` is `x / 4` where 4 divides `x`, so neighbouring lanes share what follows from it."""
+        base, *rest = _operands(dividend, "add") or (dividend,)
+        if base.multiple == 1 or divisor == 0 or not all(isinstance(each, ir.Constant) for each in rest):
+            return None
+        added, common = sum(each.value for each in rest if isinstance(each, ir.Constant)), gcd(base.multiple, divisor)
+        if name == "rem":
+            return self.constant(base.type, added % divisor) if common == divisor else None
+        if common == divisor <= added and isinstance(dividend, ir.Operation) and dividend.exact:
+            return self.apply("add", self.apply("div", base, divisor), added // divisor)
+        return self.apply("div", self.apply("add", base, added - added % common), divisor) if added % common else None
 
     def load(self, type_: Type, memory: ir.Memory, index: ir.Value, guard: ir.Value = ir.TRUE) -> ir.Value:
         if self._misses(type_, memory, index, guard):
@@ -247,7 +262,7 @@ class SimplifyingBuilder(Builder):
             items = memory.data[index.value * lanes : (index.value + 1) * lanes]
             return self.constant(type_, tuple(items) if isinstance(type_, Line) else items[0])
         load = partial(super().load, type_, memory, index, guard)
-        return load() if memory.writable else self._once((memory, type_, index, guard), load)
+        return load() if memory.writable else self.once((memory, type_, index, guard), load)
 
     def store(self, memory: ir.Memory, index: ir.Value, guard: ir.Value, value: ir.Value) -> None:
         if not self._misses(value.type, memory, index, guard):
