@@ -90,7 +90,9 @@ def _by_source(
 ) -> values.Value:
     """A parameter of a block kernel that has been made a unit kernel."""
     if source == "input":
-        return values.uniform(types.scalar_of(type_), launch.inputs[number])
+        scalar, given = types.scalar_of(type_), launch.inputs[number]
+        # A negative stride is passed as its two's complement.
+        return values.uniform(scalar, given % 2**scalar.bits if scalar in types.UNSIGNED.values() else given)
     forms = launch.variant.specialisation.buffers
     at = number if source == "tensor" else [form.binding for form in forms].index(number)
     name, region = launch.buffers[at][:2]

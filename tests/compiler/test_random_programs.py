@@ -5,10 +5,14 @@ from random import Random
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 from support.random_programs import batch, compare
+from support.random_programs.blocks import statements
+from support.random_programs.blocks.kernel import BlockKernel
 
 from cubec.compiler import arithmetic
+from cubec.compiler.blocks.frames import Spread
 
 PROGRAMS_PER_KERNEL = 8
+BLOCK_SEEDS = 9, 16, 67
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -16,6 +20,35 @@ def test_a_device_agrees_with_the_interpreter(fast_device, seed):
     ((programs, devices),) = batch.seeded(seed, PROGRAMS_PER_KERNEL, [fast_device])
     for failure in compare.check(programs, devices):
         pytest.fail(compare.describe(programs, compare.shrink(programs, failure, 30)), pytrace=False)
+
+
+def assert_block_kernels_agree(device):
+    for seed in BLOCK_SEEDS:
+        ((kernel, devices),) = statements.seeded(seed, [device])
+        for failure in compare.check(kernel, devices):
+            pytest.fail(compare.describe(kernel, compare.shrink(kernel, failure, 30)), pytrace=False)
+
+
+def test_block_kernels_on_a_device(fast_device):
+    assert_block_kernels_agree(fast_device)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "gfx942", "gfx1100"])
+def test_block_kernels_on_an_interpreted_gpu(arch):
+    assert_block_kernels_agree(arch)
+
+
+def test_a_fault_in_a_block_kernel_is_found_shrunk_and_saved(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUBEC_CACHE_MEGABYTES", "0")
+    ((kernel, devices),) = statements.seeded(9, ["sm_80"])
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Spread, "offset", lambda *_: 0)
+        size, (failure,) = len(kernel.source), compare.check(kernel, devices)
+        left = compare.shrink(kernel, failure, 200)
+        assert len(kernel.source) < size
+        kernel.save(tmp_path)
+        assert compare.check(BlockKernel.load(tmp_path), devices) == [left]
+    assert not compare.check(BlockKernel.load(tmp_path), devices)
 
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -11,4 +11,6 @@ The last two never feed anything else. A NaN counts as one value, whatever its s
 
 To add a construct, write a method and give it a row in the table of `expressions` or `statements`. To add a kind of
 kernel argument, such as a view, give it a row in `batch._memory`.
+
+Block kernels have a generator of their own, in `blocks`.
 """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +16,19 @@ from cubec.compiler import types
 from cubec.compiler.types import BOOL, Scalar, Type, lanes_of, scalar_of
 
 from . import values
+from .compare import WIDE, Results, by_features
 from .context import Scope, Variable
 from .statements import Statements
 from .tree import Node, code, indented, joined, replaceable
 
 CUBES = 2
-WIDE = frozenset({"i64", "f64"})
 # The ways to compute a program: on run-time inputs, on the same inputs as literals, and in a `const`.
 FORMS = ("live", "folded", "const")
 _PARAMETERS = 3
 _OWN_ELEMENTS = 3
 _FUEL = 45
+# Relative. OpenCL allows `pow` and `erf` 16 ULP. WGSL allows `sin` and `cos` 2^-11, of results from a quarter up.
+_TOLERANCE, _WGSL_TOLERANCE = 16 * 2.0**-23, 2.0**-9
 
 _PRELUDE = """
 struct Trace { exact: u32, ieee: u32, approximate: f32 }
@@ -54,6 +55,23 @@ class Batch:
     def source(self) -> str:
         return indented(str(self.tree))
 
+    def run(self, module: cubec.Module, device: cubec.Device) -> Results:
+        written = {name: self.arguments[name].copy() for name in ("traces", "totals", "first", "second")}
+        module.main.using(device=device)(**(self.arguments | written))
+        return written | {"traces": written["traces"].reshape(self.count, len(FORMS), -1, 3)}
+
+    def difference(self, expected: Results, actual: Results, device: cubec.Device) -> str | None:
+        for name in "totals", "first", "second":
+            if len(wrong := np.flatnonzero(values.bits_of(expected[name]) != values.bits_of(actual[name]))):
+                return f"{name}[{wrong[0]}] is {actual[name][wrong[0]]}, not {expected[name][wrong[0]]}"
+        return _traces_differ(expected["traces"], actual["traces"], device.target.name == "wgsl")
+
+    def inconsistency(self, expected: Results) -> str | None:
+        """Holds the forms with literals, where a program has them, to the live form of unit 0."""
+        first = expected["traces"][:, :, :1]
+        is_present = first.any(axis=-1, keepdims=True)
+        return _traces_differ(np.where(is_present & is_present[:, :1], first[:, :1], first), first, is_wgsl=False)
+
     def save(self, folder: Path) -> None:
         """A NumPy file cannot name the types of `ml_dtypes`, so it holds bits, and the names stand beside it."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -77,14 +95,20 @@ def generate(random: Random, count: int, wide: Set[str] = WIDE) -> Batch:
 
 
 def seeded(seed: int, count: int, devices: Sequence[str]) -> Iterator[tuple[Batch, list[str]]]:
-    """The batch of a seed, and the devices to run it. A device that lacks one of its types gets another batch.
+    return ((generate(Random(seed), count, wide), names) for wide, names in by_features(seed, devices).items())
 
-    Most seeds leave out `f64`, which WebGPU lacks, so that all devices can share the interpreter's work.
-    """
-    wanted, groups = WIDE if seed % 4 == 3 else WIDE - {"f64"}, defaultdict(list)
-    for name in devices:
-        groups[wanted & cubec.device(name).features].append(name)
-    return ((generate(Random(seed), count, wide), names) for wide, names in groups.items())
+
+def _traces_differ(expected: np.ndarray, actual: np.ndarray, is_wgsl: bool) -> str | None:
+    wrong = expected != actual
+    wrong[..., 1] &= not is_wgsl
+    wanted, got = (np.ascontiguousarray(each[..., 2]).view("f4") for each in (expected, actual))
+    wrong[..., 2] = ~np.isclose(got, wanted, rtol=_WGSL_TOLERANCE if is_wgsl else _TOLERANCE, atol=0)
+    if not wrong.any():
+        return None
+    program, form, unit, field = at = tuple(np.argwhere(wrong)[0])
+    values = (got[at[:3]], wanted[at[:3]]) if field == 2 else (actual[at], expected[at])
+    name = ("exact", "ieee", "approximate")[field]
+    return f"program{program}, {FORMS[form]}, unit {unit}: `{name}` is {values[0]}, not {values[1]}"
 
 
 def _decoded(scalar: Scalar, at: str) -> str:

@@ -52,21 +52,11 @@ class Scope:
     depth: int = 0
 
 
-class Context:
+class Choices:
     """Of every choice the first option is the simplest, which is what lets Hypothesis shrink."""
 
-    def __init__(self, random: Random, wide: Set[str]) -> None:
+    def __init__(self, random: Random) -> None:
         self.random = random
-        self.all_scalars = [types.I32, types.U32, types.F32, USIZE]
-        self.all_scalars += [each for each in types.SCALARS.values() if each.bits < 32]
-        self.all_scalars += [types.I64, types.U64] * ("i64" in wide) + [types.F64] * (2 * ("f64" in wide))
-        self.scalars = self.all_scalars
-        self.scope = Scope()
-        self.items: list[Code] = []
-        self.helpers: list[Helper] = []
-        # Types that the program has used. Picking them again lets values flow into each other.
-        self.used_types: list[Type] = []
-        self.fuel = 0
         self._numbers = itertools.count()
 
     def below(self, count: int) -> int:
@@ -78,7 +68,7 @@ class Context:
     def pick(self, options: Sequence[Option]) -> Option:
         return options[self.below(len(options))]
 
-    def first_that_fits(self, table: Sequence[tuple[int, Callable[..., Code | None]]], *arguments: object) -> Code:
+    def first_that_fits(self, table: Sequence[tuple[int, Callable[..., Option | None]]], *arguments: object) -> Option:
         """Calls a rule, picked by weight. A rule that does not apply gives None; the first always applies."""
         rules = [rule for weight, rule in table for _ in range(weight)]
         while (result := self.pick(rules)(self, *arguments)) is None:
@@ -87,6 +77,21 @@ class Context:
 
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
+
+
+class Context(Choices):
+    def __init__(self, random: Random, wide: Set[str]) -> None:
+        super().__init__(random)
+        self.all_scalars = [types.I32, types.U32, types.F32, USIZE]
+        self.all_scalars += [each for each in types.SCALARS.values() if each.bits < 32]
+        self.all_scalars += [types.I64, types.U64] * ("i64" in wide) + [types.F64] * (2 * ("f64" in wide))
+        self.scalars = self.all_scalars
+        self.scope = Scope()
+        self.items: list[Code] = []
+        self.helpers: list[Helper] = []
+        # Types that the program has used. Picking them again lets values flow into each other.
+        self.used_types: list[Type] = []
+        self.fuel = 0
 
     def define(self, item: Code) -> None:
         self.items.append(replaceable(item, ""))
