@@ -142,7 +142,7 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
         kernel, signature = accepted.kernel, _signature(accepted, body)
         resident = blocks.schedule.resident if blocks else kernel.resident
         scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
-        module = Module(kernel.function.name, comment(_summary(accepted)), body, signature, units, target, *scheduling)
+        module = Module(kernel.function.name, comment(summary(accepted)), body, signature, units, target, *scheduling)
         source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))
     _check_limits(module, description, span)
@@ -156,7 +156,7 @@ def _emit(module: Module) -> tuple[str, abi.Description]:
     return c_family.emit(module) if module.target.name in dialects.DIALECTS else wgsl.emit(module)
 
 
-def _summary(accepted: Accepted) -> str:
+def summary(accepted: Accepted) -> str:
     wanted = accepted.specialisation
     settings = [f"{name} = {value}" for name, value in wanted.bindings]
     settings += [f"LINE_SIZE = {wanted.line_size}"] * (wanted.line_size > 1)

@@ -132,6 +132,8 @@ class TypedKernel(Kernel, Generic[Parameters]):
 
         def emit(self, target: str, /, *positional: Parameters.args, **named: Parameters.kwargs) -> str: ...
 
+        def explain(self, target: str, /, *positional: Parameters.args, **named: Parameters.kwargs) -> str: ...
+
         def using(  # type: ignore[override]
             self,
             *,

@@ -14,7 +14,8 @@ from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.normalise import normalise
 from cubec.compiler.blocks.schedule import Schedule, schedule
 from cubec.compiler.blocks.streams import Producer, Ring
-from cubec.compiler.blocks.units import Units
+from cubec.compiler.blocks.tiles import Tile
+from cubec.compiler.blocks.units import Units, Width
 from cubec.compiler.blocks.values import Evaluator
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.modules import Program
@@ -36,6 +37,9 @@ class Distributed:
     body: ir.Block
     # What goes through shared memory, beside the tiles.
     trips: list[tuple[Span, str]]
+    # The tiles that `cp.async` fills.
+    copied: set[Tile]
+    widths: list[Width]
 
 
 class BlockKernel:
@@ -56,7 +60,7 @@ class BlockKernel:
         library = Library(TypeChecker(self.program, plan.target, 1, types.USIZE[bits]), units, keeps_primitives)
         with COMPILER_LOCK:
             _Cube(self, library).write()
-        return Distributed(units.build.block, list(dict.fromkeys(units.trips)))
+        return Distributed(units.build.block, list(dict.fromkeys(units.trips)), units.copied, units.widths)
 
 
 class _Cube:

@@ -229,7 +229,7 @@ class Schedule:
         for tile in self.tiles:
             if self._can_stream(tile):
                 tile.filling = "stream"
-            elif self._can_run_ahead(tile):
+            elif self.can_run_ahead(tile):
                 tile.filling = "ahead"
         stores = [each for each in facts.statements if isinstance(each, blocks.Scatter) and self._can_store(each)]
         ringed = [tile for tile in self.tiles if tile.filling != "at once" and facts.loops(tile.value)]
@@ -277,7 +277,7 @@ class Schedule:
             return False
         return isinstance(value.fill, ir.Constant) and repr(value.fill.value) in ("0", "0.0")
 
-    def _can_run_ahead(self, tile: Tile) -> bool:
+    def can_run_ahead(self, tile: Tile) -> bool:
         """Whether a later round's value can be computed in this one."""
         facts, loop = self.facts, self.facts.parent[tile.value]
         if self.target.is_cpu or not (isinstance(loop, ir.For) and facts.is_pure(tile.value)):

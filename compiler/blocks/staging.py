@@ -184,4 +184,5 @@ class Stager:
                 is_own = units.all_of(units.holds(frame, i, j, first, in_whole=False), units.owns(frame))
                 units.when(is_own, lambda: self.library.call("ampere", "copy_async", *arguments))  # noqa: B023
 
+        units.copied.add(tile)
         return lambda: units.each(frame, copy)

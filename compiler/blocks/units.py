@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.blocks.engines import GROUP_PLANES
 from cubec.compiler.blocks.frames import Digit, Frame, Spread
 from cubec.compiler.blocks.schedule import Schedule
+from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
@@ -21,6 +22,15 @@ from cubec.compiler.types import U32, Scalar
 Index = int | ir.Value
 # Gives the line in the register of a row and a column, or with a lane that one scalar. A line of one lane is a scalar.
 Elements = Callable[[Index, Index, int | None], ir.Value]
+
+
+class Width(NamedTuple):
+    """How a block moves: in which frame, how many lanes at a time, and whether each piece is known to be aligned."""
+
+    access: ir.Value
+    frame: Frame
+    lanes: int
+    is_whole: bool
 
 
 class Touch(ir.Statement):
@@ -41,8 +51,10 @@ class Units:
         # By `Spread.shift`.
         self.shifts: dict[ir.Value, ir.Value] = {}
         self._scratch = ir.Memory("scratch", "shared", U32)
-        # What goes through shared memory, for `--explain`.
+        # For `--explain`: see `Distributed`.
         self.trips: list[tuple[Span, str]] = []
+        self.copied: set[Tile] = set()
+        self.widths: list[Width] = []
 
     @property
     def unit(self) -> ir.Value:

@@ -9,7 +9,7 @@ from cubec.compiler import types
 from cubec.compiler.blocks import division, exchange
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
-from cubec.compiler.blocks.units import Elements, Index, Storage, Units
+from cubec.compiler.blocks.units import Elements, Index, Storage, Units, Width
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block, shape_of
@@ -103,7 +103,9 @@ class Evaluator(Rewriter):
 
     def accessor(self, access: blocks.BlockAccess, frame: Frame) -> Accessor:
         scalars = self.all((access.offset, *access.shape, *access.strides))
-        return Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
+        made = Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
+        self.units.widths.append(Width(access, frame, made.width, made.is_whole))
+        return made
 
     def _counted(self, node: ir.Value, elements: Elements, frame: Frame) -> Elements:
         """Consecutive integers as their line's first plus a constant, which shows the builder what lanes can share."""

@@ -10,6 +10,7 @@ from cubec.compiler.targets import default_target
 from cubec.runtime import parameters
 from cubec.runtime.api.programs import MOST_RESTORED, Snapshot, restored, snapshot_of
 from cubec.runtime.devices.base import Device
+from cubec.runtime.devices.variant import Variant
 from cubec.runtime.launch.launcher import Launcher
 from cubec.runtime.launch.options import Options
 from cubec.runtime.launch.tracer import Traced, Tracer
@@ -51,9 +52,19 @@ class Kernel(Traced):
 
     def emit(self, target: str, /, *positional: Any, **named: Any) -> str:
         """The source for these arguments. `target` is cuda, hip, wgsl or opencl, or as in `"cuda:sm_90a"`."""
+        return self._variant(target, positional, named).generated.source
+
+    def explain(self, target: str, /, *positional: Any, **named: Any) -> str:
+        """What the compiler decided for the source that `emit` gives, as `cubec build --explain` prints it."""
+        # Imported here, since it brings in all of the compiler for block kernels.
+        from cubec.runtime.devices.ptxas import explained
+
+        return explained(self._variant(target, positional, named).accepted)
+
+    def _variant(self, target: str, positional: tuple[Any, ...], named: dict[str, Any]) -> Variant:
         if not isinstance(target, str):
             raise parameters.refusal("target", 'a name such as "cuda" or "cuda:sm_90a"', target)
-        return self._launcher.emit(default_target(*target.split(":", 1)), positional, named, self._options)
+        return self._launcher.variant(default_target(*target.split(":", 1)), positional, named, self._options)
 
     def _options_to_pickle(self) -> Options:
         if self._options.stream is not None:

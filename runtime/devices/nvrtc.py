@@ -11,6 +11,7 @@ from cubec.compiler.errors import DeviceError
 
 # The first that has `--minimal`.
 _OLDEST = 12, 4
+_FIRST_WITH_CACHE = 12, 9
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -51,7 +52,18 @@ def architectures() -> list[int]:
 
 def compile_source(source: str, arch: str, form: str = "CUBIN") -> bytes:
     """A cubin, or with `form="PTX"` the PTX."""
-    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"-w", b"--minimal"]
+    return _compiled(source, arch, form)
+
+
+def ptxas_log(source: str, arch: str) -> str:
+    """What the assembler says of the same cubin."""
+    # From a cache, it would not run.
+    extra = [b"--ptxas-options=-v"] + [b"--no-cache"] * (release() >= _FIRST_WITH_CACHE)
+    return _compiled(source, arch, "ProgramLog", *extra).decode(errors="replace")
+
+
+def _compiled(source: str, arch: str, form: str, *extra: bytes) -> bytes:
+    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"-w", b"--minimal", *extra]
     options += [b"-lineinfo"] * ("#line " in source)
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 

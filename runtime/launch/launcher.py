@@ -55,8 +55,10 @@ class Launcher:
         self._tracer_for = lru_cache(_MOST_TRACERS)(self._new_tracer)
         self._view_checks = cache(partial(ViewChecks, program))
 
-    def emit(self, target: Target, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> str:
-        return self.plan(*self.adapted(positional, named, options), options, target).variant.generated.source
+    def variant(
+        self, target: Target, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options
+    ) -> Variant:
+        return self.plan(*self.adapted(positional, named, options), options, target).variant
 
     def adapted(
         self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options

@@ -38,6 +38,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     settings.add_options(parser)
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest worth having)")
     add("--dump", metavar="ast|ir[=STAGE]", help="give the typed AST, or the IR after the last stage, one, or `all`")
+    add("--explain", action="store_true", help="give what was decided: units, layouts, shared memory, and any spill")
     add("-o", "--output", type=Path, metavar="DIR", help="write DIR/KERNEL.cu, .hip, .wgsl or .cl in place of printing")
     files.add_force(parser)
 
@@ -47,10 +48,18 @@ def run(options: argparse.Namespace) -> None:
     form, _, stage = (options.dump or "").partition("=")
     if options.dump is not None and options.dump != "ast" and form != "ir":
         raise UsageError(f"--dump takes `ast`, `ir` or `ir=STAGE`, not `{options.dump}`")
+    if options.explain and (form or options.output):
+        raise UsageError(f"--explain prints a report, and does not go with {'--dump' if form else '-o'}")
     suffixes = [targets.default_target(name).file_suffix for name in targets.NAMES]
     files.refuse_file_name(options.output, [*suffixes, "ast", "ir"])
     program, accepted = settings.accept_chosen(options, target)
 
+    if options.explain:
+        # Imported here, since it brings in all of the compiler for block kernels.
+        from cubec.runtime.devices.ptxas import explained
+
+        print("\n".join(map(explained, accepted.values())), end="")
+        return
     if form == "ast":
         texts = {name: dump_ast.dump(each.kernel) for name, each in accepted.items()}
     elif form:

@@ -262,7 +262,7 @@ def test_a_device_with_less_than_the_code_assumes_does_not_get_it(change):
     m, target = imported(), replace(default_target("wgsl"), **change)
     arguments = np.zeros(16, "f4"), m.Affine(1, 2)
     assert "embedded" in m.adjust.emit("wgsl", *arguments)
-    assert "embedded" not in m.adjust._launcher.emit(target, arguments, {}, m.adjust._options)
+    assert "embedded" not in m.adjust._launcher.variant(target, arguments, {}, m.adjust._options).generated.source
 
 
 def test_a_wheel_runs_without_the_files_the_parser_or_a_cache(folder):
