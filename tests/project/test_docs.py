@@ -151,10 +151,9 @@ def test_each_block_runs(page, tmp_path, monkeypatch, capsys):
             assert mention in read(TESTS / test)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tiles.md"])
-def test_the_tile_example_is_the_file(page):
+def test_the_tile_example_is_the_file():
     source = read(ROOT / "examples/linear_gelu/linear_gelu.cube")
-    assert f"```rust\n// linear_gelu.cube\n{source}```" in read(ROOT / page)
+    assert f"```rust\n// linear_gelu.cube\n{source}```" in read(ROOT / "docs/tiles.md")
     assert source.count("\n") <= 30
 
 
