@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.blocks.facts import moved_by
@@ -13,6 +14,17 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.lower.indexing import comparable
 from cubec.compiler.passes.memory import vector
+
+
+class Piece(NamedTuple):
+    """Lanes that may move in one access. `number` counts such pieces."""
+
+    number: ir.Value
+    is_full: ir.Value
+    # Whether some lanes may have to move alone.
+    is_partial: ir.Value
+    # Whether a load of it, which may take more than the block's lanes, stays in the buffer's memory.
+    is_readable: ir.Value
 
 
 class Accessor:
@@ -31,7 +43,7 @@ class Accessor:
     ) -> None:
         self.units, self.build, self.access, self.frame, self.indices = units, units.build, access, frame, indices
         rank, facts, target = len(indices), units.schedule.facts, units.target
-        self.offset, self.shape, self.strides = scalars[0], scalars[1 : 1 + rank], scalars[1 + rank : 1 + 2 * rank]
+        (self.offset, self.end), self.shape, self.strides = scalars[:2], scalars[2 : 2 + rank], scalars[2 + rank :]
         self.memory, self.element = access.memory, blocks.element_of(moved_by(access))
         self.width, self.is_whole, run = 1, True, facts.run_of(access)
         spread = frame[frame.line_axis]
@@ -57,32 +69,43 @@ class Accessor:
             address = build.apply("add", address, build.apply("mul", build.cast(index, self.units.index_type), stride))
         return address, guard
 
-    def piece(self, i: Index, j: Index, first: int) -> tuple[ir.Value, ir.Value]:
-        """Its index in pieces, and whether it moves as one."""
-        build, (address, guard) = self.build, self.place(i, j, first)
-        if not self.is_whole:
-            last, is_last_inside = self.place(i, j, first + self.width - 1)
-            is_aligned = build.apply("eq", build.apply("rem", address, self.width), 0)
-            guard = self.units.all_of(guard, is_last_inside, is_aligned)
-            if self.frame[self.frame.line_axis].shift:
-                guard = build.apply("and", guard, build.apply("gt", last, address))
-        return build.apply("div", address, self.width), guard
-
-    def _by_lanes(self, i: Index, j: Index, first: int, is_wide: ir.Value, move: Callable[[], object]) -> None:
-        """For a piece that did not move as one, unless it is plainly outside."""
-        build, last = self.build, first + self.width - 1
-        # Only a buffer that is shorter than a piece can lie between the two ends.
-        is_short = build.apply("lt", self.shape[self.axis], self.width)
-        spread = self.frame[self.frame.line_axis]
-        may_be_inside = build.apply("or", self.place(i, j, first)[1], self.place(i, j, last)[1])
+    def piece(self, i: Index, j: Index, first: int) -> Piece:
+        units, build, width = self.units, self.build, self.width
+        if self.is_whole:
+            address, guard = self.place(i, j, first)
+            return Piece(build.apply("div", address, width), guard, ir.FALSE, ir.FALSE)
+        # From its last lane, since the first ones of a shifted row wrap around.
+        axis, last, extent = self.frame.line_axis, first + width - 1, self.shape[self.axis]
+        spread, register = self.frame[axis], (i, j)[axis]
+        address = build.apply("sub", self.place(i, j, last)[0], width - 1)
+        in_row = units.is_inside(self.frame[1 - axis], (i, j)[1 - axis])
+        for at, (elements, limit) in enumerate(zip(self.indices, self.shape, strict=True)):
+            if at != self.axis:
+                in_row = units.all_of(in_row, build.apply("lt", *comparable(build, elements(i, j, last), limit)))
+        end, limit = comparable(build, self.indices[self.axis](i, j, last), extent)
+        is_split: ir.Value = ir.FALSE
         if spread.shift:
-            register = (i, j)[self.frame.line_axis]
-            is_split = build.apply("lt", self.units.unshifted(spread, register), self.units.shifts[spread.shift])
-            may_be_inside = build.apply("or", may_be_inside, is_split)
-        # So can what a short block keeps of it, but then its first lane is in the block.
-        is_cut = build.apply("ne", *(self.units.holds(self.frame, i, j, lane) for lane in (first, last)))
-        may_be_inside = build.apply("or", may_be_inside, build.apply("or", is_short, is_cut))
-        self.units.when(self.units.all_of(build.apply("not", is_wide), may_be_inside), move)
+            is_split = build.apply("lt", units.unshifted(spread, register, first), units.shifts[spread.shift])
+        meets = units.all_of(
+            build.apply("lt", end, build.apply("add", limit, width - 1)), units.is_inside(spread, register, first)
+        )
+        meets = units.all_of(in_row, build.apply("or", meets, is_split))
+        is_full = units.all_of(
+            in_row, build.apply("lt", end, limit), build.apply("ge", end, width - 1), build.apply("not", is_split),
+            units.is_inside(spread, register, last),
+        )  # fmt: skip
+        # Pieces lie a multiple of their width apart, so the row's first tells for all.
+        start = self.place(i if axis else 0, 0 if axis else j, self.frame.lanes - 1)[0]
+        is_aligned = build.apply("eq", build.apply("rem", start, width), width - 1)
+        is_full = units.all_of(is_full, is_aligned)
+        is_readable = units.all_of(
+            meets,
+            is_aligned,
+            build.apply("lt", address, build.apply("sub", build.apply("max", self.end, width - 1), width - 1)),
+        )
+        return Piece(
+            build.apply("div", address, width), is_full, units.all_of(meets, build.apply("not", is_full)), is_readable
+        )
 
     def _packed(self, piece: ir.Value) -> ir.Value:
         """Narrow lanes as words, so that no unit waits for a load just to take it apart."""
@@ -99,19 +122,28 @@ class Accessor:
 
     def _start(self, i: Index, j: Index, first: int, fill: ir.Value) -> Callable[[], ir.Value]:
         """Starts a piece's wide load, and gives what finishes it."""
-        build, type_, (index, guard) = self.build, vector(self.element, self.width), self.piece(i, j, first)
-        loaded = self._load(index, guard, self.width, fill)
+        units, build, type_, piece = self.units, self.build, vector(self.element, self.width), self.piece(i, j, first)
         if self.is_whole:
-            return partial(build.bitcast, loaded, type_)
-        piece = build.declare(None, loaded)
+            return partial(build.bitcast, self._load(piece.number, piece.is_full, self.width, fill), type_)
+        # What lies beside a row's ends is read too and dropped, if nothing writes it. A second load would wait again.
+        is_loaded = piece.is_full if self.memory in units.schedule.facts.written else piece.is_readable
+        held = build.declare(None, self._load(piece.number, is_loaded, self.width, fill))
+
+        def lane(loaded: ir.Value, at: int) -> ir.Value:
+            address, guard = self.place(i, j, first + at)
+            is_there = units.all_of(
+                is_loaded, build.apply("eq", address, units.add(units.times(piece.number, self.width), at))
+            )
+            alone = build.load(self.element, self.memory, address, units.all_of(guard, build.apply("not", is_there)))
+            return build.select(guard, build.select(is_there, build.lane(loaded, at), alone), fill)
 
         def by_lanes() -> None:
-            lanes = [self._load(*self.place(i, j, first + lane), 1, fill) for lane in range(self.width)]
-            build.write(piece, self._packed(build.line(lanes)))
+            loaded = build.bitcast(build.read(held), type_)
+            build.write(held, self._packed(build.line([lane(loaded, at) for at in range(self.width)])))
 
         def finish() -> ir.Value:
-            self._by_lanes(i, j, first, guard, by_lanes)
-            return build.bitcast(build.read(piece), type_)
+            units.when(piece.is_partial, by_lanes)
+            return build.bitcast(build.read(held), type_)
 
         return finish
 
@@ -148,9 +180,8 @@ class Accessor:
                 if self.width == 1:
                     by_lanes(i, j, first, line)
                     continue
-                index, guard = self.piece(i, j, first)
-                build.store(self.memory, index, units.all_of(guard, owns), units.part(line, first, self.width))
-                if not self.is_whole:
-                    self._by_lanes(i, j, first, guard, partial(by_lanes, i, j, first, line))
+                piece, part = self.piece(i, j, first), units.part(line, first, self.width)
+                build.store(self.memory, piece.number, units.all_of(piece.is_full, owns), part)
+                units.when(piece.is_partial, partial(by_lanes, i, j, first, line))
 
         units.each(self.frame, store)

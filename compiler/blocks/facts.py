@@ -105,6 +105,17 @@ class Facts:
             map(self.is_pure, value.inputs)
         )
 
+    def round_slice(self, value: ir.Value) -> list[ir.Statement]:
+        """The statements of a value's own block that it is computed from, in order."""
+        home = self.home[value]
+
+        def sources(node: object) -> list[ir.Value]:
+            assert isinstance(node, ir.Statement)
+            return [used for each in ir.walk([node]) for used in each.inputs if self.home.get(used) is home]
+
+        needed = reachable([value], sources)
+        return [each for each in home if each in needed]
+
     def slice(self, starts: Iterable[Hashable]) -> set[Hashable]:
         """All that decides whether these statements run, and what these values are."""
         return reachable(starts, self._needs)

@@ -13,7 +13,7 @@ from cubec.compiler.blocks.facts import Facts
 from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.normalise import normalise
 from cubec.compiler.blocks.schedule import Schedule, schedule
-from cubec.compiler.blocks.streams import Producer, Ring
+from cubec.compiler.blocks.streams import CONSUMERS, Producer, Ring
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.units import Units, Width
 from cubec.compiler.blocks.values import Evaluator
@@ -111,7 +111,7 @@ class _Cube:
         block = ir.Block()
         with self.build.inside(block):
             if self.rings:
-                self.library.call("ampere", "sync_named", self.units.number(1), self.units.count)
+                self.library.call("ampere", "sync_named", self.units.number(CONSUMERS), self.units.count)
             elif self.units.count > 1:
                 self.build.emit(ir.Collective(types.UNIT, "sync_cube", (), self.units.span))
         return block

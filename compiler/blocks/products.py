@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cubec.compiler import types
@@ -10,8 +12,8 @@ from cubec.compiler.blocks import engines
 from cubec.compiler.blocks.engines import GROUP_PLANES, MMA_SYNC, WGMMA_COLUMNS
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Held, Library
-from cubec.compiler.blocks.schedule import Multiplication
 from cubec.compiler.blocks.staging import Stage
+from cubec.compiler.blocks.tiles import Multiplication
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.lower.places import Cell, Run
@@ -78,32 +80,41 @@ class Sums(Storage):
         for cell, lane in zip(self._cells(i, j), self.build.lanes(line), strict=True):
             self.build.store(*cell, ir.TRUE, lane)
 
-    def wait(self) -> None:
+    def wait(self, pending: int = 0) -> None:
         for array in self.arrays.values():
-            self.library.call("hopper", "wait", array.borrowed(), 0)
+            self.library.call("hopper", "wait", array.borrowed(), pending)
 
 
-def fragments(library: Library, elements: Elements, frame: Frame) -> Callable[[int, int], Held]:
-    """Rounded sums as left operands, by the first register of their rows and by their first k."""
-    units, build = library.units, library.units.build
+class Fragments:
+    """Rounded sums as a left operand: an array of four words for each instruction."""
 
-    def word(i: int, j: int) -> ir.Value:
-        pair = elements(i, j, None)
-        lanes = [build.apply("select", units.is_inside(frame.columns, j, at), units.lane(pair, at), 0) for at in (0, 1)]
-        packed = build.bitcast(build.line(lanes), U32)
-        # With a name it is computed here. Between two wgmma, it would make the second wait for the first.
-        packed.name, packed.stated = "pair", True
-        return packed
+    def __init__(self, library: Library, frame: Frame) -> None:
+        self.library, self.frame = library, frame
+        firsts = itertools.product(range(0, frame.rows.registers, 2), range(0, frame.columns.registers, 2))
+        self.arrays = {first: library.local(types.Array(U32, 4), "fragment") for first in firsts}
 
-    held = {
-        (i, 8 * j): library.local(types.Array(U32, 4), "fragment", *(word(i + at % 2, j + at // 2) for at in range(4)))
-        for i in range(0, frame.rows.registers, 2)
-        for j in range(0, frame.columns.registers, 2)
-    }
-    return lambda i, k: held[i, k]
+    def fill(self, elements: Elements) -> None:
+        units, build, places = self.library.units, self.library.units.build, self.library.places
+        for (i, j), array in self.arrays.items():
+            assert isinstance(array.place, Run)
+            for at in range(4):
+                pair, inside = (
+                    elements(i + at % 2, j + at // 2, None),
+                    partial(units.is_inside, self.frame.columns, j + at // 2),
+                )
+                word = build.bitcast(
+                    build.line([build.apply("select", inside(lane), units.lane(pair, lane), 0) for lane in (0, 1)]), U32
+                )
+                # With a name it is computed here. Between two wgmma, it would make the second wait for the first.
+                word.name, word.stated = "pair", True
+                places.write(places.item(array.place, at), word)
+
+    def __call__(self, i: int, k: int) -> Held:
+        """By the first register of its rows, and its first k."""
+        return self.arrays[i, k // 8]
 
 
-Left = Operand | Callable[[int, int], Held]
+Left = Operand | Fragments
 
 
 def start_wgmma(library: Library, plan: Multiplication, sums: Sums, left: Left, right: Operand, adds: bool) -> None:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from math import gcd
-from typing import Literal
 
 from cubec.compiler import typed, types
-from cubec.compiler.blocks import engines
+from cubec.compiler.blocks import engines, pipelining
 from cubec.compiler.blocks.arrangement import Arranger
 from cubec.compiler.blocks.engines import GROUP_PLANES, MMA_SYNC, TILE
 from cubec.compiler.blocks.facts import Facts, extents_of, followed_axis, moved_by, untransposed
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.layouts import MINOR, Layouts
-from cubec.compiler.blocks.tiles import PIECE_BYTES, Tile
+from cubec.compiler.blocks.tiles import PIECE_BYTES, Engine, Multiplication, Tile
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block, shape_of
 from cubec.compiler.passes.prune import reachable
 from cubec.compiler.targets import Target
 
-Engine = Literal["wgmma", "instruction", "registers"]
 # Past this many values of one block in a unit, blocks are arrays in memory, and the code loops over them.
 _MOST_UNROLLED = 256
 # A plane's box for a TMA store: 16 rows of 128 bytes.
@@ -31,24 +29,15 @@ _RESERVED_BYTES = 512
 # What a processor should have in flight to hide the memory's latency.
 _RING_BYTES = 160 << 10
 _MOST_STAGES = 8
+# Registers of a unit that two products may hold at once, of the 232 that each of two groups has.
+_MOST_IN_FLIGHT = 200
+# With one group, so many cubes should share a processor, to cover one another's waits.
+_SMALL_CUBES = 4
 _MOST_SCRATCH_BYTES = 32 << 10
+# What a unit may hold of the next part of its operands, beside its sums.
+_HELD_BYTES = {"registers": 80, "instruction": 144}
 # How much of k the products in plain registers take at a time.
 REGISTER_DEPTH = 4
-
-
-@dataclass
-class Multiplication:
-    engine: Engine
-    element: types.Scalar
-    # How much of k one instruction takes, and how much is in the tiles at a time.
-    step: int
-    chunk: int
-    # The left one is None if it stays in registers.
-    tiles: list[Tile | None]
-    # The variable that the sums are made in.
-    destination: ir.Variable | None = None
-    # Whether it is still under way when the next round of its loop starts.
-    overlaps: bool = False
 
 
 class _DoesNotFit(Exception):
@@ -94,6 +83,8 @@ class Schedule:
         self._fit(engine)
         self.stores: list[blocks.Scatter] = []
         self.boxes = 0
+        self.chains: dict[ir.Statement | None, pipelining.Chain] = {}
+        self.prefetched: list[blocks.Gather] = []
         self._pipeline(kernel.hinted_stages)
         self.scratch_words = 2 * self.units + max(min(self.free_bytes, _MOST_SCRATCH_BYTES), 0) // 4
         self._order()
@@ -176,6 +167,7 @@ class Schedule:
             # Each wgmma's part of a row that runs across k starts a column of the tile.
             run = plan.chunk if inner == k_axis else across.registers * 8 if side else GROUP_PLANES * TILE
             tile.swizzle = gcd(tile.swizzle or 128, run * plan.element.size, tile.shape[inner] * plan.element.size)
+        tile.k_axis = k_axis
         tile.users.append(product)
         return tile
 
@@ -197,6 +189,8 @@ class Schedule:
 
     def _fit(self, engine: Engine) -> None:
         """If the tiles do not fit whole, each product takes its operands a part of k at a time."""
+        if engine != "wgmma":
+            self._split_for_ring()
         if (needed := sum(map(self.bytes_of, self.tiles))) <= self.free_bytes:
             self.free_bytes -= needed
             return
@@ -205,12 +199,7 @@ class Schedule:
         room = self.free_bytes // len({plan.element for plan in self.products.values()})
         self.tiles = []
         for product, plan in self.products.items():
-            whole = plan.chunk
-            for plan.chunk in (size for size in range(whole, 0, -plan.step) if whole % size == 0):  # noqa: B020
-                plan.tiles = [
-                    each and self._tile(product, plan, side, is_own=True) for side, each in enumerate(plan.tiles)
-                ]
-                tiles, self.tiles = self.tiles, []
+            for tiles in self._parts(product, plan):
                 if sum(map(self.bytes_of, tiles)) <= room:
                     break
             else:
@@ -224,12 +213,43 @@ class Schedule:
         least = self.target.least_cell_bytes
         self.free_bytes -= sum(length * max(element.size, least) for element, length in self.arenas.items())
 
+    def _parts(self, product: blocks.Product, plan: Multiplication) -> Iterator[list[Tile]]:
+        """Gives the product tiles of its own, for smaller and smaller parts of k."""
+        depth = shape_of(product.operands[0])[1]
+        depth += -depth % plan.step
+        for chunk in (size for size in range(depth, 0, -plan.step) if depth % size == 0):
+            plan.chunk, self.tiles = chunk, []
+            plan.tiles = [each and self._tile(product, plan, side, is_own=True) for side, each in enumerate(plan.tiles)]
+            tiles, self.tiles = self.tiles, []
+            for tile in tiles:
+                tile.parts = depth // chunk
+            yield tiles
+
+    def _split_for_ring(self) -> None:
+        """A loop's only product takes k in parts, if then the next part can load while this one is multiplied."""
+        if len(self.products) != 1 or len(self.tiles) < 2 or self.target.is_cpu:
+            return
+        facts, ((product, plan),) = self.facts, self.products.items()
+        if not all(
+            facts.parent[tile.value] is facts.parent[product] and pipelining.can_run_ahead(facts, tile.value)
+            for tile in self.tiles
+        ):
+            return
+        for tiles in self._parts(product, plan):
+            held = sum(tile.length * tile.element.size for tile in tiles if not self._is_copied_early(tile))
+            if 2 * sum(map(self.bytes_of, tiles)) <= self.free_bytes and held <= _HELD_BYTES[plan.engine] * self.units:
+                for tile in tiles:
+                    tile.filling = "ahead"
+                self.tiles = tiles
+                return
+        self.tiles = next(self._parts(product, plan))
+
     def _pipeline(self, hint: int) -> None:
         facts = self.facts
         for tile in self.tiles:
             if self._can_stream(tile):
                 tile.filling = "stream"
-            elif self.can_run_ahead(tile):
+            elif tile.parts == 1 and self.can_run_ahead(tile):
                 tile.filling = "ahead"
         stores = [each for each in facts.statements if isinstance(each, blocks.Scatter) and self._can_store(each)]
         ringed = [tile for tile in self.tiles if tile.filling != "at once" and facts.loops(tile.value)]
@@ -240,7 +260,12 @@ class Schedule:
         spare -= self.boxes * boxes
         if stage:
             usual = -(-_RING_BYTES // stage) if self.streams else 3 if "async_copy" in self.target.features else 2
+            if self.streams and self.groups == 1:
+                used = self.target.shared_bytes - spare - stage
+                usual = min(usual, max((self.target.shared_bytes // _SMALL_CUBES - used) // stage, 3))
             stages = max(min(hint or max(usual, 2), _MOST_STAGES, 1 + spare // stage), 1)
+            # Tiles that are split for a ring have room for two stages.
+            stages = max(stages, *(min(tile.parts, 2) for tile in ringed))
             for tile in ringed:
                 tile.stages = stages
                 tile.filling = "at once" if stages == 1 and tile.filling == "ahead" else tile.filling
@@ -248,8 +273,23 @@ class Schedule:
             self.free_bytes -= (stages - 1) * stage
         self.boxes *= 2 if spare >= boxes else 1
         self.free_bytes -= self.boxes * boxes
-        for loop in {facts.parent[product] for product in self.products}:
-            self._overlap(loop)
+        for loop in dict.fromkeys(facts.parent[product] for product in self.products):
+            for product in pipelining.overlapping(facts, self.products, loop):
+                self.products[product].overlaps = True
+            inside = [each for each in self.products if facts.parent[each] is loop]
+            live = (
+                sum(self.frames[each].values for each in inside) + max(self.frames[each].values for each in inside) // 2
+            )
+            has_registers = self.groups < 3 and live <= _MOST_IN_FLIGHT
+            if chain := pipelining.chain(facts, self.products, loop, has_registers, self.layouts.has_conversions):
+                self.chains[loop] = chain
+        loads = [each for each in self.held if isinstance(each, blocks.Gather) and self.frames[each].values > 1]
+        if "async_copy" in self.target.features and not self.products:
+            self.prefetched = [
+                each
+                for each in facts.statements
+                if each in loads and isinstance(each, blocks.Gather) and pipelining.can_run_ahead(facts, each)
+            ]
 
     def box_axes(self, access: blocks.BlockAccess, inner: int) -> tuple[int, int] | None:
         """The buffer's axes that a box's rows and its columns follow, if TMA can move it."""
@@ -277,36 +317,14 @@ class Schedule:
             return False
         return isinstance(value.fill, ir.Constant) and repr(value.fill.value) in ("0", "0.0")
 
+    def _is_copied_early(self, tile: Tile) -> bool:
+        """Whether `cp.async` is likely to fill it, so that no registers hold it on the way."""
+        is_aligned = isinstance(tile.value, blocks.Gather) and self.facts.alignment(tile.value) > 1
+        return "async_copy" in self.target.features and self.is_copy(tile) and is_aligned
+
     def can_run_ahead(self, tile: Tile) -> bool:
-        """Whether a later round's value can be computed in this one."""
-        facts, loop = self.facts, self.facts.parent[tile.value]
-        if self.target.is_cpu or not (isinstance(loop, ir.For) and facts.is_pure(tile.value)):
-            return False
-        if not (isinstance(loop.step, ir.Constant) and loop.step.value < 1 << 20 and element_of(loop.step).bits >= 32):
-            return False
-        changed = {each.variable for each in ir.walk(loop.body) if isinstance(each, ir.Write | ir.Declare)}
-
-        def is_steady(node: ir.Statement) -> bool:
-            if isinstance(node, ir.Read):
-                return node.variable not in changed
-            if isinstance(node, ir.Load):
-                return node.memory.space != "local" and node.memory not in facts.written
-            return facts.is_pure(node) if isinstance(node, ir.Value) and is_block(node) else _is_plain(node)
-
-        is_small = tile.length <= 64 * self.units or ("async_copy" in self.target.features and self.is_copy(tile))
-        return is_small and not facts.is_left_early(loop) and all(map(is_steady, self.round_slice(tile)))
-
-    def round_slice(self, tile: Tile) -> list[ir.Statement]:
-        """The statements beside a tile's value that it is computed from, in order."""
-        facts, home = self.facts, self.facts.home[tile.value]
-
-        def sources(node: object) -> list[ir.Value]:
-            assert isinstance(node, ir.Statement)
-            used = [value for each in ir.walk([node]) for value in each.inputs]
-            return [value for value in used if facts.home.get(value) is home]
-
-        needed = reachable([tile.value], sources)
-        return [each for each in home if each in needed]
+        is_small = tile.length <= 64 * self.units or self._is_copied_early(tile)
+        return is_small and not self.target.is_cpu and pipelining.can_run_ahead(self.facts, tile.value)
 
     def _can_store(self, scatter: blocks.Scatter) -> bool:
         """Whether TMA can write it. Nothing would order that with another access to the same buffer."""
@@ -325,35 +343,6 @@ class Schedule:
             return False
         axes = self.box_axes(scatter, 1)
         return bool(axes and facts.multiple(scatter.shape[axes[1]]) * size >= PIECE_BYTES)
-
-    def _overlap(self, loop: ir.Statement | None) -> None:
-        """Where a loop only adds products of streamed tiles to variables, one batch of wgmma is always under way."""
-        facts = self.facts
-        if not isinstance(loop, ir.For) or facts.is_left_early(loop):
-            return
-        inner = list(ir.walk(loop.body))
-        products = [each for each in inner if isinstance(each, blocks.Product)]
-        for product in products:
-            plan, addend = self.products[product], product.operands[-1]
-            uses = [
-                each for each in inner if isinstance(each, ir.Read | ir.Write) and each.variable is plan.destination
-            ]
-            is_alone = len(uses) == 2 and uses[0] is addend and facts.users[addend] == [product]
-            if not (
-                plan.engine == "wgmma" and facts.parent[product] is loop and is_alone and len(product.operands) == 3
-            ):
-                return
-            if facts.writers[plan.destination][0] in inner or not all(
-                self._outlasts_a_round(each, loop) for each in plan.tiles
-            ):
-                return
-        for product in products:
-            self.products[product].overlaps = True
-
-    def _outlasts_a_round(self, tile: Tile | None, loop: ir.For) -> bool:
-        if tile is None:
-            return False
-        return (tile.filling == "stream" and tile.stages > 1) or loop not in self.facts.loops(tile.value)
 
     def _order(self) -> None:
         """Where every block is equal work, cubes stay resident, and the next block loads while one is being stored."""
@@ -379,10 +368,6 @@ class Schedule:
         ]
         axes = {each.axis for each in reachable(looped, sources) if isinstance(each, blocks.BlockNumber)}
         self.band = 8 if self.is_uneven else 16 if len(axes) > 1 and not self.target.is_cpu else 1
-
-
-def _is_plain(node: ir.Statement) -> bool:
-    return isinstance(node, ir.Operation | blocks.BlockNumber)
 
 
 def _pair(sizes: list[int]) -> tuple[int, int]:

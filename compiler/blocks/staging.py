@@ -28,6 +28,9 @@ class Stage(NamedTuple):
     base: ir.Value
     starts: tuple[ir.Value | None, ir.Value | None] = None, None
 
+    def part(self, first_k: ir.Value) -> Stage:
+        return self._replace(starts=(None, first_k) if self.tile.k_axis else (first_k, None))
+
 
 class Stager:
     def __init__(self, values: Evaluator, library: Library) -> None:
@@ -169,7 +172,7 @@ class Stager:
 
         def copy(i: Index, j: Index) -> None:
             for first in range(0, frame.lanes, width):
-                index, is_wanted = source.piece(i, j, first)
+                index, is_wanted, *_ = source.piece(i, j, first)
                 to = build.apply(
                     "div", units.add(stage.base, tile.index(build, self._within(frame, i, j, first))), width
                 )

@@ -21,6 +21,11 @@ from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.types import I32, I64, U32
 
 _MOST_BOX_ROWS = 256
+# Named barriers: one for all the consumers, and then one for the turn of each group.
+CONSUMERS, _FIRST_TURN = 1, 2
+
+
+BROADCAST = True
 
 
 class Ring:
@@ -45,7 +50,8 @@ class Ring:
 class Cursors:
     """Where one unit is in each ring. Rings that always advance together share a counter, which saves registers."""
 
-    def __init__(self, library: Library, tiles: Iterable[Tile]) -> None:
+    def __init__(self, library: Library, tiles: Iterable[Tile], is_for_plane: bool = False) -> None:
+        self.is_for_plane = is_for_plane
         self.library, self.build, facts = library, library.units.build, library.units.schedule.facts
         together: dict[object, list[Tile]] = {}
         for tile in sorted(tiles, key=lambda tile: facts.place[tile.value]):
@@ -65,8 +71,30 @@ class Cursors:
         if tile in self.last:
             build.write(self.counters[tile], build.apply("rem", build.apply("add", count, 1), 2 * stages))
         stage, parity = build.apply("rem", count, stages), build.apply("div", count, stages)
+        if BROADCAST and stages > 1 and self.is_for_plane:
+            stage = self.library.units.for_plane(stage)
         cursor = Group((build.cast(stage, places.index_type), parity))
         return stage, Held(self.library.type("matmul::ring", "Cursor"), cursor).borrowed(False)
+
+
+class Turns:
+    """Lets the groups start their products in turn, so that one has the tensor cores while the others do the rest."""
+
+    def __init__(self, library: Library) -> None:
+        self.library, self.units, self.build = library, library.units, library.units.build
+        self.groups = self.units.schedule.groups
+        self.units.when(self.build.apply("eq", self.units.group, self.groups - 1), self.give)
+
+    def _call(self, name: str, group: ir.Value) -> None:
+        """A group's barrier is for it and the group before."""
+        self.library.call("ampere", name, self.units.add(group, _FIRST_TURN), 2 * self.units.count // self.groups)
+
+    def take(self) -> None:
+        self._call("sync_named", self.units.group)
+
+    def give(self) -> None:
+        build, following = self.build, self.units.add(self.units.group, 1)
+        self._call("arrive_named", build.apply("select", build.apply("eq", following, self.groups), 0, following))
 
 
 class Boxes:

@@ -1,4 +1,4 @@
-"""A product's operand in shared memory."""
+"""How a product is made, and how its operands lie in shared memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 
+Engine = Literal["wgmma", "instruction", "registers"]
 PIECE_BYTES = 16
 # The period of the widest swizzle, which every stage starts at a multiple of.
 _SWIZZLE_PERIOD = 1024
@@ -32,6 +33,9 @@ class Tile:
     # Where the value is computed; by a copy that starts some rounds before; by TMA; or a part at a time, at each use.
     filling: Literal["at once", "ahead", "stream", "in parts"] = "at once"
     stages: int = 1
+    # If it holds a part of k at a time: how many there are, and along which axis.
+    parts: int = 1
+    k_axis: int = 0
     users: list[blocks.Product] = field(default_factory=list)
 
     @property
@@ -67,6 +71,21 @@ class Tile:
             return index
         turn = build.apply("rem", build.apply("div", row, 128 // self.swizzle), self.swizzle // PIECE_BYTES)
         return build.apply("xor", index, build.apply("mul", turn, PIECE_BYTES // self.element.size))
+
+
+@dataclass
+class Multiplication:
+    engine: Engine
+    element: types.Scalar
+    # How much of k one instruction takes, and how much is in the tiles at a time.
+    step: int
+    chunk: int
+    # The left one is None if it stays in registers.
+    tiles: list[Tile | None]
+    # The variable that the sums are made in.
+    destination: ir.Variable | None = None
+    # Whether it is still under way when the next round of its loop starts.
+    overlaps: bool = False
 
 
 def _source_name(value: ir.Value) -> str:

@@ -102,7 +102,7 @@ class Evaluator(Rewriter):
         return apply
 
     def accessor(self, access: blocks.BlockAccess, frame: Frame) -> Accessor:
-        scalars = self.all((access.offset, *access.shape, *access.strides))
+        scalars = self.all((access.offset, access.end, *access.shape, *access.strides))
         made = Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
         self.units.widths.append(Width(access, frame, made.width, made.is_whole))
         return made

@@ -60,10 +60,11 @@ class Described(NamedTuple):
 
 
 class BlockAccess(BlockOperation):
-    """To a buffer. `offset`, `shape` and `strides` count elements."""
+    """To a buffer. `offset`, `shape` and `strides` count elements, and none of its own lies at or past `end`."""
 
     memory: Memory
     offset: Value
+    end: Value
     shape: tuple[Value, ...]
     strides: tuple[Value, ...]
     indices: tuple[Value, ...]

@@ -59,7 +59,7 @@ class BlockLowering(Lowering):
         base, indices = self.place(expression.base), tuple([self.scalar(each) for each in expression.indices])
         fill = self.scalar(expression.fill)
         if access := self._access(base):
-            return self._emit(blocks.Gather, expression, *access[:4], indices, access[4], fill)
+            return self._emit(blocks.Gather, expression, *access[:5], indices, access[5], fill)
         return self._region(expression, indices, lambda at: self._item(base, at[0], fill))
 
     def _item(self, array: Place, index: ir.Value, fill: ir.Value) -> ir.Value:
@@ -80,10 +80,10 @@ class BlockLowering(Lowering):
         if not (access := self._access(base)):
             hint = "keep the values in a block, or write them to a kernel's argument"
             raise CompileError("a block cannot be written to a local array", expression.span, hint)
-        self._emit(blocks.Scatter, expression, *access[:4], indices, access[4], value, expression.adds)
+        self._emit(blocks.Scatter, expression, *access[:5], indices, access[5], value, expression.adds)
 
     def _access(self, base: Place) -> tuple[Any, ...] | None:
-        """The memory, the offset, the shape, the strides and the tensor of a `BlockAccess`. None if it is no buffer."""
+        """The memory, and the fields after it, but for the indices, of a `BlockAccess`. None if it is no buffer."""
         assert isinstance(base, Run | Strided) and isinstance(base.first, Cell)
         if base.first.memory.space != "buffer":
             return None
@@ -92,7 +92,10 @@ class BlockLowering(Lowering):
         def in_elements(*values: ir.Value) -> tuple[ir.Value, ...]:
             return tuple([self.build.apply("mul", each, lanes) for each in values])
 
-        start = base.first.memory, *in_elements(base.first.index)
+        length = base.length if isinstance(base, Run) else base.storage_length
+        if isinstance(base, Strided) and base.form.reversed:
+            length = self.places.size(0)
+        start = base.first.memory, *in_elements(base.first.index, self.build.apply("add", base.first.index, length))
         if isinstance(base, Run):
             return *start, in_elements(base.length), (self.places.size(1),), None
         shape = *base.shape[:-1], *in_elements(*base.shape[-1:])

@@ -205,7 +205,7 @@ def _sync_cluster(strand: Strand) -> Steps:
     return strand.meet("cluster", order.units, lambda units, _: order.unite(units), "here for the rest of the cluster")
 
 
-@primitive("sync_named", apart=True, whole_planes=True)
+@primitive("sync_named", "arrive_named", apart=True, whole_planes=True)
 def _sync_named(strand: Strand, names: Array) -> Steps:
     require_full_planes(strand)
     name, count = int(names[0]), strand.constant("units")
@@ -215,12 +215,22 @@ def _sync_named(strand: Strand, names: Array) -> Steps:
         "all of a plane gives the same name, from 1 to 15",
     )
 
-    def finish(units: Array, offers: list[tuple[int, Site]]) -> None:
-        for other, site in offers:
+    def finish(units: Array, offers: list[tuple[int, Site, Array, Clock | None]]) -> None:
+        for other, site, *_ in offers:
             if other != count:
                 message = f"named barrier {name} is for {count} units here, and for {other} in another plane"
                 raise strand.site.fault(message, None, ("the other plane is here", site))
-        strand.order.unite(units)
+        waiting = np.sort(np.concatenate([own[: 0 if clock is not None else None] for _, _, own, clock in offers]))
+        if len(waiting):
+            strand.order.unite(waiting)
+            for clock in (clock for *_, clock in offers if clock is not None):
+                strand.order.acquire(waiting, clock)
 
     key, what = ("sync_named", int(strand.slots[0]), name), f"for {count // PLANE} planes at named barrier {name}"
-    yield from strand.meet(key, count, finish, what, (count, strand.site))
+    arrival = strand.order.release(strand.active) if strand.operation == "arrive_named" else None
+    meeting = strand.meet(key, count, finish, what, (count, strand.site, strand.active, arrival))
+    if arrival is None:
+        yield from meeting
+    else:
+        # It has been counted by the time that it would first wait.
+        next(meeting, None)

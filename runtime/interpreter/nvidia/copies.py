@@ -86,8 +86,8 @@ def _copy(strand: Strand, place: Place, to: Array, source: Place, index: Array, 
     queue.under_way.append(_Access(tile.window, written, units, groups, strand.order.now, site))
 
 
-@primitive("prefetch")
-def _prefetch(strand: Strand, source: Place, index: Array) -> None:
+@primitive("prefetch", "prefetch_unchecked")
+def _prefetch(strand: Strand, source: Place, index: Array | None = None) -> None:
     """There is no cache here, and a kernel cannot see one."""
 
 
