@@ -206,11 +206,17 @@ class Explainer:
             return "`stages` is 1" if self.hinted_stages == 1 else "a second stage does not fit in shared memory"
         if isinstance(value, blocks.Gather) and value.memory in facts.written:
             return f"the kernel also writes {_buffer(value)}"
+        if not facts.is_pure(value):
+            return "it depends on a block that is in registers"
         if not isinstance(loop := facts.parent[value], ir.For):
             return "it does not stand directly in a `for`"
         if facts.is_left_early(loop):
             return "its loop can be left early"
-        return self._why_late(tile) or "it cannot be loaded a round early"
+        if not isinstance(loop.step, ir.Constant):
+            return "its loop's step is no constant"
+        if any(isinstance(each, ir.Read) for each in self.schedule.round_slice(tile)):
+            return "it depends on a variable, and not only on the loop's counter"
+        return self._why_late(tile) or "it is too large to wait in registers for a round"
 
     # Loads and stores
 

@@ -119,7 +119,9 @@ def call_member(
         raise iteration.misplaced(segment)
     if member is None:
         if segment.name not in (spare := paths.in_library(checker, subject)):
-            advice = paths.LEFT_OUT.get(segment.name) or did_you_mean(segment.name, names_of(checker, subject, span))
+            advice = paths.left_out(subject, segment.name) or did_you_mean(
+                segment.name, names_of(checker, subject, span)
+            )
             if isinstance(subject, types.Struct) and segment.name in subject.names:
                 advice = "it is a field: leave out the `()`"
             elif segment.name in ops.ATOMICS and isinstance(subject, types.Scalar):
@@ -301,6 +303,8 @@ def _reduction(it: _Call) -> typed.Expression:
 def _block_reduction(it: _Call) -> typed.Expression:
     if it.arguments and it.name in ops.FUNCTIONS:
         return _math(it)
+    if it.arguments and f"row_{it.name}" in blocks.REDUCTIONS:
+        raise CompileError(f"`{it.name}` takes no axis", it.span, f"write `.row_{it.name}()` or `.column_{it.name}()`")
     it.takes(0)
     return blocks.reduction(it.body, it.receiver, it.name, it.span)
 

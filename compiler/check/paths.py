@@ -40,6 +40,14 @@ LEFT_OUT |= dict.fromkeys(
     ("map", "and_then", "unwrap_or_else", "map_or"), "there are no closures: use `match` or `for`"
 )
 LEFT_OUT |= {"default": "`Default` is not derived: write a function that builds the value"}
+# What a user of array libraries may look for on a block.
+_NOT_ON_BLOCKS = dict.fromkeys(("shape", "len"), "its extents are `.rows()` and `.columns()`")
+_NOT_ON_BLOCKS |= dict.fromkeys(("transpose", "trans"), "write `.t()`")
+_NOT_ON_BLOCKS |= dict.fromkeys(("zeros", "ones", "full", "new"), "write `Block::<T, rows, columns>::splat(x)`")
+_NOT_ON_BLOCKS |= dict.fromkeys(
+    ("mean", "row_mean", "column_mean"), "divide a sum by the count of values that are real"
+)
+_NOT_ON_BLOCKS |= {"matmul": "write `a @ b`", "map": "write `map(f, block)`", "to": "convert with `as`"}
 
 _RUST_NAMES = {
     "ln": "log", "ln_1p": "log1p", "exp_m1": "expm1", "powf": "pow", "mul_add": "fma", "is_infinite": "is_inf",
@@ -202,8 +210,13 @@ def _associated(checker: Checker, scope: Scope, owner: Type, segment: tree.Segme
     names = [*own, *impls.member_names(checker, owner, segment.span)]
     if is_unbound(owner) and name[0].isupper() and (name in names or not isinstance(owner, types.Enum)):
         return Hole()
-    hint = LEFT_OUT.get(name) or did_you_mean(name, names)
+    hint = left_out(owner, name) or did_you_mean(name, names)
     raise CompileError(f"`{owner}` has no `{name}`", segment.span, hint)
+
+
+def left_out(owner: Type, name: str) -> str | None:
+    """What to write in place of a member that other languages have."""
+    return (_NOT_ON_BLOCKS.get(name) if isinstance(owner, types.Block) else None) or LEFT_OUT.get(name)
 
 
 def shape_of(entity: VariantOf | types.Struct) -> tuple[str, tuple[str, ...], tuple[Type, ...]]:

@@ -355,4 +355,4 @@ class CompilingDevice(Device):
         header = self.read(replace(words, shape=(abi.REPORT_PRINTS,)), launch.stream).tolist()
         used = min(abi.REPORT_PRINTS + header[abi.REPORT_USED], abi.REPORT_WORDS)
         prints = self.read(replace(words, shape=(used,)), launch.stream)[abi.REPORT_PRINTS :].tolist()
-        report.deliver(header, prints, sites)
+        report.deliver(header, prints, sites, bool(launch.variant.plan.block))

@@ -26,12 +26,16 @@ def line(texts: Sequence[str], shown: Sequence[str]) -> str:
     return "".join(text + value for text, value in zip(texts, [*shown, ""], strict=True)) + "\n"
 
 
-def failed_assertion(message: str, unit: int) -> str:
-    return f"assertion failed in unit {unit}: {message}"
+def culprit(number: int, has_blocks: bool) -> str:
+    return f"{'block' if has_blocks else 'unit'} {number}"
 
 
-def out_of_range(container: str, axis: str, index: int, length: int, unit: int) -> str:
-    return f"index {index}{axis} is out of range for `{container}`, of length {length}, in unit {unit}"
+def failed_assertion(message: str, where: str) -> str:
+    return f"assertion failed in {where}: {message}"
+
+
+def out_of_range(container: str, axis: str, index: int, length: int, where: str) -> str:
+    return f"index {index}{axis} is out of range for `{container}`, of length {length}, in {where}"
 
 
 def _value(type_: types.Type, words: Iterator[int]) -> Any:
@@ -42,7 +46,7 @@ def _value(type_: types.Type, words: Iterator[int]) -> Any:
     return arithmetic.from_bits(scalar, bits)
 
 
-def deliver(header: Sequence[int], prints: Sequence[int], sites: Sequence[abi.Site]) -> None:
+def deliver(header: Sequence[int], prints: Sequence[int], sites: Sequence[abi.Site], has_blocks: bool) -> None:
     words, lines = iter(prints), []
     # A print that did not fit left zeros.
     while mark := next(words, 0):
@@ -58,7 +62,8 @@ def deliver(header: Sequence[int], prints: Sequence[int], sites: Sequence[abi.Si
     if mark := header[abi.REPORT_FAULT]:
         site, details = sites[mark - 1], iter(header[abi.REPORT_FAULT + 1 :])
         unit, index, length = (_value(types.U64, details) for _ in range(3))
+        where = culprit(unit, has_blocks)
         if site.kind == "assert":
-            raise KernelError(failed_assertion(site.texts[0], unit), site.span)
+            raise KernelError(failed_assertion(site.texts[0], where), site.span)
         index = arithmetic.wrap(types.scalar_of(site.values[0]), index)
-        raise KernelError(out_of_range(site.texts[0], site.texts[1], index, length, unit), site.span)
+        raise KernelError(out_of_range(site.texts[0], site.texts[1], index, length, where), site.span)

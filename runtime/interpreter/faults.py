@@ -13,7 +13,10 @@ from cubec.runtime.interpreter.values import Array
 
 def require(strand: Strand, holds: Array, message: str, site: Site) -> None:
     if (fails := strand.mask & ~holds).any():
-        raise site.fault(report.failed_assertion(message, int(strand.position("ABSOLUTE_POS")[fails.argmax()])))
+        where = report.culprit(
+            int(strand.position("ABSOLUTE_POS")[fails.argmax()]), bool(strand.batch.grid.kernel.block)
+        )
+        raise site.fault(report.failed_assertion(message, where))
 
 
 @primitive("contract")

@@ -48,7 +48,8 @@ def element(strand: Strand, expression: typed.Index, base: Place, indices: Seque
                 details = index, length, strand.position("ABSOLUTE_POS")
                 at, limit, unit = (int(spread(each, strand.size)[is_stray.argmax()]) for each in details)
                 of_axis = f" of axis {axis}" * is_tensor
-                message = report.out_of_range(expression.base.span.text, of_axis, at, limit, unit)
+                where = report.culprit(unit, bool(strand.batch.grid.kernel.block))
+                message = report.out_of_range(expression.base.span.text, of_axis, at, limit, where)
                 help = None if expression.checked else "an unchecked access must be in range"
                 raise Site(expression.span, strand.calls).fault(message, help)
     return base.element(distance, inside)

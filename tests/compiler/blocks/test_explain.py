@@ -22,7 +22,7 @@ SMALL = """
 LOOP = """
     #[launch(over = c.shape(), block = (64, 64))]
     kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, c: &mut Tensor<f32>, shift: usize) {
-        let mut sums = Block::<f32, 64, 64>::splat(0.0);
+        let (mut sums, mut at) = (Block::<f32, 64, 64>::splat(0.0), 0usize);
         for k in (0..a.shape(1)).step_by(32) { sums += LEFT @ b.load::<32, 64>((k, 0)); LAST }
         c.store(sums, POS);
     }"""
@@ -60,6 +60,7 @@ def test_the_source_is_as_recorded(target, suffix, golden):
             "",
             "where or whether it is loaded depends on a block",
         ),
+        ("sm_80", "a.load::<64, 32>((0, at))", "at += 32;", "it depends on a variable"),
         ("sm_80", "a.load::<64, 32>((0, k))", "if k == shift { break; }", "its loop can be left early"),
     ],
 )

@@ -51,6 +51,10 @@ def refusal(body, launch=BLOCKS, source=SOURCE, kind=cubec.CompileError):
         ("b[0, 0];", "cannot be indexed"),
         ("(b > 0.0).sum();", "cast it with `as u32`"),
         ("b.rowsum();", "did you mean `row_sum`?"),
+        ("b.sum(1);", "write `.row_sum()` or `.column_sum()`"),
+        ("b.shape();", "`.rows()` and `.columns()`"),
+        ("b.map(abs);", "write `map(f, block)`"),
+        ("Block::<f32, 4, 4>::zeros();", "::splat(x)`"),
         ('print("{}", b);', "print a reduction"),
         ("bitcast::<u16>(b);", "which has another size"),
         ("const C = iota::<2, 2>();", "a constant cannot hold a block"),
@@ -136,3 +140,18 @@ def test_the_interpreter_finds_a_race_between_blocks(body):
     error = refusal(body, kind=cubec.KernelError)
     assert "the block at (4, 0)" in error.message and "the block at (0, 0)" in error.message
     assert "nothing orders two blocks" in error.help
+
+
+def test_a_fault_names_its_block(build):
+    kernel = build("""
+        #[launch(over = x.shape(), block = (4, 4))]
+        kernel fn k(x: &mut Tensor<f32>, column: usize) {
+            assert((x.load::<4, 4>(POS) == 0.0).all(), "not zero");
+            if POS == (0, 4) { x[0, column] = 0.0; }
+        }""").k.using(debug=True)
+    x = np.zeros((8, 7), "f4")
+    with pytest.raises(cubec.KernelError, match="of length 7, in block 1"):
+        kernel(x, 7)
+    x[4, 0] = 1
+    with pytest.raises(cubec.KernelError, match="failed in block 2: not zero"):
+        kernel(x, 4)
