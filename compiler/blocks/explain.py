@@ -133,6 +133,9 @@ class Explainer:
             if plan.engine != "wgmma" and "wgmma" in self.schedule.target.features:
                 how += _because("the tiles or the sums are too large for wgmma")
             how += ", left under way into the next round" * plan.overlaps
+            for chain in self.schedule.chains.values():
+                how += ", with the groups taking turns" * (product is chain.first and self.schedule.groups > 1)
+                how += ", started with the next round's first" * (product is chain.last and chain.is_rotated)
         found: list[Row] = [(self._at(product.span), f"{rows} x {depth} @ {depth} x {columns} {how}")]
         for side, operand, tile in zip(("left", "right"), product.operands, plan.tiles, strict=False):
             name = self._name(untransposed(operand)[0])
@@ -160,6 +163,7 @@ class Explainer:
 
     def _tile(self, tile: Tile) -> str:
         place = f"a ring of {tile.stages} stages" if tile.stages > 1 else "a tile"
+        place += f" of depth {tile.shape[tile.k_axis]}" * (tile.parts > 1)
         if tile.filling == "stream":
             return f"{place}, filled by TMA"
         if tile in self.distributed.copied:
@@ -214,7 +218,7 @@ class Explainer:
             return "its loop can be left early"
         if not isinstance(loop.step, ir.Constant):
             return "its loop's step is no constant"
-        if any(isinstance(each, ir.Read) for each in self.schedule.round_slice(tile)):
+        if any(isinstance(each, ir.Read) for each in facts.round_slice(value)):
             return "it depends on a variable, and not only on the loop's counter"
         return self._why_late(tile) or "it is too large to wait in registers for a round"
 
@@ -228,6 +232,7 @@ class Explainer:
                 continue
             verb = "load from" if isinstance(access, blocks.Gather) else "store to"
             verb = "add to" if isinstance(access, blocks.Scatter) and access.adds else verb
+            verb = "prefetched load from" if access in self.schedule.prefetched else verb
             what = self._at(access.span), "{} x {} {} {}".format(*extents_of(access), verb, _buffer(access))
             if access in self.schedule.stores or any(tile.value is access for tile in self.schedule.streams):
                 rows[*what, "by TMA"] = None

@@ -35,12 +35,19 @@ def no_ptxas(monkeypatch):
     monkeypatch.setattr(ptxas, "_report", lambda *_: ["(left out)"])
 
 
-@pytest.mark.parametrize("target", ["cuda --arch sm_90a", "cuda --arch sm_80", "hip", "wgsl"])
-def test_the_report_is_as_recorded(target, no_ptxas, golden, capsys):
-    sizes = "size=128" if target.endswith("90a") else "size=32 m=64 n=32"
-    settings = f"--target {target} --explain --set F=bf16 T=bf16 width=4096 {sizes}"
-    assert main(["build", str(PAGE), *settings.split()]) == 0
-    golden(f"blocks/explain.{target.split()[-1]}.txt", capsys.readouterr().out)
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("sm_90a", "cuda --arch sm_90a --set F=bf16 width=4096 size=128"),
+        ("two_groups", "cuda --arch sm_90a --kernel attention --set size=64 m=128 n=64"),
+        ("sm_80", "cuda --set F=bf16 width=4096 size=32 m=64 n=32"),
+        ("hip", "hip --set F=bf16 width=4096 size=32 m=64 n=32"),
+        ("wgsl", "wgsl --set F=bf16 width=4096 size=32 m=64 n=32"),
+    ],
+)
+def test_the_report_is_as_recorded(name, options, no_ptxas, golden, capsys):
+    assert main(["build", str(PAGE), "--explain", "--target", *options.split(), "T=bf16"]) == 0
+    golden(f"blocks/explain.{name}.txt", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("target, suffix", [("cuda", "cu"), ("hip", "hip"), ("wgsl", "wgsl"), ("opencl", "cl")])
