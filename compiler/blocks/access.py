@@ -115,6 +115,12 @@ class Accessor:
 
     def _load(self, index: ir.Value, guard: ir.Value, lanes: int, fill: ir.Value) -> ir.Value:
         build = self.build
+        if self.units.loads_early:
+            # WGSL's guarded load ends in a `select`, which would wait for it.
+            held = build.declare(None, self._packed(self.units.splat(fill, lanes)))
+            load = partial(build.load, vector(self.element, lanes), self.memory, index)
+            self.units.when(guard, lambda: build.write(held, self._packed(load())))
+            return build.read(held)
         loaded = self._packed(build.load(vector(self.element, lanes), self.memory, index, guard))
         if isinstance(fill, ir.Constant) and repr(fill.value) in ("0", "0.0", "False"):
             return loaded

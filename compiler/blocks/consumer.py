@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from cubec.compiler import types
-from cubec.compiler.blocks import division, exchange, frames, masks, reductions
+from cubec.compiler.blocks import exchange, frames, masks, reductions, shortcuts
 from cubec.compiler.blocks.facts import extents_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library
@@ -34,7 +33,7 @@ class Consumer(Multiplier):
         users = self.facts.users[node]
         if not ((is_load or isinstance(node, ir.Operation)) and len(users) == 1):
             return False
-        if self._kept_side(node) or self._divides(node):
+        if self._kept_side(node) or shortcuts.applies(self.units, node, self.frames[node]):
             return False
         user = users[0]
         if self.facts.home[user] is not self.facts.home[node] or isinstance(user, blocks.Transpose):
@@ -48,11 +47,16 @@ class Consumer(Multiplier):
     def _kept_side(self, node: ir.Value) -> int | None:
         return None if self.schedule.is_rolled else masks.kept_side(self.facts, node, self.frames[node])
 
-    def _divides(self, node: ir.Value) -> bool:
-        """Whether it takes the exact short way, which needs a fused `fma` that costs no more than a product."""
-        is_exact = isinstance(node, ir.Operation) and not node.fast_math
-        is_suited = not (self.schedule.is_rolled or self.units.target.reassociates_floats)
-        return is_exact and is_suited and division.shares_divisor(node, self.frames[node])
+    def _is_addend(self, node: ir.Value) -> bool:
+        """Whether nothing reads its registers until a product starts from them."""
+        user, *others = self.facts.users[node] or [None]
+        if others or not isinstance(user, ir.Value):
+            return False
+        return (
+            self._is_addend(user)
+            if self.is_lazy(user)
+            else isinstance(user, blocks.Product) and node not in user.operands[:2]
+        )
 
     def _last_use(self, node: ir.Value) -> int:
         """The place in its block of the last statement that may read its registers."""
@@ -107,13 +111,18 @@ class Consumer(Multiplier):
             case blocks.Product():
                 self.stored[node] = self.multiplied(node)
             case ir.Read():
-                self.settle(node.variable)
+                if not self._is_addend(node):
+                    self.settle(node.variable)
                 self.stored[node] = self._read(node)
             case ir.Operation() if side := self._kept_side(node):
                 self.stored[node] = self._masked(node, frame, side)
-            case ir.Operation() if self._divides(node):
-                dividends, divisors = self.lines(node.operands[0], frame), self.elements(node.operands[1], frame)
-                self.stored[node] = division.divide(units, dividends, divisors, frame, node.name)
+            case ir.Operation() if shortcuts.applies(units, node, frame):
+                first = self.lines(node.operands[0], frame)
+                if node.operation == "exp2":
+                    self.stored[node] = shortcuts.power_of_two(units, first, frame, node.name)
+                else:
+                    divisors = self.elements(node.operands[1], frame)
+                    self.stored[node] = shortcuts.divide(units, first, divisors, frame, node.name)
             case _:
                 elements = self.region(node, frame) if isinstance(node, blocks.Each) else self.computed(node, frame)
                 self.stored[node] = units.kept(frame, element_of(node), elements, node.name)
@@ -145,10 +154,7 @@ class Consumer(Multiplier):
         def select() -> None:
             result.fill(lambda i, j, _: self.build.apply("select", *(each(i, j, None) for each in operands)))
 
-        is_skipped = masks.is_always(self, node.operands[0], frame, side == 1)
-        if self.schedule.matrix:
-            # A branch that a whole plane takes lets the compiler keep what is common to it in uniform registers.
-            is_skipped = self.build.emit(ir.Collective(types.BOOL, "plane_all", (is_skipped,), self.units.span))
+        is_skipped = self.units.for_all(masks.is_always(self, node.operands[0], frame, side == 1))
         self.units.when(self.build.apply("not", is_skipped), select)
         return result
 

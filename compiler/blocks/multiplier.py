@@ -25,8 +25,6 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
 from cubec.compiler.types import Scalar
 
-TURNS = True
-
 
 @dataclass
 class _Delayed:
@@ -43,7 +41,7 @@ class Multiplier(Evaluator):
     def __init__(self, library: Library, memories: dict[Tile, ir.Memory], rings: dict[Tile, Ring]) -> None:
         super().__init__(library.units)
         self.library, self.tile_memories, self.rings = library, memories, rings
-        self.turns = Turns(library) if self.schedule.chains and self.schedule.groups > 1 and TURNS else None
+        self.turns = Turns(library) if self.schedule.chains and self.schedule.groups > 1 else None
         self.stager, self.frames, self.cursors = (
             Stager(self, library),
             self.schedule.frames,
@@ -201,8 +199,7 @@ class Multiplier(Evaluator):
             node.operands,
         )
         delayed = self.delayed if self.delayed and self.delayed.product is node else None
-        if delayed:
-            self.settle()
+        self.settle()
         start = self.lines(addend[0], frame) if addend else None
         sums = (
             self.homes[plan.destination] if plan.destination else self.storage(frame, element_of(node), node.name, plan)

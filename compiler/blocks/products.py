@@ -23,6 +23,7 @@ from cubec.compiler.types import U32, Scalar
 # Vector registers of sums in a CPU's inner loop, by the bytes in one: rows, and lines of each.
 _CPU_SUMS = {64: (6, 4)}
 _USUAL_SUMS = 6, 2
+_UNROLLED_DEPTH = 16
 
 
 class Operand(NamedTuple):
@@ -188,8 +189,19 @@ def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operan
     # A CPU multiplies by a scalar straight from memory.
     run = min(plan.step, left.stage.tile.padding) if left.is_k_major and not units.target.is_cpu else 1
 
-    def read(operand: Operand, across: ir.Value, k: ir.Value, lanes: int) -> ir.Value:
-        index = build.apply("div", operand.start(units, across, k), lanes)
+    def read(side: int, register: Index, k: Index, lanes: int) -> ir.Value:
+        """What is constant of the index is added last, where it costs nothing."""
+        operand, spread = (left, right)[side], sums.frame[side]
+        across, further = (
+            (units.base(spread), spread.offset(register))
+            if isinstance(register, int)
+            else (units.position(spread, register), 0)
+        )
+        varying, deeper = (0, k) if isinstance(k, int) else (k, 0)
+        fixed = operand._replace(stage=operand.stage._replace(base=units.number(0))).start(
+            units, units.number(further), deeper
+        )
+        index = units.add(*(build.apply("div", each, lanes) for each in (operand.start(units, across, varying), fixed)))
         return build.load(vector(element, lanes), operand.stage.memory, index)
 
     def part(down: Sequence[Index], along: Sequence[Index]) -> None:
@@ -197,16 +209,15 @@ def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operan
 
         def step(number: Index) -> None:
             for first in range(0, plan.step, run):
-                k = units.number(units.times(number, plan.step, first))
-                factors = [read(left, units.position(rows, i), k, run) for i in down]
+                factors = [read(0, i, units.times(number, plan.step, first), run) for i in down]
                 for at in range(run):
-                    lines = [read(right, units.position(columns, j), units.add(k, at), columns.lanes) for j in along]
+                    lines = [read(1, j, units.times(number, plan.step, first + at), columns.lanes) for j in along]
                     for factor, row in zip(factors, totals, strict=True):
                         scalar = units.splat(units.lane(factor, at), columns.lanes)
                         for line, total in zip(lines, row, strict=True):
                             build.write(total, build.apply("add", build.read(total), build.apply("mul", scalar, line)))
 
-        units.loop(plan.chunk // plan.step, step)
+        (units.repeat if plan.chunk <= _UNROLLED_DEPTH else units.loop)(plan.chunk // plan.step, step)
         for i, row in zip(down, totals, strict=True):
             for j, total in zip(along, row, strict=True):
                 sums.put(i, j, build.read(total))

@@ -39,9 +39,13 @@ class Stager:
 
     def fill(self, stage: Stage) -> None:
         """Its readers must touch it first."""
-        finish = self.begin(stage)
+        copier = self.copier(stage)
+        finish = copier or self.begin(stage)
         self.units.touch(stage.memory, "write")
         finish()
+        if copier:
+            self.library.call("ampere", "commit_copies")
+            self.library.call("ampere", "wait_for_copies", 0)
         self.publish(stage.tile)
 
     def publish(self, tile: Tile) -> None:
@@ -57,7 +61,9 @@ class Stager:
             held = self.values.elements(value, home)
             return lambda: self._write_held(stage, frame, home, held)
         with self.values.reloading():
+            units.loads_early = is_early
             elements = self.values.elements(value, frame)
+            units.loads_early = False
         elements = units.kept(frame, element_of(value), elements).get if is_early else elements
 
         def padded(i: Index, j: Index, _: int | None) -> ir.Value:

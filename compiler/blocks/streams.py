@@ -25,9 +25,6 @@ _MOST_BOX_ROWS = 256
 CONSUMERS, _FIRST_TURN = 1, 2
 
 
-BROADCAST = True
-
-
 class Ring:
     """A tile's `std::matmul::ring::Ring`."""
 
@@ -71,7 +68,7 @@ class Cursors:
         if tile in self.last:
             build.write(self.counters[tile], build.apply("rem", build.apply("add", count, 1), 2 * stages))
         stage, parity = build.apply("rem", count, stages), build.apply("div", count, stages)
-        if BROADCAST and stages > 1 and self.is_for_plane:
+        if stages > 1 and self.is_for_plane:
             stage = self.library.units.for_plane(stage)
         cursor = Group((build.cast(stage, places.index_type), parity))
         return stage, Held(self.library.type("matmul::ring", "Cursor"), cursor).borrowed(False)

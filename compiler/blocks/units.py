@@ -50,6 +50,8 @@ class Units:
         self.count, self.target = schedule.units, schedule.target
         # By `Spread.shift`.
         self.shifts: dict[ir.Value, ir.Value] = {}
+        # Whether what is being loaded is first used after much other work.
+        self.loads_early = False
         self._scratch = ir.Memory("scratch", "shared", U32)
         # For `--explain`: see `Distributed`.
         self.trips: list[tuple[Span, str]] = []
@@ -74,6 +76,16 @@ class Units:
         agreed = self.build.emit(ir.Collective(U32, "plane_broadcast", (value, self.number(0)), self.span))
         agreed.bounds = self.build.bounds(value)
         return agreed
+
+    def for_all(self, test: ir.Value) -> ir.Value:
+        """For a short way that a unit may take. Around matrix instructions a whole plane must agree on it, or the
+        compiler keeps nothing in uniform registers.
+        """
+        return (
+            self.build.emit(ir.Collective(types.BOOL, "plane_all", (test,), self.span))
+            if self.schedule.matrix
+            else test
+        )
 
     def number(self, index: Index) -> ir.Value:
         return self.build.constant(U32, index) if isinstance(index, int) else index
