@@ -49,8 +49,8 @@ class Consumer(Multiplier):
 
     def _is_addend(self, node: ir.Value) -> bool:
         """Whether nothing reads its registers until a product starts from them."""
-        user, *others = self.facts.users[node] or [None]
-        if others or not isinstance(user, ir.Value):
+        users = self.facts.users[node]
+        if len(users) != 1 or not isinstance(user := users[0], ir.Value):
             return False
         return (
             self._is_addend(user)
