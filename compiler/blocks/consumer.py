@@ -86,9 +86,10 @@ class Consumer(Multiplier):
         if self.is_lazy(node):
             return
         units, frame = self.units, self.frames[node]
-        for access in ir.walk([node]):
-            if isinstance(access, ir.Access | blocks.BlockAccess) and node not in self.schedule.stores:
-                self._touch(access)
+        inner = () if node in self.schedule.stores else ir.walk([node])
+        accesses = [each for each in inner if isinstance(each, ir.Access | blocks.BlockAccess)]
+        for access in accesses:
+            self._touch(access)
         match node:
             case blocks.Scatter():
                 self._scatter(node, frame)
@@ -126,14 +127,16 @@ class Consumer(Multiplier):
             case _:
                 elements = self.region(node, frame) if isinstance(node, blocks.Each) else self.computed(node, frame)
                 self.stored[node] = units.kept(frame, element_of(node), elements, node.name)
+        for access in accesses:
+            self._touch(access, is_settled=True)
 
-    def _touch(self, access: ir.Access | blocks.BlockAccess) -> None:
+    def _touch(self, access: ir.Access | blocks.BlockAccess, is_settled: bool = False) -> None:
         if access.memory.space != "buffer" or access.memory not in self.facts.written:
             return
         if isinstance(access, ir.Load | blocks.Gather):
-            return self.units.touch(access.memory, "read")
+            return self.units.touch(access.memory, "read", is_settled)
         adds = isinstance(access, blocks.Scatter) and access.adds
-        self.units.touch(access.memory, "add" if adds else "write")
+        self.units.touch(access.memory, "add" if adds else "write", is_settled)
 
     def _scatter(self, node: blocks.Scatter, frame: Frame) -> None:
         run = self.facts.run_of(node)

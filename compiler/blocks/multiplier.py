@@ -267,9 +267,10 @@ class Multiplier(Evaluator):
             units.touch(self.arenas[plan.element], "write")
         for write in writes:
             write()
-        for operand in operands:
-            if operand.stage.tile.filling != "stream":
-                units.touch(operand.stage.memory, "read")
+        for is_settled in False, True:
+            for operand in operands:
+                if operand.stage.tile.filling != "stream":
+                    units.touch(operand.stage.memory, "read", is_settled)
         return operands
 
     def _outer_product(self, node: blocks.Product, sums: Storage, k: Index) -> None:

@@ -34,8 +34,9 @@ class _Analysis:
                 case Barrier():
                     self.needed.add(statement)
                     uses = frozenset()
-                case Touch(memory, use):
-                    if any(other is memory and (earlier != use or use == "write") for other, earlier in uses):
+                case Touch(memory, use, is_settled):
+                    conflicts = any(other is memory and (earlier != use or use == "write") for other, earlier in uses)
+                    if conflicts and not is_settled:
                         self.needed.add(statement)
                     uses = (frozenset() if statement in self.needed else uses) | {(memory, use)}
                 case ir.If():

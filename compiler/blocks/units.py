@@ -34,10 +34,15 @@ class Width(NamedTuple):
 
 
 class Touch(ir.Statement):
-    """The whole cube is about to use a memory. The ordering pass makes it a barrier, or drops it."""
+    """The whole cube is about to use a memory. The ordering pass makes it a barrier, or drops it.
+
+    Any barrier makes the pass forget the touches before it. So where one can come between a touch and its use, the
+    touch is repeated as `is_settled`, which needs no barrier of its own.
+    """
 
     memory: ir.Memory
     use: Literal["read", "write", "add"]
+    is_settled: bool
 
 
 class Barrier(ir.Statement):
@@ -217,8 +222,8 @@ class Units:
         lanes = [lane for part in parts for lane in self.build.lanes(part)]
         return parts[0] if len(parts) == 1 else self.build.line(lanes)
 
-    def touch(self, memory: ir.Memory, use: Literal["read", "write", "add"]) -> None:
-        self.build.emit(Touch(memory, use))
+    def touch(self, memory: ir.Memory, use: Literal["read", "write", "add"], is_settled: bool = False) -> None:
+        self.build.emit(Touch(memory, use, is_settled))
 
     def scratch(self, words: int) -> ir.Memory:
         """Shared memory that any step may use between two of its own touches."""

@@ -19,3 +19,33 @@ def test_a_device_tensor_with_a_negative_stride(build, gpu):
         kernel fn k(x: &Tensor<f32>, out: &mut Tensor<f32>) { out.store(x.load::<5, 8>((0, 0)), (0, 0)); }
     """).k(mirrored, out)
     assert_array_equal(out, x[:, ::-1])
+
+
+def test_a_tile_is_not_refilled_while_a_product_with_a_later_tile_reads_it(build):
+    x, out = small(4, 32, 32, dtype="f2"), np.zeros((32, 32), "f4")
+    build("""
+        #[launch(over = 1, block = 1)]
+        kernel fn k(x: &Tensor<f16>, out: &mut Tensor<f32>, stop: usize) {
+            let mut sums = Block::<f32, 32, 32>::splat(0.0);
+            for i in 0..x.shape(0) {
+                if i == stop { break; }
+                let (a, b) = (x.load::<32, 32>((i, 0, 1)), x.load::<32, 32>((0, 0, 1)));
+                sums += a @ ((b @ b.t()) as f16);
+            }
+            out.store(sums, (0, 0));
+        }""").k(x, out, 3)
+    shifted = np.pad(x[..., 1:], [(0, 0), (0, 0), (0, 1)]).astype("f4")
+    assert_array_equal(out, shifted[:3].sum(0) @ shifted[0] @ shifted[0].T)
+
+
+def test_a_load_waits_for_a_store_whose_block_changed_its_layout(build):
+    x, y = small(32, 32), np.zeros((32, 32), "f4")
+    expected = (x + x.T)[::-1]
+    build("""
+        #[launch(over = 1, block = 1)]
+        kernel fn k(x: &mut Tensor<f32>, y: &mut Tensor<f32>) {
+            let block = x.load::<32, 32>((0, 0));
+            y.store(block + block.t(), (0, 0));
+            x.store(y[31 - iota::<32, 1>(), iota::<1, 32>()], (0, 0));
+        }""").k(x, y)
+    assert_array_equal(x, expected)

@@ -426,9 +426,22 @@ class Expressions(Memories):
 
     def _factor(self, element: Scalar, shape: Shape) -> Value:
         self.fuel -= 1
-        if self.is_pipelined and self.one_in(2):
+        if self.is_pipelined and (self.fuel < 0 or self.one_in(2)) and not self.one_in(5):
             return self.first_that_fits(_FACTORS[:2], element, shape)
         return self.first_that_fits(_FACTORS if self.fuel > 0 else _FACTORS[:3], element, shape)
+
+    def _rounded_sums(self, element: Scalar, shape: Shape) -> Value:
+        """As attention has them between its two products."""
+        self.fuel = 0
+        sums = self.product(_SUMS[element], shape) or self.leaf(_SUMS[element], shape)
+        if self.one_in(3):
+            sums = self.made(
+                "select($, $, $)", sums, sums.bound + 3, self.mask(shape), sums, self.literal(sums.element)
+            )
+        if self.one_in(2):
+            sums = self.named(sums)
+            sums = self.combined(sums, self.cast(self.reduced(sums, self.pick([1, 1, 1, 0])), sums.element))
+        return self.cast(sums, element)
 
     def product(self, element: Scalar, shape: Shape, bound: int = _EXACT[F32]) -> Value | None:
         """Within the bound, if that can be."""
@@ -436,7 +449,8 @@ class Expressions(Memories):
         depth = self.size(rows, columns)
         if not self.has_products or rows * columns * depth > _MOST_MULTIPLICATIONS or depth > bound:
             return None
-        left = self._factor(factor, (rows, depth))
+        is_chain = self.fuel > 0 and self.one_in(3 if self.is_pipelined else 10)
+        left = (self._rounded_sums if is_chain else self._factor)(factor, (rows, depth))
         if rows == columns and self.one_in(4):
             left = self.named(self.fitted(left, isqrt(bound // depth)))
             right = left if depth == rows and self.one_in(2) else self.transposed(left)

@@ -183,7 +183,7 @@ class _Statements(Expressions):
         text, kind = variable.text(), self.below(16 if self.is_pipelined else 8)
         if kind == 7 and more.shape == shape:
             self.say(f"{self.function('add_to')}(&mut {text}, $);", more.code)
-        elif kind == 6:
+        elif kind in (6, 14, 15):
             self.say(f"{text} = {text} * $ + $;", self.fitted(self.operand(element, shape), 1).code, more.code)
         elif kind == 5 and shape and shape[0] == shape[1]:
             self.say(f"{text} = $ + {text}.t();", more.code)
