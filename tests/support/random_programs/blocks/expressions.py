@@ -66,6 +66,7 @@ class Scope:
     counter: Position | None = None
     lines: list[Code] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
+    found: list[Position] = field(default_factory=list)
 
 
 class Expressions(Memories):
@@ -76,7 +77,7 @@ class Expressions(Memories):
         # With few types in each kernel, its values meet.
         self.factor = self.pick(factors + [F64] * 4 * (F64 in factors))
         if self.is_pipelined:
-            self.factor = self.pick([F16, BF16] * 3 + [I8, F32])
+            self.factor = self.pick([F16, BF16] * 3 + [I8, F32] * (not self.is_chained))
         self.other_factor = self.pick([self.factor] * 3 + [self.pick(factors)])
         self.has_products = self.is_pipelined or self.one_in(2)
         self.is_in_place = self.one_in(8 if self.is_pipelined else 4)
@@ -105,11 +106,16 @@ class Expressions(Memories):
     @contextmanager
     def outside(self, depth: int) -> Iterator[None]:
         """What is said goes before the statement that opens the scope of this depth."""
-        scopes, counters = self.scopes, self.counters
-        self.scopes = scopes[:depth]
-        self.counters = [scope.counter for scope in self.scopes if scope.counter]
+        with self.within(self.scopes[:depth]):
+            yield
+
+    @contextmanager
+    def within(self, scopes: list[Scope]) -> Iterator[None]:
+        outer = self.scopes, self.counters, self.found
+        self.scopes, self.counters = scopes, [scope.counter for scope in scopes if scope.counter]
+        self.found = [each for scope in scopes for each in scope.found]
         yield
-        self.scopes, self.counters = scopes, counters
+        self.scopes, self.counters, self.found = outer
 
     def rounds(self) -> int:
         return prod(scope.rounds or 1 for scope in self.scopes)
@@ -426,7 +432,7 @@ class Expressions(Memories):
 
     def _factor(self, element: Scalar, shape: Shape) -> Value:
         self.fuel -= 1
-        if self.is_pipelined and (self.fuel < 0 or self.one_in(2)) and not self.one_in(5):
+        if self.is_pipelined and not self.one_in(20 if self.is_chained else 3):
             return self.first_that_fits(_FACTORS[:2], element, shape)
         return self.first_that_fits(_FACTORS if self.fuel > 0 else _FACTORS[:3], element, shape)
 
@@ -449,9 +455,9 @@ class Expressions(Memories):
         depth = self.size(rows, columns)
         if not self.has_products or rows * columns * depth > _MOST_MULTIPLICATIONS or depth > bound:
             return None
-        is_chain = self.fuel > 0 and self.one_in(3 if self.is_pipelined else 10)
+        is_chain = self.fuel > 0 and (self.is_chained or self.one_in(8))
         left = (self._rounded_sums if is_chain else self._factor)(factor, (rows, depth))
-        if rows == columns and self.one_in(4):
+        if rows == columns and self.one_in(8):
             left = self.named(self.fitted(left, isqrt(bound // depth)))
             right = left if depth == rows and self.one_in(2) else self.transposed(left)
         else:

@@ -19,7 +19,8 @@ from .kernel import Laid
 
 Shape = tuple[int, int]
 # A `pipelined` kernel is aligned too, and most of it is a loop over products of plain loads.
-STYLES = "unaligned", "unaligned", "aligned", "pipelined"
+# In a `chained` one each product feeds another.
+STYLES = ("unaligned",) * 5 + ("aligned", "pipelined") * 2 + ("chained",)
 MOST_VALUES = 131_072
 _FRIENDLY = 16, 16, 32, 32, 64, 64, 64, 64, 128, 128, 192, 256, 48, 96, 8
 _AWKWARD = 1, 2, 3, 4, 5, 7, 9, 12, 15, 17, 20, 24, 31, 33, 40, 63, 65, 72, 100, 129
@@ -60,10 +61,11 @@ class Memory:
 class Memories(Choices):
     def __init__(self, random: Random, style: str, is_heavy: bool) -> None:
         super().__init__(random)
-        self.is_aligned, self.is_large = style != "unaligned", is_heavy and style != "pipelined" and self.one_in(2)
-        self.is_pipelined = style == "pipelined"
+        self.is_aligned, self.is_chained = style != "unaligned", style == "chained"
+        self.is_pipelined = style in ("pipelined", "chained")
+        self.is_large = is_heavy and not self.is_pipelined and self.one_in(2)
         menus = [_FRIENDLY] * 4 + [_FRIENDLY + _AWKWARD] if self.is_aligned else [_AWKWARD, _FRIENDLY + _AWKWARD]
-        menu = self.pick(menus)
+        menu = _FRIENDLY[:-1] if self.is_chained else self.pick(menus)
         self.sizes = list(self.pick(_LARGE)) if self.is_large else [self.pick(menu) for _ in range(3)]
         if not (self.is_large or self.is_pipelined) and self.one_in(6):
             self.sizes[:2] = 1, self.pick(_ROWS)
@@ -75,6 +77,8 @@ class Memories(Choices):
         self.scalars: dict[str, int] = {}
         # The counters of the loops around, from the outermost.
         self.counters: list[Position] = []
+        # Small numbers that earlier statements have found in blocks.
+        self.found: list[Position] = []
         self._plan_launch()
 
     def _plan_launch(self) -> None:
@@ -115,12 +119,12 @@ class Memories(Choices):
 
     def small_position(self) -> Position:
         counters = [each for each in self.counters if each.step == 1]
-        return self.pick([Position("0", 0), Position("1", 1), self.me, self.picked(), *counters * 2])
+        return self.pick([Position("0", 0), Position("1", 1), self.me, self.picked(), *counters * 2, *self.found * 4])
 
     def _start(self, extent: int, counter: Position | None) -> Position:
         along = [each for each in self.launch if each.step == extent]
         terms = [counter] if counter else self.pick([[], [], *([each] for each in along * 3 + self.launch[-1:])])
-        if self.one_in(8):
+        if self.one_in(3 if self.found else 8):
             terms = [*terms, self.small_position()]
         scales = [extent if term.step == 1 else 1 for term in terms]
         texts = [term.text + f" * {scale}" * (scale > 1) for term, scale in zip(terms, scales, strict=True)]
@@ -128,7 +132,7 @@ class Memories(Choices):
         return self._shifted(start)
 
     def _shifted(self, start: Position) -> Position:
-        if not self.one_in(12 if self.is_pipelined else 6 if self.is_aligned else 2):
+        if not self.one_in(20 if self.is_pipelined else 6 if self.is_aligned else 2):
             return start._replace(text=start.text or "0")
         shift = self.pick([16, -16, 32, 8, -8, 4, 1, -3] if self.is_aligned else [1, -1, 2, 3, -3, 5, -7, 4, 16])
         # Below zero, a `usize` wraps and an `i32` does not.
@@ -161,7 +165,11 @@ class Memories(Choices):
         return extents
 
     def input(self, element: Scalar, shape: list[int], bound: int = 3) -> Memory:
-        return self.memory(self.fresh("x"), element, shape, bound, f"&{self._container(element, shape)}")
+        """Only `load` reads it, which counts elements even among lines."""
+        container = self._container(element, shape)
+        if self.is_aligned and element is not types.BOOL and self.one_in(20):
+            container = container.replace(f"<{element}", f"<Line<{element}, {self.pick([2, 4, 8])}>")
+        return self.memory(self.fresh("x"), element, shape, bound, f"&{container}")
 
     def output(
         self, element: Scalar, shape: Shape, bound: int, is_atomic: bool = False
@@ -213,6 +221,7 @@ class Memories(Choices):
             name, shape, dtype, top = memory.name, memory.shape, dtype_of(memory.element), min(memory.bound, 2**62)
             while prod(shape) > _MOST_ELEMENTS:
                 shape[shape.index(max(shape))] = max(shape) * 2 // 3
+            shape[-1] += -shape[-1] % (8 if "Line" in memory.type else 1)
             strides, offset, length = self._layout(shape, memory.type)
             storages[name] = np.full(length, np.nan if memory.element.is_float else 99, "f4").astype(dtype)
             arrays[name] = Laid(name, tuple(shape), tuple(strides), offset)
@@ -224,11 +233,11 @@ class Memories(Choices):
         """The strides, the offset, and the length of the storage."""
         kinds = ["rows"] * 3 + ["columns"] if self.is_aligned else ["rows"] * 4 + ["columns", "spaced", "reversed"]
         kinds += ["broadcast"] * (not self.is_aligned and "mut" not in type_)
-        kind = "rows" if "Array" in type_ else self.pick(kinds)
+        kind = "rows" if "Array" in type_ or "Line" in type_ else self.pick(kinds)
         order = list(range(len(shape)))
         if kind == "columns":
             order[-2:] = order[:-3:-1]
-        if len(shape) > 2 and self.one_in(5):
+        if len(shape) > 2 and "Line" not in type_ and self.one_in(5):
             order[:2] = order[1::-1]
         strides, length = [0] * len(shape), 2 if kind == "spaced" else 1
         for axis in reversed(order):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from math import prod
 from random import Random
 
-from cubec.compiler.types import BOOL, F32, I32, U32, Scalar
+from cubec.compiler.types import BOOL, F32, I32, I64, U32, Scalar
 
 from ..compare import by_features
 from ..tree import Code, code, joined, replaceable
@@ -47,6 +47,9 @@ class _Statements(Expressions):
         return joined("", self.scopes[0].lines)
 
     def kernel(self) -> BlockKernel:
+        # An argument that does not fit in 32 bits gives every `usize` 64.
+        if I64 in self.all_elements and self.one_in(12):
+            self.argument(1 << 33)
         hints = [f", cube_dim = {self.pick([32, 64, 96, 128, 128, 256, 256, 384, 512, 1, 50])}"] * self.one_in(5)
         hints += [f", stages = {self.pick([1, 2, 2, 3, 4, 7])}"] * self.one_in(4)
         functions, parameters, hints = (
@@ -75,19 +78,17 @@ class _Statements(Expressions):
                 self._store(value if value.shape else self.filled(value, (1, 1)))
 
     def _body(self, scope: Scope, last: Callable[[], object] | None = None) -> Code:
-        scopes, counters = self.scopes, self.counters
-        self.scopes, self.counters = [*scopes, scope], counters + [scope.counter] * bool(scope.counter)
-        only_adds = scope.counter and self.is_pipelined and self.one_in(2)
-        for _ in range(0 if only_adds else self.pick([0, 0, 1] if last else [1, 1, 2, 3])):
-            self._statement()
-            if self.statements_left < 0:
-                break
-        if scope.counter and not any("=" in str(line) or "store" in str(line) for line in scope.lines):
-            self._accumulate()
-        self._close()
-        if last:
-            last()
-        self.scopes, self.counters = scopes, counters
+        with self.within([*self.scopes, scope]):
+            only_adds = scope.counter and self.is_pipelined and self.one_in(2)
+            for _ in range(0 if only_adds else self.pick([0, 0, 1] if last else [1, 1, 2, 3])):
+                self._statement()
+                if self.statements_left < 0:
+                    break
+            if scope.counter and not any("=" in str(line) or "store" in str(line) for line in scope.lines):
+                self._accumulate()
+            self._close()
+            if last:
+                last()
         return joined("", scope.lines)
 
     def _loop(self) -> bool | None:
@@ -138,6 +139,15 @@ class _Statements(Expressions):
         self.scopes[-1].variables[-1].is_read = False
         return True
 
+    def _find(self) -> bool:
+        """An origin that depends on a block."""
+        position = Position(self.fresh("p"), 2)
+        self.say("let $ = $ as usize % 3;", position.text, self.cast(self.reduced(self._some_block(), None), U32).code)
+        self.scopes[-1].found.append(position)
+        self.found.append(position)
+        self._statement()
+        return True
+
     def _declare(self, element: Scalar, shape: Shape | None) -> Variable:
         """A variable that can change: alone, in a struct or in an array."""
         first = self.fitted(self.leaf(element, shape) if shape and self.one_in(3) else self.literal(element), 4)
@@ -166,6 +176,12 @@ class _Statements(Expressions):
                 return self._declare(self.elements[0], self.shape())
             return self._declare(self.element(fits), None if self.one_in(12) else self.shape())
 
+    def _keep(self, variable: Variable) -> None:
+        """Now and then its value from before a write is used after it."""
+        if self.one_in(10):
+            self.named(self.read(variable, counts=False))
+            self.scopes[-1].variables[-1].is_read = False
+
     def _accumulate(self) -> bool | None:
         variable = self._target(has_arithmetic)
         element, shape, rounds = variable.element, variable.shape, prod(self.loops_since(variable))
@@ -173,6 +189,7 @@ class _Statements(Expressions):
         room = (variable.limit - variable.bound) // (2 * rounds) if element.is_float else variable.limit
         if room < 1:
             return None
+        self._keep(variable)
         self.fuel += 1
         more = (
             shape
@@ -201,6 +218,7 @@ class _Statements(Expressions):
         room = (variable.limit - variable.bound) // 2 if variable.element.is_float else variable.limit
         if room < 1:
             return None
+        self._keep(variable)
         value = self.block(variable.element, variable.shape) if variable.shape else self.scalar(variable.element)
         value = self.fitted(value, room)
         self.say("$ = $;", variable.text(), value.code)
@@ -286,6 +304,7 @@ _STATEMENTS = [
     (2, _Statements._exit),
     (3, _Statements._accumulate),
     (2, _Statements._assign),
+    (2, _Statements._find),
     (1, _Statements._scatter),
     (1, _Statements._add_atomically),
     (1, _Statements._count_atomically),
@@ -298,6 +317,7 @@ _IN_LOOPS = [
     (4, _Statements._if),
     (5, _Statements._exit),
     (4, _Statements._assign),
+    (2, _Statements._find),
     (1, _Statements._scatter),
     (1, _Statements._add_atomically),
     (1, _Statements._count_atomically),
