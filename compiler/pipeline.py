@@ -26,7 +26,7 @@ from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
-from cubec.compiler.passes.split_lines import split_lines
+from cubec.compiler.passes.split_lines import split_lines, with_whole_lines
 from cubec.compiler.passes.strict_floats import keep_floats_strict
 from cubec.compiler.passes.structure import structure
 from cubec.compiler.passes.widen import widen
@@ -114,6 +114,7 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
     """`observe` is shown the IR after each stage, with the stage's name."""
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
     declared, blocks = accepted.lowered.declared, accepted.blocks
+    target = with_whole_lines(target) if blocks and target.is_cpu else target
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
         **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
@@ -178,7 +179,11 @@ def _signature(accepted: Accepted, body: ir.Block) -> list[ir.Input | ir.Memory]
 
 
 def _bytes_in(space: str, body: ir.Block) -> int:
-    return sum(each.length * types.size_of(each.element) for each in ir.memories(body) if each.space == space)
+    def size(cell: types.Type) -> int:
+        is_mask = isinstance(cell, types.Line) and cell.element is types.BOOL
+        return types.size_of(cell) * (4 if is_mask else 1)
+
+    return sum(each.length * size(each.element) for each in ir.memories(body) if each.space == space)
 
 
 def _check_limits(module: Module, description: abi.Description, span: Span) -> None:

@@ -54,8 +54,8 @@ class Target:
     # The smallest element that memory can be declared with.
     least_cell_bytes: int = 1
     has_float_atomics: bool = False
-    # The floats whose vectors have arithmetic, and the most lanes in one.
-    vector_floats: tuple[str, ...] = ()
+    # The types whose vectors have arithmetic, and the most lanes in one.
+    vector_types: tuple[str, ...] = ()
     vector_lanes: int = 1
     has_plane_barrier: bool = True
     # The plane operations that the language has for 32-bit types. The others are built from shuffles.
@@ -113,13 +113,13 @@ def default_target(name: str, arch: str | None = None) -> Target:
         return Target(
             name, "", frozenset({"planes"}), 4, 128, 256, (65535, 65535, 65535), 16384, 8,
             file_suffix="wgsl", parameter_bytes=16384, aliases_bindings=False, casts_pointers=False,
-            least_cell_bytes=4, vector_floats=("f32",), vector_lanes=4, has_plane_barrier=False,
+            least_cell_bytes=4, vector_types=("f32",), vector_lanes=4, has_plane_barrier=False,
             native_collectives=_WGSL_COLLECTIVES, reassociates_floats=True, nests_exits=True, checks_uniformity=True,
         )  # fmt: skip
     if name == "opencl":
         return Target(
             name, "", wide, 1, 1, 1024, (2**22 - 1, 65535, 65535), 32768, 64,
-            file_suffix="cl", native_languages=("native",), vector_floats=("f32", "f64"), vector_lanes=16,
+            file_suffix="cl", native_languages=("native",), vector_types=("f32", "f64"), vector_lanes=16,
             # 64 KiB of constants is all that OpenCL promises, and all that NVIDIA's driver has.
             parameter_bytes=1024, buffer_handle_bytes=8, constant_bytes=64 << 10,
         )  # fmt: skip

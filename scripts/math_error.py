@@ -1,6 +1,6 @@
 """Measures each math function's worst error over its whole domain, in units in the last place (ulp).
 
-    python scripts/math_error.py [DEVICE ...] [--samples N] [--seed N] [--json FILE]
+    python scripts/math_error.py [DEVICE ...] [--samples N] [--seed N] [--blocks] [--json FILE]
 
 Prints a Markdown table, and exits with 1 if a result is outside `BOUNDS`. The reference for `f32` is `float64`, and for
 `f64` it is the 80-bit `longdouble`, so `f64` is measured only where NumPy has that.
@@ -136,11 +136,19 @@ def errors(results: Array, exact: Array) -> Array:
     return np.where(np.isnan(exact), np.where(np.isnan(results), 0, np.inf), np.where(is_wrong, np.inf, distance))
 
 
-def source() -> str:
+def source(in_blocks: bool) -> str:
     calls = [
         f"a {row.summary} b" if row.name in ops.OPERATORS else f"{row.name}({', '.join('ab'[: row.operands])})"
         for row in map(ops.OPERATIONS.__getitem__, REFERENCES)
     ]
+    if in_blocks:
+        return f"""
+            #[launch(over = x.shape(1), block = 512)]
+            kernel fn every<F: Float>(x: &Tensor<F>, out: &mut Tensor<F>) {{
+                let (a, b) = (x.load::<1, 512>((0, POS)), x.load::<1, 512>((1, POS)));
+                {" ".join(f"out.store({call}, ({at}, POS));" for at, call in enumerate(calls))}
+            }}
+        """
     return f"""
         #[launch(units = x.shape(1))]
         kernel fn every<F: Float>(x: &Tensor<F>, out: &mut Tensor<F>) {{
@@ -156,10 +164,10 @@ def kinds_on(device: str) -> list[str]:
 
 
 @np.errstate(all="ignore")
-def measure(device: str, kind: str, samples: int, seed: int = 0) -> dict[str, Worst]:
+def measure(device: str, kind: str, samples: int, seed: int = 0, in_blocks: bool = False) -> dict[str, Worst]:
     x, expected = cases(kind, samples, seed)
     out, worst = np.zeros((len(REFERENCES), x.shape[1]), x.dtype), {}
-    kernel = cubec.compile(source(), device=device).every
+    kernel = cubec.compile(source(in_blocks), device=device).every
     for start in range(0, x.shape[1], LAUNCH):
         kernel(x[:, start : start + LAUNCH], out[:, start : start + LAUNCH])
     for name, results, exact in zip(REFERENCES, out, expected, strict=True):
@@ -175,10 +183,13 @@ def main() -> int:
     parser.add_argument("devices", nargs="*", metavar="DEVICE", help="by default, the fastest")
     parser.add_argument("--samples", type=int, default=1 << 20, help="for f32; f64 gets a quarter as many")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--blocks", action="store_true", help="in a block kernel, which has its own code on a CPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write each worst case there")
     options = parser.parse_args()
     columns = {
-        f"{device} {kind}": measure(device, kind, options.samples // (4 if kind == "f64" else 1), options.seed)
+        f"{device} {kind}": measure(
+            device, kind, options.samples // (4 if kind == "f64" else 1), options.seed, options.blocks
+        )
         for device in options.devices or [cubec.device().name]
         for kind in kinds_on(device)
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from cubec.compiler.blocks import exchange, frames, masks, reductions, shortcuts
+from cubec.compiler.blocks import exchange, frames, loose, masks, reductions, shortcuts
 from cubec.compiler.blocks.facts import extents_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library
@@ -16,6 +16,11 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block, shape_of
 
+# A product is not among them: it may fuse with an addition in one place and not in another, and give other bits.
+_CHEAP_OPERATIONS = frozenset({"add", "sub", "neg", "abs", "cast", "select"})
+_CHEAP_STEPS = 3
+_MOST_REPEATS = 3
+
 
 class Consumer(Multiplier):
     def __init__(self, library: Library, memories: dict[Tile, ir.Memory], rings: dict[Tile, Ring]) -> None:
@@ -24,18 +29,20 @@ class Consumer(Multiplier):
         self.is_lazy, self.last_use = cache(self._is_lazy), cache(self._last_use)
 
     def _is_lazy(self, node: ir.Statement) -> bool:
-        """Whether each of its elements is computed where its one user needs it, and never kept."""
+        """Whether each of its elements is computed where a user needs it, and never kept."""
         if isinstance(node, blocks.Transpose):
             return True
         if not (isinstance(node, ir.Value) and is_block(node) and node in self.schedule.held) or node in self.tiles_of:
             return False
         is_load = isinstance(node, blocks.Gather) and self.schedule.is_rolled and self.facts.is_pure(node)
         users = self.facts.users[node]
-        if not ((is_load or isinstance(node, ir.Operation)) and len(users) == 1):
+        if not (is_load or isinstance(node, ir.Operation)) or not (len(users) == 1 or self._is_cheap(node)):
             return False
         if self._kept_side(node) or shortcuts.applies(self.units, node, self.frames[node]):
             return False
-        user = users[0]
+        return all(self._takes_lazily(user, node) for user in users)
+
+    def _takes_lazily(self, user: ir.Statement, node: ir.Value) -> bool:
         if self.facts.home[user] is not self.facts.home[node] or isinstance(user, blocks.Transpose):
             return False
         if isinstance(user, blocks.Product):
@@ -43,6 +50,23 @@ class Consumer(Multiplier):
         if isinstance(user, blocks.BlockAccess) and node in user.indices:
             return False
         return isinstance(user, blocks.Reduce) or not isinstance(user, ir.Value) or extents_of(user) == shape_of(node)
+
+    def _is_cheap(self, node: ir.Value) -> bool:
+        """Whether a CPU computes it again from one load sooner than keep it, which takes room in the cache."""
+        if not self.units.target.is_cpu or len(set(self.facts.users[node])) > _MOST_REPEATS:
+            return False
+        operations, loads, waiting = 0, 0, [node]
+        while waiting and operations <= _CHEAP_STEPS:
+            each = waiting.pop()
+            if not is_block(each) or self.facts.is_positional(each) or shape_of(each) != shape_of(node):
+                continue
+            if isinstance(each, ir.Operation) and each.operation in _CHEAP_OPERATIONS:
+                operations, waiting = operations + 1, [*waiting, *dict.fromkeys(each.operands)]
+            elif isinstance(each, blocks.Gather) and loose.suits(self.units, each, self.frames[node]):
+                loads += 1
+            else:
+                return False
+        return loads == 1 and operations <= _CHEAP_STEPS
 
     def _kept_side(self, node: ir.Value) -> int | None:
         return None if self.schedule.is_rolled else masks.kept_side(self.facts, node, self.frames[node])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cubec.compiler import typed, types
-from cubec.compiler.blocks import ordering, raising
+from cubec.compiler.blocks import ordering, raising, reuse
 from cubec.compiler.blocks.consumer import Consumer
 from cubec.compiler.blocks.facts import Facts
 from cubec.compiler.blocks.library import Library
@@ -60,7 +60,8 @@ class BlockKernel:
         library = Library(TypeChecker(self.program, plan.target, 1, types.USIZE[bits]), units, keeps_primitives)
         with COMPILER_LOCK:
             _Cube(self, library).write()
-        return Distributed(units.build.block, list(dict.fromkeys(units.trips)), units.copied, units.widths)
+        body = reuse.share_arrays(units.build.block) if plan.target.is_cpu else units.build.block
+        return Distributed(body, list(dict.fromkeys(units.trips)), units.copied, units.widths)
 
 
 class _Cube:

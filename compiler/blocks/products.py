@@ -181,11 +181,9 @@ def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operan
     build, (rows, columns), element = units.build, sums.frame, plan.element
     height, width = rows.registers, columns.registers
     if units.schedule.is_rolled:
-        most = _CPU_SUMS.get(units.target.vector_bytes, _USUAL_SUMS)
-        height, width = (
-            max(size for size in range(1, top + 1) if count % size == 0)
-            for top, count in zip(most, (height, width), strict=True)
-        )
+        tallest, widest = _CPU_SUMS.get(units.target.vector_bytes, _USUAL_SUMS)
+        width = max(size for size in range(1, widest + 1) if width % size == 0)
+        height = min(height, tallest)
     # A CPU multiplies by a scalar straight from memory.
     run = min(plan.step, left.stage.tile.padding) if left.is_k_major and not units.target.is_cpu else 1
 
@@ -224,9 +222,10 @@ def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operan
 
     def strip(j: Index) -> None:
         along = [units.times(j, width, at) for at in range(width)]
-        units.loop(
-            rows.registers // height, lambda i: part([units.times(i, height, at) for at in range(height)], along)
-        )
+        count, rest = divmod(rows.registers, height)
+        units.loop(count, lambda i: part([units.times(i, height, at) for at in range(height)], along))
+        if rest:
+            part(range(rows.registers - rest, rows.registers), along)
 
     build.fast_math = False
     units.loop(columns.registers // width, strip)

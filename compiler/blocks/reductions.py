@@ -10,7 +10,11 @@ from cubec.compiler.blocks import exchange
 from cubec.compiler.blocks.frames import Digit, Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.types import Scalar
+from cubec.compiler.types import Scalar, lanes_of
+
+# A CPU can have this many operations under way, if none waits for another. Each total then takes at least some lines.
+_MOST_TOTALS = 4
+_LINES_A_TOTAL = 8
 
 
 def _identity(units: Units, operation: str, element: Scalar) -> ir.Value:
@@ -27,7 +31,7 @@ def _masked(units: Units, elements: Elements, frame: Frame, axes: Sequence[int],
         line = elements(i, j, None)
         if all(inside(at) is ir.TRUE for at in range(frame.lanes)):
             return line
-        return units.line(frame.lanes, None, lambda at: units.build.select(inside(at), units.lane(line, at), identity))
+        return units.padded(line, frame.lanes, inside, identity)
 
     return masked
 
@@ -37,6 +41,12 @@ def _tree(units: Units, operation: str, values: list[ir.Value]) -> ir.Value:
         pairs = zip(values[::2], values[1::2], strict=False)
         values = [units.build.apply(operation, *pair) for pair in pairs] + values[len(values) // 2 * 2 :]
     return values[0]
+
+
+def _halved(units: Units, operation: str, line: ir.Value) -> ir.Value:
+    while half := lanes_of(line.type) // 2:
+        line = units.build.apply(operation, units.part(line, 0, half), units.part(line, half, half))
+    return line
 
 
 def reduce(
@@ -49,18 +59,25 @@ def reduce(
     def own(i: Index, j: Index) -> list[ir.Value]:
         """This unit's part of each lane of a result."""
         running: list[ir.Value] = []
-        total = build.declare("total", units.splat(identity, frame.lanes)) if units.schedule.is_rolled else None
+        count = (
+            min(-(-over.registers // _LINES_A_TOTAL), _MOST_TOTALS) if units.target.is_cpu else units.schedule.is_rolled
+        )
+        totals = [build.declare("total", units.splat(identity, frame.lanes)) for _ in range(count)]
 
         def add(row: Index, column: Index) -> None:
             line = elements(row if 0 in axes else i, column if 1 in axes else j, None)
             build.fast_math = False
-            if total:
-                build.write(total, build.apply(operation, build.read(total), line))
+            if totals:
+                # They take turns by moving along, so the loop's body is written only once.
+                first, *others = map(build.read, totals)
+                for total, value in zip(totals, [*others, build.apply(operation, first, line)], strict=True):
+                    build.write(total, value)
             else:
                 running[:] = [build.apply(operation, running[0], line) if running else line]
 
         units.each(over, add)
-        lanes = build.lanes(build.read(total) if total else running[0])
+        line = _tree(units, operation, [build.read(total) for total in totals] or running)
+        lanes = build.lanes(_halved(units, operation, line) if units.target.is_cpu and over.lanes > 1 else line)
         return [_tree(units, operation, lanes)] if over.lanes > 1 else lanes
 
     digits = sorted((digit for spread in over for digit in spread.unit_digits), key=lambda digit: digit.stride)

@@ -70,11 +70,8 @@ class Stager:
             line = elements(i, j, None)
             if self.schedule.is_copy(stage.tile) or all(spread.whole is None for spread in frame):
                 return line
-            return units.line(
-                frame.lanes,
-                None,
-                lambda at: self.build.apply("select", units.holds(frame, i, j, at), units.lane(line, at), 0),
-            )
+            zero = self.build.constant(element_of(value), 0)
+            return units.padded(line, frame.lanes, lambda at: units.holds(frame, i, j, at), zero)
 
         def place(i: Index, j: Index, lane: int) -> tuple[tuple[ir.Value, ir.Value], ir.Value]:
             return self._within(frame, i, j, lane), units.holds(frame, i, j, lane, in_whole=False)

@@ -144,9 +144,9 @@ class Units:
 
         return self.build.once((spread.digits, spread.lanes, unit), compute)
 
-    def unshifted(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+    def unshifted(self, spread: Spread, register: Index, lane: Index = 0) -> ir.Value:
         if isinstance(register, int):
-            return self.add(self.base(spread), spread.offset(register) + lane)
+            return self.add(self.base(spread), self.add(spread.offset(register), lane))
         position, step = self.base(spread), spread.lanes
         for size, stride in spread.digits:
             if not stride:
@@ -155,7 +155,7 @@ class Units:
             step *= size
         return self.add(position, lane)
 
-    def local(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+    def local(self, spread: Spread, register: Index, lane: Index = 0) -> ir.Value:
         """The position within a window."""
         build, position = self.build, self.unshifted(spread, register, lane)
         if spread.shift is None:
@@ -164,7 +164,7 @@ class Units:
         wraps = build.apply("lt", position, shift)
         return build.apply("sub", build.select(wraps, self.add(position, spread.padded), position), shift)
 
-    def position(self, spread: Spread, register: Index, lane: int = 0) -> ir.Value:
+    def position(self, spread: Spread, register: Index, lane: Index = 0) -> ir.Value:
         return self.add(self.local(spread, register, lane), spread.start or 0)
 
     def positions(self, frame: Frame, i: Index, j: Index, lane: int = 0) -> tuple[ir.Value, ir.Value]:
@@ -172,7 +172,7 @@ class Units:
             frame.columns, j, lane % frame.columns.lanes
         )
 
-    def is_inside(self, spread: Spread, register: Index, lane: int = 0, in_whole: bool = True) -> ir.Value:
+    def is_inside(self, spread: Spread, register: Index, lane: Index = 0, in_whole: bool = True) -> ir.Value:
         """Whether it is no padding."""
         inside: ir.Value = ir.TRUE
         if spread.padded > spread.extent:
@@ -203,6 +203,20 @@ class Units:
         if lane is not None or lanes == 1:
             return scalar((lane or 0) % lanes)
         return self.build.line([scalar(at) for at in range(lanes)])
+
+    def padded(self, line: ir.Value, lanes: int, inside: Callable[[int], ir.Value], fill: ir.Value) -> ir.Value:
+        """The line, with `fill` in the lanes that are not `inside`."""
+        build = self.build
+
+        def by_lanes() -> ir.Value:
+            return self.line(lanes, None, lambda at: build.select(inside(at), self.lane(line, at), fill))
+
+        if lanes == 1 or not self.target.is_cpu:
+            return by_lanes()
+        # Padding comes last, and most lines have none.
+        result = build.declare(None, self.splat(line, lanes))
+        self.when(build.apply("not", inside(lanes - 1)), lambda: build.write(result, by_lanes()))
+        return build.read(result)
 
     def splat(self, value: ir.Value, lanes: int) -> ir.Value:
         if lanes == 1 or isinstance(value.type, types.Line):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubec.compiler import types
-from cubec.compiler.blocks import exchange, shortcuts
+from cubec.compiler.blocks import exchange, loose, shortcuts
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units, Width
@@ -84,7 +84,14 @@ class Evaluator(Rewriter):
                 row, column = units.positions(frame, i, j, lane)
                 return build.cast(units.add(units.times(row, shape_of(node)[1]), column), element)
 
-            return lambda i, j, lane: units.line(frame.lanes, lane, lambda at: number(i, j, at))
+            def numbers(i: Index, j: Index, lane: int | None) -> ir.Value:
+                if lane is not None or frame.lanes == 1 or not units.target.is_cpu:
+                    return units.line(frame.lanes, lane, lambda at: number(i, j, at))
+                step = self.facts.slope(node, frame.line_axis) or 0
+                steps = build.line([build.constant(element, at * step) for at in range(frame.lanes)])
+                return build.apply("add", units.splat(number(i, j, 0), frame.lanes), steps)
+
+            return numbers
         assert isinstance(node, ir.Operation)
         operands = [self.elements(each, frame) for each in node.operands]
         name = "mul" if node.fast_math and shortcuts.shares_divisor(node, frame) else node.operation
@@ -103,7 +110,8 @@ class Evaluator(Rewriter):
 
     def accessor(self, access: blocks.BlockAccess, frame: Frame) -> Accessor:
         scalars = self.all((access.offset, access.end, *access.shape, *access.strides))
-        made = Accessor(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
+        kind = loose.LooseAccessor if loose.suits(self.units, access, frame) else Accessor
+        made = kind(self.units, access, frame, scalars, [self.elements(each, frame) for each in access.indices])
         self.units.widths.append(Width(access, frame, made.width, made.is_whole))
         return made
 

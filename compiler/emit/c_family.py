@@ -6,14 +6,12 @@ import math
 import textwrap
 
 from cubec.compiler import abi, arithmetic, ops, types
-from cubec.compiler.emit import c_loops, c_native, dialects, text
+from cubec.compiler.emit import c_loops, c_native, c_vectors, dialects, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import INDENT, Module, Printer
 from cubec.compiler.emit.templating import render, render_macro
 from cubec.compiler.emit.text import Text
 from cubec.compiler.ir import nodes as ir
-
-_WRAPPING = ("add", "sub", "mul", "neg", "shl")
 
 
 def emit(module: Module) -> tuple[str, abi.Description]:
@@ -141,10 +139,14 @@ class _CPrinter(Printer):
         return statement.inputs if is_splat and not self.dialect.splats else ()
 
     def cast(self, type_: types.Type, operand: Text) -> Text:
+        if isinstance(type_, types.Line):
+            return text.call(f"convert_{self.type(type_)}", operand)
         return Text(f"({self.type(type_)}){operand.at(text.UNARY)}", text.UNARY)
 
-    def bitcast(self, type_: types.Scalar, operand: Text | str) -> Text:
-        self.type(type_)
+    def bitcast(self, type_: types.Type, operand: Text | str) -> Text:
+        spelled = self.type(type_)
+        if isinstance(type_, types.Line):
+            return text.call(f"as_{spelled}", operand)
         return self.spelled(self.dialect.spellings[f"bitcast {type_}"], [Text(str(operand))])
 
     def spelled(self, spelling: str, operands: list[Text]) -> Text:
@@ -153,6 +155,7 @@ class _CPrinter(Printer):
         return Text(spelling.format(*codes), text.UNARY if spelling[0] == "(" else text.ATOM)
 
     def vector(self, type_: types.Type, lanes: list[Text]) -> Text:
+        lanes = lanes[:1] if self.dialect.splats and len(set(lanes)) == 1 else lanes
         lanes = lanes if len(lanes) > 1 or self.dialect.splats else lanes * types.lanes_of(type_)
         code = self.dialect.vector_literal.format(type=self.type(type_), lanes=", ".join(map(str, lanes)))
         return Text(code, text.UNARY if code[0] == "(" else text.ATOM)
@@ -167,10 +170,15 @@ class _CPrinter(Printer):
             return self.registers[memory][int(access.index.value)]
         if memory.base is None:
             return f"{self.memory_names[memory]}[{index}]"
-        pointer = f"{self.dialect.spaces[memory.space]}{'const ' * (not memory.writable)}{self.type(memory.element)}*"
-        return f"(({pointer}){self.memory_names[memory.base]})[{index}]"
+        space, cell = self.dialect.spaces[memory.space] + "const " * (not memory.writable), self.type(memory.element)
+        if not memory.loose:
+            return f"(({space}{cell}*){self.memory_names[memory.base]})[{index}]"
+        scalar, start = types.scalar_of(memory.element), self.memory_names[memory.base]
+        start = start if memory.base.element is scalar else f"(({space}{self.type(scalar)}*){start})"
+        line = self.helper("loose_line", f"loose_x{types.lanes_of(memory.element)}_{scalar}", cell, scalar.size)
+        return f"*({space}{line}*)&{start}[{index}]"
 
-    def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
+    def native(self, statement: ir.Native | ir.Address | ir.Descriptor | ir.Prefetch, operands: list[Text]) -> None:
         if isinstance(statement, ir.Native):
             for at, value in enumerate(statement.inputs):
                 # The user's code may name an operand many times, and after it has changed what the operand reads.
@@ -181,6 +189,9 @@ class _CPrinter(Printer):
                     operands[at] = self.named[value]
             for line in c_native.lines(statement, operands, self.memory_names, self.registers):
                 self.line(line)
+        elif isinstance(statement, ir.Prefetch):
+            size, fetch = statement.element.size, self.helper("prefetch", "prefetch_u8")
+            self.line(f"{text.call(fetch, self.memory_names[statement.memory], operands[0], str(size))};")
         elif isinstance(statement, ir.Descriptor):
             key = statement.buffer, statement.box, statement.swizzle, statement.transposed
             if key not in self.descriptors:
@@ -204,7 +215,7 @@ class _CPrinter(Printer):
             return self.spelled(self.dialect.positions[value.which], [])
         if isinstance(value, ir.Operation):
             return self.operation(value, operands)
-        loaded = Text(self.element(value, operands[1]))
+        loaded = Text(self.element(value, operands[1]), text.UNARY if value.memory.loose else text.ATOM)
         # C would promote a narrow cell to a signed integer.
         loaded = loaded if value.memory.element == value.type else self.cast(value.type, loaded)
         return loaded if value.guard is ir.TRUE else text.choice(operands[0], loaded, self.zero(value.type))
@@ -212,6 +223,8 @@ class _CPrinter(Printer):
     def operation(self, operation: ir.Operation, operands: list[Text]) -> Text:
         name, dialect = operation.operation, self.dialect
         source, result = types.scalar_of(operation.operands[0].type), types.scalar_of(operation.type)
+        if isinstance(operation.type, types.Line) and (code := c_vectors.operation(self, operation, operands)):
+            return code
         if name == "select":
             return text.choice(*operands)
         if name in ("line", "splat"):
@@ -220,7 +233,8 @@ class _CPrinter(Printer):
             assert isinstance(operation.operands[1], ir.Constant)
             at = operation.operands[1].value
             is_wide = types.lanes_of(operation.operands[0].type) > 4
-            return Text(f"{operands[0].at(text.ATOM)}.{f's{at:x}' if is_wide else 'xyzw'[at]}")
+            lane = Text(f"{operands[0].at(text.ATOM)}.{f's{at:x}' if is_wide else 'xyzw'[at]}")
+            return text.binary(lane, "!=", Text("0")) if result is types.BOOL else lane
         if name == "bitcast":
             return self.bitcast(result, operands[0])
         if name == "cast":
@@ -241,7 +255,7 @@ class _CPrinter(Printer):
                 arguments = source, self.type(source), dialects.FLOAT_FUNCTIONS[name]
                 return text.call(self.helper(workaround, f"{name}_{source}", *arguments), *operands)
             return text.call(dialects.FLOAT_FUNCTIONS[name] + dialect.float_suffix * (source is types.F32), *operands)
-        if source.is_signed and name in _WRAPPING and not operation.exact:
+        if source.is_signed and name in dialects.WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary
             return text.call(self.helper("wrapping", f"{name}_{source}", source, symbol, len(operands)), *operands)
         if name in ops.OPERATORS:
@@ -269,7 +283,9 @@ class _CPrinter(Printer):
         place = self.element(statement, index)
         is_guarded = statement.guard is not ir.TRUE
         if isinstance(statement, ir.Store):
-            action = self.assignment(place, values[0])
+            cell = statement.memory.element
+            is_narrowed = isinstance(cell, types.Line) and cell != statement.type
+            action = self.assignment(place, self.cast(cell, values[0]) if is_narrowed else values[0])
         else:
             code = self.atomic(statement, place, values)
             if self.is_used(statement):

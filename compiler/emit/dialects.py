@@ -11,6 +11,9 @@ _MATH = """
 _RENAMED = {"abs": "fabs", "min": "fmin", "max": "fmax", "round": "rint", "rem": "fmod"}
 FLOAT_FUNCTIONS = {name: name for name in _MATH} | _RENAMED
 
+# What C leaves undefined where a signed integer overflows.
+WRAPPING = ("add", "sub", "mul", "neg", "shl")
+
 _KEYWORDS = frozenset(
     """
     alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char char16_t char32_t char8_t
@@ -130,7 +133,7 @@ _OPENCL_TYPES = {"i32": "int", "u32": "uint", "i64": "long", "u64": "ulong", "f3
 
 OPENCL = Dialect(
     types={"bool": "bool", "u8": "uchar", "u16": "ushort", **_OPENCL_TYPES},
-    vector_stems=_OPENCL_TYPES,
+    vector_stems={"bool": "int", "u8": "uchar", "u16": "ushort", **_OPENCL_TYPES},
     vector_literal="({type})({lanes})",
     long_suffix="l",
     float_suffix="",

@@ -98,7 +98,7 @@ class Printer(ABC):
     def safe_step(self, loop: ir.For, counter: Text, end: Text, step: Text) -> Text:
         """The counter's next value, or `end` if adding the step would pass it."""
 
-    def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
+    def native(self, statement: ir.Native | ir.Address | ir.Descriptor | ir.Prefetch, operands: list[Text]) -> None:
         """Only the C dialects have these."""
         raise AssertionError(statement)
 
@@ -220,7 +220,7 @@ class Printer(ABC):
                 self.line(self.array_declaration(self.memory_names[memory], memory) + ";")
             case ir.Store() | ir.Atomic() | ir.Collective():
                 self.effect(statement, operands)
-            case ir.Native() | ir.Address() | ir.Descriptor():
+            case ir.Native() | ir.Address() | ir.Descriptor() | ir.Prefetch():
                 self.native(statement, operands)
             case ir.If():
                 self._if(statement, operands[0])

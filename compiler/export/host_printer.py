@@ -91,5 +91,5 @@ class HostPrinter(Printer):
         action = self.assignment(f"{self.memory_names[statement.memory]}[{index}]", value)
         self.line(action if statement.guard is ir.TRUE else f"if ({guard}) {{ {action} }}")
 
-    def native(self, statement: ir.Native | ir.Address | ir.Descriptor, operands: list[Text]) -> None:
+    def native(self, statement: ir.Native | ir.Address | ir.Descriptor | ir.Prefetch, operands: list[Text]) -> None:
         self.line(f"return {self.output(', '.join(map(str, operands)))};")

@@ -125,6 +125,8 @@ class Memory(Node):
     base: Memory | None = None
     # Whether a buffer is known to start at a multiple of 16 bytes.
     aligned: bool = False
+    # Whether it shows `base` in lines that start at any element. Its indices then count elements.
+    loose: bool = False
 
 
 class Declare(Statement):
@@ -175,6 +177,14 @@ class Atomic(Value):
 
 
 Access = Load | Store | Atomic
+
+
+class Prefetch(Statement):
+    """Asks a CPU to bring an `element` of a buffer into its cache. The index may be out of range."""
+
+    memory: Memory
+    index: Value
+    element: Scalar
 
 
 class Address(Value):
@@ -300,7 +310,7 @@ def walk(block: Block) -> Iterator[Statement]:
 
 def memories(block: Block) -> list[Memory]:
     """Those that are accessed, in order of first use."""
-    used = (each.memory for each in walk(block) if isinstance(each, Access | Address))
+    used = (each.memory for each in walk(block) if isinstance(each, Access | Address | Prefetch))
     return list(dict.fromkeys(memory.base or memory for memory in used))
 
 

@@ -95,6 +95,9 @@ class Rewriter:
     def address(self, old: ir.Address) -> ir.Value | None:
         return self.copy(old, memory=self.memory(old.memory))
 
+    def prefetch(self, old: ir.Prefetch) -> None:
+        self.copy(old, memory=self.memory(old.memory))
+
     def branch(self, old: ir.If) -> None:
         condition = self.value(old.condition)
         self.build.branch(condition, old.span, lambda: self.block(old.then), lambda: self.block(old.otherwise))

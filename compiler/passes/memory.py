@@ -23,7 +23,7 @@ _WIDEST_CELL = 16
 
 def register_lanes(target: Target, line: Type) -> int:
     """Lanes in each of the pieces that a line is held as."""
-    return min(lanes_of(line), target.vector_lanes) if scalar_of(line).name in target.vector_floats else 1
+    return min(lanes_of(line), target.vector_lanes) if scalar_of(line).name in target.vector_types else 1
 
 
 def vector(element: Scalar, lanes: int) -> Type:
@@ -34,8 +34,8 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
     accesses: dict[ir.Memory, list[ir.Access]] = defaultdict(list)
     for statement in ir.walk(body):
         if isinstance(statement, ir.Access):
-            accesses[statement.memory].append(statement)
-        elif isinstance(statement, ir.Address):
+            accesses[statement.memory.base or statement.memory].append(statement)
+        elif isinstance(statement, ir.Address | ir.Prefetch):
             accesses.setdefault(statement.memory, [])
     rewriter = _Legaliser(target, span)
     rewriter.memories = {memory: _in_cells(memory, uses, target) for memory, uses in accesses.items()}
@@ -43,7 +43,7 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
 
 
 def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Memory:
-    accessed = {use.type for use in uses} or {memory.element}
+    accessed = {scalar_of(use.type) if use.memory.loose else use.type for use in uses} or {memory.element}
     elements = {scalar_of(type_) for type_ in accessed}
     element, narrowest = min(elements, key=lambda each: each.name), min(map(size_of, accessed))
     is_narrow, atomic = narrowest < target.least_cell_bytes, memory.atomic
@@ -62,7 +62,9 @@ def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Me
         atomic |= any(isinstance(use, ir.Store) and size_of(use.type) < 4 for use in uses)
     elif len(elements) == 1 and element.bits >= 32:
         # A CPU's compiler does not join narrow cells into one register. Only shared memory is sure to be aligned.
-        widest = target.vector_bytes if memory.space == "shared" and element.is_float else _WIDEST_CELL
+        widest = (
+            target.vector_bytes if memory.space == "shared" and element.name in target.vector_types else _WIDEST_CELL
+        )
         cell = vector(element, min(narrowest, widest) // element.size)
     else:
         cell = vector(U32, min(narrowest, _WIDEST_CELL) // 4) if narrowest >= 4 else types.UNSIGNED[8 * narrowest]
@@ -77,7 +79,11 @@ class _Legaliser(Rewriter):
 
     def reached(self, old: ir.Access) -> ir.Memory:
         """In C a pointer can be cast, so one narrow access need not make every access to that memory narrow."""
-        memory = self.memory(old.memory)
+        memory = self.memory(old.memory.base or old.memory)
+        if old.memory.loose:
+            element = scalar_of(old.type)
+            cell = types.shaped_like(old.type, element if element.bits >= 32 else types.UNSIGNED[element.bits])
+            return self.wider.setdefault((old.memory, cell), replace(old.memory, element=cell, base=memory))
         can_cast = self.target.casts_pointers and memory.space in ("buffer", "shared")
         if not can_cast or size_of(old.type) < 8:
             return memory

@@ -1,17 +1,30 @@
-"""Splits each line into the pieces that the target can compute on: float vectors where it has them, else scalars."""
+"""Splits each line into the pieces that the target can compute on: vectors where it has them, else scalars."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from cubec.compiler import ops
+from cubec.compiler import ops, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter, pass_name
 from cubec.compiler.passes.memory import register_lanes
 from cubec.compiler.targets import Target
-from cubec.compiler.types import UNSIGNED, Line, Scalar, Type, lanes_of, scalar_of
+from cubec.compiler.types import BOOL, F32, UNSIGNED, Line, Scalar, Type, lanes_of, scalar_of
 
 VECTOR_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "fma"})
+# What a target with whole lines also has, for floats and for integers of 32 bits.
+_ORDERING = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "min", "max", "clamp", "abs"})
+_ON_FLOATS = _ORDERING | VECTOR_OPERATIONS | {"is_nan", "is_inf", "floor", "ceil", "trunc", "round", "sqrt", "rsqrt"}
+# PoCL's `sin` and `cos` of a vector are wrong in its small lanes if another is huge.
+_ON_FLOATS |= {"exp", "exp2", "log", "log2", "log1p", "tanh", "erf"}
+_ON_INTEGERS = _ORDERING | {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "shl", "shr"}
+
+
+def with_whole_lines(target: Target) -> Target:
+    """For OpenCL on a CPU. Lines of up to 32 bits a lane are then compared, selected and cast whole, as `bool`s are."""
+    names = [name for name, each in types.SCALARS.items() if each.bits <= 32 and not (each.is_float and each.bits == 8)]
+    return replace(target, vector_types=(*target.vector_types, *names))
 
 
 def split_lines(body: ir.Block, target: Target) -> ir.Block:
@@ -65,8 +78,15 @@ class _Splitter(Rewriter):
         build, element = self.build, scalar_of(type_)
         if name in ("line", "splat"):
             return list(self.all(operands)) * (lanes_of(type_) if name == "splat" else 1)
-        if name in VECTOR_OPERATIONS:
-            return [build.apply(name, *group) for group in zip(*map(self.pieces, operands), strict=True)]
+        if name == "select" and BOOL.name in self.target.vector_types and len(set(self.parts_of(operands[0]))) == 1:
+            # A line is chosen whole by one `bool`, too.
+            test = self.parts_of(operands[0])[0]
+            if test.type is BOOL:
+                pairs = zip(*map(self.pieces, operands[1:]), strict=True)
+                return [build.operation(name, pair[0].type, (test, *pair)) for pair in pairs]
+        if self.stays_whole(name, type_, operands):
+            groups = zip(*map(self.pieces, operands), strict=True)
+            return [build.operation(name, types.shaped_like(group[0].type, element), group) for group in groups]
         lanes = self.lanes(operands[0])
         if name == "lane":
             index, chosen = self.value(operands[1]), lanes[0]
@@ -87,6 +107,21 @@ class _Splitter(Rewriter):
                 ]
             return lanes
         return self.by_lanes(name, element, operands)
+
+    def stays_whole(self, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> bool:
+        source, result = scalar_of(operands[-1].type), scalar_of(type_)
+        if not {source.name, result.name} <= set(self.target.vector_types):
+            return False
+        if BOOL.name not in self.target.vector_types or 64 in (source.bits, result.bits):
+            return name in VECTOR_OPERATIONS
+        if name in ("select", "bitcast"):
+            return source.bits == result.bits
+        if name == "cast":
+            # From a wide integer to a narrow float, the bits must be counted so as to round only once.
+            return not (source.is_integer and source.bits == 32 and result.is_float and result is not F32)
+        if source.is_float:
+            return name in _ON_FLOATS and (source is F32 or name != "fma")
+        return name in _ON_INTEGERS and (source.bits == 32 or source is BOOL)
 
     def by_lanes(self, name: str, element: Scalar, operands: tuple[ir.Value, ...]) -> list[ir.Value]:
         return [self.build.operation(name, element, group) for group in zip(*map(self.lanes, operands), strict=True)]

@@ -1,4 +1,4 @@
-"""Leaves only `bool` and 32- and 64-bit scalars in registers, and expands composite operations on the way.
+"""Leaves only `bool` and 32- and 64-bit scalars and lanes in registers, and expands composite operations on the way.
 
 A narrow integer is held extended to 32 bits. A narrow float is held as its bits in a `u32`: `decode_f16` gives its
 `f32`, `encode_f16` rounds one, and `encode_f16_pair` rounds two into one word. Computing in `f32` and rounding again
@@ -13,7 +13,7 @@ from cubec.compiler import abi, arithmetic
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.expand import expanded, fused_to_odd
-from cubec.compiler.types import BOOL, F32, I32, U32, UNSIGNED, Scalar, Type, scalar_of
+from cubec.compiler.types import BOOL, F32, I32, U32, UNSIGNED, Line, Scalar, Type, scalar_of, shaped_like
 
 
 def widen(body: ir.Block, narrow_cells: bool) -> ir.Block:
@@ -22,11 +22,11 @@ def widen(body: ir.Block, narrow_cells: bool) -> ir.Block:
 
 
 def _is_narrow(type_: Type) -> bool:
-    return isinstance(type_, Scalar) and type_.bits < 32 and type_ is not BOOL
+    return isinstance(type_, Scalar | Line) and scalar_of(type_).bits < 32 and scalar_of(type_) is not BOOL
 
 
 def _wide(type_: Type) -> Type:
-    return abi.passed_as(scalar_of(type_)) if _is_narrow(type_) else type_
+    return shaped_like(type_, abi.passed_as(scalar_of(type_))) if _is_narrow(type_) else type_
 
 
 def _held(scalar: Scalar, value: object) -> object:
@@ -87,14 +87,14 @@ class _Widener(Rewriter):
         operands = tuple(self.decoded(each, source) for each in operands)
         if name == "fma" and not old.fast_math:
             return self.encoded(fused_to_odd(build, *operands), result)
-        wide = expanded(build, name, BOOL if result is BOOL else F32, operands)
+        wide = expanded(build, name, shaped_like(old.type, BOOL if result is BOOL else F32), operands)
         return wide if result is BOOL else self.encoded(wide, result)
 
     def decoded(self, bits: ir.Value, format_: Scalar) -> ir.Value:
-        return self.build.operation(f"decode_{format_}", F32, (bits,))
+        return self.build.operation(f"decode_{format_}", shaped_like(bits.type, F32), (bits,))
 
     def encoded(self, value: ir.Value, format_: Scalar) -> ir.Value:
-        return self.build.operation(f"encode_{format_}", U32, (value,))
+        return self.build.operation(f"encode_{format_}", shaped_like(value.type, U32), (value,))
 
     def paired(self, name: str, operands: tuple[ir.Value, ...]) -> ir.Value | None:
         """Two 16-bit floats that are rounded and then packed, as one operation."""

@@ -37,7 +37,9 @@ _WIDENED = """\
 """
 _KERNEL = re.compile(r"(?m)^(__kernel .*\(\n?)([^()]*)\) \{\n((?:    __local .*\n)*)")
 _POSITIONS = re.compile(r"(get_group_id|get_local_id|get_num_groups)\((\d)\)")
-_PLAIN_CALLS = frozenset(["__attribute__", "aligned", "max", "min", "min_vector_width", "reqd_work_group_size"])
+_PLAIN_CALLS = frozenset(
+    ["__attribute__", "__builtin_prefetch", "aligned", "max", "min", "min_vector_width", "reqd_work_group_size"]
+)
 
 
 def start_up_variables() -> Variables:

@@ -22,6 +22,13 @@ def test_every_function_keeps_to_its_bound(device, kind):
     assert not {name: worst for name, worst in measured.items() if worst.ulp > math_error.BOUNDS[name]}
 
 
+def test_so_does_every_function_of_a_block_on_a_cpu(device):
+    if device != "opencl":
+        pytest.skip("elsewhere a block's functions are those of scalars")
+    measured = math_error.measure(device, "f32", 1 << 15, in_blocks=True)
+    assert not {name: worst for name, worst in measured.items() if worst.ulp > math_error.BOUNDS[name]}
+
+
 def test_the_page_states_the_bounds_that_are_tested():
     rows = re.findall(r"(?m)^\| `(\w+)` \| ([\d.]+) \|", (ROOT / "docs" / "accuracy.md").read_text(encoding="utf-8"))
     assert {name: float(bound) for name, bound in rows} == math_error.BOUNDS
