@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from cubec.compiler.blocks import exchange, frames, loose, masks, reductions, shortcuts
+from cubec.compiler.blocks import exchange, frames, loose, masks, reductions, division
 from cubec.compiler.blocks.facts import extents_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library
@@ -38,7 +38,7 @@ class Consumer(Multiplier):
         users = self.facts.users[node]
         if not (is_load or isinstance(node, ir.Operation)) or not (len(users) == 1 or self._is_cheap(node)):
             return False
-        if self._kept_side(node) or shortcuts.applies(self.units, node, self.frames[node]):
+        if self._kept_side(node) or division.applies(self.units, node, self.frames[node]):
             return False
         return all(self._takes_lazily(user, node) for user in users)
 
@@ -141,13 +141,9 @@ class Consumer(Multiplier):
                 self.stored[node] = self._read(node)
             case ir.Operation() if side := self._kept_side(node):
                 self.stored[node] = self._masked(node, frame, side)
-            case ir.Operation() if shortcuts.applies(units, node, frame):
-                first = self.lines(node.operands[0], frame)
-                if node.operation == "exp2":
-                    self.stored[node] = shortcuts.power_of_two(units, first, frame, node.name)
-                else:
-                    divisors = self.elements(node.operands[1], frame)
-                    self.stored[node] = shortcuts.divide(units, first, divisors, frame, node.name)
+            case ir.Operation() if division.applies(units, node, frame):
+                dividends, divisors = self.lines(node.operands[0], frame), self.elements(node.operands[1], frame)
+                self.stored[node] = division.divide(units, dividends, divisors, frame, node.name)
             case _:
                 elements = self.region(node, frame) if isinstance(node, blocks.Each) else self.computed(node, frame)
                 self.stored[node] = units.kept(frame, element_of(node), elements, node.name)

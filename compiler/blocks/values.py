@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubec.compiler import types
-from cubec.compiler.blocks import exchange, loose, shortcuts
+from cubec.compiler.blocks import exchange, loose, division
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units, Width
@@ -94,7 +94,7 @@ class Evaluator(Rewriter):
             return numbers
         assert isinstance(node, ir.Operation)
         operands = [self.elements(each, frame) for each in node.operands]
-        name = "mul" if node.fast_math and shortcuts.shares_divisor(node, frame) else node.operation
+        name = "mul" if node.fast_math and division.shares_divisor(node, frame) else node.operation
 
         def apply(i: Index, j: Index, lane: int | None) -> ir.Value:
             values = [each(i, j, lane) for each in operands]

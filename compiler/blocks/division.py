@@ -1,4 +1,8 @@
-"""Shorter ways to the same bits, for a unit whose values are all ordinary. Any other unit goes the usual way."""
+"""Divides many `f32`s by one, with one reciprocal and the same bits as `/`.
+
+Given `1 / d` correctly rounded, one step of fused arithmetic corrects `x * (1 / d)` to the rounded quotient
+(Brisebarre, Muller and Raina, 2004). Every term must be a normal number, so a unit with extreme values divides plainly.
+"""
 
 from __future__ import annotations
 
@@ -20,42 +24,12 @@ def shares_divisor(node: ir.Value, frame: Frame) -> bool:
 
 
 def applies(units: Units, node: ir.Value, frame: Frame) -> bool:
-    """WGSL's `fma` is not fused, and only CUDA's `exp2` differs from its fast one in nothing but subnormal results."""
-    if (
-        not isinstance(node, ir.Operation)
-        or node.fast_math
-        or units.schedule.is_rolled
-        or units.target.reassociates_floats
-    ):
-        return False
-    is_power = node.operation == "exp2" and element_of(node) is F32 and "ptx" in units.target.native_languages
-    return (is_power and frame.values >= _WORTH_SHARING) or shares_divisor(node, frame)
-
-
-def power_of_two(units: Units, exponents: Elements, frame: Frame, name: str | None) -> Storage:
-    build, held = units.build, units.kept(frame, F32, exponents)
-    # As bits, the lowest exponent is the highest. Three integers take one instruction to compare, and floats two.
-    highest = [build.constant(U32, 0)]
-
-    def measure(i: Index, j: Index) -> None:
-        for lane in build.lanes(held.line(i, j)):
-            highest[0] = build.apply("max", highest[0], build.bitcast(lane, U32))
-
-    def powers(is_fast: bool) -> None:
-        build.fast_math = is_fast
-        result.fill(lambda i, j, _: build.apply("exp2", held.line(i, j)))
-
-    units.each(frame, measure)
-    is_normal = build.apply("le", highest[0], build.bitcast(build.constant(F32, 1 - F32.exponent_bias), U32))
-    result = units.storage(frame, F32, name, changes=True)
-    build.branch(units.for_all(is_normal), units.span, lambda: powers(True), lambda: powers(False))
-    return result
+    """It needs an `fma` that costs no more than a product, which WGSL lacks."""
+    is_suited = not (units.schedule.is_rolled or units.target.reassociates_floats)
+    return is_suited and isinstance(node, ir.Operation) and not node.fast_math and shares_divisor(node, frame)
 
 
 def divide(units: Units, dividends: Elements, divisors: Elements, frame: Frame, name: str | None) -> Storage:
-    """Many by one. Given `1 / d` correctly rounded, one fused step corrects `x * (1 / d)` to the rounded quotient
-    (Brisebarre, Muller and Raina, 2004), if every term is a normal number.
-    """
     build, held = units.build, units.kept(frame, F32, dividends)
     build.fast_math = False
     # Doubled bits have no sign. Less one, a zero is the highest of them, and so never counts as too small.
