@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from cubec.compiler.blocks import exchange, frames, loose, masks, reductions, division
+from cubec.compiler.blocks import division, exchange, frames, loose, masks, reductions
 from cubec.compiler.blocks.facts import extents_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubec.compiler import types
-from cubec.compiler.blocks import exchange, loose, division
+from cubec.compiler.blocks import division, exchange, loose
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units, Width
