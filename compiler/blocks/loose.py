@@ -105,15 +105,25 @@ class LooseAccessor(Accessor):
     def _below(self, index: ir.Value, limit: ir.Value) -> ir.Value:
         return self.build.apply("lt", *comparable(self.build, index, limit))
 
+    def _in_row(self, i: Index, j: Index) -> ir.Value:
+        """Whether the line's row is in the block and in the buffer."""
+        across = 1 - self.frame.line_axis
+        others = [axis for axis in range(len(self.shape)) if axis != self.axis]
+        tests = [self._below(self.indices[axis](i, j, 0), self.shape[axis]) for axis in others]
+        return self.units.all_of(self.units.is_inside(self.frame[across], (i, j)[across]), *tests)
+
+    def _ends(self, i: Index, j: Index) -> tuple[ir.Value, ir.Value]:
+        extent = self.build.apply("select", self._in_row(i, j), self.shape[self.axis], 0)
+        return comparable(self.build, self.indices[self.axis](i, j, 0), extent)
+
     def _move(self, i: Index, j: Index, whole: Callable[[ir.Value], None], by_lanes: Callable[[], None]) -> None:
-        units, build, last, across = self.units, self.build, self.width - 1, 1 - self.frame.line_axis
-        indices = [elements(i, j, 0) for elements in self.indices]
-        tests = [self._below(indices[axis], extent) for axis, extent in enumerate(self.shape) if axis != self.axis]
-        in_row = units.all_of(units.is_inside(self.frame[across], (i, j)[across]), *tests)
-        first, extent = indices[self.axis], self.shape[self.axis]
-        # A loop along a row then tests each line with one comparison.
-        starts = build.apply("select", in_row, build.apply("sub", build.apply("max", extent, last), last), 0)
-        is_whole = units.all_of(self._below(first, starts), units.holds(self.frame, i, j, last))
+        units, build, last, along = self.units, self.build, self.width - 1, self.frame.line_axis
+        in_row, first, extent = self._in_row(i, j), self.indices[self.axis](i, j, 0), self.shape[self.axis]
+        is_whole = units.is_inside(self.frame[along], (i, j)[along], last)
+        if not units.leads(self.frame, i, j, self._ends):
+            # A loop along a row then tests each line with one comparison.
+            starts = build.apply("select", in_row, build.apply("sub", build.apply("max", extent, last), last), 0)
+            is_whole = units.all_of(self._below(first, starts), is_whole)
 
         def at_edge() -> None:
             # In wrapping arithmetic, which also finds a line that starts before the row.

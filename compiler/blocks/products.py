@@ -15,14 +15,16 @@ from cubec.compiler.blocks.library import Held, Library
 from cubec.compiler.blocks.staging import Stage
 from cubec.compiler.blocks.tiles import Multiplication
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units
+from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.blocks import element_of, is_block
 from cubec.compiler.lower.places import Cell, Run
 from cubec.compiler.passes.memory import vector
 from cubec.compiler.types import U32, Scalar
 
-# Vector registers of sums in a CPU's inner loop, by the bytes in one: rows, and lines of each.
-_CPU_SUMS = {64: (6, 4)}
-_USUAL_SUMS = 6, 2
+# The rows of sums that an inner loop keeps in registers, where blocks are arrays.
+_STRIP = 6
+_PLAIN_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "splat"})
 _UNROLLED_DEPTH = 16
 
 
@@ -176,14 +178,26 @@ def by_instruction(
                 )
 
 
+def _lines_in_a_strip(units: Units) -> int:
+    """PoCL may use AVX-512's 32 registers only for plain arithmetic. Otherwise such a line takes two of 16."""
+    if units.target.vector_bytes < 64:
+        return 2
+
+    def is_plain(node: ir.Value) -> bool:
+        is_other = isinstance(node, ir.Operation) and node.operation not in _PLAIN_OPERATIONS
+        return element_of(node) in (types.F32, types.F64) and not (is_other or isinstance(node, blocks.Each))
+
+    values = [*units.schedule.held, *(tile.value for tile in units.schedule.tiles)]
+    return 4 if all(is_plain(each) for each in values if is_block(each)) else 1
+
+
 def in_registers(units: Units, plan: Multiplication, sums: Storage, left: Operand, right: Operand) -> None:
     """Each unit adds outer products to its own sums. Where those are an array, it takes a few registers at a time."""
     build, (rows, columns), element = units.build, sums.frame, plan.element
     height, width = rows.registers, columns.registers
     if units.schedule.is_rolled:
-        tallest, widest = _CPU_SUMS.get(units.target.vector_bytes, _USUAL_SUMS)
-        width = max(size for size in range(1, widest + 1) if width % size == 0)
-        height = min(height, tallest)
+        width = max(size for size in range(1, _lines_in_a_strip(units) + 1) if width % size == 0)
+        height = min(height, _STRIP)
     # A CPU multiplies by a scalar straight from memory.
     run = min(plan.step, left.stage.tile.padding) if left.is_k_major and not units.target.is_cpu else 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
 from math import prod
 from typing import Literal, NamedTuple
@@ -22,6 +23,8 @@ from cubec.compiler.types import U32, Scalar
 Index = int | ir.Value
 # Gives the line in the register of a row and a column, or with a lane that one scalar. A line of one lane is a scalar.
 Elements = Callable[[Index, Index, int | None], ir.Value]
+# Along a row with fewer lines, tests cost less than a second loop.
+_WORTH_SPLITTING = 12
 
 
 class Width(NamedTuple):
@@ -31,6 +34,17 @@ class Width(NamedTuple):
     frame: Frame
     lanes: int
     is_whole: bool
+
+
+@dataclass
+class _Sweep:
+    """A CPU's loop along one row's lines."""
+
+    row: Index
+    line: Index
+    # For each test in the loop, what counts the leading lines that pass it.
+    counts: list[Callable[[], ir.Value]]
+    is_leading: bool
 
 
 class Touch(ir.Statement):
@@ -62,6 +76,7 @@ class Units:
         self.trips: list[tuple[Span, str]] = []
         self.copied: set[Tile] = set()
         self.widths: list[Width] = []
+        self._sweeps: list[_Sweep] = []
 
     @property
     def unit(self) -> ir.Value:
@@ -125,7 +140,49 @@ class Units:
     def each(self, frame: Frame, fill: Callable[[Index, Index], object]) -> None:
         if frame.line_axis == 0:
             return self.each(frame.turned(), lambda j, i: fill(i, j))
+        if self.target.is_cpu and frame.lanes > 1 and frame.columns.registers >= _WORTH_SPLITTING:
+            return self.loop(frame.rows.registers, lambda i: self._sweep(i, frame.columns, partial(fill, i)))
         self.repeat(frame.rows.registers, lambda i: self.repeat(frame.columns.registers, lambda j: fill(i, j)))
+
+    def _sweep(self, row: Index, spread: Spread, fill: Callable[[Index], object]) -> None:
+        """One loop takes the leading lines, which need no tests, and another the rest. That one finds the tests."""
+        build, rest, counts = self.build, ir.Block(), list[Callable[[], ir.Value]]()
+
+        def one(is_leading: bool, line: ir.Value) -> None:
+            self._sweeps.append(_Sweep(row, line, counts, is_leading))
+            fill(line)
+            self._sweeps.pop()
+
+        done = build.declare(None, self.number(0))
+        with build.inside(rest):
+            build.count(build.read(done), self.number(spread.registers), self.number(1), self.span, partial(one, False))
+        if counts:
+            whole = self.number(spread.extent // spread.lanes)
+            end = reduce(partial(build.apply, "min"), [count() for count in counts], whole)
+            build.count(self.number(0), end, self.number(1), self.span, partial(one, True))
+            build.write(done, end)
+        build.block += rest
+
+    def leads(
+        self, frame: Frame, i: Index, j: Index, ends: Callable[[Index, Index], tuple[ir.Value, ir.Value]]
+    ) -> bool:
+        """Whether this is sure to be a line in which integers that count up along a row are all below their limit.
+
+        `ends` takes the register of the row's first line, and gives the first of those integers and the limit.
+        """
+        build, (row, line) = self.build, (i, j) if frame.line_axis else (j, i)
+        sweep = self._sweeps[-1] if self._sweeps else None
+        if not sweep or line is not sweep.line or not (isinstance(row, int) or row is sweep.row):
+            return False
+
+        def count() -> ir.Value:
+            first, limit = ends(row, 0) if frame.line_axis else ends(0, row)
+            gap = build.apply("sub", build.apply("max", first, limit), first)
+            lines = build.apply("div", build.cast(gap, types.UNSIGNED[types.scalar_of(gap.type).bits]), frame.lanes)
+            return build.cast(build.apply("min", lines, frame[frame.line_axis].registers), U32)
+
+        sweep.counts += [] if sweep.is_leading else [count]
+        return sweep.is_leading
 
     def digit(self, digit: Digit, unit: ir.Value | None = None) -> ir.Value:
         """This unit's."""

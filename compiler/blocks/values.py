@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubec.compiler import types
-from cubec.compiler.blocks import division, exchange, loose
+from cubec.compiler.blocks import division, exchange, lifting, loose
 from cubec.compiler.blocks.access import Accessor
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units, Width
@@ -93,11 +93,21 @@ class Evaluator(Rewriter):
 
             return numbers
         assert isinstance(node, ir.Operation)
-        operands = [self.elements(each, frame) for each in node.operands]
+        operands = {each: self.elements(each, frame) for each in dict.fromkeys(node.operands)}
         name = "mul" if node.fast_math and division.shares_divisor(node, frame) else node.operation
+        rise = self._rise(node, frame)
+
+        def ends(i: Index, j: Index) -> tuple[ir.Value, ir.Value]:
+            first, limit = (operands[each](i, j, 0) for each in node.operands[::rise])
+            return first, limit
 
         def apply(i: Index, j: Index, lane: int | None) -> ir.Value:
-            values = [each(i, j, lane) for each in operands]
+            if rise and lane is None and units.leads(frame, i, j, ends):
+                return units.splat(
+                    build.constant(types.BOOL, (node.operation in ("lt", "le")) == (rise > 0)), frame.lanes
+                )
+            found = {each: elements(i, j, lane) for each, elements in operands.items()}
+            values = [found[each] for each in node.operands]
             lanes, build.fast_math = max(types.lanes_of(each.type) for each in values), node.fast_math
             if name != node.operation:
                 values[1] = build.apply("div", 1, values[1])
@@ -107,6 +117,13 @@ class Evaluator(Rewriter):
             return units.splat(values[0], frame.lanes if lane is None else 1)
 
         return apply
+
+    def _rise(self, node: ir.Operation, frame: Frame) -> int:
+        """Of an ordering of positions: 1 if its left side counts up along a line, -1 if its right does, or else 0."""
+        if node.operation not in ("lt", "le", "gt", "ge") or frame.lanes == 1 or not self.facts.is_positional(node):
+            return 0
+        slopes = [self.facts.slope(each, frame.line_axis) for each in node.operands]
+        return 1 if slopes == [1, 0] else -1 if slopes == [0, 1] else 0
 
     def accessor(self, access: blocks.BlockAccess, frame: Frame) -> Accessor:
         scalars = self.all((access.offset, access.end, *access.shape, *access.strides))
@@ -137,6 +154,12 @@ class Evaluator(Rewriter):
         units, build, operands = self.units, self.build, [self.elements(each, frame) for each in node.operands]
         is_plain = not any(isinstance(each, ir.Access | ir.Loop | ir.For) for each in ir.walk(node.body))
 
+        # Neighbouring lanes may share the work that follows from a position.
+        is_counted = any(self.facts.slope(each, frame.line_axis) == 1 for each in node.operands)
+        if units.target.is_cpu and frame.lanes > 1 and not is_counted and lifting.can_lift(node):
+            return lambda i, j, lane: units.lane(
+                lifting.lifted(units, node, [each(i, j, None) for each in operands], frame.lanes, self.value), lane
+            )
         operands = [self._counted(*pair, frame) for pair in zip(node.operands, operands, strict=True)]
 
         def one(i: Index, j: Index, lane: int) -> ir.Value:

@@ -258,6 +258,9 @@ class _CPrinter(Printer):
         if source.is_signed and name in dialects.WRAPPING and not operation.exact:
             symbol = ops.OPERATORS[name].summary
             return text.call(self.helper("wrapping", f"{name}_{source}", source, symbol, len(operands)), *operands)
+        if name == "mul_hi" and source is types.U32 and self.module.target.is_cpu:
+            # PoCL's own multiplies halves of words.
+            return self.spelled("(uint)((ulong){0} * (ulong){1} >> 32)", operands)
         if name in ops.OPERATORS:
             return self.operator(operation, operands)
         return self.primitive(name, source, operands)

@@ -1,11 +1,15 @@
 """A CPU computes blocks in whole vectors, by code of its own. Its bits must be the interpreter's."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.paths import ROOT
 
 import cubec
+from cubec.runtime.devices import pocl
 
 EDGES = [
     0,
@@ -88,3 +92,36 @@ def test_many_blocks_of_the_largest_size_fit_on_a_threads_stack(build):
     for _ in range(12):
         x = x * 3 ^ (x * 3).sum(dtype="u4")
     assert_array_equal(out, x)
+
+
+@pytest.mark.parametrize("left, width", [(0, 203), (-5, 203), (3, 203), (0, 5), (9, 120), (-300, 203)])
+def test_long_rows_have_edges_anywhere(build, left, width):
+    """The leading lines of a row skip the tests of its loads, its stores and its comparisons of positions."""
+    x = np.arange(1, 3 * width + 1, dtype="f4").reshape(3, width)
+    out, copy = np.zeros((4, 197), "f4"), np.zeros_like(x)
+    build("""
+        fn bend(x: f32, limit: f32) -> f32 { if x > limit { x - limit } else if x < 0.0 { 0.5 } else { -x } }
+
+        #[launch(over = 1, block = 1)]
+        kernel fn k(x: &Tensor<f32>, out: &mut Tensor<f32>, copy: &mut Tensor<f32>, left: i32, limit: i32) {
+            let block = x.load_or::<4, 197>((0, left), -1.0);
+            let (at, row) = (left + iota::<1, 197>() as i32, iota::<4, 1>() as i32);
+            let marks = (at < limit + row) as u8 + 2 * (limit <= at) as u8 + 4 * (at > limit) as u8;
+            out.store(map(bend, block, 100.0) * 8.0 + marks as f32 + block.row_max(), (0, 0));
+            copy.store(block, (0, left));
+        }""").k(x, out, copy, left, 64)
+    at = left + np.arange(197)
+    inside = (at >= 0) & (at < width)
+    block = np.full((4, 197), -1, "f4")
+    block[:3, inside] = x[:, at[inside]]
+    marks = (at < 64 + np.arange(4)[:, None]) + 2 * (at >= 64) + 4 * (at > 64)
+    bent = np.where(block > 100, block - 100, np.where(block < 0, 0.5, -block))
+    assert_array_equal(out, bent * 8 + marks + block.max(1, keepdims=True))
+    assert_array_equal(copy, np.where(np.isin(np.arange(width), at), x, 0))
+
+
+def test_a_matmul_can_have_avx512(device):
+    target, x = replace(cubec.device(device).target, vector_bytes=64), np.zeros((64, 64), "f4")
+    kernel = cubec.load(ROOT / "examples/blocks/matmul/matmul.cube").matmul
+    variant = kernel._launcher.variant(target, (x, x, x.copy()), {}, kernel._options)
+    assert pocl._is_wide_arithmetic(variant.generated.source)
