@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Accessor:
         rank, facts, target = len(indices), units.schedule.facts, units.target
         (self.offset, self.end), self.shape, self.strides = scalars[:2], scalars[2 : 2 + rank], scalars[2 + rank :]
         self.memory, self.element = access.memory, blocks.element_of(moved_by(access))
+        # What whole pieces move through.
+        self.wide = self.memory
         self.width, self.is_whole, run = 1, True, facts.run_of(access)
         spread = frame[frame.line_axis]
         if (
@@ -59,6 +62,8 @@ class Accessor:
         self.is_whole = spread.shift is None and all(each % width == 0 for each in (facts.alignment(access), *ends))
         self.width = width if self.is_whole or target.casts_pointers else 1
         self.is_whole |= self.width == 1
+        if access in units.schedule.transient and self.width * self.element.size == 16:
+            self.wide = replace(self.memory, base=self.memory, transient=True)
 
     def place(self, i: Index, j: Index, lane: int) -> tuple[ir.Value, ir.Value]:
         """The address of an element, and whether it is in the block and in the buffer."""
@@ -118,10 +123,10 @@ class Accessor:
         if self.units.loads_early:
             # WGSL's guarded load ends in a `select`, which would wait for it.
             held = build.declare(None, self._packed(self.units.splat(fill, lanes)))
-            load = partial(build.load, vector(self.element, lanes), self.memory, index)
+            load = partial(build.load, vector(self.element, lanes), self.wide, index)
             self.units.when(guard, lambda: build.write(held, self._packed(load())))
             return build.read(held)
-        loaded = self._packed(build.load(vector(self.element, lanes), self.memory, index, guard))
+        loaded = self._packed(build.load(vector(self.element, lanes), self.wide, index, guard))
         if isinstance(fill, ir.Constant) and repr(fill.value) in ("0", "0.0", "False"):
             return loaded
         return build.select(guard, loaded, self._packed(self.units.splat(fill, lanes)))
@@ -187,7 +192,7 @@ class Accessor:
                     by_lanes(i, j, first, line)
                     continue
                 piece, part = self.piece(i, j, first), units.part(line, first, self.width)
-                build.store(self.memory, piece.number, units.all_of(piece.is_full, owns), part)
+                build.store(self.wide, piece.number, units.all_of(piece.is_full, owns), part)
                 units.when(piece.is_partial, partial(by_lanes, i, j, first, line))
 
         units.each(self.frame, store)

@@ -12,6 +12,7 @@ from cubec.compiler.blocks.facts import Facts, extents_of
 from cubec.compiler.blocks.frames import Digit, Spread, covering
 from cubec.compiler.blocks.layouts import MAJOR, Family, Layouts
 from cubec.compiler.ir import blocks
+from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
 from cubec.compiler.targets import Target
 
@@ -79,7 +80,12 @@ class Arranger:
         if family.of_kind(blocks.Product):
             return min(max(_power_of_two(rows * columns) // _SUMS_A_UNIT, 64), 256)
         lines = rows * _ceil(columns, self._lanes(family))
-        units = max(_ceil(lines, _LINES_A_UNIT if self._lanes(family) > 2 else 16), min(lines, _FEWEST_UNITS))
+        # Blocks that are carried round a loop take registers all the while.
+        carried = sum(isinstance(each, ir.Variable) for each in family.members)
+        units = max(
+            _ceil(lines, _LINES_A_UNIT // (2 if carried > 1 else 1) if self._lanes(family) > 2 else 16),
+            min(lines, _FEWEST_UNITS),
+        )
         return units if rows == 1 else _power_of_two(units)
 
     def _planes(self, family: Family, units: int) -> tuple[int, int]:

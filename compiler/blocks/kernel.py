@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cubec.compiler import typed, types
-from cubec.compiler.blocks import ordering, raising, reuse
+from cubec.compiler.blocks import early, ordering, raising, reuse
 from cubec.compiler.blocks.consumer import Consumer
 from cubec.compiler.blocks.facts import Facts
 from cubec.compiler.blocks.library import Library
@@ -15,12 +15,11 @@ from cubec.compiler.blocks.normalise import normalise
 from cubec.compiler.blocks.schedule import Schedule, schedule
 from cubec.compiler.blocks.streams import CONSUMERS, Producer, Ring
 from cubec.compiler.blocks.tiles import Tile
-from cubec.compiler.blocks.units import Units, Width
+from cubec.compiler.blocks.units import EndOfBlock, Units, Width
 from cubec.compiler.blocks.values import Evaluator
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Span
-from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
 from cubec.compiler.limits import COMPILER_LOCK
@@ -92,7 +91,12 @@ class _Cube:
         if self.schedule.groups > 1:
             self.library.call("hopper", "release_registers", _REGISTERS[self.schedule.groups][0])
         is_producer = self.build.apply("eq", self.units.unit, self.units.count)
-        self.units.when(is_producer, lambda: self._jobs(Producer(self.library, self.rings)))
+
+        def produce() -> None:
+            producer = Producer(self.library, self.rings)
+            self._jobs(producer, partial(producer.block, self.schedule.facts.body))
+
+        self.units.when(is_producer, produce)
 
     def _consume(self) -> None:
         units, build = self.units, self.build
@@ -103,7 +107,15 @@ class _Cube:
             # Here, so that every product can use the one broadcast.
             _ = units.group
         consumer = Consumer(self.library, self.memories, self.rings)
-        self._jobs(consumer, partial(self._shift_rows, consumer))
+
+        def job() -> None:
+            early.shift_rows(consumer)
+            is_idle = units.for_all(early.is_idle(consumer)) if early.can_idle(self.schedule) else ir.FALSE
+            body = self.schedule.facts.body
+            build.branch(is_idle, units.span, lambda: early.Idler(consumer).block(body), lambda: consumer.block(body))
+            build.block += [] if build.ended else [EndOfBlock()]
+
+        self._jobs(consumer, job)
         if consumer.drain and not build.ended:
             consumer.drain.flush()
         ordering.place_barriers(build.block, self._barrier)
@@ -117,7 +129,7 @@ class _Cube:
                 self.build.emit(ir.Collective(types.UNIT, "sync_cube", (), self.units.span))
         return block
 
-    def _jobs(self, values: Evaluator, begin: Callable[[], None] | None = None) -> None:
+    def _jobs(self, values: Evaluator, work: Callable[[], None]) -> None:
         build, lowered, size = self.build, self.kernel.lowered, self.units.index_type
         count, first = values.value(lowered.extents[0]), self._cube_number()
 
@@ -125,9 +137,7 @@ class _Cube:
             values.numbers = self._block_numbers(
                 values, build.apply("sub", build.apply("sub", count, 1), number) if self.schedule.is_uneven else number
             )
-            if begin:
-                begin()
-            values.block(self.schedule.facts.body)
+            work()
 
         if self.schedule.resident_cubes:
             build.count(
@@ -180,43 +190,3 @@ class _Cube:
         for number, size in zip(numbers, sizes, strict=True):
             build.assume(build.apply("le", number, (largest - 1) // size), True)
         return numbers
-
-    def _shift_rows(self, values: Evaluator) -> None:
-        """How far each shifted row starts past a whole line. It is only a guess, since every access tests itself."""
-        build, facts = self.build, self.schedule.facts
-
-        def is_certain(load: ir.Load) -> bool:
-            """Whether the kernel makes just this load, which is then safe to make early."""
-            sources = facts.slice([load]) - {load}
-            return all(isinstance(each, ir.Constant | ir.Input | ir.Operation | blocks.BlockNumber) for each in sources)
-
-        def guess(value: ir.Value) -> ir.Value:
-            """At the first position, in the first round of every loop."""
-            element = blocks.element_of(value)
-            match value:
-                case ir.Constant() | ir.Input():
-                    return values.value(value)
-                case blocks.BlockNumber():
-                    return values.numbers[value.axis]
-                case ir.Counter() if value in facts.loop_of:
-                    return guess(facts.loop_of[value].start)
-                case ir.Read() if (first := facts.writers[value.variable][0].inputs[0]) is not value:
-                    return guess(first)
-                case ir.Load() if value.memory.space == "buffer" and facts.is_foreseeable(value) and is_certain(value):
-                    return build.load(value.type, value.memory, guess(value.index), guess(value.guard))
-                case ir.Operation() if value.operation != "splat" and all(
-                    types.lanes_of(each.type) == 1 for each in (value, *value.operands)
-                ):
-                    return build.operation(value.operation, element, tuple(map(guess, value.operands)))
-            return build.constant(element, 0)
-
-        for access, lanes in {
-            spread.shift: spread.lanes for frame in self.schedule.frames.values() for spread in frame if spread.shift
-        }.items():
-            assert isinstance(access, blocks.BlockAccess)
-            address = guess(access.offset)
-            for index, stride in zip(access.indices, access.strides, strict=True):
-                address = build.apply(
-                    "add", address, build.apply("mul", build.cast(guess(index), self.units.index_type), guess(stride))
-                )
-            self.units.shifts[access] = build.apply("rem", build.cast(address, types.U32), lanes)

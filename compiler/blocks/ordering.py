@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from cubec.compiler.blocks.units import Barrier, Touch
+from cubec.compiler.blocks.units import Barrier, EndOfBlock, Touch
 from cubec.compiler.ir import nodes as ir
 
 Uses = frozenset[tuple[ir.Memory, str]]
@@ -14,11 +14,13 @@ def place_barriers(body: ir.Block, barrier: Callable[[], ir.Block]) -> None:
     analysis = _Analysis()
     analysis.block(body, frozenset())
     for block in [body, *(inner for statement in ir.walk(body) for inner in statement.blocks)]:
-        if any(isinstance(each, Touch | Barrier) for each in block):
+        if any(isinstance(each, Touch | Barrier | EndOfBlock) for each in block):
             block[:] = [
                 new
                 for each in block
-                for new in (barrier() if each in analysis.needed else [] if isinstance(each, Touch) else [each])
+                for new in (
+                    barrier() if each in analysis.needed else [] if isinstance(each, Touch | EndOfBlock) else [each]
+                )
             ]
 
 
@@ -39,6 +41,8 @@ class _Analysis:
                     if conflicts and not is_settled:
                         self.needed.add(statement)
                     uses = (frozenset() if statement in self.needed else uses) | {(memory, use)}
+                case EndOfBlock():
+                    uses = frozenset(each for each in uses if each[0].space != "buffer")
                 case ir.If():
                     uses = self.block(statement.then, uses) | self.block(statement.otherwise, uses)
                 case ir.Loop() | ir.For():

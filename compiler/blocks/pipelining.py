@@ -51,6 +51,20 @@ def can_run_ahead(facts: Facts, value: ir.Value) -> bool:
     return all(map(is_steady, facts.round_slice(value)))
 
 
+def transient(facts: Facts) -> list[blocks.BlockAccess]:
+    """Where a later loop reads a buffer again, the cache should keep that. It can drop what the last pass moves."""
+    accesses = [each for each in facts.statements if isinstance(each, blocks.BlockAccess) and facts.loops(each)]
+    found: list[blocks.BlockAccess] = []
+    for memory in dict.fromkeys(each.memory for each in accesses):
+        passes = [
+            facts.loops(each)[0] for each in accesses if isinstance(each, blocks.Gather) and each.memory is memory
+        ]
+        if len(set(passes)) > 1:
+            last = [each for each in accesses if facts.loops(each)[0] is passes[-1]]
+            found += [each for each in last if each.memory is memory or isinstance(each, blocks.Scatter)]
+    return found
+
+
 def _wgmmas(facts: Facts, plans: Plans, loop: ir.Statement | None) -> list[blocks.Product]:
     """The loop's products, if they are all wgmma and each runs once in every round."""
     found = [each for each in plans if loop in facts.loops(each)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from cubec.compiler.blocks import exchange
@@ -85,10 +85,18 @@ def reduce(
     if rest:
         units.note_trip(f"a reduction crosses {prod(digit.size for digit in rest)} " + ("planes" if bits else "units"))
 
-    def combined(values: list[ir.Value]) -> list[ir.Value]:
-        for bit in bits:
-            mates = [exchange.shuffle(units, "plane_shuffle_xor", value, units.number(bit.stride)) for value in values]
+    def butterfly(values: list[ir.Value], strides: Iterable[int]) -> list[ir.Value]:
+        for stride in map(units.number, strides):
+            mates = [exchange.shuffle(units, "plane_shuffle_xor", value, stride) for value in values]
             values = [build.apply(operation, *pair) for pair in zip(values, mates, strict=True)]
+        return values
+
+    def combined(values: list[ir.Value]) -> list[ir.Value]:
+        values, plane = butterfly(values, (bit.stride for bit in bits)), units.target.min_plane_dim
+        if bits and 1 << len(bits) == plane and len(rest) == 1 and rest[0].size <= plane and units.count % plane == 0:
+            peers = exchange.across_planes(units, rest[0], values, identity)
+            if peers:
+                return butterfly(peers, (1 << bit for bit in range((rest[0].size - 1).bit_length())))
         if bits and operation == "add" and element.is_float and over.values == 1:
             # A product may have fused with the first addition, and then the copies differ.
             mask = build.apply("and", units.unit, sum(bit.stride for bit in bits))

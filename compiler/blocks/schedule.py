@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, prod
 
 from cubec.compiler import typed, types
 from cubec.compiler.blocks import engines, pipelining
@@ -29,6 +29,9 @@ _RESERVED_BYTES = 512
 # What a processor should have in flight to hide the memory's latency.
 _RING_BYTES = 160 << 10
 _MOST_STAGES = 8
+_PARTIAL_WORDS = 128
+# A round that loads this much keeps the memory busy by itself.
+_MOST_PREFETCHED_BYTES = 24 << 10
 # Registers of a unit that two products may hold at once, of the 232 that each of two groups has.
 _MOST_IN_FLIGHT = 200
 # With one group, so many cubes should share a processor, to cover one another's waits.
@@ -77,7 +80,9 @@ class Schedule:
         self.products = {
             each: self._multiplication(each, engine if each in self.matrix else "registers") for each in products
         }
-        self.free_bytes = target.shared_bytes - _RESERVED_BYTES - 8 * self.units
+        self.partial_words = _PARTIAL_WORDS * any(isinstance(each, blocks.Reduce) for each in facts.statements)
+        # Each array of partial results starts at a multiple of 16 bytes.
+        self.free_bytes = target.shared_bytes - _RESERVED_BYTES - 8 * (self.units + self.partial_words)
         # The length of the memory that holds the tiles that are filled in parts, for each type.
         self.arenas: dict[types.Scalar, int] = {}
         self._fit(engine)
@@ -85,6 +90,7 @@ class Schedule:
         self.boxes = 0
         self.chains: dict[ir.Statement | None, pipelining.Chain] = {}
         self.prefetched: list[blocks.Gather] = []
+        self.transient = pipelining.transient(facts) if "ptx" in target.native_languages else []
         self._pipeline(kernel.hinted_stages)
         self.scratch_words = 2 * self.units + max(min(self.free_bytes, _MOST_SCRATCH_BYTES), 0) // 4
         self._order()
@@ -283,13 +289,18 @@ class Schedule:
             has_registers = self.groups < 3 and live <= _MOST_IN_FLIGHT
             if chain := pipelining.chain(facts, self.products, loop, has_registers, self.layouts.has_conversions):
                 self.chains[loop] = chain
-        loads = [each for each in self.held if isinstance(each, blocks.Gather) and self.frames[each].values > 1]
         if "async_copy" in self.target.features and not self.products:
             self.prefetched = [
                 each
                 for each in facts.statements
-                if each in loads and isinstance(each, blocks.Gather) and pipelining.can_run_ahead(facts, each)
+                if isinstance(each, blocks.Gather) and self._is_worth_prefetching(each)
             ]
+
+    def _is_worth_prefetching(self, load: blocks.Gather) -> bool:
+        if load not in self.held or load in self.transient or self.frames[load].values == 1:
+            return False
+        size = prod(shape_of(load)) * element_of(load).size
+        return size <= _MOST_PREFETCHED_BYTES and pipelining.can_run_ahead(self.facts, load)
 
     def box_axes(self, access: blocks.BlockAccess, inner: int) -> tuple[int, int] | None:
         """The buffer's axes that a box's rows and its columns follow, if TMA can move it."""

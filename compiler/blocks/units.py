@@ -63,6 +63,10 @@ class Barrier(ir.Statement):
     """One that is needed whatever was touched."""
 
 
+class EndOfBlock(ir.Statement):
+    """Blocks are independent, so the next one's uses of a buffer need no barrier."""
+
+
 class Units:
     def __init__(self, build: SimplifyingBuilder, schedule: Schedule, index_type: Scalar, span: Span) -> None:
         self.build, self.schedule, self.index_type, self.span = build, schedule, index_type, span
@@ -71,6 +75,7 @@ class Units:
         self.shifts: dict[ir.Value, ir.Value] = {}
         # Whether what is being loaded is first used after much other work.
         self.loads_early = False
+        self._partial_words = 0
         self._scratch = ir.Memory("scratch", "shared", U32)
         # For `--explain`: see `Distributed`.
         self.trips: list[tuple[Span, str]] = []
@@ -300,6 +305,13 @@ class Units:
         """Shared memory that any step may use between two of its own touches."""
         self._scratch.length = max(self._scratch.length, words)
         return self._scratch
+
+    def partials(self, words: int) -> ir.Memory | None:
+        """A little shared memory for one reduction alone, which saves a barrier. None once their room is used."""
+        self._partial_words += words
+        return (
+            ir.Memory("partials", "shared", U32, words) if self._partial_words <= self.schedule.partial_words else None
+        )
 
     def note_trip(self, what: str) -> None:
         self.trips.append((self.span, what))

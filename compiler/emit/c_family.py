@@ -216,6 +216,7 @@ class _CPrinter(Printer):
         if isinstance(value, ir.Operation):
             return self.operation(value, operands)
         loaded = Text(self.element(value, operands[1]), text.UNARY if value.memory.loose else text.ATOM)
+        loaded = text.call("__ldcs", Text(f"&{loaded}")) if value.memory.transient else loaded
         # C would promote a narrow cell to a signed integer.
         loaded = loaded if value.memory.element == value.type else self.cast(value.type, loaded)
         return loaded if value.guard is ir.TRUE else text.choice(operands[0], loaded, self.zero(value.type))
@@ -289,6 +290,7 @@ class _CPrinter(Printer):
             cell = statement.memory.element
             is_narrowed = isinstance(cell, types.Line) and cell != statement.type
             action = self.assignment(place, self.cast(cell, values[0]) if is_narrowed else values[0])
+            action = f"__stcs(&{place}, {values[0]});" if statement.memory.transient else action
         else:
             code = self.atomic(statement, place, values)
             if self.is_used(statement):

@@ -127,6 +127,8 @@ class Memory(Node):
     aligned: bool = False
     # Whether it shows `base` in lines that start at any element. Its indices then count elements.
     loose: bool = False
+    # Whether it shows `base` for accesses whose data a GPU's cache should drop first.
+    transient: bool = False
 
 
 class Declare(Statement):

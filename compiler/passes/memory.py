@@ -88,6 +88,8 @@ class _Legaliser(Rewriter):
         if not can_cast or size_of(old.type) < 8:
             return memory
         alone = _in_cells(old.memory, [old], self.target)
+        if old.memory.transient:
+            return self.wider.setdefault((old.memory, alone.element), replace(alone, base=memory))
         # Only a vector type may alias another.
         if size_of(alone.element) <= size_of(memory.element) or not isinstance(alone.element, Line):
             return memory
