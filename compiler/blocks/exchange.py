@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from cubec.compiler import types
 from cubec.compiler.blocks.frames import Digit, Frame
@@ -48,6 +49,9 @@ def from_first(units: Units, value: ir.Value) -> ir.Value:
 
 def convert(units: Units, elements: Elements, source: Frame, wanted: Frame, element: Scalar) -> Storage:
     """The same block, or a window on it, in another frame. It goes a piece at a time if shared memory is short."""
+    is_plain = all(each.start is None and each.whole is None for each in (*source, *wanted))
+    if units.target.is_cpu and is_plain and source.lanes == wanted.lanes > 1 and source.line_axis != wanted.line_axis:
+        return _turned(units, elements, source, wanted, element)
     build, (rows, columns) = units.build, (spread.extent for spread in wanted)
     # The gaps keep the lines of neighbouring units, and the rows of a column, in different banks.
     pitch = columns + columns // _BANKS | 1
@@ -85,6 +89,32 @@ def convert(units: Units, elements: Elements, source: Frame, wanted: Frame, elem
         result.fill(lambda i, j, _: units.line(wanted.lanes, None, lambda lane: read(i, j, lane)))
 
     units.loop(pieces, move)
+    return result
+
+
+def _turned(units: Units, elements: Elements, source: Frame, wanted: Frame, element: Scalar) -> Storage:
+    """A CPU's one unit transposes squares of lines in its registers."""
+    build, lanes, along = units.build, source.lanes, source.line_axis
+    result, order = units.storage(wanted, element), 1 if along else -1
+
+    def square(down: Index, across: Index) -> None:
+        held = build.emit(ir.DeclareArray(ir.Memory("square", "local", result.type, lanes))).memory
+
+        def fetch(at: Index) -> None:
+            # Padding repeats the last row.
+            row = build.apply("min", units.add(units.times(down, lanes), at), source[1 - along].extent - 1)
+            i, j = (row, across)[::order]
+            build.store(held, units.number(at), ir.TRUE, units.splat(elements(i, j, None), lanes))
+
+        units.loop(lanes, fetch)
+        lines = [build.load(result.type, held, units.number(at)) for at in range(lanes)]
+        for at in range(lanes):
+            column = units.number(units.times(across, lanes, at))
+            i, j = (down, column)[::order]
+            put = partial(result.put, i, j, build.line([build.lane(each, at) for each in lines]))
+            units.when(build.apply("lt", column, source[along].extent), put)
+
+    units.loop(wanted[1 - along].registers, lambda down: units.loop(source[along].registers, partial(square, down)))
     return result
 
 

@@ -56,6 +56,18 @@ def reduce(
     elements, over = _masked(units, elements, frame, axes, identity), frame.reduced(tuple({0, 1} - set(axes)))
     build.fast_math = False
 
+    if units.target.is_cpu and kept.lanes > 1:
+        # Line by line in the order of memory, where going down each column would miss the cache.
+        result = units.kept(kept, element, lambda *_: units.splat(identity, kept.lanes))
+
+        def add_line(i: Index, j: Index) -> None:
+            place, line = (0 if 0 in axes else i, 0 if 1 in axes else j), elements(i, j, None)
+            build.fast_math = False
+            result.put(*place, build.apply(operation, result.line(*place), line))
+
+        units.each(frame, add_line)
+        return result
+
     def own(i: Index, j: Index) -> list[ir.Value]:
         """This unit's part of each lane of a result."""
         running: list[ir.Value] = []

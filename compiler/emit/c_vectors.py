@@ -25,7 +25,7 @@ class Speller(Protocol):
 # The macros of `c/helpers.j2` that stand in for the driver's functions.
 _HELPERS = {
     "min": "ordered_extreme", "max": "ordered_extreme", "exp": "line_exponential", "exp2": "line_exponential",
-    "tanh": "line_saturating", "erf": "line_saturating",
+    "tanh": "line_tanh", "erf": "line_erf", "sin": "line_wave", "cos": "line_wave",
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), "line_whole_number"),
 }  # fmt: skip
 
