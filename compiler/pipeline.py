@@ -119,7 +119,7 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
         "lower": lambda body: body,
         **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
         # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
-        "unroll": lambda body: simplify(body, unroll=not blocks),
+        "unroll": lambda body: split_arrays(body, always_simplifies=True) if blocks else simplify(body, unroll=True),
         "split-arrays": split_arrays,
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),

@@ -399,10 +399,12 @@ def is_std(type_: Type, name: str) -> bool:
 
 def lane_type(type_: Type) -> Type:
     """What a line or an atomic holds, or else the type itself."""
-    return type_.element if isinstance(type_, Line | Atomic) else type_
+    return type_.element if isinstance(type_, (Line, Atomic)) else type_
 
 
 def scalar_of(type_: Type) -> Scalar:
+    if isinstance(type_, Scalar):
+        return type_
     element = type_.element if isinstance(type_, Block) else lane_type(type_)
     assert isinstance(element, Scalar), type_
     return element
@@ -418,7 +420,7 @@ def size_of(type_: Type) -> int:
 
 
 def shaped_like(model: Type, element: Scalar) -> Type:
-    return replace(model, element=element) if isinstance(model, Line | Block) else element
+    return replace(model, element=element) if isinstance(model, (Line, Block)) else element
 
 
 def zero_of(type_: Type) -> Any:

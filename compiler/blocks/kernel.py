@@ -56,9 +56,8 @@ class BlockKernel:
         """The IR of one unit."""
         plan, bits = self.schedule, self.wanted.index_bits
         units = Units(SimplifyingBuilder(), plan, types.UNSIGNED[bits], self.kernel.function.span)
-        library = Library(TypeChecker(self.program, plan.target, 1, types.USIZE[bits]), units, keeps_primitives)
         with COMPILER_LOCK:
-            _Cube(self, library).write()
+            _Cube(self, Library(self.program.parse, units, keeps_primitives)).write()
         body = reuse.share_arrays(units.build.block) if plan.target.is_cpu else units.build.block
         return Distributed(body, list(dict.fromkeys(units.trips)), units.copied, units.widths)
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubec.compiler import typed, types
 from cubec.compiler.blocks.units import Units
 from cubec.compiler.check import calls, impls, paths, places, views
-from cubec.compiler.check.context import Checker, Scope
+from cubec.compiler.check.checker import TypeChecker
+from cubec.compiler.check.context import Scope
+from cubec.compiler.check.modules import Parser, Program
+from cubec.compiler.errors import Source
+from cubec.compiler.targets import Target
 from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
@@ -41,6 +46,17 @@ class Invoke(ir.Statement):
 
 
 class _Places(Places):
+    def __init__(self, units: Units) -> None:
+        super().__init__(units.build, units.index_type, units.span)
+        # The arrays that `Library.listed` made.
+        self.lists: dict[ir.Memory, tuple[ir.Value, ...]] = {}
+
+    def read(self, place: Place) -> Place:
+        if isinstance(place, Cell) and place.memory in self.lists:
+            assert isinstance(place.index, ir.Constant) and place.guard is ir.TRUE
+            return self.lists[place.memory][int(place.index.value)]
+        return super().read(place)
+
     def fill(self, run: Run, item: Callable[[ir.Value], Place]) -> None:
         """With no loop, since nothing unrolls one later."""
         for at in range(run.count or 0):
@@ -86,11 +102,28 @@ class _Positions:
         return units.build.cast(position, units.index_type)
 
 
+@lru_cache(maxsize=2)
+def _library_program(parse: Parser) -> Program:
+    """Only the library's own types reach these calls, so every kernel can share it."""
+    return Program(Source("<library>", ""), Path(), parse)
+
+
+@lru_cache(maxsize=32)
+def _memo(program: Program, target: Target, usize: types.Scalar, cube_dim: int) -> dict[Any, Any]:
+    """What earlier kernels have checked."""
+    return {}
+
+
 class Library:
-    def __init__(self, checker: Checker, units: Units, keeps_primitives: bool) -> None:
-        self.checker, self.units = checker, units
-        checker.cube_dim = units.schedule.cube_dim, 1, 1
-        self.places = _Places(units.build, units.index_type, units.span)
+    """Its user holds `COMPILER_LOCK`."""
+
+    def __init__(self, parse: Parser, units: Units, keeps_primitives: bool) -> None:
+        self.units, program, usize = units, _library_program(parse), types.USIZE[units.index_type.bits]
+        self.checker = TypeChecker(program, units.target, 1, usize, (units.schedule.cube_dim, 1, 1))
+        self._memo = _memo(program, units.target, usize, units.schedule.cube_dim)
+        # A copy, so that a check that is interrupted leaves no function half made.
+        self.checker.memo = self._memo.copy()
+        self.places = _Places(units)
         own: Any = _Positions(units)
         device = Device(own, Report(units.build, 0), units.target, False, False, False)
         self.lowering = (_KeepingPrimitives if keeps_primitives else _Inlining)(self.places, device)
@@ -103,8 +136,17 @@ class Library:
     def associated(self, owner: types.Type, name: str) -> types.Type:
         return paths.associated_type(self.checker, owner, tree.Segment(name, self.units.span))
 
-    def local(self, type_: types.Type, name: str | None, *items: ir.Value) -> Held:
-        return Held(type_, self.places.array(type_, name, items) if items else self.places.allocate(type_, name))
+    def local(self, type_: types.Type, name: str | None) -> Held:
+        return Held(type_, self.places.allocate(type_, name))
+
+    def listed(self, name: str, *items: ir.Value) -> Held:
+        """An array for a primitive to read. Once that is inlined it needs no storage, and so no pass to remove it."""
+        type_ = types.Array(items[0].type, len(items))
+        if isinstance(self.lowering, _KeepingPrimitives):
+            return Held(type_, self.places.array(type_, name, items))
+        self.places.lists[memory := ir.Memory(name, "constant", type_.element, len(items), False)] = items
+        first = Cell(type_.element, memory, self.places.size(0))
+        return Held(type_, Run(first, self.places.size(len(items)), len(items)))
 
     def slice(self, memory: ir.Memory, item: types.Type, first: ir.Value, mutable: bool = False) -> Held:
         """From an item on. Primitives never check its length."""
@@ -129,6 +171,7 @@ class Library:
         key = owner, name, *(each.type if isinstance(each, Held) else each for each in passed)
         if key not in self._checked:
             self._checked[key] = self._check(owner, name, passed)
+            self._memo |= self.checker.memo
         variables, call = self._checked[key]
         given = (each.place for each in passed if isinstance(each, Held))
         self.lowering.variables.update(zip(variables, given, strict=True))

@@ -66,6 +66,7 @@ class Sums(Storage):
                 if instruction is MMA_SYNC and not self.has_groups:
                     type_ = types.Array(types.Array(self.element, count // 2), 2)
                 self.arrays[i, j] = self.library.local(type_, self.name or "sums")
+                self._cells(i, j)[0][0].in_ptx = self.has_groups
 
     def _cells(self, i: Index, j: Index) -> list[tuple[ir.Memory, ir.Value]]:
         assert isinstance(i, int) and isinstance(j, int)

@@ -122,7 +122,7 @@ class Boxes:
                 at = build.apply("min", build.apply("max", build.cast(at, I64), I32.lowest), I32.highest - 15)
             at = build.cast(at, U32)
             coordinates.append(build.cast(build.apply("add", at, offsets[axis]) if axis in offsets else at, I32))
-        return self.library.local(types.Array(I32, len(coordinates)), "corner", *coordinates)
+        return self.library.listed("corner", *coordinates)
 
 
 class Producer(Evaluator):
@@ -216,9 +216,7 @@ class Drain:
         build.emit(ir.Collective(types.UNIT, "sync_plane", (), units.span))
         if types.size_of(pairs[0].type) == 4:
             for quad in range(len(pairs) // 4):
-                words = library.local(
-                    types.Array(U32, 4), "words", *(build.bitcast(pair, U32) for pair in pairs[4 * quad :][:4])
-                )
+                words = library.listed("words", *(build.bitcast(pair, U32) for pair in pairs[4 * quad :][:4]))
                 at = word(build.apply("rem", lane, 16), units.add(build.apply("div", lane, 16), 2 * quad))
                 library.call("hopper", "store_matrices", library.slice(self.memory, U32, start, True), at, words, False)
         else:

@@ -60,6 +60,12 @@ class _CPrinter(Printer):
         self.uniform_slot = ir.Memory("uniform slot", "shared", types.U32, 1)
         self.descriptors: dict[object, abi.Descriptor] = {}
         self.registers: dict[ir.Memory, list[str]] = {each: [] for each in c_native.register_arrays(module.body)}
+        self.in_ptx = {each for each in self.registers if each.in_ptx}
+        # They come first, since NVRTC may copy or move any other part of the kernel.
+        for memory in (each for each in self.registers if each.in_ptx):
+            stem = self.memory_names[memory] = self.names.fresh(memory.name)
+            self.registers[memory] = [f"{stem}__{at}" for at in range(memory.length)]
+            self.line(c_native.declaration(f"{stem}__", memory.length))
 
     def helper(self, macro: str, name: str, *arguments: object) -> str:
         """Defines the function `name` by a macro of `c/helpers.j2`, after any that it calls, and returns the name."""
@@ -209,6 +215,14 @@ class _CPrinter(Printer):
                 return
             index = operands[0] if statement.index.type is statement.type else self.cast(statement.type, operands[0])
             self.define(statement, text.binary(address, "+", text.binary(index, "*", Text(f"{size}u"))))
+
+    def move(self, access: ir.Load | ir.Store, operands: list[Text]) -> None:
+        assert access.guard is ir.TRUE
+        register = self.element(access, operands[1])
+        if isinstance(access, ir.Store):
+            return self.line(c_native.move_to(register, operands[2], access.type))
+        name = self.named[access] = Text(self.names.fresh(access.name))
+        self.line(f"{self.type(access.type)} {name}; {c_native.move_from(register, name.code, access.type)}")
 
     def expression(self, value: ir.Operation | ir.Position | ir.Load, operands: list[Text]) -> Text:
         if isinstance(value, ir.Position):

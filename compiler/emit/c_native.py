@@ -10,6 +10,8 @@ from cubec.compiler.emit.text import SUM, Text
 from cubec.compiler.ir import nodes as ir
 
 _CONSTRAINTS = {types.F32: "f", types.F64: "d", types.I32: "r", types.U32: "r", types.I64: "l", types.U64: "l"}
+# In place of a constraint, for a register that PTX declares.
+_DECLARED = "declared"
 _OPERANDS_A_LINE = 8
 
 
@@ -19,15 +21,28 @@ def quoted(words: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def register_arrays(body: ir.Block) -> set[ir.Memory]:
+def register_arrays(body: ir.Block) -> list[ir.Memory]:
     """The local arrays that native code changes and that can be plain variables, which NVRTC compiles far faster."""
     uses = [each for each in ir.walk(body) if isinstance(each, ir.Access | ir.Address) and each.memory.space == "local"]
-    arrays = {each.memory for each in uses if isinstance(each, ir.Address)}
+    arrays = dict.fromkeys(each.memory for each in uses if isinstance(each, ir.Address))
     for each in uses:
         count = each.count if isinstance(each, ir.Address) else 1
         if not isinstance(each.index, ir.Constant) or each.index.value + count > each.memory.length:
-            arrays.discard(each.memory)
-    return arrays
+            arrays.pop(each.memory, None)
+    return list(arrays)
+
+
+def declaration(stem: str, count: int) -> str:
+    """Registers that an instruction can name. NVRTC is very slow to pass it a hundred variables instead."""
+    return f'asm volatile(".reg .b32 {stem}<{count}>;");'
+
+
+def move_from(register: str, variable: str, type_: types.Type) -> str:
+    return f'asm volatile("mov.b32 %0, {register};" : "={_CONSTRAINTS[types.scalar_of(type_)]}"({variable}));'
+
+
+def move_to(register: str, value: Text, type_: types.Type) -> str:
+    return f'asm volatile("mov.b32 {register}, %0;" :: "{_CONSTRAINTS[types.scalar_of(type_)]}"({value}));'
 
 
 def lines(
@@ -47,6 +62,7 @@ def lines(
                 elements = [f"{names[value.memory]}[{index}]" for index in indices]
                 if start is not None and value.memory in registers:
                     elements = registers[value.memory][start : start + value.count]
+                    constraint = _DECLARED if value.memory.in_ptx else constraint
                 groups[-1] += [(constraint, each) for each in elements]
             else:
                 is_simple = native.language == "ptx" or code.code.isidentifier()
@@ -66,6 +82,9 @@ def _assembly(pieces: tuple[str | int, ...], groups: list[list[tuple[str, str]]]
     groups = [[("+&" + kind[1:] if kind[1:] in read else kind, code) for kind, code in group] for group in groups]
     # The outputs are numbered first.
     for at in sorted(range(len(groups)), key=lambda at: groups[at][0][0][0] != "+"):
+        if groups[at][0][0] == _DECLARED:
+            numbers[at] = ", ".join(name for _, name in groups[at])
+            continue
         first = len(outputs) + len(inputs)
         numbers[at] = ", ".join(f"%{first + offset}" for offset in range(len(groups[at])))
         (outputs if groups[at][0][0][0] == "+" else inputs).extend(f'"{kind}"({code})' for kind, code in groups[at])

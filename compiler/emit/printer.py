@@ -18,6 +18,8 @@ INDENT = "    "
 _LONGEST_INLINE = 96
 # Stands for all memory among the things that a value depends on.
 _MEMORY = object()
+_ON_MEMORY = ir.Load, ir.Store, ir.DeclareArray
+_PURE = ir.Operation, ir.Position, ir.Load, ir.Read
 _OPPOSITES = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "=="}
 
 
@@ -57,6 +59,8 @@ class Printer(ABC):
                 self.signature.append(abi.Field(name, types.scalar_of(parameter.type), parameter.source))
         self.fixed_memories = [each for each in ir.memories(module.body) if each.space in ("shared", "constant")]
         self.memory_names |= {memory: names.fresh(memory.name) for memory in self.fixed_memories}
+        # The arrays that are registers of PTX, and so have no name in C.
+        self.in_ptx: set[ir.Memory] = set()
         self.named: dict[ir.Value | ir.Variable, Text] = {}
         # Values that are held back, so that each can be printed inline where it is used.
         self._waiting: dict[ir.Value, Text] = {}
@@ -101,6 +105,10 @@ class Printer(ABC):
     def native(self, statement: ir.Native | ir.Address | ir.Descriptor | ir.Prefetch, operands: list[Text]) -> None:
         """Only the C dialects have these."""
         raise AssertionError(statement)
+
+    def move(self, access: ir.Load | ir.Store, operands: list[Text]) -> None:
+        """To or from one of `in_ptx`."""
+        raise AssertionError(access)
 
     def before_loop(self, loop: ir.For | ir.Loop) -> None:
         """Prints what the target's compiler should know of a loop."""
@@ -201,7 +209,11 @@ class Printer(ABC):
 
     def _block(self, block: ir.Block) -> None:
         for statement in block:
-            if isinstance(statement, ir.Operation | ir.Position | ir.Load | ir.Read):
+            if isinstance(statement, _ON_MEMORY) and statement.memory in self.in_ptx:
+                if not isinstance(statement, ir.DeclareArray):
+                    self.move(statement, [self._text(each) for each in statement.inputs])
+                continue
+            if isinstance(statement, _PURE):
                 self._value(statement)
                 continue
             # A loop reads its end and its step in every round, so they too must outlast what it changes.

@@ -39,6 +39,9 @@ class Builder:
             self.block, self.ended = outer
 
     def constant(self, type_: Type, value: Any) -> ir.Value:
+        # Most are integers that were asked for before. A float's key is its bits.
+        if type(type_) is Scalar and not type_.is_float and (known := self._constants.get((type_, value))):
+            return known
         if isinstance(type_, Line):
             lanes = value if isinstance(value, tuple) else (value,) * type_.lanes
             return self.line([self.constant(type_.element, lane) for lane in lanes])
@@ -52,7 +55,10 @@ class Builder:
     def apply(self, name: str, *operands: Operand) -> ir.Value:
         """An operation whose type follows from its operands. A Python integer takes the type of the others."""
         first = name == "select"
-        source = next(each.type for each in operands[first:] if isinstance(each, ir.Value))
+        model = operands[first]
+        if not isinstance(model, ir.Value):
+            model = next(each for each in operands[first:] if isinstance(each, ir.Value))
+        source = model.type
         values = tuple([each if isinstance(each, ir.Value) else self.constant(source, each) for each in operands])
         result = ops.OPERATIONS[name].result if name in ops.OPERATIONS else "same"
         if result == "element":
@@ -64,7 +70,8 @@ class Builder:
     def operation(self, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> ir.Value:
         if name in ("cast", "bitcast") and operands[0].type == type_:
             return operands[0]
-        if isinstance(type_, Scalar) and all([isinstance(each, ir.Constant) for each in operands]):
+        may_fold = isinstance(operands[0], ir.Constant)
+        if may_fold and isinstance(type_, Scalar) and all([isinstance(each, ir.Constant) for each in operands]):
             return self._folded(name, type_, operands)
         if isinstance(type_, Block):
             return self.emit(ir.Operation(type_, name, operands, self.fast_math))

@@ -129,6 +129,8 @@ class Memory(Node):
     loose: bool = False
     # Whether it shows `base` for accesses whose data a GPU's cache should drop first.
     transient: bool = False
+    # Whether it holds the sums of wgmma, which the CUDA printer keeps in registers that PTX declares.
+    in_ptx: bool = False
 
 
 class Declare(Statement):
@@ -306,13 +308,15 @@ def walk(block: Block) -> Iterator[Statement]:
     waiting = block[::-1]
     while waiting:
         yield (statement := waiting.pop())
-        for inner in reversed(statement.blocks):
-            waiting += reversed(inner)
+        if blocks := statement.blocks:
+            for inner in reversed(blocks):
+                waiting += reversed(inner)
 
 
 def memories(block: Block) -> list[Memory]:
     """Those that are accessed, in order of first use."""
-    used = (each.memory for each in walk(block) if isinstance(each, Access | Address | Prefetch))
+    kinds = Load, Store, Atomic, Address, Prefetch
+    used = (each.memory for each in walk(block) if isinstance(each, kinds))
     return list(dict.fromkeys(memory.base or memory for memory in used))
 
 

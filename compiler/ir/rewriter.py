@@ -21,16 +21,21 @@ class Rewriter:
         self.variables: dict[ir.Variable, ir.Variable] = {}
         self.memories: dict[ir.Memory, ir.Memory] = {}
         self.labels: dict[ir.Label, ir.Label] = {}
+        self._rules: dict[type, Any] = {}
 
     def run(self, block: ir.Block) -> ir.Block:
         self.block(block)
         return self.build.block
 
     def block(self, block: ir.Block) -> None:
+        build, rules = self.build, self._rules
         for statement in block:
-            if self.build.ended:
+            if build.ended:
                 return
-            result: Any = getattr(self, _RENAMED.get(statement.snake_name, statement.snake_name), self.copy)(statement)
+            if (rule := rules.get(type(statement))) is None:
+                name = _RENAMED.get(statement.snake_name, statement.snake_name)
+                rule = rules[type(statement)] = getattr(type(self), name, type(self).copy)
+            result = rule(self, statement)
             if result is not None and isinstance(statement, ir.Value):
                 self.values[statement] = result
                 if statement.name:
@@ -40,15 +45,17 @@ class Rewriter:
         new = self.values.get(old)
         if new is None:
             new = self.values[old] = self.leaf(old)
-        return self.build.constant_if_known(new)
+        return self.build.constant_if_known(new) if new in self.build.known else new
 
     def leaf(self, old: ir.Value) -> ir.Value:
         """A constant or an input, which no block holds."""
-        assert isinstance(old, ir.Constant | ir.Input), old
-        return self.build.constant(old.type, old.value) if isinstance(old, ir.Constant) else old
+        if isinstance(old, ir.Constant):
+            return self.build.constant(old.type, old.value)
+        assert isinstance(old, ir.Input), old
+        return old
 
     def all(self, olds: tuple[ir.Value, ...]) -> tuple[ir.Value, ...]:
-        return tuple([self.value(old) for old in olds])
+        return tuple(map(self.value, olds))
 
     def memory(self, old: ir.Memory) -> ir.Memory:
         return self.memories.get(old, old)
@@ -61,6 +68,9 @@ class Rewriter:
     def operation(self, old: ir.Operation) -> ir.Value | None:
         self.build.fast_math = old.fast_math
         return self.build.operation(old.operation, old.type, self.all(old.operands))
+
+    def native(self, old: ir.Native) -> None:
+        self.build.emit(ir.Native(old.language, old.pieces, tuple(map(self.all, old.groups))))
 
     def position(self, old: ir.Position) -> ir.Value | None:
         assert old.bounds
@@ -93,7 +103,8 @@ class Rewriter:
         return self.build.atomic(old.operation, old.type, memory, index, guard, *self.all(old.operands))
 
     def address(self, old: ir.Address) -> ir.Value | None:
-        return self.copy(old, memory=self.memory(old.memory))
+        memory, index = self.memory(old.memory), self.value(old.index)
+        return self.build.emit(ir.Address(old.type, memory, index, old.element, old.count))
 
     def prefetch(self, old: ir.Prefetch) -> None:
         self.copy(old, memory=self.memory(old.memory))
