@@ -17,7 +17,6 @@ from cubec.compiler.blocks.streams import CONSUMERS, Producer, Ring
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.units import EndOfBlock, Units, Width
 from cubec.compiler.blocks.values import Evaluator
-from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir

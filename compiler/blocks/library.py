@@ -14,9 +14,8 @@ from cubec.compiler.check import calls, impls, paths, places, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import Scope
 from cubec.compiler.check.modules import Parser, Program
-from cubec.compiler.errors import Source
-from cubec.compiler.targets import Target
 from cubec.compiler.check.widening import in_two_passes
+from cubec.compiler.errors import Source
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
 from cubec.compiler.lower import native, positions
@@ -24,6 +23,7 @@ from cubec.compiler.lower.body import Device, Lowering
 from cubec.compiler.lower.places import NOTHING, Cell, Place, Places, Pointer, Run
 from cubec.compiler.lower.report import Report
 from cubec.compiler.syntax import tree
+from cubec.compiler.targets import Target
 
 _SHARED_ADDRESSES = 1 << 18
 
