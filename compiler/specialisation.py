@@ -34,9 +34,11 @@ class BufferForm(NamedTuple):
     dense: bool = True
     # Whether a tensor has a negative stride, passed as its two's complement.
     reversed: bool = False
-    # Only a block kernel is compiled for these two. In a `transposed` tensor, the next to last axis has the stride 1.
+    # Only a block kernel is compiled for these. In a `transposed` tensor, the next to last axis has the stride 1.
     alignment: int = 0
     transposed: bool = False
+    # Rows that TMA cannot describe may still start and end at multiples of 4 or 8 bytes, which suits `cp.async`.
+    row_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def divide(units: Units, dividends: Elements, divisors: Elements, frame: Frame, 
     build, held = units.build, units.kept(frame, F32, dividends)
     build.fast_math = False
     # Doubled bits have no sign. Less one, a zero is the highest of them, and so never counts as too small.
+    # A sum bounds the largest, and adding is cheaper than comparing.
     ends = [build.constant(U32, U32.highest), build.constant(F32, 0)]
     seen: dict[ir.Value, None] = {}
 
@@ -40,7 +41,7 @@ def divide(units: Units, dividends: Elements, divisors: Elements, frame: Frame, 
         seen.update(dict.fromkeys(build.lanes(divisors(i, j, None))))
         for lane in build.lanes(held.line(i, j)):
             doubled = build.apply("sub", build.apply("mul", build.bitcast(lane, U32), 2), 1)
-            ends[:] = build.apply("min", ends[0], doubled), build.apply("max", ends[1], build.apply("abs", lane))
+            ends[:] = build.apply("min", ends[0], doubled), build.apply("add", ends[1], build.apply("abs", lane))
 
     def power(exponent: int) -> ir.Value:
         return build.constant(F32, 2.0**exponent)

@@ -46,15 +46,16 @@ def instruction_of(target: Target) -> Instruction | None:
     return next((instruction for feature, instruction in options if feature in target.features), None)
 
 
-def input_type(product: blocks.Product, instruction: Instruction | None) -> types.Scalar | None:
+def input_type(product: blocks.Product, instruction: Instruction | None, by_wgmma: bool = False) -> types.Scalar | None:
     """What the instruction takes this product's operands as. None if it cannot multiply them exactly enough."""
     element = element_of(product.operands[0])
     if instruction is None or element in (types.F64, types.I32):
         return None
     if element is types.F32:
         return element if instruction is _MFMA or (product.tf32 and instruction is MMA_SYNC) else None
-    # The instructions for 8-bit floats keep too few bits of a sum.
-    return types.F16 if element in (types.E4M3, types.E5M2) else element
+    # The instructions for 8-bit floats keep few bits of a sum.
+    is_widened = element in (types.E4M3, types.E5M2) and not (by_wgmma and product.fast_math)
+    return types.F16 if is_widened else element
 
 
 def depth(instruction: Instruction, element: types.Scalar) -> int:

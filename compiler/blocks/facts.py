@@ -237,9 +237,10 @@ class Facts:
     def alignment(self, access: blocks.BlockAccess) -> int:
         """How many elements, at most those of 16 bytes, divide the address at which each of its runs starts."""
         run, grain = self.run_of(access), 16 // element_of(moved_by(access)).size
-        if run is None or (len(access.indices) > 1 and not access.tensor):
+        if run is None:
             return 1
-        return min(grain, self.multiple(access.offset), self.multiple(access.indices[run[1]], run[0]))
+        strides = () if access.tensor else (stride for axis, stride in enumerate(access.strides) if axis != run[1])
+        return min(grain, *map(self.multiple, (access.offset, *strides)), self.multiple(access.indices[run[1]], run[0]))
 
 
 def followed_axis(slopes: list[int | None]) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from cubec.compiler.ir import nodes as ir
@@ -123,4 +123,12 @@ def in_lines(shape: tuple[int, int], axis: int, units: int, lanes: int, plane: i
     major, minor = shape if axis else shape[::-1]
     lanes, across = lines((major, minor), units, lanes, plane)
     frame = Frame(covering(major, Digit(units // across, across)), covering(minor, Digit(across, 1), lanes=lanes))
+    return frame if axis else frame.turned()
+
+
+def across_lines(shape: tuple[int, int], axis: int, units: int, lanes: int) -> Frame:
+    """A frame for a copy that transposes: its lines lie along `axis`, and neighbouring units along the other."""
+    major, minor = shape if axis else shape[::-1]
+    down = gcd(units, major)
+    frame = Frame(covering(major, Digit(down, 1)), covering(minor, Digit(units // down, down), lanes=lanes))
     return frame if axis else frame.turned()

@@ -88,5 +88,7 @@ class _Products(Rewriter):
                 # It moves down to the addition, so that must be in the same loop round and branch.
                 if product.type == old.type and product in self.build.block:
                     operands = *product.operands, self.value(addend)
-                    return self.build.emit(blocks.Product(old.type, product.span, operands, product.tf32))
+                    return self.build.emit(
+                        blocks.Product(old.type, product.span, operands, product.tf32, product.fast_math)
+                    )
         return super().operation(old)

@@ -133,7 +133,7 @@ class Schedule:
         instruction, frame = self.instruction, self.frames[product]
         element, step = element_of(product), REGISTER_DEPTH
         if engine != "registers" and instruction:
-            element = engines.input_type(product, instruction) or element
+            element = engines.input_type(product, instruction, engine == "wgmma") or element
             step = engines.depth(instruction, element)
         depth = shape_of(product.operands[0])[1]
         plan = Multiplication(engine, element, step, depth + -depth % step, [])
@@ -309,6 +309,9 @@ class Schedule:
             return None
         outer = followed_axis([facts.slope(index, 1 - inner) for index in access.indices])
         is_aligned = facts.alignment(access) * element_of(moved_by(access)).size == PIECE_BYTES
+        # TMA writes whole pieces, also at the end of a row, so a buffer that may be written must have no others.
+        if access.memory.writable:
+            is_aligned &= facts.multiple(access.shape[run[1]]) * element_of(moved_by(access)).size >= PIECE_BYTES
         is_placed = all(map(facts.is_positional, access.indices))
         return (outer, run[1]) if outer is not None and outer != run[1] and is_aligned and is_placed else None
 
@@ -330,8 +333,9 @@ class Schedule:
 
     def _is_copied_early(self, tile: Tile) -> bool:
         """Whether `cp.async` is likely to fill it, so that no registers hold it on the way."""
-        is_aligned = isinstance(tile.value, blocks.Gather) and self.facts.alignment(tile.value) > 1
-        return "async_copy" in self.target.features and self.is_copy(tile) and is_aligned
+        if not ("async_copy" in self.target.features and self.is_copy(tile) and isinstance(tile.value, blocks.Gather)):
+            return False
+        return self.facts.alignment(tile.value) * tile.element.size >= 4 and self.natural_axis(tile.value) == tile.inner
 
     def can_run_ahead(self, tile: Tile) -> bool:
         is_small = tile.length <= 64 * self.units or self._is_copied_early(tile)
@@ -352,8 +356,7 @@ class Schedule:
             is_sums and frame.lanes == 2 and rows % TILE == columns % width == frame.columns.registers * 8 % width == 0
         ):
             return False
-        axes = self.box_axes(scatter, 1)
-        return bool(axes and facts.multiple(scatter.shape[axes[1]]) * size >= PIECE_BYTES)
+        return bool(self.box_axes(scatter, 1))
 
     def _order(self) -> None:
         """Where every block is equal work, cubes stay resident, and the next block loads while one is being stored."""

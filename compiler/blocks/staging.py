@@ -92,14 +92,14 @@ class Stager:
         )
         loads = [each for each in sources if isinstance(each, blocks.Gather) and min(shape_of(each)) > 1]
         lanes = target.vector_bytes // max(element_of(tile.value).size, 4 if target.is_cpu else 1)
-        if (
-            not target.is_cpu
-            and self.facts.is_pure(tile.value)
-            and loads
-            and not any(each.tensor or len(each.indices) == 1 for each in loads)
-        ):
-            lanes = 1
-        frame = frames.in_lines(tile.shape, axis, self.units.count, gcd(lanes, tile.shape[axis]), self.schedule.plane)
+        is_loaded = bool(not target.is_cpu and self.facts.is_pure(tile.value) and loads)
+        if is_loaded and tile.swizzle and axis != tile.inner:
+            frame = frames.across_lines(tile.shape, tile.inner, self.units.count, gcd(lanes, tile.shape[tile.inner]))
+        else:
+            if is_loaded and not any(each.tensor or len(each.indices) == 1 for each in loads):
+                lanes = min(lanes, *map(self.facts.alignment, loads))
+            lanes = gcd(lanes, tile.shape[axis])
+            frame = frames.in_lines(tile.shape, axis, self.units.count, lanes, self.schedule.plane)
         rows, columns = (
             replace(
                 spread,

@@ -126,7 +126,8 @@ def _may_need_folding(accepted: pipeline.Accepted) -> bool:
 
 def _with_rows_of_any_length(wanted: Specialisation) -> Specialisation:
     """Of a block kernel, whose accesses can stay wide where only the start is aligned."""
-    buffers = (form._replace(alignment=min(form.alignment, Alignment.START.value)) for form in wanted.buffers)
+    most = Alignment.START.value
+    buffers = (form._replace(alignment=min(form.alignment, most), row_bytes=0) for form in wanted.buffers)
     return replace(wanted, buffers=tuple(buffers))
 
 
@@ -136,7 +137,9 @@ def _most_general(first: Variant, keeps_line_size: bool) -> Specialisation:
     line_size = wanted.line_size if keeps_line_size else 1
     # A block kernel uses TMA only where its forms allow.
     described = {each.buffer for each in first.code.description.descriptors if not first.accepted.kernel.block}
-    buffers = [form._replace(alignment=Alignment.UNKNOWN.value, transposed=False) for form in wanted.buffers]
+    buffers = [
+        form._replace(alignment=Alignment.UNKNOWN.value, transposed=False, row_bytes=0) for form in wanted.buffers
+    ]
     for at, container in enumerate(wanted.containers):
         if isinstance(container, types.Tensor) and container.rank and at not in described:
             lanes = types.lanes_of(container.element)

@@ -120,14 +120,26 @@ def forms(
         is_reversed = decided(buffer.region.reach[0] < 0)
         is_dense = decided(not buffer.is_tensor or buffer.region.is_dense)
         form = BufferForm(numbers.index(first), is_reversed or not target.has_pointers, is_dense, is_reversed)
-        result.append(_for_blocks(form, buffer) if for_blocks and not is_reversed else form)
+        result.append(_for_blocks(form, buffer, target) if for_blocks and not is_reversed else form)
     return tuple(result)
 
 
-def _for_blocks(form: BufferForm, buffer: Buffer[Strided]) -> BufferForm:
+def _for_blocks(form: BufferForm, buffer: Buffer[Strided], target: Target) -> BufferForm:
     region = buffer.region
     is_transposed = bool(not form.dense and len(region.shape) > 1 and region.strides[-2] == 1)
-    return form._replace(alignment=pinned(tma.alignment(_along_rows(buffer, is_transposed))), transposed=is_transposed)
+    rows = _along_rows(buffer, is_transposed)
+    alignment = pinned(tma.alignment(rows))
+    has_pieces = "async_copy" in target.features and alignment == Alignment.START and (form.dense or is_transposed)
+    return form._replace(
+        alignment=alignment, transposed=is_transposed, row_bytes=pinned(_row_bytes(rows)) if has_pieces else 0
+    )
+
+
+def _row_bytes(region: Strided) -> int:
+    size = region.dtype.size
+    steps = (select(extent > 1, stride, 0) for extent, stride in zip(region.shape[:-1], region.strides, strict=False))
+    common = gcd(8, *(each * size for each in (*steps, region.shape[-1])))
+    return select(common >= max(4, 2 * size), common, 0)
 
 
 def _along_rows(buffer: Buffer[Strided], is_transposed: bool) -> Strided:
@@ -143,6 +155,8 @@ def block_conditions(buffer: Buffer[Strided], form: BufferForm) -> Iterator[tupl
     if form.alignment:
         wanted = f"{buffer.name}.alignment={Alignment(form.alignment).name.lower()}"
         yield tma.alignment(region) >= form.alignment, [f"`{buffer.name}` is less aligned than `{wanted}` says"]
+    if form.row_bytes:
+        yield _row_bytes(region) >= form.row_bytes, [f"the rows of `{buffer.name}` are not whole pieces"]
 
 
 def _offset(region: Strided, target: Target) -> int:

@@ -38,6 +38,7 @@ class Product(BlockOperation):
 
     operands: tuple[Value, ...]
     tf32: bool
+    fast_math: bool
 
 
 class Reduce(BlockOperation):

@@ -45,7 +45,7 @@ class BlockLowering(Lowering):
 
     def _product(self, expression: typed.Product) -> Place:
         operands = self.scalar(expression.left), self.scalar(expression.right)
-        return self._emit(blocks.Product, expression, operands, expression.tf32)
+        return self._emit(blocks.Product, expression, operands, expression.tf32, self.build.fast_math)
 
     def _reduce(self, expression: typed.Reduce) -> Place:
         return self._emit(

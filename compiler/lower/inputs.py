@@ -104,6 +104,9 @@ class Inputs:
         strides = [self.fixed(1) if axis == inner else self.extent(f"{name}_stride{axis}", widest) for axis in axes]
         if inner is not None and form.alignment >= Alignment.ENDS:
             _note_multiple(shape[inner], grain)
+        if inner is not None and form.row_bytes:
+            for each in shape[inner], *strides:
+                _note_multiple(each, form.row_bytes // types.size_of(element))
         return Strided(first, storage, tuple(shape), tuple(strides), name, form, number)
 
 

@@ -1,6 +1,8 @@
 """The shrunk case of each fault that random block kernels have found."""
 
+import ml_dtypes
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import cubec
@@ -49,3 +51,28 @@ def test_a_load_waits_for_a_store_whose_block_changed_its_layout(build):
             x.store(y[31 - iota::<32, 1>(), iota::<1, 32>()], (0, 0));
         }""").k(x, y)
     assert_array_equal(x, expected)
+
+
+PRODUCT = """
+    #[launch(over = c.shape(), block = (64, 64))]
+    kernel fn k<T: Scalar>(a: &mut Tensor<T>, b: &Tensor<T>, c: &mut Tensor<f32>) {
+        let mut sums = Block::<f32, 64, 64>::splat(0.0);
+        for k in (0..a.shape(1)).step_by(32) { sums += a.load::<64, 32>((POS.0, k)) @ b.load::<32, 64>((k, POS.1)); }
+        c.store(sums, POS);
+    }"""
+
+
+@pytest.mark.parametrize(("pitch", "depth"), [(40, 37), (36, 36), (38, 34)])
+def test_a_product_of_rows_that_tma_cannot_move(build, device, pitch, depth):
+    a, b, c = small(50, pitch, dtype="f2"), small(depth, 60, dtype="f2"), np.zeros((50, 60), "f4")
+    narrowed = (cubec.device(device) if isinstance(device, str) else device).tensor(a)[:, :depth]
+    build(PRODUCT).k(narrowed, b, c)
+    assert_array_equal(c, a[:, :depth].astype("f4") @ b)
+
+
+@pytest.mark.parametrize("attribute", ["", "#[fast_math]"])
+def test_a_product_of_8_bit_floats_whose_right_operand_lies_across_the_depth(build, attribute):
+    a, b = (small(*shape).astype(ml_dtypes.float8_e4m3fn) for shape in [(64, 48), (48, 64)])
+    c = np.zeros((64, 64), "f4")
+    build(attribute + PRODUCT).k(a, b, c)
+    assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
