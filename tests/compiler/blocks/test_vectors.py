@@ -79,17 +79,17 @@ def test_exact_operations_and_casts(device, name):
             assert_array_equal(np.signbit(ours[right == 0]), np.signbit(right[right == 0]), text)
 
 
-def test_many_blocks_of_the_largest_size_fit_on_a_threads_stack(build):
-    x, out = np.random.default_rng(0).integers(0, 9, 262_000).astype("u4"), np.zeros(262_000, "u4")
-    steps = "let row = row * 3; let row = row ^ row.sum();" * 12
+def test_many_large_blocks_fit_on_a_threads_stack(build):
+    x, out = np.random.default_rng(0).integers(0, 9, 131_073).astype("u4"), np.zeros(131_073, "u4")
+    steps = "let row = row * 3; let row = row ^ row.sum();" * 20
     build(f"""
         #[launch(over = 1, block = 1)]
         kernel fn k(x: &Array<u32>, out: &mut Array<u32>) {{
-            let row = x.load::<1, 262000>(0);
+            let row = x.load::<1, 131073>(0);
             {steps}
             out.store(row, 0);
         }}""").k(x, out)
-    for _ in range(12):
+    for _ in range(20):
         x = x * 3 ^ (x * 3).sum(dtype="u4")
     assert_array_equal(out, x)
 
