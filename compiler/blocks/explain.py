@@ -16,6 +16,7 @@ from cubec.compiler.errors import Span
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
+from cubec.compiler.specialisation import Alignment
 
 Row = tuple[str, ...]
 _INSTRUCTIONS = {"MmaSync": "mma.sync", "Mfma": "MFMA", "Wmma": "WMMA"}
@@ -189,7 +190,9 @@ class Explainer:
             return why
         if not plan.is_copy(tile):
             return "its fill is not zero"
-        if not tile.swizzle:
+        if not tile.swizzle or (
+            value.memory.writable and value.tensor and value.tensor.form.alignment < Alignment.ENDS
+        ):
             return f"the rows of {_buffer(value)} do not end at multiples of {PIECE_BYTES} bytes"
         if not plan.box_axes(value, tile.inner):
             return "it is no rectangle of a tensor"

@@ -39,6 +39,8 @@ _SMALL_CUBES = 4
 _MOST_SCRATCH_BYTES = 32 << 10
 # What a unit may hold of the next part of its operands, beside its sums.
 _HELD_BYTES = {"registers": 80, "instruction": 144}
+# Past this many multiplications of a unit in one part, their operands take the registers of a second cube.
+_MOST_UNROLLED_TERMS = 1024
 # How much of k the products in plain registers take at a time.
 REGISTER_DEPTH = 4
 
@@ -243,6 +245,8 @@ class Schedule:
             return
         for tiles in self._parts(product, plan):
             held = sum(tile.length * tile.element.size for tile in tiles if not self._is_copied_early(tile))
+            if plan.engine == "registers" and plan.chunk * self.frames[product].values > _MOST_UNROLLED_TERMS:
+                continue
             if 2 * sum(map(self.bytes_of, tiles)) <= self.free_bytes and held <= _HELD_BYTES[plan.engine] * self.units:
                 for tile in tiles:
                     tile.filling = "ahead"

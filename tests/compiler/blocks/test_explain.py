@@ -61,21 +61,17 @@ def test_the_source_is_as_recorded(target, suffix, golden):
         ("sm_90a", "a.load_or::<64, 32>((0, k), 1.0)", "", "its fill is not zero"),
         ("sm_90a", "a.load::<64, 32>((0, k + shift))", "", "its origin is not known to be a multiple of 16 bytes"),
         ("sm_90a", "(a.load::<64, 32>((0, k)) * 2.0)", "", "it is computed from what is loaded"),
-        (
-            "sm_90a",
-            "a.load::<64, 32>((sums.max() as usize, k))",
-            "",
-            "where or whether it is loaded depends on a block",
-        ),
+        ("sm_90a", "a.load::<64, 32>((sums.max() as usize, k))", "", "where or whether it is loaded depends on a"),
         ("sm_80", "a.load::<64, 32>((0, at))", "at += 32;", "it depends on a variable"),
         ("sm_80", "a.load::<64, 32>((0, k))", "if k == shift { break; }", "its loop can be left early"),
     ],
 )
-def test_why_an_operand_takes_plain_copies(arch, left, last, reason, no_ptxas):
+def test_why_an_operand_takes_a_slower_copy(arch, left, last, reason, no_ptxas):
     kernel = cubec.compile(LOOP.replace("LEFT", left).replace("LAST", last)).k
     lines = kernel.explain(f"cuda:{arch}", HALVES, HALVES, SUMS, 0).splitlines()
     (line,) = (each for each in lines if each.strip().startswith("left"))
-    assert f"filled by plain copies, since {reason}" in line
+    assert f", since {reason}" in line
+    assert ("cp.async" if "sums" in left else "plain copies") in line
 
 
 def test_names_in_functions_and_structs_and_a_narrow_load():

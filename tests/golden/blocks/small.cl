@@ -48,18 +48,32 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void small_kernel(
     float4 sums = (float4)(0.0f);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     float4 sum = sums;
-    for (uint i = 0u; i < 4u; i++) {
-        const uint t12 = i * 4u;
-        const float4 t13 = a_tile[(t7 + t12) / 4u];
-        sum += (float4)(t13.x) * b_tile[(i * 80u + t5) / 4u];
-        sum += (float4)(t13.y) * b_tile[((t12 + 1u) * 20u + t5) / 4u];
-        sum += (float4)(t13.z) * b_tile[((t12 + 2u) * 20u + t5) / 4u];
-        sum += (float4)(t13.w) * b_tile[((t12 + 3u) * 20u + t5) / 4u];
-    }
+    const uint t12 = t7 / 4u;
+    const float4 t13 = a_tile[t12];
+    const uint t14 = t5 / 4u;
+    sum += (float4)(t13.x) * b_tile[t14];
+    sum += (float4)(t13.y) * b_tile[t14 + 5u];
+    sum += (float4)(t13.z) * b_tile[t14 + 10u];
+    sum += (float4)(t13.w) * b_tile[t14 + 15u];
+    const float4 t15 = a_tile[t12 + 1u];
+    sum += (float4)(t15.x) * b_tile[t14 + 20u];
+    sum += (float4)(t15.y) * b_tile[t14 + 25u];
+    sum += (float4)(t15.z) * b_tile[t14 + 30u];
+    sum += (float4)(t15.w) * b_tile[t14 + 35u];
+    const float4 t16 = a_tile[t12 + 2u];
+    sum += (float4)(t16.x) * b_tile[t14 + 40u];
+    sum += (float4)(t16.y) * b_tile[t14 + 45u];
+    sum += (float4)(t16.z) * b_tile[t14 + 50u];
+    sum += (float4)(t16.w) * b_tile[t14 + 55u];
+    const float4 t17 = a_tile[t12 + 3u];
+    sum += (float4)(t17.x) * b_tile[t14 + 60u];
+    sum += (float4)(t17.y) * b_tile[t14 + 65u];
+    sum += (float4)(t17.z) * b_tile[t14 + 70u];
+    sum += (float4)(t17.w) * b_tile[t14 + 75u];
     sums = sum;
-    const uint t14 = t1 - t4;
+    const uint t18 = t1 - t4;
     scratch[t1] = as_uint(max_f32(max_f32(sums.x, sums.y), max_f32(sums.z, sums.w)));
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    const float t15 = max_f32(max_f32(as_float(scratch[t14]), as_float(scratch[t14 + 1u])), max_f32(as_float(scratch[t14 + 2u]), as_float(scratch[t14 + 3u])));
-    if (t3 < c_shape0 && t5 < c_shape1) { c[(c_offset + t3 * c_stride0 + t5) / 4u] = sums - (float4)(t15); }
+    const float t19 = max_f32(max_f32(as_float(scratch[t18]), as_float(scratch[t18 + 1u])), max_f32(as_float(scratch[t18 + 2u]), as_float(scratch[t18 + 3u])));
+    if (t3 < c_shape0 && t5 < c_shape1) { c[(c_offset + t3 * c_stride0 + t5) / 4u] = sums - (float4)(t19); }
 }
