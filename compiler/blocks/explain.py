@@ -168,7 +168,9 @@ class Explainer:
         if tile.filling == "stream":
             return f"{place}, filled by TMA"
         if tile in self.distributed.copied:
-            return f"{place}, filled by cp.async" + _because(self._why_not_copied(tile) if tile.swizzle else None)
+            explained = self._why_not_copied if tile.swizzle else self._why_not_ahead
+            is_best = not tile.swizzle and tile.filling == "ahead"
+            return f"{place}, filled by cp.async" + _because(None if is_best else explained(tile))
         if not isinstance(tile.value, blocks.Gather) and not self.facts.is_pure(tile.value):
             return f"{place}, filled from registers"
         if tile.swizzle or (tile.filling == "ahead" and "async_copy" in self.schedule.target.features):

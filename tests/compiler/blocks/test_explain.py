@@ -71,7 +71,7 @@ def test_why_an_operand_takes_a_slower_copy(arch, left, last, reason, no_ptxas):
     lines = kernel.explain(f"cuda:{arch}", HALVES, HALVES, SUMS, 0).splitlines()
     (line,) = (each for each in lines if each.strip().startswith("left"))
     assert f", since {reason}" in line
-    assert ("cp.async" if "sums" in left else "plain copies") in line
+    assert ("cp.async" if "sums" in left or arch == "sm_80" else "plain copies") in line
 
 
 def test_names_in_functions_and_structs_and_a_narrow_load():
