@@ -12,7 +12,7 @@ from cubec.compiler import arithmetic
 from cubec.compiler.blocks.frames import Spread
 
 PROGRAMS_PER_KERNEL = 8
-BLOCK_SEEDS = 3, 25, 86
+BLOCK_SEEDS = 4, 34, 48
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -225,6 +225,9 @@ class Expressions(Memories):
 
     def load_from(self, memory: Memory, shape: Shape, origin: list[Position], name: str | None = None) -> Value:
         like = Value("", memory.element, shape, memory.bound)
+        if memory.type.startswith("&Array") and self.one_in(3):
+            end = self.pick(["", memory.shape[0] * 7 // 8])
+            name = f"{memory.name}[{self.pick(['me + 1', 'me', 'me * 8', 'me * 16'])}..{end}]"
         rest = f"::<{shape[0]}, {shape[1]}>({listed(origin)}"
         if not self.one_in(20 if self.is_pipelined else 6):
             return self.made(f"{name or memory.name}.load{rest})", like, memory.bound)

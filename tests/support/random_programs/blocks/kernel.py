@@ -59,15 +59,16 @@ class BlockKernel:
 
     def difference(self, expected: Results, actual: Results, device: cubec.Device) -> str | None:
         """The sign of a zero depends on the order of a sum, so it does not count."""
-        for name, wanted in expected.items():
-            found, laid = actual[name], self.arrays[name]
+        for storage, wanted in expected.items():
+            found = actual[storage]
             wrong = (found != wanted) & ((found == found) | (wanted == wanted))
-            if len(inside := np.argwhere(laid.of(wrong))):
-                at, last = inside[[0, -1]].tolist()
-                values = f"{laid.of(found)[tuple(at)]}, not {laid.of(wanted)[tuple(at)]}"
-                return f"{name}{at} is {values}; {len(inside)} are wrong, up to {last}"
+            for name, laid in self.arrays.items():
+                if laid.storage == storage and len(inside := np.argwhere(laid.of(wrong))):
+                    at, last = inside[[0, -1]].tolist()
+                    values = f"{laid.of(found)[tuple(at)]}, not {laid.of(wanted)[tuple(at)]}"
+                    return f"{name}{at} is {values}; {len(inside)} are wrong, up to {last}"
             if wrong.any():
-                return f"{wrong.sum()} elements outside `{name}` were written, from number {wrong.argmax()}"
+                return f"{wrong.sum()} elements of no array were written, from {storage}[{wrong.argmax()}]"
         return None
 
     def inconsistency(self, expected: Results) -> None:

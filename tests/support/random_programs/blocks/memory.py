@@ -227,6 +227,11 @@ class Memories(Choices):
             arrays[name] = Laid(name, tuple(shape), tuple(strides), offset)
             lowest = 0 if dtype.kind in "bu" or name == "picks" else -top
             arrays[name].of(storages[name])[...] = data.integers(lowest, top + 1, shape).astype(dtype)
+            # Some devices bind the arguments of one allocation as one buffer.
+            if (host := next(each for each in storages if storages[each].dtype == dtype)) != name and self.one_in(5):
+                before = np.pad(storages[host], (0, -len(storages[host]) % (4 * _GRAIN)), "edge")
+                storages[host] = np.concatenate([before, storages.pop(name)])
+                arrays[name] = arrays[name]._replace(storage=host, offset=offset + len(before))
         return storages, arrays | {name: arrays[memory.name] for name, memory in self.aliases.items()}
 
     def _layout(self, shape: list[int], type_: str) -> tuple[list[int], int, int]:

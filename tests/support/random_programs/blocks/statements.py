@@ -107,20 +107,25 @@ class _Statements(Expressions):
             text = code(
                 f"min({text}, $ as usize % 4 * {step})", self.cast(self.reduced(self._some_block(), None), U32).code
             )
-        form = self.pick(["for"] * 6 + ["reversed", "while", "loop"])
-        start = self.pick([0, 0, 0, step])
+        start, by = self.pick([0, 0, 0, step]), self.argument(step) if self.one_in(8) else step
         body = self._body(Scope(max(count, 1), Position(name, max(count - 1, 0) * step, step)))
-        steps = code("($..$).step_by($)", start, text, step) if step > 1 else code("($usize..$)", start, text)
-        if form in ("for", "reversed"):
-            self.say("for $ in $$ {\n$}", name, steps, ".rev()" * (form == "reversed"), body)
-        else:
-            head = "while next_{0} < $ {{\n" if form == "while" else "loop {{\nif next_{0} >= $ {{ break; }}\n"
-            template = "let mut next_{0}: usize = {1};\n" + head + "let {0} = next_{0};\nnext_{0} += {2};\n$}}"
-            self.say(template.format(name, start, step), text, body)
+        # Each makes the counter take the same values.
+        first, take = f"let mut next_{name}: usize = {start};\n", f"let {name} = next_{name};\nnext_{name} += {by};\n"
+        label = f"'{name}: " * (f"'{name};" in str(body))
+        forms = [f"{label}for {name} in ({start}usize..$).step_by({by}) {{\n"] * 12 + [
+            f"{label}for {name} in ({start}usize..$).step_by({by}).rev() {{\n",
+            f"{label}for j in ({start - step}..$ as i32 - {step}).step_by({by} as i32) {{\n"
+            f"let {name} = (j + {step}) as usize;\n",
+            f"{label}for j in ({start + 1}usize..=$).step_by({by}) {{\nlet {name} = j - 1;\n",
+            f"{first}{label}for _ in ({start}usize..$).step_by({by}) {{\n{take}",
+            f"{first}{label}while next_{name} < $ {{\n{take}",
+            f"{first}{label}loop {{\nif next_{name} >= $ {{ break; }}\n{take}",
+        ]
+        self.say(self.pick(forms).replace(".step_by(1)", "") + "$}", text, body)
         return True
 
     def _if(self) -> bool | None:
-        if len(self.scopes) > 2:
+        if len(self.scopes) > 3:
             return None
         condition, body = self.condition(), self._body(Scope())
         other = replaceable(code(" else {\n$}", self._body(Scope())), "") if self.one_in(3) else ""
@@ -129,6 +134,7 @@ class _Statements(Expressions):
 
     def _exit(self) -> bool:
         word = self.pick(["break", "continue"] * 2 * bool(self.counters) + ["return"])
+        word += f" '{self.counters[0].text}" if word != "return" and len(self.counters) > 1 and self.one_in(2) else ""
         self.statements_left += 1
         self.say("if $ {\n$}", self.condition(), self._body(Scope(), lambda: self.say(f"{word};")))
         self._statement()
