@@ -112,6 +112,12 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
 @limits.with_large_stack
 def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None = None) -> Generated:
     """`observe` is shown the IR after each stage, with the stage's name."""
+    # The IR is freed inside, so that the cycle collector never scans it.
+    with located(accepted.kernel.function.span):
+        return _generate(accepted, observe)
+
+
+def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None) -> Generated:
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
     declared, blocks = accepted.lowered.declared, accepted.blocks
     target = with_whole_lines(target) if blocks and target.is_cpu else target
@@ -133,18 +139,17 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
         "structure": structure,
     }
     body = accepted.lowered.body
-    with located(span):
-        for name, stage in stages.items():
-            body = stage(body)
-            if os.environ.get("CUBEC_VERIFY") and not (blocks and name == "lower"):
-                verify(body)
-            if observe:
-                observe(name, body)
-        kernel, signature = accepted.kernel, _signature(accepted, body)
-        resident = blocks.schedule.resident if blocks else kernel.resident
-        scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
-        module = Module(kernel.function.name, comment(summary(accepted)), body, signature, units, target, *scheduling)
-        source, description = _emit(module)
+    for name, stage in stages.items():
+        body = stage(body)
+        if os.environ.get("CUBEC_VERIFY") and not (blocks and name == "lower"):
+            verify(body)
+        if observe:
+            observe(name, body)
+    kernel, signature = accepted.kernel, _signature(accepted, body)
+    resident = blocks.schedule.resident if blocks else kernel.resident
+    scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
+    module = Module(kernel.function.name, comment(summary(accepted)), body, signature, units, target, *scheduling)
+    source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))
     _check_limits(module, description, span)
     return Generated(source, description)

@@ -23,7 +23,8 @@ def quoted(words: str) -> str:
 
 def register_arrays(body: ir.Block) -> list[ir.Memory]:
     """The local arrays that native code changes and that can be plain variables, which NVRTC compiles far faster."""
-    uses = [each for each in ir.walk(body) if isinstance(each, ir.Access | ir.Address) and each.memory.space == "local"]
+    kinds = ir.Load, ir.Store, ir.Address
+    uses = [each for each in ir.walk(body) if isinstance(each, kinds) and each.memory.space == "local"]
     arrays = dict.fromkeys(each.memory for each in uses if isinstance(each, ir.Address))
     for each in uses:
         count = each.count if isinstance(each, ir.Address) else 1

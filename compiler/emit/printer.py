@@ -20,6 +20,7 @@ _LONGEST_INLINE = 96
 _MEMORY = object()
 _ON_MEMORY = ir.Load, ir.Store, ir.DeclareArray
 _PURE = ir.Operation, ir.Position, ir.Load, ir.Read
+_EFFECTS = ir.Store, ir.Atomic, ir.Collective, ir.Native
 _OPPOSITES = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "=="}
 
 
@@ -62,6 +63,7 @@ class Printer(ABC):
         # The arrays that are registers of PTX, and so have no name in C.
         self.in_ptx: set[ir.Memory] = set()
         self.named: dict[ir.Value | ir.Variable, Text] = {}
+        self._literals: dict[ir.Constant, Text] = {}
         # Values that are held back, so that each can be printed inline where it is used.
         self._waiting: dict[ir.Value, Text] = {}
         self._depends_on: dict[ir.Value, set[object]] = {}
@@ -156,26 +158,25 @@ class Printer(ABC):
     def _count_uses(self, block: ir.Block) -> set[object]:
         """Counts uses, and returns what the block changes."""
         changes: set[object] = set()
-        local = set(block)
+        used: list[ir.Value] = []
         for statement in block:
-            self._uses.update(statement.inputs)
-            self._used_elsewhere.update(each for each in statement.inputs if each not in local)
-            self._used_elsewhere.update(
-                statement.inputs[1:] if isinstance(statement, ir.For) else self.repeated(statement)
-            )
+            used += (inputs := statement.inputs)
+            self._used_elsewhere.update(inputs[1:] if isinstance(statement, ir.For) else self.repeated(statement))
             if statement.blocks:
                 self._changes[statement] = set().union(*[self._count_uses(inner) for inner in statement.blocks])
             elif isinstance(statement, ir.Write):
                 self._changes[statement] = {statement.variable}
-            elif isinstance(statement, ir.Store | ir.Atomic | ir.Collective | ir.Native):
+            elif isinstance(statement, _EFFECTS):
                 self._changes[statement] = {_MEMORY}
-            changes |= self._changes.get(statement, set())
+            changes.update(self._changes.get(statement, ()))
+        self._uses.update(used)
+        self._used_elsewhere.update(set(used).difference(block))
         return changes
 
     def _text(self, value: ir.Value) -> Text:
         """The text for one use of a value."""
         if isinstance(value, ir.Constant):
-            return self.literal(value)
+            return self._literals.get(value) or self._literals.setdefault(value, self.literal(value))
         if isinstance(value, ir.Input):
             return self.input(value)
         if value not in self._waiting:

@@ -153,7 +153,20 @@ class Rewriter:
         self.build.emit(old)
 
 
+class Legaliser(Rewriter):
+    """For a pass that changes few operations. It copies the others as they are, since later passes simplify them."""
+
+    def operation(self, old: ir.Operation) -> ir.Value | None:
+        operands = self.all(old.operands)
+        self.build.fast_math = old.fast_math
+        if [*map(type, operands)] != [*map(type, old.operands)]:
+            return self.build.operation(old.operation, old.type, operands)
+        new = ir.Operation(old.type, old.operation, operands, old.fast_math, old.exact)
+        new.bounds = old.bounds
+        return self.build.emit(new)
+
+
 def pass_name(old: ir.Value, new: ir.Value, suffix: str = "") -> None:
-    is_computed = not isinstance(new, ir.Constant | ir.Input | ir.Counter)
+    is_computed = not isinstance(new, (ir.Constant, ir.Input, ir.Counter))
     if old.name and is_computed and (not new.name or old.stated > new.stated):
         new.name, new.stated = old.name + suffix, old.stated

@@ -261,8 +261,9 @@ class SimplifyingBuilder(Builder):
             lanes = lanes_of(type_)
             items = memory.data[index.value * lanes : (index.value + 1) * lanes]
             return self.constant(type_, tuple(items) if isinstance(type_, Line) else items[0])
-        load = partial(super().load, type_, memory, index, guard)
-        return load() if memory.writable else self.once((memory, type_, index, guard), load)
+        if memory.writable:
+            return super().load(type_, memory, index, guard)
+        return self.once((memory, type_, index, guard), partial(super().load, type_, memory, index, guard))
 
     def store(self, memory: ir.Memory, index: ir.Value, guard: ir.Value, value: ir.Value) -> None:
         if not self._misses(value.type, memory, index, guard):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.ir.rewriter import Legaliser
 from cubec.compiler.lower import positions
 from cubec.compiler.targets import Target
 from cubec.compiler.types import BOOL, U32, UNSIGNED, Line, Type, scalar_of
@@ -24,7 +24,7 @@ def expand_collectives(body: ir.Block, target: Target, units: int) -> ir.Block:
     return _Expander(target, units).run(body)
 
 
-class _Expander(Rewriter):
+class _Expander(Legaliser):
     span: Span
 
     def __init__(self, target: Target, units: int) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from cubec.compiler import arithmetic, types
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.ir.rewriter import Legaliser
 from cubec.compiler.targets import Target
 from cubec.compiler.types import BOOL, F32, U32, Line, Scalar, Type, lanes_of, scalar_of, size_of
 
@@ -37,7 +37,7 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
             accesses[statement.memory.base or statement.memory].append(statement)
         elif isinstance(statement, ir.Address | ir.Prefetch):
             accesses.setdefault(statement.memory, [])
-    rewriter = _Legaliser(target, span)
+    rewriter = _InCells(target, span)
     rewriter.memories = {memory: _in_cells(memory, uses, target) for memory, uses in accesses.items()}
     return rewriter.run(body)
 
@@ -71,7 +71,7 @@ def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Me
     return replace(memory, element=cell, length=memory.length * size_of(memory.element) // size_of(cell), atomic=atomic)
 
 
-class _Legaliser(Rewriter):
+class _InCells(Legaliser):
     def __init__(self, target: Target, span: Span) -> None:
         super().__init__()
         self.target, self.span = target, span
@@ -97,6 +97,8 @@ class _Legaliser(Rewriter):
 
     def cells(self, old: ir.Access) -> list[ir.Value]:
         count, index = size_of(old.type) // size_of(self.reached(old).element), self.value(old.index)
+        if count == 1:
+            return [index]
         return [self.build.apply("add", self.build.apply("mul", index, count), at) for at in range(count)]
 
     def within_word(self, old: ir.Access) -> tuple[ir.Value, ir.Value, Scalar]:

@@ -17,6 +17,8 @@ def prune(body: ir.Block) -> ir.Block:
     effects: list[ir.Statement] = []
     for statement in ir.walk(body):
         needs[statement] += statement.inputs
+        if isinstance(statement, ir.Operation):
+            continue
         for block in statement.blocks:
             needs |= {inner: [statement] for inner in block}
         match statement:
@@ -51,14 +53,15 @@ def _kept(block: ir.Block, live: set[Hashable]) -> ir.Block:
     for statement in block:
         if statement not in live:
             continue
-        if isinstance(statement, ir.If):
+        if not statement.blocks:
+            if isinstance(statement, ir.SourceLine) and kept and isinstance(kept[-1], ir.SourceLine):
+                kept.pop()
+        elif isinstance(statement, ir.If):
             statement = replace(statement, then=_kept(statement.then, live), otherwise=_kept(statement.otherwise, live))
         elif isinstance(statement, ir.Loop | ir.For | ir.Scope):
             statement = replace(statement, body=_kept(statement.body, live))
         elif isinstance(statement, blocks.Each):
             # In place, since it is a value that others name.
             statement.body = _kept(statement.body, live)
-        elif isinstance(statement, ir.SourceLine) and kept and isinstance(kept[-1], ir.SourceLine):
-            kept.pop()
         kept.append(statement)
     return kept

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from cubec.compiler import ops, types
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.ir.rewriter import Rewriter, pass_name
+from cubec.compiler.ir.rewriter import Legaliser, pass_name
 from cubec.compiler.passes.memory import register_lanes
 from cubec.compiler.targets import Target
-from cubec.compiler.types import BOOL, F32, UNSIGNED, Line, Scalar, Type, lanes_of, scalar_of
+from cubec.compiler.types import BF16, BOOL, F16, F32, U32, UNSIGNED, Line, Scalar, Type, lanes_of, scalar_of
 
 VECTOR_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "fma"})
 # What a target with whole lines also has, for floats and for integers of 32 bits.
@@ -30,7 +30,11 @@ def split_lines(body: ir.Block, target: Target) -> ir.Block:
     return _Splitter(target).run(body)
 
 
-class _Splitter(Rewriter):
+def _is_rounded_f32(value: ir.Value) -> bool:
+    return isinstance(value, ir.Operation) and value.operation == "cast" and value.operands[0].type is F32
+
+
+class _Splitter(Legaliser):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
@@ -129,6 +133,11 @@ class _Splitter(Rewriter):
         build, source = self.build, scalar_of(lanes[0].type)
         if source.bits == element.bits:
             return [build.bitcast(lane, element) for lane in lanes]
+        if element.bits == 32 and source in (F16, BF16) and all(map(_is_rounded_f32, lanes)):
+            # `widen` would find these too, but only after some five more operations for each.
+            wide = [lane.inputs[0] for lane in lanes]
+            pairs = zip(wide[::2], wide[1::2], strict=True)
+            return [build.bitcast(build.operation(f"encode_{source}_pair", U32, pair), element) for pair in pairs]
         old_bits, new_bits = UNSIGNED[source.bits], UNSIGNED[element.bits]
         lanes = [build.bitcast(lane, old_bits) for lane in lanes]
         if source.bits > element.bits:

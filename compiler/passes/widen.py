@@ -13,7 +13,7 @@ from cubec.compiler import abi, arithmetic
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.expand import expanded, fused_to_odd
-from cubec.compiler.types import BOOL, F32, I32, U32, UNSIGNED, Line, Scalar, Type, scalar_of, shaped_like
+from cubec.compiler.types import BOOL, F32, I32, U32, UNSIGNED, Line, Scalar, Type, scalar_of, scalar_or_none, shaped_like
 
 
 def widen(body: ir.Block, narrow_cells: bool) -> ir.Block:
@@ -22,7 +22,8 @@ def widen(body: ir.Block, narrow_cells: bool) -> ir.Block:
 
 
 def _is_narrow(type_: Type) -> bool:
-    return isinstance(type_, Scalar | Line) and scalar_of(type_).bits < 32 and scalar_of(type_) is not BOOL
+    scalar = scalar_or_none(type_)
+    return scalar is not None and scalar.bits < 32 and scalar is not BOOL
 
 
 def _wide(type_: Type) -> Type:
