@@ -6,7 +6,7 @@ import math
 import textwrap
 
 from cubec.compiler import abi, arithmetic, ops, types
-from cubec.compiler.emit import c_loops, c_native, c_vectors, dialects, text
+from cubec.compiler.emit import c_loops, c_native, c_vectors, dialects, ptx_registers, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import INDENT, Module, Printer
 from cubec.compiler.emit.templating import render, render_macro
@@ -63,9 +63,9 @@ class _CPrinter(Printer):
         self.in_ptx = {each for each in self.registers if each.in_ptx}
         # They come first, since NVRTC may copy or move any other part of the kernel.
         for memory in (each for each in self.registers if each.in_ptx):
-            stem = self.memory_names[memory] = self.names.fresh(memory.name)
-            self.registers[memory] = [f"{stem}__{at}" for at in range(memory.length)]
-            self.line(c_native.declaration(f"{stem}__", memory.length))
+            declaration, self.registers[memory] = ptx_registers.declared(self.names.fresh(memory.name), memory.length)
+            self.line(declaration)
+        self.roundings = ptx_registers.roundings(module.body) if self.in_ptx else {}
 
     def helper(self, macro: str, name: str, *arguments: object) -> str:
         """Defines the function `name` by a macro of `c/helpers.j2`, after any that it calls, and returns the name."""
@@ -216,13 +216,31 @@ class _CPrinter(Printer):
             index = operands[0] if statement.index.type is statement.type else self.cast(statement.type, operands[0])
             self.define(statement, text.binary(address, "+", text.binary(index, "*", Text(f"{size}u"))))
 
-    def move(self, access: ir.Load | ir.Store, operands: list[Text]) -> None:
-        assert access.guard is ir.TRUE
-        register = self.element(access, operands[1])
-        if isinstance(access, ir.Store):
-            return self.line(c_native.move_to(register, operands[2], access.type))
-        name = self.named[access] = Text(self.names.fresh(access.name))
-        self.line(f"{self.type(access.type)} {name}; {c_native.move_from(register, name.code, access.type)}")
+    def _register(self, access: ir.Load | ir.Store) -> str:
+        assert access.guard is ir.TRUE and isinstance(access.index, ir.Constant)
+        return self.registers[access.memory][int(access.index.value)]
+
+    def read_registers(self, loads: list[ir.Load]) -> None:
+        """A pair that is only rounded is rounded where it lies, which spares NVRTC two statements."""
+        registers: dict[ir.Value, str] = {each: self._register(each) for each in loads}
+        for load in loads:
+            value: ir.Value = load
+            if (pair := self.roundings.get(load)) and all(x in registers and self._uses[x] == 1 for x in pair.operands):
+                value = pair
+            if value not in self.named:
+                name = self.named[value] = Text(self.names.fresh(value.name))
+                sources = [registers[each] for each in ((load,) if value is load else value.inputs)]
+                self.line(f"{self.type(value.type)} {name}; {ptx_registers.read(name.code, value, sources)}")
+
+    def write_registers(self, stores: list[ir.Store]) -> None:
+        constants = [(self._register(each), each.value) for each in stores if isinstance(each.value, ir.Constant)]
+        lines = (
+            ptx_registers.write_constants(constants)
+            if len(constants) == len(stores)
+            else [ptx_registers.write(self._register(each), self._text(each.value), each.type) for each in stores]
+        )
+        for line in lines:
+            self.line(line)
 
     def expression(self, value: ir.Operation | ir.Position | ir.Load, operands: list[Text]) -> Text:
         if isinstance(value, ir.Position):

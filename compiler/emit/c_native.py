@@ -9,7 +9,7 @@ from cubec.compiler import types
 from cubec.compiler.emit.text import SUM, Text
 from cubec.compiler.ir import nodes as ir
 
-_CONSTRAINTS = {types.F32: "f", types.F64: "d", types.I32: "r", types.U32: "r", types.I64: "l", types.U64: "l"}
+CONSTRAINTS = {types.F32: "f", types.F64: "d", types.I32: "r", types.U32: "r", types.I64: "l", types.U64: "l"}
 # In place of a constraint, for a register that PTX declares.
 _DECLARED = "declared"
 _OPERANDS_A_LINE = 8
@@ -33,19 +33,6 @@ def register_arrays(body: ir.Block) -> list[ir.Memory]:
     return list(arrays)
 
 
-def declaration(stem: str, count: int) -> str:
-    """Registers that an instruction can name. NVRTC is very slow to pass it a hundred variables instead."""
-    return f'asm volatile(".reg .b32 {stem}<{count}>;");'
-
-
-def move_from(register: str, variable: str, type_: types.Type) -> str:
-    return f'asm volatile("mov.b32 %0, {register};" : "={_CONSTRAINTS[types.scalar_of(type_)]}"({variable}));'
-
-
-def move_to(register: str, value: Text, type_: types.Type) -> str:
-    return f'asm volatile("mov.b32 {register}, %0;" :: "{_CONSTRAINTS[types.scalar_of(type_)]}"({value}));'
-
-
 def lines(
     native: ir.Native, operands: list[Text], names: Mapping[ir.Memory, str], registers: Mapping[ir.Memory, list[str]]
 ) -> list[str]:
@@ -58,16 +45,17 @@ def lines(
         for value, code in zip(group, remaining, strict=False):
             if isinstance(value, ir.Address) and value.memory.space == "local":
                 start = value.index.value if isinstance(value.index, ir.Constant) else None
-                indices = [f"{code.at(SUM)} + {at}" if start is None else start + at for at in range(value.count)]
-                constraint = "+" + _CONSTRAINTS[types.scalar_of(value.element)]
-                elements = [f"{names[value.memory]}[{index}]" for index in indices]
+                constraint = "+" + CONSTRAINTS[types.scalar_of(value.element)]
                 if start is not None and value.memory in registers:
                     elements = registers[value.memory][start : start + value.count]
                     constraint = _DECLARED if value.memory.in_ptx else constraint
+                else:
+                    indices = [f"{code.at(SUM)} + {at}" if start is None else start + at for at in range(value.count)]
+                    elements = [f"{names[value.memory]}[{index}]" for index in indices]
                 groups[-1] += [(constraint, each) for each in elements]
             else:
                 is_simple = native.language == "ptx" or code.code.isidentifier()
-                groups[-1].append((_CONSTRAINTS[types.scalar_of(value.type)], code.code if is_simple else f"({code})"))
+                groups[-1].append((CONSTRAINTS[types.scalar_of(value.type)], code.code if is_simple else f"({code})"))
     if native.language == "ptx":
         return _assembly(native.pieces, groups)
     pieces = (each if isinstance(each, str) else ", ".join(code for _, code in groups[each]) for each in native.pieces)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 from cubec.compiler import abi, ops, types
 from cubec.compiler.emit import text
@@ -108,9 +111,12 @@ class Printer(ABC):
         """Only the C dialects have these."""
         raise AssertionError(statement)
 
-    def move(self, access: ir.Load | ir.Store, operands: list[Text]) -> None:
-        """To or from one of `in_ptx`."""
-        raise AssertionError(access)
+    def read_registers(self, loads: list[ir.Load]) -> None:
+        """Consecutive loads from `in_ptx`. It may also define operations on them."""
+        raise AssertionError(loads)
+
+    def write_registers(self, stores: list[ir.Store]) -> None:
+        raise AssertionError(stores)
 
     def before_loop(self, loop: ir.For | ir.Loop) -> None:
         """Prints what the target's compiler should know of a loop."""
@@ -209,13 +215,23 @@ class Printer(ABC):
             self._dependants[each].append(value)
 
     def _block(self, block: ir.Block) -> None:
-        for statement in block:
-            if isinstance(statement, _ON_MEMORY) and statement.memory in self.in_ptx:
-                if not isinstance(statement, ir.DeclareArray):
-                    self.move(statement, [self._text(each) for each in statement.inputs])
-                continue
+        def move_kind(each: ir.Statement) -> type | None:
+            return type(each) if isinstance(each, _ON_MEMORY) and each.memory in self.in_ptx else None
+
+        run: Any
+        for kind, run in groupby(block, move_kind):
+            if kind is None:
+                self._statements(run)
+            elif kind is ir.Load:
+                self.read_registers(list(run))
+            elif kind is ir.Store:
+                self.write_registers(list(run))
+
+    def _statements(self, statements: Iterable[ir.Statement]) -> None:
+        for statement in statements:
             if isinstance(statement, _PURE):
-                self._value(statement)
+                if statement not in self.named:
+                    self._value(statement)
                 continue
             # A loop reads its end and its step in every round, so they too must outlast what it changes.
             operands = [self._text(each) for each in statement.inputs[: 1 if isinstance(statement, ir.For) else None]]

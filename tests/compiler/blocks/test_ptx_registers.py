@@ -1,0 +1,38 @@
+"""The sums of wgmma in CUDA source, which no interpreter runs."""
+
+import re
+
+import numpy as np
+import pytest
+from support.devices import compiler
+
+SOURCE = """
+    #[launch(over = out.shape(), block = (64, 64))]
+    kernel fn k<T: Float>(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<T>) {
+        let mut sums = Block::<f32, 64, 64>::splat(1.5);
+        for k in (0..a.shape(1)).step_by(64) {
+            sums += a.load::<64, 64>((POS.0, k)) @ b.load::<64, 64>((k, POS.1));
+        }
+        out.store(sums as T, POS);
+    }
+"""
+NAMES = [f"sums__{at}" for at in range(32)]
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_each_sum_is_set_added_to_and_read(build, dtype):
+    a = np.zeros((128, 128), "f2")
+    source = build(SOURCE).k.emit("cuda:sm_90a", a, a, np.zeros((128, 128), dtype))
+    assert source.count(".reg .b32 sums__<32>;") == 1
+    assert '"+f"' not in source
+    assert sorted(re.findall(r"mov.b32 (\w+), 0x3fc00000;", source)) == sorted(NAMES)
+    assert set(re.findall(r"wgmma.mma_async\S* \{(.*?)\}", source)) == {", ".join(NAMES)}
+    if dtype == "f2":
+        # The instruction takes the high half first.
+        pairs = re.findall(r"cvt.rn.f16x2.f32 %0, (sums\w+), (sums\w+);", source)
+        assert set(pairs) == set(zip(NAMES[1::2], NAMES[::2], strict=True))
+    else:
+        assert set(re.findall(r"mov.b32 %0, (\w+);", source)) == set(NAMES)
+    log = compiler("nvrtc").ptxas_log(source, "sm_90a")
+    assert "0 bytes spill stores" in log
+    assert "serialized" not in log
