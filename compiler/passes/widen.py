@@ -13,7 +13,18 @@ from cubec.compiler import abi, arithmetic
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.expand import expanded, fused_to_odd
-from cubec.compiler.types import BOOL, F32, I32, U32, UNSIGNED, Line, Scalar, Type, scalar_of, scalar_or_none, shaped_like
+from cubec.compiler.types import (
+    BOOL,
+    F32,
+    I32,
+    U32,
+    UNSIGNED,
+    Scalar,
+    Type,
+    scalar_of,
+    scalar_or_none,
+    shaped_like,
+)
 
 
 def widen(body: ir.Block, narrow_cells: bool) -> ir.Block:
