@@ -112,6 +112,7 @@ def chain(facts: Facts, plans: Plans, loop: ir.Statement | None, has_registers: 
     uses = _uses_of_sums(facts, plans[last], loop)
     is_between = (
         len(uses) == 2
+        and isinstance(uses[0], ir.Read)
         and facts.parent[uses[0]] is loop
         and facts.place[first] < facts.place[uses[0]] < facts.place[last]
     )
@@ -120,7 +121,9 @@ def chain(facts: Facts, plans: Plans, loop: ir.Statement | None, has_registers: 
         return Chain(first, last, True)
     # A group keeps its turn from the last to the next first, so nothing there may wait for the other groups.
     held = ir.walk([*loop.body[: facts.place[first]], *loop.body[facts.place[last] + 1 :]])
-    is_alone = not converts and all(_needs_no_barrier(facts, each) for each in held)
+    # A ring of one stage refills only when every group has had its turn at the last product.
+    refilled = right.value if right and right.stages == 1 else None
+    is_alone = not converts and all(each is not refilled and _needs_no_barrier(facts, each) for each in held)
     return Chain(first, last, False) if is_alone else None
 
 
