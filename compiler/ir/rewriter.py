@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from cubec.compiler.ir.simplifying import SimplifyingBuilder
 
 # The method for a statement is named after its class, unless Python reserves that name.
 _RENAMED = {"if": "branch", "for": "count"}
+# For each class of rewriter, the method for each class of statement that it has met.
+_RULES: dict[type, dict[type, Any]] = defaultdict(dict)
 
 
 class Rewriter:
@@ -21,14 +24,13 @@ class Rewriter:
         self.variables: dict[ir.Variable, ir.Variable] = {}
         self.memories: dict[ir.Memory, ir.Memory] = {}
         self.labels: dict[ir.Label, ir.Label] = {}
-        self._rules: dict[type, Any] = {}
 
     def run(self, block: ir.Block) -> ir.Block:
         self.block(block)
         return self.build.block
 
     def block(self, block: ir.Block) -> None:
-        build, rules = self.build, self._rules
+        build, rules = self.build, _RULES[type(self)]
         for statement in block:
             if build.ended:
                 return
