@@ -13,7 +13,6 @@ from cubec.compiler.host import tma, tracing
 from cubec.compiler.host.tracing import div_ceil, maximum, minimum, select
 from cubec.library.ops.calls import Call
 from cubec.library.ops.geometry import lanes_up_to, power_of_two
-from cubec.library.ops.matmul.family import family_for
 from cubec.library.ops.operands import kernels
 from cubec.runtime.arguments.values import Size
 from cubec.runtime.arrays.memory import Region
@@ -21,13 +20,13 @@ from cubec.runtime.devices.base import Device
 
 _LINE_BYTES = 16
 _MOST_SPLITS = 64
-# More would leave room for too few cubes on a processor.
-_MOST_TILE_BYTES = 72 << 10
+# The widest line that a CPU takes.
+_CPU_LANES = 16
 
 
 class Choice(NamedTuple):
     kernel: str
-    # The fields of the struct that shapes the kernel.
+    # The kernel's comptime arguments, or the fields of the struct that holds them.
     shape: Mapping[str, Any]
     # Into how many parts the keys are cut.
     splits: int
@@ -79,10 +78,6 @@ class Heads:
         self.q, self.k, self.v, self.out = q, _unrepeated(k), _unrepeated(v), out
         self.group, self.causal, self.from_end, self.scale = group, causal, from_end, scale
 
-    @property
-    def family(self) -> str:
-        return family_for(self.device, self.dtype, False)
-
     def choice(self) -> Choice:
         features, queries, inputs = self.device.features, self.q.shape[2], (self.q, self.k, self.v)
         if "mma" in features and self.dtype.bits == 16 and self.scale >= np.finfo(np.float32).tiny:
@@ -93,8 +88,9 @@ class Heads:
             is_copied = _lanes(8, *inputs) == 8 and all(minimum(*each.strides) >= 0 for each in inputs)
             if 0 < size <= 256 and is_copied and _lanes(2, self.out) == 2:
                 return self.in_strips(32 * div_ceil(size, 32))
-        is_lone = self.device.is_cpu and self.device.api == "opencl"
-        return self.by_rows(is_lone) if is_lone or queries <= 8 else self.in_tiles()
+        if self.device.is_cpu and self.device.api == "opencl" and queries <= 8:
+            return self.by_rows()
+        return self.in_blocks()
 
     def _splits(self, rows: int, keys: int, resident: int) -> int:
         """Enough parts, each of at least `keys`, to give every processor `resident` jobs."""
@@ -117,38 +113,24 @@ class Heads:
         shape = {"planes": planes, "strips": strips, "keys": 64 if size <= 128 else 32, "size": size}
         return Choice("in_strips", shape, self._splits(16 * planes * strips, 256, 8 // planes))
 
-    def by_rows(self, is_lone: bool) -> Choice:
+    def by_rows(self) -> Choice:
         """A CPU does best with a cube of one unit and the widest lines."""
         rows = 1 if self.q.shape[2] == 1 else 4
-        lines = power_of_two(int(self.v.shape[3]) // _lanes(self._row_lanes(is_lone), self.v, self.out))
-        if is_lone:
-            shape = {"keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
+        lines = power_of_two(int(self.v.shape[3]) // _lanes(_CPU_LANES, self.v, self.out))
+        shape = {"rows": rows, "keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
+        return Choice("by_rows", shape, self._splits(rows, 256, 1))
+
+    def in_blocks(self) -> Choice:
+        queries, has_cores = self.q.shape[2], "mma" in self.device.features and self.dtype.bits == 16
+        depth, width = (max(16 * div_ceil(int(each.shape[3]), 16), 16) for each in (self.q, self.v))
+        width, is_deep = min(width, 256 if has_cores else 128), depth > 256
+        if has_cores:
+            m = 16 if queries <= 16 else 64 if queries <= 64 or width > 128 else 128
         else:
-            units, loads = min(max(lines, 8), 128), 1 if self.device.is_cpu else 8 if rows == 1 else 4
-            shape = {"keys": 128, "teams": 128 // units, "team_units": units, "lines": 1, "loads": loads}
-        return Choice("by_rows", {"rows": rows, **shape}, self._splits(rows, 256 if self.device.is_cpu else 128, 8))
-
-    def _row_lanes(self, is_lone: bool) -> int:
-        return 16 if is_lone else _LINE_BYTES // self.dtype.size
-
-    def in_tiles(self) -> Choice:
-        size = 4 if self.family == "Registers" else self.dtype.size
-        depth, columns = (min(max(power_of_two(int(each.shape[3])), 32), 128) for each in (self.q, self.v))
-        if self.family == "Registers":
-            tiles = [(64, 64, (16, 8)), (64, 32, (16, 8)), (32, 32, (8, 8))]
-        else:
-            tiles = [(64, 64, (4, 1)), (64, 32, (4, 1))]
-
-        def fits(shape: tuple[Any, ...]) -> bool:
-            rows, keys, depth, columns = (each + _LINE_BYTES // size for each in (*shape[:2], *shape[3:]))
-            needed = size * (rows * (keys + depth) + keys * max(depth, columns)) + rows * 17 * 4
-            return bool(needed <= min(self.device.target.shared_bytes, _MOST_TILE_BYTES))
-
-        shapes = [(*tile, depth, columns) for tile in tiles] + [(*tiles[-1], 32, columns), (*tiles[-1], 32, 32)]
-        # The default fits the least shared memory that a device has.
-        chosen = next(filter(fits, shapes), (32, 32, (8, 8), 16, 32))
-        shape = dict(zip(("rows", "keys", "teams", "depth", "columns"), chosen, strict=True))
-        return Choice("in_tiles", shape, self._splits(chosen[0], 256, 2))
+            m = 1 if queries == 1 else 8 if queries <= 8 else 64
+        n = 64 if depth <= 128 else 32
+        shape = {"m": m, "n": n, "depth": 64 if is_deep else depth, "width": width, "is_deep": is_deep}
+        return Choice("in_blocks", shape, self._splits(m, 256, 8 if m <= 16 else 2))
 
     def launch(self, call: Call, lengths: Region | tuple[()], length: int) -> None:
         choice, (batches, heads, queries, depth), width = self.choice(), self.q.shape, self.v.shape[3]
@@ -175,16 +157,6 @@ class Heads:
         if choice.kernel == "in_strips":
             return {"shape": module.Strips(**shape)}
         if choice.kernel == "by_rows":
-            most = self._row_lanes(shape["teams"] * shape["team_units"] == 1)
-            lanes = {"K_LANES": _lanes(most, self.q, self.k), "V_LANES": _lanes(most, self.v, self.out)}
+            lanes = {"K_LANES": _lanes(_CPU_LANES, self.q, self.k), "V_LANES": _lanes(_CPU_LANES, self.v, self.out)}
             return {"sharing": module.Sharing(**shape), **lanes}
-        # The widest lines of keys, values and results. A unit transposes only small blocks.
-        mfma = 1 if self.dtype.size == 4 else 4, 4, 1
-        widest = {"Registers": (4, 4, 4), "MmaSync": (8, 8, 2), "Mfma": mfma, "Wmma": (8, 4, 1)}[self.family]
-        return {
-            "family": getattr(module.Family, self.family),
-            "tiling": module.Tiling(**shape),
-            "K_LANES": _lanes(widest[0], self.q, self.k),
-            "V_LANES": _lanes(widest[1], self.v),
-            "LANES": _lanes(widest[2], self.out),
-        }
+        return dict(shape)

@@ -54,20 +54,33 @@ def test_empty_arrays(fast_device):
     assert_close(ops.attention(q, k, v, device=fast_device), reference(q, k, v), "f32")
 
 
+def test_an_infinite_value_near_the_end_of_a_cache_stays_infinite(fast_device):
+    q, k, v = normal("f32", (1, 2, 12, 64), (1, 2, 80, 64), (1, 2, 80, 64))
+    poison(k, 70), poison(v, 70)
+    v[0, 0, 60, 3] = np.inf
+    result = ops.attention(q, k, v, key_length=70, device=fast_device)
+    assert_close(result, reference(q, k, v, key_length=70), "f32")
+    assert np.isposinf(result[0, 0, :, 3]).all()
+
+
 def test_decoding_from_a_cache_compiles_once(fast_device):
     device = cubec.device(fast_device)
     q, k, v = normal("f32", (1, 2, 1, 64), (1, 2, 600, 64), (1, 2, 600, 64))
     poison(k, 590), poison(v, 590)
     arrays, out = [device.tensor(each) for each in (q, k, v)], device.empty(q.shape, "f32")
-    counts = set()
+    module, counts = kernels("attention/attention"), set()
+
+    def variants():
+        return sum(len(each._launcher._variants) for each in (module.by_rows, module.in_blocks))
+
     for length in 590, 0, 1, 128, 129, 333:
         assert ops.attention(*arrays, True, key_length=length, out=out) is out
         assert_close(out.numpy(), reference(q, k, v, True, key_length=length), "f32")
-        counts.add(len(kernels("attention/attention").by_rows._launcher._variants))
+        counts.add(variants())
     assert len(counts) == 1
     sliced = ops.attention(arrays[0], *(each[:, :, :555] for each in arrays[1:]))
     assert_close(sliced.numpy(), reference(q, k, v, key_length=555), "f32")
-    assert {len(kernels("attention/attention").by_rows._launcher._variants)} == counts
+    assert {variants()} == counts
     with pytest.raises(cubec.LaunchError, match="`key_length` is 601, and `k` has 600 keys"):
         ops.attention(*arrays, True, key_length=601, out=out)
 

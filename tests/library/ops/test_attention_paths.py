@@ -11,7 +11,29 @@ from cubec.library.ops.attention.launches import Choice, Heads
 HOPPER = {"groups": 2, "keys": 32, "size": 64, "stages": 3}
 STRIPS = {"planes": 2, "strips": 2, "keys": 16, "size": 32}
 ROWS = {"rows": 2, "keys": 16, "teams": 4, "team_units": 2, "lines": 2, "loads": 2}
-TILES = {"rows": 16, "keys": 16, "depth": 16, "columns": 16}
+BLOCKS = {"m": 16, "n": 16, "depth": 16, "width": 16, "is_deep": False}
+
+# No operation launches `std::attention::tiled`, which is for users' own kernels.
+IN_TILES = """
+use std::attention::problem::Problem;
+use std::attention::softmax::Totals;
+use std::attention::tiled::{Tiling, attend};
+use std::matmul::operands::matrices;
+use std::mma::Best;
+
+type Heads<T: Scalar> = View<Line<T, 1>, (usize, usize, usize, usize)>;
+
+#[launch(cubes = problem.jobs(tiling.rows), cube_dim = tiling.units::<Best<T>>())]
+kernel fn in_tiles<T: Float>(
+    q: &Heads<T>, k: &Heads<T>, v: &Heads<T>, out: &mut Heads<T>, totals: Totals, length: u32, scale: f32,
+    problem: Problem, comptime tiling: Tiling,
+) {
+    let job = problem.numbered_job(CUBE_POS, tiling.rows, tiling.keys, &(), length as usize);
+    attend::<Best<T>, _, _, _, _>(
+        &matrices(q, true), &matrices(k, true), &matrices(v, false), out, totals, problem, job, 0, scale, tiling,
+    );
+}
+"""
 
 
 @pytest.fixture
@@ -32,20 +54,36 @@ def check(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("plane_dim", [1, 8, 32, 64])
-def test_portable_kernels_at_every_plane_width(check, plane_dim):
-    device = cubec.device("interp", plane_dim=plane_dim)
-    check(device, Choice("by_rows", ROWS, 2), "f32", 3, 20, keys=35)
-    check(device, Choice("in_tiles", {**TILES, "teams": (4, 4)}, 1), "f32", 9, 20, keys=20)
+@pytest.mark.parametrize("plane_dim", [1, 64])
+def test_rows_at_any_plane_width(check, plane_dim):
+    check(cubec.device("interp", plane_dim=plane_dim), Choice("by_rows", ROWS, 2), "f32", 3, 20, keys=35)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
-def test_amd_matrix_cores(check, arch):
-    check(cubec.device("interp", arch=arch), Choice("in_tiles", {**TILES, "teams": (1, 1)}, 1), "f16", 18, 16, keys=20)
+@pytest.mark.parametrize(
+    ("arch", "name", "teams"),
+    [(None, "f32", (4, 4)), ("sm_80", "bf16", (1, 1)), ("gfx942", "f16", (1, 1)), ("gfx1100", "f16", (1, 1))],
+)
+def test_tiles_in_a_users_kernel(arch, name, teams):
+    module, device = cubec.compile(IN_TILES), cubec.device("interp", arch=arch)
+    q, k, v = normal(name, (1, 1, 9, 18), (1, 1, 24, 18), (1, 1, 24, 15))
+    poison(k, 20), poison(v, 20)
+    out, problem = np.empty((1, 1, 9, 15), q.dtype), module.Problem(1, 1, 1, 9, 18, 15, 1, True, True)
+    tiling = module.Tiling(rows=16, keys=16, depth=16, columns=16, teams=teams)
+    module.in_tiles.using(device=device)(q, k, v, out, None, 20, 0.25 * np.log2(np.e), problem, tiling=tiling)
+    assert_close(out, reference(q, k, v, True, 0.25, 20), name)
 
 
-def test_tiles_on_tensor_cores(check, device_as):
-    check(device_as("sm_80", "mma"), Choice("in_tiles", {**TILES, "teams": (1, 1)}, 1), "bf16", 18, 15, keys=20)
+@pytest.mark.parametrize(("arch", "splits"), [("gfx942", 1), ("gfx1100", 2)])
+def test_blocks_on_amd_matrix_cores(check, arch, splits):
+    check(cubec.device("interp", arch=arch), Choice("in_blocks", BLOCKS, splits), "f16", 9, 16, keys=20)
+
+
+def test_blocks_on_tensor_cores(check, device_as):
+    check(device_as("sm_80", "mma"), Choice("in_blocks", BLOCKS, 2), "bf16", 18, 15, keys=20)
+
+
+def test_blocks_of_heads_that_are_deeper_and_wider(check):
+    check(cubec.device("interp"), Choice("in_blocks", {**BLOCKS, "is_deep": True}, 3), "f32", 18, 40)
 
 
 def test_strips(check, device_as):
@@ -67,7 +105,13 @@ def test_hopper_in_parts(check, device_as):
 
 
 @pytest.mark.parametrize(
-    "choice", [Choice("in_strips", STRIPS, 2), Choice("by_rows", ROWS, 2)], ids=lambda each: each.kernel
+    "choice",
+    [
+        Choice("in_strips", STRIPS, 2),
+        Choice("by_rows", ROWS, 2),
+        Choice("in_blocks", {**BLOCKS, "depth": 32, "width": 32}, 2),
+    ],
+    ids=lambda each: each.kernel,
 )
 def test_huge_scores_pick_one_value_and_nan_spreads(monkeypatch, device_as, choice):
     monkeypatch.setattr(Heads, "choice", lambda _: choice)
