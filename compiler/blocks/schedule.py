@@ -20,7 +20,8 @@ from cubec.compiler.passes.prune import reachable
 from cubec.compiler.targets import Target
 
 # Past this many values of one block in a unit, blocks are arrays in memory, and the code loops over them.
-_MOST_UNROLLED = 256
+# Matrix instructions need registers, and are worth twice as many.
+_MOST_UNROLLED = 128
 # A plane's box for a TMA store: 16 rows of 128 bytes.
 BOX_ROW_BYTES = 128
 _BOX_BYTES = TILE * BOX_ROW_BYTES
@@ -74,7 +75,8 @@ class Schedule:
         # Without the producer's.
         self.units, self.plane = arranger.arrange(kernel.hinted_units), arranger.plane
         self.frames = self.layouts.frames
-        self.is_rolled = target.is_cpu or any(frame.values > _MOST_UNROLLED for frame in self.frames.values())
+        most = _MOST_UNROLLED * (2 if self.matrix else 1)
+        self.is_rolled = target.is_cpu or any(frame.values > most for frame in self.frames.values())
         if self.is_rolled and self.matrix:
             raise _DoesNotFit
 

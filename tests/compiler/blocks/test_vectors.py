@@ -121,6 +121,8 @@ def test_long_rows_have_edges_anywhere(build, left, width):
 
 
 def test_a_matmul_can_have_avx512(device):
+    if not cubec.device(device).is_cpu:
+        pytest.skip("this is about a CPU")
     target, x = replace(cubec.device(device).target, vector_bytes=64), np.zeros((64, 64), "f4")
     kernel = cubec.load(ROOT / "examples/blocks/matmul/matmul.cube").matmul
     variant = kernel._launcher.variant(target, (x, x, x.copy()), {}, kernel._options)
