@@ -35,5 +35,5 @@ def _report(source: str, arch: str) -> list[str]:
     lines += [f"{stack:,} bytes of local memory a unit"] * bool(stack)
     for notice in re.findall(r"Potential Performance Loss: (.*?)(?: in (?:the )?function '.*)?$", log, re.MULTILINE):
         lines.append(re.sub(r"^wgmma\S* instructions are serialized", "wgmma is SERIALISED", notice))
-    lines += ["ptxas has added a wait for wgmma"] * ("wait_group is injected" in log)
+    lines += ["ptxas has added a wait for wgmma"] * bool(re.search(r"wait(_group)? is injected", log))
     return list(dict.fromkeys(lines))

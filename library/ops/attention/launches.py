@@ -20,8 +20,6 @@ from cubec.runtime.devices.base import Device
 
 _LINE_BYTES = 16
 _MOST_SPLITS = 64
-# The widest line that a CPU takes.
-_CPU_LANES = 16
 
 
 class Choice(NamedTuple):
@@ -88,9 +86,7 @@ class Heads:
             is_copied = _lanes(8, *inputs) == 8 and all(minimum(*each.strides) >= 0 for each in inputs)
             if 0 < size <= 256 and is_copied and _lanes(2, self.out) == 2:
                 return self.in_strips(32 * div_ceil(size, 32))
-        if self.device.is_cpu and self.device.api == "opencl" and queries <= 8:
-            return self.by_rows()
-        return self.in_blocks()
+        return self.by_rows(self.device.is_cpu and self.device.api == "opencl") if queries <= 8 else self.in_blocks()
 
     def _splits(self, rows: int, keys: int, resident: int) -> int:
         """Enough parts, each of at least `keys`, to give every processor `resident` jobs."""
@@ -113,21 +109,27 @@ class Heads:
         shape = {"planes": planes, "strips": strips, "keys": 64 if size <= 128 else 32, "size": size}
         return Choice("in_strips", shape, self._splits(16 * planes * strips, 256, 8 // planes))
 
-    def by_rows(self) -> Choice:
+    def by_rows(self, is_lone: bool) -> Choice:
         """A CPU does best with a cube of one unit and the widest lines."""
         rows = 1 if self.q.shape[2] == 1 else 4
-        lines = power_of_two(int(self.v.shape[3]) // _lanes(_CPU_LANES, self.v, self.out))
-        shape = {"rows": rows, "keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
-        return Choice("by_rows", shape, self._splits(rows, 256, 1))
+        lines = power_of_two(int(self.v.shape[3]) // _lanes(self._row_lanes(is_lone), self.v, self.out))
+        if is_lone:
+            shape = {"keys": 32, "teams": 1, "team_units": 1, "lines": min(lines, 8), "loads": 1}
+        else:
+            units, loads = min(max(lines, 8), 128), 1 if self.device.is_cpu else 8 if rows == 1 else 4
+            shape = {"keys": 128, "teams": 128 // units, "team_units": units, "lines": 1, "loads": loads}
+        return Choice("by_rows", {"rows": rows, **shape}, self._splits(rows, 256 if self.device.is_cpu else 128, 8))
+
+    def _row_lanes(self, is_lone: bool) -> int:
+        return 16 if is_lone else _LINE_BYTES // self.dtype.size
 
     def in_blocks(self) -> Choice:
         queries, has_cores = self.q.shape[2], "mma" in self.device.features and self.dtype.bits == 16
         depth, width = (max(16 * div_ceil(int(each.shape[3]), 16), 16) for each in (self.q, self.v))
         width, is_deep = min(width, 256 if has_cores else 128), depth > 256
+        m = 64
         if has_cores:
             m = 16 if queries <= 16 else 64 if queries <= 64 or width > 128 else 128
-        else:
-            m = 1 if queries == 1 else 8 if queries <= 8 else 64
         n = 64 if depth <= 128 else 32
         shape = {"m": m, "n": n, "depth": 64 if is_deep else depth, "width": width, "is_deep": is_deep}
         return Choice("in_blocks", shape, self._splits(m, 256, 8 if m <= 16 else 2))
@@ -157,6 +159,7 @@ class Heads:
         if choice.kernel == "in_strips":
             return {"shape": module.Strips(**shape)}
         if choice.kernel == "by_rows":
-            lanes = {"K_LANES": _lanes(_CPU_LANES, self.q, self.k), "V_LANES": _lanes(_CPU_LANES, self.v, self.out)}
+            most = self._row_lanes(shape["teams"] * shape["team_units"] == 1)
+            lanes = {"K_LANES": _lanes(most, self.q, self.k), "V_LANES": _lanes(most, self.v, self.out)}
             return {"sharing": module.Sharing(**shape), **lanes}
         return dict(shape)
