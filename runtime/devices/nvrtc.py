@@ -57,13 +57,13 @@ def compile_source(source: str, arch: str, form: str = "CUBIN") -> bytes:
 
 def ptxas_log(source: str, arch: str) -> str:
     """What the assembler says of the same cubin."""
-    # From a cache, it would not run.
-    extra = [b"--ptxas-options=-v"] + [b"--no-cache"] * (release() >= _FIRST_WITH_CACHE)
-    return _compiled(source, arch, "ProgramLog", *extra).decode(errors="replace")
+    return _compiled(source, arch, "ProgramLog", b"--ptxas-options=-v").decode(errors="replace")
 
 
 def _compiled(source: str, arch: str, form: str, *extra: bytes) -> bytes:
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"-w", b"--minimal", *extra]
+    # cubec has a cache of its own, and a result from NVRTC's would have no log.
+    options += [b"--no-cache"] * (release() >= _FIRST_WITH_CACHE)
     options += [b"-lineinfo"] * ("#line " in source)
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
