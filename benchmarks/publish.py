@@ -106,11 +106,15 @@ def headlines(sections):
 
     matmul, attention, softmax = (quoted(strongest(peers(_SUITE, name))) for name in ("Matmul", "Attention", "Softmax"))
     launch = " and ".join(map(quoted, peers("host.kernels", "saxpy")))
+    own_matmul = quoted(strongest(peers("blocks.cuda", "Matmul, bf16 4096 x 4096 x 4096, B by rows")))
+    own_attention = " and ".join(map(quoted, peers("blocks.cuda", "Attention, causal, bf16 64 x 4096 x 128")))
     text = (
-        f"On an {sections[_SUITE]['device']}, with bounds checks on, matmul runs at {matmul}, attention at {attention} "
-        f"and softmax at {softmax}. The host's time for a launch is {launch}. All of those kernels are `.cube` source."
+        f"On an {sections[_SUITE]['device']}, with bounds checks on, that matmul runs at {own_matmul}, and "
+        f"[causal\0attention](examples/blocks/attention/attention.cube) at {own_attention}. "
+        f"The library is `.cube` source too: its matmul runs at {matmul}, its attention at {attention} and its softmax "
+        f"at {softmax}. The host's time for a launch is {launch}."
     )
-    return textwrap.fill(text, 120).replace("\0", " ")
+    return textwrap.fill(text, 120, break_on_hyphens=False).replace("\0", " ")
 
 
 def drawn(suite):
