@@ -65,12 +65,15 @@ class Accessor:
         if access in units.schedule.transient and self.width * self.element.size == 16:
             self.wide = replace(self.memory, base=self.memory, transient=True)
 
+    def _below(self, index: ir.Value, limit: ir.Value) -> ir.Value:
+        return self.build.apply("lt", *comparable(self.build, index, limit))
+
     def place(self, i: Index, j: Index, lane: int) -> tuple[ir.Value, ir.Value]:
         """The address of an element, and whether it is in the block and in the buffer."""
         build, address, guard = self.build, self.offset, self.units.holds(self.frame, i, j, lane)
         for elements, extent, stride in zip(self.indices, self.shape, self.strides, strict=True):
             index = elements(i, j, lane)
-            guard = build.apply("and", guard, build.apply("lt", *comparable(build, index, extent)))
+            guard = build.apply("and", guard, self._below(index, extent))
             address = build.apply("add", address, build.apply("mul", build.cast(index, self.units.index_type), stride))
         return address, guard
 
@@ -86,7 +89,7 @@ class Accessor:
         in_row = units.is_inside(self.frame[1 - axis], (i, j)[1 - axis])
         for at, (elements, limit) in enumerate(zip(self.indices, self.shape, strict=True)):
             if at != self.axis:
-                in_row = units.all_of(in_row, build.apply("lt", *comparable(build, elements(i, j, last), limit)))
+                in_row = units.all_of(in_row, self._below(elements(i, j, last), limit))
         end, limit = comparable(build, self.indices[self.axis](i, j, last), extent)
         is_split: ir.Value = ir.FALSE
         if spread.shift:

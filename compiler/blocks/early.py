@@ -77,10 +77,7 @@ def can_idle(schedule: Schedule) -> bool:
     def stays_in_its_rows(node: ir.Statement) -> bool:
         match node:
             case blocks.Scatter():
-                others = [each for each in facts.accesses if each.memory is node.memory and each is not node]
-                is_alone = not (facts.loops(node) or node.memory.atomic) and all(
-                    facts.are_exclusive(each, node) for each in others
-                )
+                is_alone = facts.is_only_use(node) and not node.memory.atomic
                 return is_alone and schedule.frames[node].rows == rows and _row_axis(facts, node) is not None
             case blocks.Reduce():
                 return node.axis == 1 and schedule.frames[node, "operand"].rows == rows

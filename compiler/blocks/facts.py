@@ -76,6 +76,11 @@ class Facts:
         others = (other, *self.ancestors(other))
         return any(homes.get(self.parent[each], self.home[each]) is not self.home[each] for each in others)
 
+    def is_only_use(self, access: blocks.BlockAccess) -> bool:
+        """Whether it runs at most once in a block, and then nothing else there reaches its buffer."""
+        others = (each for each in self.accesses if each.memory is access.memory and each is not access)
+        return not self.loops(access) and all(self.are_exclusive(each, access) for each in others)
+
     def is_left_early(self, loop: Loop) -> bool:
         inner = list(ir.walk(loop.body))
         own = {each.label for each in inner if isinstance(each, ir.Scope)}

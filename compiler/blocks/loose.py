@@ -102,9 +102,6 @@ class LooseAccessor(Accessor):
     def _spare(self) -> ir.Memory:
         return self.build.emit(ir.DeclareArray(ir.Memory("lanes", "local", self.element, self.width))).memory
 
-    def _below(self, index: ir.Value, limit: ir.Value) -> ir.Value:
-        return self.build.apply("lt", *comparable(self.build, index, limit))
-
     def _in_row(self, i: Index, j: Index) -> ir.Value:
         """Whether the line's row is in the block and in the buffer."""
         across = 1 - self.frame.line_axis

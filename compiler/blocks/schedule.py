@@ -353,8 +353,7 @@ class Schedule:
         size = element_of(scatter.value).size
         if "tma" not in self.target.features or not self.matrix or scatter.adds or size not in (2, 4):
             return False
-        others = [each for each in facts.accesses if each.memory is scatter.memory and each is not scatter]
-        if facts.loops(scatter) or not all(facts.are_exclusive(each, scatter) for each in others):
+        if not facts.is_only_use(scatter):
             return False
         is_sums = frame.rows.digits[:2] == MMA_SYNC.rows and frame.columns.digits[:1] == MMA_SYNC.columns[:1]
         width = BOX_ROW_BYTES // size

@@ -159,12 +159,11 @@ class Stager:
 
     def copier(self, stage: Stage) -> Callable[[], None] | None:
         """What starts `cp.async` on the tile, if that can fill it."""
-        units, build, tile, frame = self.units, self.build, stage.tile, self._copy_frame(stage)
-        if (
-            "async_copy" not in units.target.features
-            or not self.schedule.is_copy(tile)
-            or frame.line_axis != tile.inner
-        ):
+        units, build, tile = self.units, self.build, stage.tile
+        if "async_copy" not in units.target.features or not self.schedule.is_copy(tile):
+            return None
+        frame = self._copy_frame(stage)
+        if frame.line_axis != tile.inner:
             return None
         assert isinstance(tile.value, blocks.Gather)
         with self.values.reloading():

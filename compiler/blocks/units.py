@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -329,7 +330,7 @@ class Units:
         return storage
 
 
-class Storage:
+class Storage(ABC):
     """A unit's part of a block."""
 
     def __init__(self, units: Units, frame: Frame, element: Scalar, name: str | None) -> None:
@@ -337,14 +338,14 @@ class Storage:
         self.type = vector(element, frame.lanes)
         self.allocate()
 
-    def allocate(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def allocate(self) -> None: ...
 
-    def line(self, i: Index, j: Index) -> ir.Value:
-        raise NotImplementedError
+    @abstractmethod
+    def line(self, i: Index, j: Index) -> ir.Value: ...
 
-    def put(self, i: Index, j: Index, line: ir.Value) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def put(self, i: Index, j: Index, line: ir.Value) -> None: ...
 
     def get(self, i: Index, j: Index, lane: int | None = None) -> ir.Value:
         return self.units.lane(self.line(i, j), lane)

@@ -137,8 +137,7 @@ def _for_blocks(form: BufferForm, buffer: Buffer[Strided], target: Target) -> Bu
 
 def _row_bytes(region: Strided) -> int:
     size = region.dtype.size
-    steps = (select(extent > 1, stride, 0) for extent, stride in zip(region.shape[:-1], region.strides, strict=False))
-    common = gcd(8, *(each * size for each in (*steps, region.shape[-1])))
+    common = gcd(8, *tma.byte_strides(region), region.shape[-1] * size)
     return select(common >= max(4, 2 * size), common, 0)
 
 

@@ -30,7 +30,7 @@ class Encoding(NamedTuple):
     promotion: int
 
 
-def _byte_strides(array: Strided) -> list[int]:
+def byte_strides(array: Strided) -> list[int]:
     """Of every axis but the innermost. One that is never stepped along gets a stride that TMA accepts."""
     axes = zip(array.shape[:-1], array.strides[:-1], strict=True)
     return [select(extent > 1, stride * array.dtype.size, GRAIN) for extent, stride in axes]
@@ -43,7 +43,7 @@ def _conditions(array: Strided, box: tuple[int, ...], stores: bool) -> Iterator[
     yield fits, "it is empty, or has an extent past 2^31"
     is_aligned = array.address % GRAIN == 0
     yield is_aligned & array.is_dense, f"its address is not {multiple}, or its innermost stride is not 1"
-    strides = ((stride % GRAIN == 0) & (stride > 0) & (stride < 2**40) for stride in _byte_strides(array))
+    strides = ((stride % GRAIN == 0) & (stride > 0) & (stride < 2**40) for stride in byte_strides(array))
     yield all_of(*strides), f"a stride is not a positive multiple of {GRAIN} bytes"
     yield box[-1] * size % GRAIN == 0, f"the rows of its box are not {multiple}"
     # A store writes whole pieces of 16 bytes, also at the end of a row.
@@ -67,6 +67,6 @@ def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:
     array = buffer.region.swapped() if descriptor.transposed else buffer.region
     for holds, reason in _conditions(array, descriptor.box, buffer.type.mutable):
         require(holds, partial(list, [f"TMA cannot move `{buffer.name}`: {reason}"]))
-    axes = array.shape[::-1], tuple(_byte_strides(array)[::-1]), descriptor.box[::-1]
+    axes = array.shape[::-1], tuple(byte_strides(array)[::-1]), descriptor.box[::-1]
     swizzle = _SWIZZLES.index(descriptor.swizzle)
     return Encoding(_UNSIGNED_KINDS[array.dtype.size], array.address, *axes, swizzle, _PROMOTE_128_BYTES)

@@ -27,8 +27,6 @@ class LoweredKernel:
     sites: tuple[abi.Site, ...]
     # The count of units or of blocks, and then the shape of a launch `over` one.
     extents: tuple[ir.Value, ...]
-    # How many cubes there are along x.
-    cubes: ir.Value
 
 
 def lower_host(
@@ -74,7 +72,7 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     build.scope(function.span, fill)
     declared = inputs.declared + [report.memory] * bool(report.sites)
     extents = positions.unit_count, *positions.shape
-    return LoweredKernel(build.block, declared, tuple(report.sites), extents, positions.counts[0])
+    return LoweredKernel(build.block, declared, tuple(report.sites), extents)
 
 
 def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:

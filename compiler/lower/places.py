@@ -120,7 +120,7 @@ class Places:
 
         match type_:
             case types.Array(element, length):
-                if space != "shared" and not _holds_block(type_) and type_.value_count > limits.LOCAL_ARRAY_VALUES:
+                if space != "shared" and not type_.holds_block and type_.value_count > limits.LOCAL_ARRAY_VALUES:
                     message = f"a local or constant array holds at most {limits.LOCAL_ARRAY_VALUES:,} values"
                     raise CompileError(message, self.span, "use shared memory or a buffer")
                 return Run(self.allocate(element, name, space or "local", count * length), self.size(length), length)
@@ -155,7 +155,7 @@ class Places:
             case types.Block():
                 # The only constant block is zero.
                 return self.build.constant(self.ir_type(type_), 0)
-            case types.Array() if _holds_block(type_):
+            case types.Array() if type_.holds_block:
                 return self.array(type_, None, [self.constant(type_.element, item) for item in value])
             case types.Tuple() | types.Struct():
                 return Group(tuple([self.constant(*pair) for pair in zip(type_.items, value, strict=True)]))
@@ -313,10 +313,6 @@ def _joined(line: ir.Value, lane: ir.Value, lanes: int) -> ir.Value | None:
             if whole is same and ir.is_constant(divisor, lanes) and ir.is_constant(modulus, lanes):
                 return whole
     return None
-
-
-def _holds_block(type_: Type) -> bool:
-    return any(isinstance(part, types.Block) for part in type_.walk())
 
 
 def _is_table(place: Place) -> bool:
