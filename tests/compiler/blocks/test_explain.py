@@ -61,7 +61,12 @@ def test_the_source_is_as_recorded(target, suffix, golden):
         ("sm_90a", "a.load_or::<64, 32>((0, k), 1.0)", "", "its fill is not zero"),
         ("sm_90a", "a.load::<64, 32>((0, k + shift))", "", "its origin is not known to be a multiple of 16 bytes"),
         ("sm_90a", "(a.load::<64, 32>((0, k)) * 2.0)", "", "it is computed from what is loaded"),
-        ("sm_90a", "a.load::<64, 32>((sums.max() as usize, k))", "", "where or whether it is loaded depends on a"),
+        (
+            "sm_90a",
+            "a.load::<64, 32>((sums.max() as usize, k))",
+            "",
+            "where or whether it is loaded depends on a block",
+        ),
         ("sm_80", "a.load::<64, 32>((0, at))", "at += 32;", "it depends on a variable"),
         ("sm_80", "a.load::<64, 32>((0, k))", "if k == shift { break; }", "its loop can be left early"),
     ],

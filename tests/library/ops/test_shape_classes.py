@@ -51,8 +51,7 @@ def test_all_short_lengths_take_few_variants(idle, name, dtype):
     for rows in 1, 1500, 8000:
         idle.planned.clear()
         calls._tracers.clear()
-        # An odd step still meets every alignment.
-        for length in *range(1, 512), *range(512, 4096, 5), 4096:
+        for length in range(1, 4097):
             OPERATIONS[name](memory[: rows * length].reshape(rows, length), weights[:length])
         assert 0 < len(set(idle.planned)) <= 16
         assert len(idle.planned) <= 48
