@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from cubec.compiler import typed, types
-from cubec.compiler.check import blocks, calls, comptime, expressions, impls, operators, places, views
+from cubec.compiler.check import blocks, calls, comptime, expressions, impls, operators, places, tiles, views
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current, unify
 from cubec.compiler.errors import CompileError, Span, counted
@@ -46,7 +46,7 @@ def _source(body: Body, whole: typed.Expression) -> _Source | None:
     if view := views.as_view(whole):
         return _Source("view", whole, view, _argument(view.type, 0), views.rank_of(views.coordinates_of(view)))
     if is_std(whole.type, "Tile") and is_std((bound := _field(whole, "store")).type, "Bound"):
-        return _Source("tile", whole, bound, _argument(whole.type, 0), views.rank_of(_argument(bound.type, 2)))
+        return _Source("tile", whole, bound, _argument(whole.type, 0), tiles.caller_rank(bound.type))
     is_own = isinstance(whole.type, types.Nominal)
     items = is_own and impls.implements(body.checker, whole.type, "tensor", "VirtualTensor", whole.span)
     return _Source("virtual", whole, whole, items[0], _virtual_rank(body, whole)) if items else None
@@ -131,7 +131,7 @@ def _stored_block(body: Body, source: _Source, segment: tree.Segment, written: t
     shape = blocks.shape_in(body, segment) if segment.arguments else (types.OpenSize(),) * 2
     value = expressions.operand(body, written, Block(source.element, *shape))
     if not isinstance(value.type, Block):
-        hint = f"write `.{segment.name}(block, origin)`"
+        hint = f"write `.{segment.name}(block, origin)`; for one scalar, index with scalars, as in `t[i, j] = x`"
         raise CompileError(f"expected a block, found `{current(value.type)}`", value.span, hint)
     return expressions.coerce(value, Block(source.element, *(shape if segment.arguments else value.type.shape)))
 
@@ -149,6 +149,8 @@ def _box(
 ) -> list[typed.Expression]:
     """The indices of the block that starts at an origin, and lies along the last two axes."""
     span = written.span
+    if isinstance(written, tree.ArrayLiteral):
+        raise CompileError("an origin is an integer or a tuple", span, "write `(row, column)`")
     if isinstance(written, tree.TupleLiteral):
         origin = [_kept(expressions.as_index(body, item), "origin", lets) for item in written.items]
     else:

@@ -93,6 +93,11 @@ class Spec(NamedTuple):
     writes: Writes
 
 
+class Order(NamedTuple):
+    rank: int
+    sources: tuple[types.Choice, ...]
+
+
 class Space(NamedTuple):
     """What is compiled in."""
 
@@ -144,10 +149,24 @@ def space_type(checker: Checker, space: Space, extents: types.Type) -> types.Typ
     return library_type(checker, "tile::space", "Space", position_type(checker, space), extents, *sizes, *arrays)
 
 
-def tile_type(checker: Checker, element: types.Type, space: types.Type, spec: Spec, view: types.Type) -> types.Type:
-    """`view` is `()` for an operand with no memory."""
+def caller_rank(bound: types.Type) -> int | None:
+    """How many coordinates a block's position in this store has, if that is known."""
+    order = bound.arguments[-1] if isinstance(bound, types.Struct) else None
+    if not (isinstance(order, types.Known) and isinstance(order.type, types.Struct)):
+        return None
+    return int(order.value[order.type.names.index("rank")])
+
+
+def tile_type(
+    checker: Checker, element: types.Type, space: types.Type, spec: Spec, view: types.Type, order: Order | None = None
+) -> types.Type:
+    """`view` is `()` for an operand with no memory. With no `order`, it is bound as the caller gave it."""
     rank = len(spec.dimensions)
+    order = order or Order(rank, tuple(map(option, range(rank))))
     sizes = _sizes(checker, len(spec.dimensions[0].coefficients), rank)
-    compiled_in = _known(library_type(checker, "tile::bound", "Spec", *sizes), spec)
-    store = library_type(checker, "tile::bound", "Bound", element, view, sizes_type(checker, rank), *sizes, compiled_in)
+    constants = (
+        _known(library_type(checker, "tile::bound", "Spec", *sizes), spec),
+        _known(library_type(checker, "tile::bound", "Order", sizes[1]), order),
+    )
+    store = library_type(checker, "tile::bound", "Bound", element, view, sizes_type(checker, rank), *sizes, *constants)
     return with_fields(library_type(checker, "tile::operand", "Tile", element), store=store, region=space)

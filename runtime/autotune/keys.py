@@ -112,7 +112,9 @@ def _argument(name: str, value: Any, earlier: list[tuple[str, Region]]) -> str:
         return " ".join(filter(None, [_argument(name, item, earlier) for item in value]))
     if not isinstance(value, Record):
         return ""
-    parts = [_argument(name, value._items, earlier), *(f"{key}={text(each)}" for key, each in value._constants)]
+    # A constant with a private name is no part of the stored format.
+    constants = (f"{key}={text(each)}" for key, each in value._constants if not key.startswith("_"))
+    parts = [_argument(name, value._items, earlier), *constants]
     if isinstance(value, View):
         parts += [item._definition.name for item in value._items if type(item) is Record]
     elif isinstance(value, LibraryLayout):

@@ -56,7 +56,8 @@ def reduce(expression: typed.Reduce, block: Array) -> Array:
     axis, scalar = expression.axis, types.scalar_of(expression.type)
     rows = block.reshape(-1, 1) if axis is None else np.moveaxis(block, axis, 0)
     if expression.operation == "add":
-        rows = _rounded(_wide(rows, scalar).sum(0, keepdims=True), scalar)
+        # NumPy would start from +0, which loses the sign of a sum of negative zeros.
+        rows = _rounded(_wide(rows, scalar).sum(0, keepdims=True, initial=-0.0 if scalar.is_float else 0), scalar)
     while len(rows) > 1:
         # An odd row is taken twice, which changes no extreme.
         half = (len(rows) + 1) // 2

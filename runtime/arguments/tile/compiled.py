@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from cubec.compiler import types
-from cubec.compiler.check import tiles
+from cubec.compiler.check import kernels, tiles
 from cubec.compiler.check.views import library_type
 from cubec.compiler.host.tracing import maximum, minimum
 from cubec.runtime.arguments.tile.derivation import Derivation
@@ -57,6 +57,16 @@ def _labels(derivation: Derivation) -> tuple[str, ...]:
     return *labels, *[f"packed as {statement.packing}"] * bool(statement.packing)
 
 
+def _order(derivation: Derivation) -> tiles.Order:
+    statement = derivation.statement
+    # A view keeps the batch dimensions that it broadcasts, with no axis.
+    sources = (
+        each.source if each.projection.terms or statement.projections else None for each in derivation.dimensions
+    )
+    rank = len(statement.memory.shape)
+    return tiles.Order(rank, tuple(map(tiles.option, sources))) if rank else tiles.Order(1, (tiles.option(0),))
+
+
 def bound_constants(derivation: Derivation) -> tuple[tuple[str, Any], ...]:
     """They stay with the record when a launch or the tuner replaces its array."""
     statement, space = derivation.statement, derivation.space
@@ -71,6 +81,7 @@ def bound_constants(derivation: Derivation) -> tuple[tuple[str, Any], ...]:
         "element": None if statement.packing else statement.memory.dtype,
         "device": derivation.plan.device,
         "broadcasts": any(space.named[name].extent > 1 for name in statement.batches if name not in derivation.named),
+        "_order": _order(derivation),
     }
     return tuple(constants.items())
 
@@ -126,4 +137,7 @@ def tile_type(matcher: Matcher, name: str, element: types.Scalar, tile: Record, 
         pattern = library_type(checker, "view", "View", item, views.coordinates(bound.view))
         view = views.concrete(pattern, bound.view, mutable)
     space_type = tiles.space_type(checker, constants["space"], matcher.type_of(name, space.extents))
-    return tiles.tile_type(checker, element, space_type, spec, view)
+    # Only blocks use the order, so other kernels share one variant for all orders.
+    launch = kernels.launch_of(matcher.kernel)
+    order = constants["_order"] if launch and launch.block else None
+    return tiles.tile_type(checker, element, space_type, spec, view, order)

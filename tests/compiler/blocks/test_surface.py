@@ -294,6 +294,38 @@ def test_tile_operands(build, gpu):
     assert_array_equal(c, a @ b[:, np.arange(-1, 11).clip(0)])
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "wrapped", [lambda array: array, lambda array: cubec.view(array, layout.permuted(array.shape, (0, 1, 2)))]
+)
+def test_an_origin_has_the_dimensions_that_the_caller_gave(build, gpu, order, wrapped):
+    x, out = gpu.tensor(numbered(1, 6, 10)), gpu.zeros((2, 6, 10), "f32")
+    if order == "F":
+        x, out = gpu.tensor(numbered(1, 10, 6)).transpose(0, 2, 1), gpu.zeros((2, 10, 6), "f32").transpose(0, 2, 1)
+    plan = tile.Launcher(tile.Space(b=2, m=6, n=10), [tile.cubes(b=1, m=8, n=16)], gpu)
+    kernel = build("""
+        use std::tile::Tile;
+        #[launch(over = 2, block = 1)]
+        kernel fn k(x: &Tile<f32>, out: &mut Tile<f32>) { out.store(x.load::<4, 8>((POS, 1, 3)), (POS, 3, 1)); }""").k
+    kernel(*(plan.arg(each).axes("m", "n").batches("b").in_stride_order().build() for each in (wrapped(x), out)))
+    expected = pasted(np.zeros((6, 10)), window(x.numpy()[0], (1, 3), (4, 8)), (3, 1))
+    assert_array_equal(out.numpy(), [expected, expected])
+
+
+@pytest.mark.parametrize("columns", [1, 5, 64, 300])
+def test_a_sum_of_negative_zeros_is_negative(build, columns):
+    x, out = np.full((3, columns), -0.0, "f4"), np.ones((3, 3), "f4")
+    build("""
+        #[launch(over = 1, block = 1)]
+        kernel fn k(x: &Tensor<f32>, out: &mut Tensor<f32>, comptime n: usize = x.shape(1)) {
+            let b = x.load::<3, n>((0, 0));
+            out.store(b.row_sum(), (0, 0));
+            out.store(b.t().column_sum().t(), (0, 1));
+            out.store(Block::<f32, 3, 1>::splat(b.sum()), (0, 2));
+        }""").k(x, out)
+    assert np.signbit(out).all() and not out.any()
+
+
 def test_a_packed_tile_operand(build, gpu):
     words, out = np.random.default_rng(0).integers(0, 2**32, (6, 2), "u4"), np.zeros((6, 16), "f4")
     plan = tile.Launcher(tile.Space(n=6, k=16), [tile.cubes(n=8, k=16)], gpu)
