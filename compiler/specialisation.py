@@ -66,6 +66,8 @@ class Specialisation:
     stages: int | None = None
     # Whether it may be started before the kernel ahead of it has ended, by CUDA's programmatic dependent launch.
     overlaps: bool = False
+    # Whether a launch requires each comptime value to equal its default, if that reads the arguments. Exports do.
+    requires_defaults: bool = False
 
     @property
     def containers(self) -> list[Type]:

@@ -13,7 +13,6 @@ from cubec.compiler.check.modules import Definition
 from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
-from cubec.compiler.syntax.walk import walk
 
 
 class CheckedDefault(NamedTuple):
@@ -21,14 +20,6 @@ class CheckedDefault(NamedTuple):
     type: types.Type
     # A tuple of the value's scalars. For each variant an enum has a flag, and then the fields.
     scalars: typed.Expression
-
-
-def arguments_read(kernel: Definition, parameter: tree.Parameter) -> list[tree.Parameter]:
-    """The run-time parameters that its default names. With none, the default is a plain constant."""
-    nodes = list(walk(parameter.default))
-    callees = [node.callee for node in nodes if isinstance(node, tree.Call)]
-    names = {node.name for node in nodes if isinstance(node, tree.Path) and node not in callees}
-    return [each for each in kernels.function_of(kernel).parameters if not each.comptime and each.name in names]
 
 
 def check(
@@ -48,9 +39,10 @@ def check(
     type_ = declared.complete_type(checker, scope, parameter.type)
     variables = [
         typed.Variable(each.name, kernels.concrete_type(checker, read[each.name]), False, each.pattern.span)
-        for each in arguments_read(kernel, parameter)
+        for each in kernels.arguments_read(kernel, parameter)
     ]
     scope.names.update({variable.name: variable for variable in variables})
+    checker.level = "units"
     try:
         value = in_two_passes(checker, scope, lambda body: expressions.of_type(body, written, type_))
     except OpenValueError as error:

@@ -18,6 +18,7 @@ from cubec.compiler.check.widening import in_two_passes
 from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, counted, did_you_mean
 from cubec.compiler.specialisation import NARROW_EXTENT, Specialisation
 from cubec.compiler.syntax import tree
+from cubec.compiler.syntax.walk import walk
 from cubec.compiler.targets import Target
 
 Mode = Literal["units", "over", "cubes"]
@@ -68,6 +69,14 @@ def launch_of(kernel: Definition) -> Launch | None:
     if "block" in given or "stages" in given:
         hint = "a block kernel has `over = shape, block = sizes`, and perhaps `cube_dim` and `stages`"
     raise CompileError("this `#[launch]` does not describe a launch", attribute.span, hint)
+
+
+def arguments_read(kernel: Definition, parameter: tree.Parameter) -> list[tree.Parameter]:
+    """The run-time parameters that its default names. With none, the default is a plain constant."""
+    nodes = list(walk(parameter.default))
+    callees = [node.callee for node in nodes if isinstance(node, tree.Call)]
+    names = {node.name for node in nodes if isinstance(node, tree.Path) and node not in callees}
+    return [each for each in function_of(kernel).parameters if not each.comptime and each.name in names]
 
 
 def parameter_type(checker: Checker, kernel: Definition, parameter: tree.Parameter, bindings: Bindings) -> types.Type:
@@ -154,6 +163,9 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
         name: _tuned(checker, host, name, value) for name, value in (launch.tuning if launch else {}).items()
     }
     requirements = tuple(_requirements(checker, host, item))
+    if wanted.requires_defaults:
+        computed = (each for each in item.parameters if each.comptime and arguments_read(definition, each))
+        requirements += tuple(_equals_default(checker, host, each) for each in computed)
     block: tuple[int, ...] = ()
     if launch and launch.block:
         block = _block_sizes(checker, host, launch.block, len(counts))
@@ -289,6 +301,18 @@ def _requirements(checker: Checker, scope: Scope, item: tree.Function) -> Iterat
         values = [in_two_passes(checker, scope, partial(expressions.check, written=term)) for term in terms]
         quoted = tuple(value for value in values if _is_printable(value.type))
         yield typed.Requirement(condition, " ".join(written.span.text.split()), why, quoted)
+
+
+def _equals_default(checker: Checker, scope: Scope, parameter: tree.Parameter) -> typed.Requirement:
+    written, span = parameter.default, parameter.pattern.span
+    assert written
+    name = tree.Path(span, (tree.Segment(parameter.name, span),))
+    given = in_two_passes(checker, scope, partial(expressions.check, written=name))
+    default = in_two_passes(checker, scope, lambda body: expressions.of_type(body, written, given.type))
+    condition = in_two_passes(checker, scope, lambda body: operators.equal(body, default, given, written.span))
+    text = f"{parameter.name} == {' '.join(written.span.text.split())}"
+    quoted = (given, default) if _is_printable(given.type) else ()
+    return typed.Requirement(condition, text, "it was exported for one value", quoted)
 
 
 def _terms(written: tree.Expression) -> Iterator[tree.Expression]:

@@ -79,8 +79,8 @@ def exported(
     program: Program, accepted: pipeline.Accepted, keeps_line_size: bool, in_place: Sequence[Collection[str]]
 ) -> Kernel:
     """`in_place` are groups of buffers, by name, for which a caller may pass one array."""
-    wanted, target = accepted.specialisation, accepted.target
-    variants = [first := _variant(program, accepted)]
+    wanted, target = replace(accepted.specialisation, requires_defaults=True), accepted.target
+    variants = [first := _variant(program, pipeline.accept(program, target, wanted))]
     for general in _with_rows_of_any_length(wanted), _most_general(first, keeps_line_size):
         last = variants[-1]
         # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.

@@ -11,8 +11,9 @@ from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.inference import Bindings
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.host import buffers, tracing
-from cubec.compiler.host.arrays import Leaves
+from cubec.compiler.host.arrays import Buffer, Leaves
 from cubec.compiler.host.evaluate import evaluate
+from cubec.compiler.ir import nodes as ir
 from cubec.compiler.lower.kernel import lower_host
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.specialisation import BufferForm, Specialisation
@@ -36,17 +37,28 @@ class HostDefault:
     ) -> None:
         self.name, self.read, self._target, self._line_size = parameter.name, read, target, line_size
         checker = TypeChecker(program, target, line_size, types.USIZE[64])
-        parameters, self._type, scalars = host_defaults.check(checker, kernel, parameter, bindings, read)
+        self._checked, self._variants = host_defaults.check(checker, kernel, parameter, bindings, read), variants
+        self._programs: dict[tuple[bool, ...], ir.Block] = {}
         leaves = specialisation.leaves("", types.Tuple(tuple(read.values())), iter(variants))
-        forms = tuple(BufferForm(at, has_offset=True, dense=False, reversed=True) for at, _ in enumerate(leaves))
-        self._program = simplify(
-            lower_host(parameters, scalars.span, Specialisation("", (), (), variants, forms), [scalars])
-        )
+        # Lowering finds mistakes too, which `cubec check` reports.
+        self._program(tuple(False for _, leaf in leaves if isinstance(leaf, types.Reference)))
+
+    def _program(self, are_reversed: tuple[bool, ...]) -> ir.Block:
+        if are_reversed not in self._programs:
+            parameters, _, scalars = self._checked
+            forms = (
+                BufferForm(at, has_offset=True, dense=False, reversed=each) for at, each in enumerate(are_reversed)
+            )
+            wanted = Specialisation("", (), (), self._variants, tuple(forms))
+            self._programs[are_reversed] = simplify(lower_host(parameters, scalars.span, wanted, [scalars]))
+        return self._programs[are_reversed]
 
     def value(self, leaves: Leaves) -> Any:
         """In a trace it leaves one guard on the value, which other shapes can pass."""
-        scalars = evaluate(self._program, buffers.inputs(leaves, self._line_size, self._target))
-        return _assembled(self._type, iter(tracing.pinned(tuple(scalars))))
+        regions = (leaf.region for leaf in leaves if isinstance(leaf, Buffer))
+        program = self._program(tuple(tracing.decided(region.reach[0] < 0) for region in regions))
+        scalars = evaluate(program, buffers.inputs(leaves, self._line_size, self._target))
+        return _assembled(self._checked.type, iter(tracing.pinned(tuple(scalars))))
 
 
 def _assembled(type_: types.Type, scalars: Iterator[Any]) -> Any:

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from cubec.compiler import arithmetic, limits, types
-from cubec.compiler.check import calls, declared, host_defaults, impls, kernels, views
+from cubec.compiler.check import calls, declared, impls, kernels, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound
 from cubec.compiler.check.modules import Definition, Program
@@ -129,7 +129,7 @@ class Samples:
         """There are no arguments to run them on, but their mistakes show."""
         for parameter in kernels.function_of(self.definition).parameters:
             if read := {
-                each.name: parameters[each.name] for each in host_defaults.arguments_read(self.definition, parameter)
+                each.name: parameters[each.name] for each in kernels.arguments_read(self.definition, parameter)
             }:
                 variants = tuple(variant for name in read for variant in self._variants_of[name])
                 program, target = self.checker.program, self.checker.target
@@ -148,7 +148,7 @@ class Samples:
     def _bind_comptime(self, parameter: tree.Parameter) -> None:
         name, span = parameter.name, parameter.type.span
         type_ = self._completed(name, self._declared(parameter), span)
-        if self.definition.is_kernel and host_defaults.arguments_read(self.definition, parameter):
+        if self.definition.is_kernel and kernels.arguments_read(self.definition, parameter):
             self.bindings[name] = self.host_default(parameter, type_)
             return
         if parameter.default is None or not self.keeps_default(name, type_):

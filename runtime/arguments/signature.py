@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from cubec.compiler import limits, types
-from cubec.compiler.check import calls, declared, host_defaults, impls, kernels, views
+from cubec.compiler.check import calls, declared, impls, kernels, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError
 from cubec.compiler.check.inference import Bindings, is_unbound, unify
@@ -65,9 +65,7 @@ class Signature:
         self.comptime = {parameter.name for parameter in self.function.parameters if parameter.comptime}
         self.required = [each.name for each in self.function.parameters if not (each.comptime and each.default)]
         # The parameters whose defaults read the arguments.
-        self.host_defaults = {
-            each.name for each in self.function.parameters if host_defaults.arguments_read(kernel, each)
-        }
+        self.host_defaults = {each.name for each in self.function.parameters if kernels.arguments_read(kernel, each)}
         # For each name that a typed module had to change, the one in the .cube file.
         self.spellings: Mapping[str, str] = {}
         self._matches: dict[Hashable, Match | HostDefault] = {}
@@ -182,7 +180,7 @@ class Matcher:
     def host_default(self, parameter: tree.Parameter, line_size: int) -> HostDefault:
         read = {
             each.name: self.concrete(each.name, self.pattern(each), self.given[each.name])
-            for each in host_defaults.arguments_read(self.kernel, parameter)
+            for each in kernels.arguments_read(self.kernel, parameter)
         }
         program, target, variants = self.checker.program, self.checker.target, tuple(self.variants)
         return HostDefault(program, self.kernel, parameter, self.stated(), read, variants, target, line_size)

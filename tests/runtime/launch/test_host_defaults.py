@@ -81,6 +81,20 @@ def test_types_lines_and_other_kinds_of_value():
     assert out.tolist() == [4, 1, 4, 2]
 
 
+def test_strides_and_buffers():
+    source = """#[launch(units = 1)]
+        kernel fn k(
+            x: &Tensor<f32>, y: &Tensor<f32>, o: &mut Array<u32>,
+            comptime n: (usize, usize) = (x.stride(0) * y.shape(0), x.buffer().len()),
+        ) { (o[0], o[1]) = (n.0 as u32, n.1 as u32); }"""
+    kernel, x, out = cubec.compile(source).k, cubec.device("interp").zeros((3, 5), "f32"), np.zeros(2, "u4")
+    mirrored = cubec.Tensor(x.region.arranged((3, 5), (-5, 1), 10))
+    kernel(x, mirrored, out)
+    assert out.tolist() == [15, 15]
+    with pytest.raises(cubec.Error, match="negative stride"):
+        kernel(mirrored, x, out)
+
+
 def test_a_logarithm_in_a_launch_attribute():
     source = """#[launch(units = o.len().next_power_of_two() / 4)]
         kernel fn k(o: &mut Array<u32>) { o[ABSOLUTE_POS] = 1; }"""
@@ -92,6 +106,7 @@ def test_a_logarithm_in_a_launch_attribute():
     "parameters, words",
     [
         ("comptime n: u32 = x[0]", "a default cannot use this"),
+        ("comptime n: usize = iota::<1, 4>().sum() + x.len()", "only the body of a block kernel"),
         ("comptime n: u32 = x.len()", "expected `u32`, found `usize`"),
         ("comptime n: usize = x.len() + m, comptime m: usize = 1", "the comptime parameters before it"),
         ('comptime n: str = if x.len() > 1 { "a" } else { "b" }', "str"),

@@ -24,6 +24,7 @@ SETTINGS = [
     *("pairs.layout=Shifted", "from.box=4,8", "to.box=4,8", "right.transposed=true", "--in-place", "x,y"),
     "spaced.layout=std::layout::Strided<(usize, usize)>",
     "inner.layout=std::layout::Clamped<(usize, usize)>",
+    "held=8",
 ]
 
 
@@ -345,6 +346,11 @@ def _blocks(cases):
     ]:
         cases.call(title, "blocks", left, right, sums)
         sums[...] = left @ right
+    rows, copied = pool(3, 9), pool(3, 9)
+    refused = r"requires `held == rows.shape\(1\).next_power_of_two\(\)`.*held = 8, .* = 16$"
+    cases.call("another default", "whole_rows", rows, copied, refused=refused)
+    cases.call("the exported default", "whole_rows", rows[:, :7], copied[:, :7])
+    copied[:, :7] = rows[:, :7]
 
 
 def _arithmetic(cases):
