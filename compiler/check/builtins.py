@@ -111,6 +111,10 @@ def function(
     if row.domain == "float" and not (hint and (element := element_or_none(hint)) and element.is_float):
         hint = body.literal_type(written[0], types.F32) if written and all(map(tree.is_untyped, written)) else None
     values = receiver + operators.operands(body, written, hint)
+    for value in values if row.result == "element" else ():
+        if isinstance(value.type, types.Block):
+            advice = "write `a @ b`, or `(a * b).sum()`"
+            raise CompileError(f"`{row.name}` takes lines, not `{current(value.type)}`", span, advice)
     if len(values) > 1:
         values = operators.broadcast(values, f"call `{row.name}` with", span)
     if row.name == "plane_ballot":

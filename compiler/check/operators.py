@@ -124,8 +124,6 @@ def apply(
     type_ = current(values[0].type)
     element = require_domain(row.domain, type_, shown, span)
     type_ = lifted(body, type_, values, f"apply `{shown}` to", span)
-    if row.result == "element" and isinstance(type_, Block):
-        raise CompileError(f"`{shown}` takes lines, not `{type_}`", span, "write `a @ b`, or `(a * b).sum()`")
     results = {"same": type_, "element": element, "ballot": Line(types.U32, 4)}
     result = results.get(row.result) or types.shaped_like(type_, BOOL if row.result == "bool" else types.U32)
     return typed.Apply(result, span, row.name, tuple(values))
@@ -288,6 +286,6 @@ def compound(body: Body, written: tree.Assign, place: typed.Expression) -> tuple
         raise CompileError(f"cannot store `{left.type}` in `{place.type}`", span, "reduce the line, as with `.sum()`")
     result = apply(body, row, [place, value], operator, span).type
     if isinstance(result, Block) and not unify(place.type, result):
-        hint = "reduce the block, as with `.sum()` or `.row_sum()`"
+        hint = f"reduce the block, as with `.sum()` or `.row_sum()`, or start from a `{result}` made with `splat`"
         raise CompileError(f"cannot store `{result}` in `{current(place.type)}`", span, hint)
     return value, row.name

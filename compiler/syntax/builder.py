@@ -10,6 +10,7 @@ from lark import Token, Transformer
 
 from cubec.compiler.errors import CompileError, Source, Span
 from cubec.compiler.syntax import literals, operators, tree
+from cubec.compiler.syntax.hints import hint_at
 
 # Lark lets a keyword be a name wherever the keyword would make no sense.
 KEYWORDS = frozenset(
@@ -35,7 +36,8 @@ class TreeBuilder(Transformer[Token, Any]):
 
     def segment(self, name: Token, arguments: tuple[tree.Node, ...] = ()) -> tree.Segment:
         if name.value in KEYWORDS:
-            raise CompileError(f"expected a name, found the keyword `{name}`", self.span(name))
+            span = self.span(name)
+            raise CompileError(f"expected a name, found the keyword `{name}`", span, hint_at(span))
         return tree.Segment(name.value, self.span(name), arguments)
 
     def named(self, name: Token) -> tuple[Span, str]:

@@ -32,6 +32,9 @@ _HINTS = {
     r"\bunsafe +\{|§unsafe\b": "there is no `unsafe`: leave it out",
     r"\bshared +\w+ *:.*§=": "shared memory starts without a value: write to it, then call `sync_cube()`",
     r"\bfn +\w+ *\([^)]*\b\w+ *§[,)]": "a parameter needs a type, as in `x: f32`",
+    r"§where *\(": "write `select(condition, a, b)`",
+    r"\bas +Block\b[^;]*§": "`as` names the type of the elements, as in `block as f16`",
+    r"::<[^<>]*§\.": "a size is a constant: make it a parameter, as in `comptime n: usize = x.shape(1)`",
     r"\bas +\w+ *§<|\bas +§[&*(\[]": "`as` names a scalar type",
 }
 
