@@ -158,7 +158,7 @@ def brief(span: Span) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "s")
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def _excerpt(span: Span, margin: str) -> list[str]:

@@ -6,7 +6,8 @@ from collections import Counter
 from itertools import zip_longest
 
 from cubec.compiler import abi, limits, pipeline, types
-from cubec.compiler.blocks.explain import Explainer, Row, counted
+from cubec.compiler.blocks.explain import Explainer, Row
+from cubec.compiler.errors import counted
 from cubec.compiler.ir import nodes as ir
 
 

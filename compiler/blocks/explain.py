@@ -12,7 +12,7 @@ from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.kernel import BlockKernel
 from cubec.compiler.blocks.tiles import PIECE_BYTES, Tile
 from cubec.compiler.blocks.units import Width
-from cubec.compiler.errors import Span
+from cubec.compiler.errors import Span, counted
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
@@ -20,10 +20,6 @@ from cubec.compiler.specialisation import Alignment
 
 Row = tuple[str, ...]
 _INSTRUCTIONS = {"MmaSync": "mma.sync", "Mfma": "MFMA", "Wmma": "WMMA"}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class Explainer:
