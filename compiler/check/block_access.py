@@ -149,12 +149,12 @@ def _box(
 ) -> list[typed.Expression]:
     """The indices of the block that starts at an origin, and lies along the last two axes."""
     span = written.span
-    if isinstance(written, tree.ArrayLiteral):
-        raise CompileError("an origin is an integer or a tuple", span, "write `(row, column)`")
     if isinstance(written, tree.TupleLiteral):
         origin = [_kept(expressions.as_index(body, item), "origin", lets) for item in written.items]
     else:
         whole = _kept(expressions.as_index(body, written), "origin", lets)
+        if isinstance(whole.type, types.Array):
+            raise CompileError("an origin is an integer or a tuple", span, "write `(row, column)`")
         origin = places.fields(whole) if isinstance(whole.type, types.Tuple) else [whole]
     _require_rank(source, len(origin), "origin", span)
     rows, columns = shape

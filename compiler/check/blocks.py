@@ -7,7 +7,6 @@ from typing import Literal
 
 from cubec.compiler import ops, typed, types
 from cubec.compiler.check import declared, expressions, impls, operators, paths, places, purity
-from cubec.compiler.check.comptime import NotConstantError
 from cubec.compiler.check.context import Body, OpenValueError
 from cubec.compiler.check.inference import at_defaults, current, unify
 from cubec.compiler.errors import CompileError, Span, brief
@@ -71,11 +70,7 @@ def shape_in(body: Body, segment: tree.Segment) -> tuple[int, int]:
     name, span, arguments = segment
     if len(arguments) != 2:
         raise CompileError(f"`{name}` needs the block's shape", span, f"write `{name}::<rows, columns>`")
-    try:
-        rows, columns = (declared.size(body.checker, body.scope, each) for each in arguments)
-    except NotConstantError as error:
-        error.help = "a size is a constant: make it a parameter, as in `comptime n: usize = x.shape(1)`"
-        raise
+    rows, columns = (declared.size(body.checker, body.scope, each) for each in arguments)
     if isinstance(rows, OpenSize) or isinstance(columns, OpenSize):
         raise OpenValueError(f"the shape of this `{name}` is not known here", span)
     declared.block_of(body.checker, BOOL, rows, columns, span)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cubec.compiler import limits, types
-from cubec.compiler.check import expressions
+from cubec.compiler.check import comptime, expressions
 from cubec.compiler.check.context import Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, current, is_open, settled
 from cubec.compiler.check.modules import Definition
 from cubec.compiler.errors import CompileError, LocatedError, Span, counted, keep_out_of_library
 from cubec.compiler.syntax import tree
+from cubec.compiler.syntax.hints import CONSTANT_SIZE
 from cubec.compiler.types import Hole, Known, OpenSize, Type
 
 CONTAINERS = ("Line", "Array", "Tensor", "Atomic", "Block")
@@ -60,7 +61,11 @@ def _cells(type_: Type) -> int:
 
 
 def size(checker: Checker, scope: Scope, written: tree.Node) -> int:
-    argument = const_argument(checker, scope, written, checker.usize)
+    try:
+        argument = const_argument(checker, scope, written, checker.usize)
+    except comptime.NotConstantError as error:
+        error.help = error.help or CONSTANT_SIZE
+        raise
     return argument.value if isinstance(argument, Known) else OpenSize(str(argument))
 
 

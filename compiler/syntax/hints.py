@@ -4,6 +4,7 @@ import re
 
 from cubec.compiler.errors import Span
 
+CONSTANT_SIZE = "a size is a constant: make it a parameter, as in `comptime n: usize = x.shape(1)`"
 _CONTEXT = 80
 # Each is searched for in the text around the error, in which `§` marks where the parser stopped.
 _HINTS = {
@@ -34,7 +35,7 @@ _HINTS = {
     r"\bfn +\w+ *\([^)]*\b\w+ *§[,)]": "a parameter needs a type, as in `x: f32`",
     r"§where *\(": "write `select(condition, a, b)`",
     r"\bas +Block\b[^;]*§": "`as` names the type of the elements, as in `block as f16`",
-    r"::<[^<>]*§\.": "a size is a constant: make it a parameter, as in `comptime n: usize = x.shape(1)`",
+    r"::<[^<>]*§\.": CONSTANT_SIZE,
     r"\bas +\w+ *§<|\bas +§[&*(\[]": "`as` names a scalar type",
 }
 
