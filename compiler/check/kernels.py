@@ -310,7 +310,8 @@ def _equals_default(checker: Checker, scope: Scope, parameter: tree.Parameter) -
     given = in_two_passes(checker, scope, partial(expressions.check, written=name))
     default = in_two_passes(checker, scope, lambda body: expressions.of_type(body, written, given.type))
     condition = in_two_passes(checker, scope, lambda body: operators.equal(body, default, given, written.span))
-    text = f"{parameter.name} == {' '.join(written.span.text.split())}"
+    text = " ".join(written.span.text.split())
+    text = f"{parameter.name} == ({text})" if isinstance(written, tree.Binary) else f"{parameter.name} == {text}"
     quoted = (given, default) if _is_printable(given.type) else ()
     return typed.Requirement(condition, text, "it was exported for one value", quoted)
 

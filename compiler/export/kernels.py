@@ -79,8 +79,9 @@ def exported(
     program: Program, accepted: pipeline.Accepted, keeps_line_size: bool, in_place: Sequence[Collection[str]]
 ) -> Kernel:
     """`in_place` are groups of buffers, by name, for which a caller may pass one array."""
-    wanted, target = replace(accepted.specialisation, requires_defaults=True), accepted.target
-    variants = [first := _variant(program, pipeline.accept(program, target, wanted))]
+    wanted, target = accepted.specialisation, accepted.target
+    assert wanted.requires_defaults, "a launcher must refuse the arguments that give another default"
+    variants = [first := _variant(program, accepted)]
     for general in _with_rows_of_any_length(wanted), _most_general(first, keeps_line_size):
         last = variants[-1]
         # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.

@@ -29,8 +29,8 @@ class NeedsPlanError(NoSampleError):
 
 
 class Settings:
-    def __init__(self, words: Sequence[str], line_size: int | None) -> None:
-        self.given, self.line_size = parsing.by_name(words), line_size
+    def __init__(self, words: Sequence[str], line_size: int | None, is_for_export: bool = False) -> None:
+        self.given, self.line_size, self.is_for_export = parsing.by_name(words), line_size, is_for_export
         # Every name that some kernel could have taken.
         self._asked: set[str] = set()
         # The names and values that have been read.
@@ -70,7 +70,8 @@ def named_target(name: str, arch: str | None = None) -> Target:
 
 def accept_chosen(options: argparse.Namespace, target: Target) -> tuple[Program, dict[str, pipeline.Accepted]]:
     """The file, and those of its kernels that the options choose."""
-    stated, program = Settings(options.set, options.line_size), files.load(options.file)
+    stated = Settings(options.set, options.line_size, is_for_export=options.command == "export")
+    program = files.load(options.file)
     if not (names := files.kernel_names(program, options.kernel)):
         raise Error(f"{options.file} has no `kernel fn` to {options.command}")
     accepted = {name: accept(program, name, target, stated) for name in names}
@@ -116,7 +117,8 @@ class _Stated(Samples):
         has_layout = any(types.is_std(part, "Layered") for type_ in wanted.parameters for part in type_.walk())
         widest = 1 if has_layout else fullest_line([each.parts[0] for each in wanted.containers], self.checker.target)
         line_size = self.settings.line_size or widest
-        return self._with_geometry(replace(wanted, line_size=line_size, index_bits=index_bits))
+        wanted = replace(wanted, line_size=line_size, index_bits=index_bits)
+        return self._with_geometry(replace(wanted, requires_defaults=self.settings.is_for_export))
 
     def type_argument(self, name: str, bounds: Sequence[tree.Path], scope: Scope, span: Span) -> types.Type:
         traits = [impls.resolve_trait(self.checker, scope, bound) for bound in bounds]

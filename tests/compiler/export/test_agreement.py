@@ -216,7 +216,7 @@ class Export:
         for name in program.kernels:
             if name not in (("boxed", "clustered") if not target.has_pointers else ("blocks",) if words else ()):
                 own = {"by_units": ["launch=units"], "by_cubes": ["cube_dim=2"]}.get(name, [])
-                stated = settings.Settings([*SETTINGS, *words, *own], None)
+                stated = settings.Settings([*SETTINGS, *words, *own], None, is_for_export=True)
                 kernel = kernels.exported(program, settings.accept(program, name, target, stated), False, [["x", "y"]])
                 for each in kernel.variants:
                     each.code, each.folded = self.noting(each.code), each.folded and self.noting(each.folded)

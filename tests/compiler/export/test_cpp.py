@@ -12,6 +12,7 @@ from support.exported.cases import Cases, Flat, Half, Only, Variant, documented,
 from support.paths import EXAMPLES, SUPPORT
 
 import cubec
+from cubec.cli import main
 
 # Calls that differ only in their numbers are read from a file, which keeps the program quick to compile.
 PROGRAM = """
@@ -44,6 +45,24 @@ int main() {{
         std::fputc(0, stdout);
     }}
 }}
+"""
+# Reads A and B, and writes their product.
+BLOCK_PROGRAM = """
+#include <cstdio>
+#include <string>
+#include <cuda_runtime.h>
+#include "matmul.h"
+
+int main(int, char** words) {
+    size_t m = std::stoul(words[1]), n = std::stoul(words[2]), k = std::stoul(words[3]);
+    __half *a, *b, *c;
+    if (cudaMallocManaged(&a, 2 * m * k) || cudaMallocManaged(&b, 2 * k * n) || cudaMallocManaged(&c, 2 * m * n) ||
+        !std::fread(a, 2 * m * k, 1, stdin) || !std::fread(b, 2 * k * n, 1, stdin)) {
+        return 1;
+    }
+    matmul_kernels::matmul({a, {m, k}}, {b, {k, n}}, {c, {m, n}});
+    return cudaDeviceSynchronize() || !std::fwrite(c, 2 * m * n, 1, stdout);
+}
 """
 ELEMENTS = {"float32": "float", "uint8": "uint8_t", "uint32": "uint32_t", "int32": "int32_t"}
 
@@ -94,6 +113,10 @@ def check_calls(folder, api, build):
     cases.check(printed[: -cases.before.size].decode().split("\0")[:-1], printed[-cases.before.size :])
 
 
+def nvcc_for(arch):
+    return ["nvcc", "--threads=3", "-gencode", f"arch={arch.replace('sm', 'compute')},code={arch}"]
+
+
 @needs("g++")
 def test_hip_launchers_match_numpy_on_the_host(tmp_path):
     names = export(tmp_path, "--for", "cpp", "--arch", "gfx942")
@@ -115,8 +138,25 @@ def test_hip_launchers_match_numpy_on_the_host(tmp_path):
 def test_cuda_launchers_match_numpy(tmp_path):
     arch = cubec.device("cuda").target.arch
     names = export(tmp_path, "--for", "cpp", "--arch", arch)
-    code = f"arch={arch.replace('sm', 'compute')},code={arch}"
-    check_calls(tmp_path, "cuda", ["nvcc", "--threads=3", "-gencode", code, *(f"{name}.cu" for name in names)])
+    check_calls(tmp_path, "cuda", [*nvcc_for(arch), *(f"{name}.cu" for name in names)])
+
+
+@needs("nvcc")
+@pytest.mark.skipif("cuda" not in DEVICES, reason="it runs on an NVIDIA GPU")
+def test_an_exported_block_matmul_is_right_with_and_without_tma(tmp_path):
+    target, source = cubec.device("cuda").target, EXAMPLES / "blocks/matmul/matmul.cube"
+    options = "--for", "cpp", "--arch", target.arch, "--set", "T=f16"
+    assert main(["export", str(source), "-o", str(tmp_path), *options]) == 0
+    assert ("cp.async.bulk.tensor" in (tmp_path / "matmul.cu").read_text("utf-8")) == ("wgmma" in target.features)
+    (tmp_path / "main.cpp").write_text(BLOCK_PROGRAM)
+    subprocess.run([*nvcc_for(target.arch), "-std=c++17", "main.cpp", "matmul.cu"], cwd=tmp_path, check=True)
+    random = np.random.default_rng(0)
+    # TMA can describe the rows of the first two. The second has more blocks than the card has processors.
+    for m, n, k in (200, 264, 136), (2048, 4096, 64), (199, 263, 131):
+        a, b = (random.integers(-3, 4, shape).astype("f2") for shape in [(m, k), (k, n)])
+        command = [tmp_path / "a.out", *map(str, (m, n, k))]
+        printed = subprocess.run(command, input=a.tobytes() + b.tobytes(), stdout=subprocess.PIPE, check=True).stdout
+        np.testing.assert_array_equal(np.frombuffer(printed, "f2").reshape(m, n), a.astype("f4") @ b.astype("f4"))
 
 
 @needs("nvcc")
