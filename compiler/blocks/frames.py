@@ -91,6 +91,13 @@ class Frame(NamedTuple):
         """In each unit."""
         return self.registers * self.lanes
 
+    def is_padding(self, *register: int | ir.Value) -> bool:
+        """Whether the register of this row and column is known to be padding in every unit."""
+        return any(
+            isinstance(at, int) and not spread.shift and spread.offset(at) >= spread.extent
+            for spread, at in zip(self, register, strict=True)
+        )
+
     def turned(self) -> Frame:
         return Frame(self.columns, self.rows)
 

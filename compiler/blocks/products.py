@@ -59,6 +59,8 @@ class Sums(Storage):
         self.height = instruction.registers(0)
         self.width = WGMMA_COLUMNS // 8 if self.has_groups else instruction.registers(1)
         self.arrays: dict[tuple[int, int], Held] = {}
+        # Registers of padding that have a value. The instructions need one, and any will do.
+        self._padding: set[tuple[Index, Index]] = set()
         for i in range(0, rows.registers, self.height):
             for j in range(0, columns.registers, self.width):
                 count = self.height * min(self.width, columns.registers - j) * columns.lanes
@@ -81,6 +83,9 @@ class Sums(Storage):
         return self.build.from_lanes(self.type, [self.build.load(self.element, *cell) for cell in self._cells(i, j)])
 
     def put(self, i: Index, j: Index, line: ir.Value) -> None:
+        if (i, j) in self._padding:
+            return
+        self._padding |= {(i, j)} if self.frame.is_padding(i, j) else set()
         for cell, lane in zip(self._cells(i, j), self.build.lanes(line), strict=True):
             self.build.store(*cell, ir.TRUE, lane)
 

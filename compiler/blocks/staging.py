@@ -19,6 +19,8 @@ from cubec.compiler.ir.blocks import element_of, shape_of
 from cubec.compiler.passes.memory import vector
 from cubec.compiler.passes.prune import reachable
 
+_CACHE_LINE_BYTES = 128
+
 
 class Stage(NamedTuple):
     """Where a tile lies now. `starts` is the position in its value of its first element, on each axis that has one."""
@@ -99,7 +101,11 @@ class Stager:
             if is_loaded and not any(each.tensor or len(each.indices) == 1 for each in loads):
                 lanes = min(lanes, *map(self.facts.alignment, loads))
             lanes = gcd(lanes, tile.shape[axis])
-            frame = frames.in_lines(tile.shape, axis, self.units.count, lanes, self.schedule.plane)
+            across = self.schedule.plane
+            if not all(self.facts.is_positional(index) for load in loads for index in load.indices):
+                # Each row costs a lookup. With only a cache line's worth of units along one, a unit has fewer rows.
+                across = min(across, _CACHE_LINE_BYTES // (lanes * element_of(tile.value).size))
+            frame = frames.in_lines(tile.shape, axis, self.units.count, lanes, across)
         rows, columns = (
             replace(
                 spread,

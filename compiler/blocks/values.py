@@ -43,10 +43,23 @@ class Evaluator(Rewriter):
             value = self.value(node)
             return lambda *_: value
         rows, columns = shape_of(node)
-        own = self._own(node, frame.of((rows, columns)))
+        own = self._without_padding(node, frame.of((rows, columns)))
         if frame == frame.of((rows, columns)):
             return own
         return lambda i, j, lane: own(i if rows > 1 else 0, j if columns > 1 else 0, lane)
+
+    def _without_padding(self, node: ir.Value, frame: Frame) -> Elements:
+        """Zeros for the registers that are padding in every unit, so that nothing computes them."""
+        own, last = self._own(node, frame), [spread.registers - 1 for spread in frame]
+        if not frame.is_padding(*last):
+            return own
+
+        def elements(i: Index, j: Index, lane: int | None) -> ir.Value:
+            if frame.is_padding(i, j):
+                return self.build.constant(vector(element_of(node), frame.lanes if lane is None else 1), 0)
+            return own(i, j, lane)
+
+        return elements
 
     def lines(self, node: ir.Value, frame: Frame) -> Elements:
         """The same, with every line whole."""

@@ -36,3 +36,16 @@ def test_each_sum_is_set_added_to_and_read(build, dtype):
     log = compiler("nvrtc").ptxas_log(source, "sm_90a")
     assert "0 bytes spill stores" in log
     assert "serialized" not in log
+
+
+@pytest.mark.parametrize(("rows", "count"), [(4, 16), (8, 16), (9, 32)])
+def test_sums_that_are_padding_in_every_unit_are_not_worked_on(build, rows, count):
+    kernel = build("""
+        #[fast_math] #[launch(over = out.shape(), block = (m, 64))]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f32>, comptime m: usize) {
+            out.store(exp2(a.load::<m, 64>((POS.0, 0)) @ b.load::<64, 64>((0, POS.1))).row_sum(), POS);
+        }
+    """).k
+    a = np.zeros((128, 128), "f2")
+    source = kernel.emit("cuda:sm_90a", a, a, np.zeros((128, 128), "f4"), m=rows)
+    assert len(re.findall(r"mov.b32 %0, \w+__\d+;", source)) == count
