@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from cubec.compiler import types
@@ -49,6 +50,8 @@ class Accessor:
         # What whole pieces move through.
         self.wide = self.memory
         self.width, self.is_whole, run = 1, True, facts.run_of(access)
+        # Whether each piece is cut from two of the buffer's, as those of an aligned operand are beside a shifted row.
+        self.straddles = False
         spread = frame[frame.line_axis]
         if (
             not run
@@ -62,6 +65,8 @@ class Accessor:
         self.is_whole = spread.shift is None and all(each % width == 0 for each in (facts.alignment(access), *ends))
         self.width = width if self.is_whole or target.casts_pointers else 1
         self.is_whole |= self.width == 1
+        if spread.shift and spread.shift is not access and self.width * self.element.size == 16:
+            self.straddles = facts.alignment(access) == self.width and self.memory not in facts.written
         if access in units.schedule.transient and self.width * self.element.size == 16:
             self.wide = replace(self.memory, base=self.memory, transient=True)
 
@@ -102,18 +107,41 @@ class Accessor:
             in_row, build.apply("lt", end, limit), build.apply("ge", end, width - 1), build.apply("not", is_split),
             units.is_inside(spread, register, last),
         )  # fmt: skip
-        # Pieces lie a multiple of their width apart, so the row's first tells for all.
-        start = self.place(i if axis else 0, 0 if axis else j, self.frame.lanes - 1)[0]
-        is_aligned = build.apply("eq", build.apply("rem", start, width), width - 1)
-        is_full = units.all_of(is_full, is_aligned)
-        is_readable = units.all_of(
-            meets,
-            is_aligned,
-            build.apply("lt", address, build.apply("sub", build.apply("max", self.end, width - 1), width - 1)),
-        )
+        reach = width * (2 if self.straddles else 1) - 1
+        fits = build.apply("lt", address, build.apply("sub", build.apply("max", self.end, reach), reach))
+        if self.straddles:
+            is_full = is_readable = units.all_of(is_full, fits)
+        else:
+            is_aligned = build.apply("eq", self._last_lane(i, j), width - 1)
+            is_full, is_readable = units.all_of(is_full, is_aligned), units.all_of(meets, is_aligned, fits)
         return Piece(
             build.apply("div", address, width), is_full, units.all_of(meets, build.apply("not", is_full)), is_readable
         )
+
+    def _last_lane(self, i: Index, j: Index) -> ir.Value:
+        """Where a piece ends within one of the buffer's. They lie whole pieces apart, so a row's first tells."""
+        axis = self.frame.line_axis
+        address = self.place(i if axis else 0, 0 if axis else j, self.frame.lanes - 1)[0]
+        return self.build.apply("rem", address, self.width)
+
+    def _cut(self, low: ir.Value, high: ir.Value, last_lane: ir.Value) -> ir.Value:
+        """The piece that ends at this lane of `high`, or `low` itself for its last lane. Both are packed."""
+        build, count = self.build, types.lanes_of(low.type)
+        parts, lanes = [*build.lanes(low), *build.lanes(high)], self.width // count
+        skipped = build.cast(build.apply("rem", build.apply("add", last_lane, 1), self.width), types.U32)
+        # A register cannot be chosen by a number, so they move down by each bit of it in turn.
+        while (step := (len(parts) - count) // 2) > 0:
+            moves = build.apply("ne", build.apply("and", skipped, step * lanes), 0)
+            parts = [build.select(moves, later, part) for part, later in zip(parts, parts[step:], strict=False)]
+        if lanes == 1:
+            return build.line(parts[:count])
+        bits = build.apply("mul", build.apply("rem", skipped, lanes), 32 // lanes)
+
+        def funnelled(word: ir.Value, following: ir.Value) -> ir.Value:
+            upper = build.apply("shl", build.apply("shl", following, 1), build.apply("sub", 31, bits))
+            return build.apply("or", build.apply("shr", word, bits), upper)
+
+        return build.line([funnelled(*pair) for pair in pairwise(parts)])
 
     def _packed(self, piece: ir.Value) -> ir.Value:
         """Narrow lanes as words, so that no unit waits for a load just to take it apart."""
@@ -142,6 +170,7 @@ class Accessor:
         # What lies beside a row's ends is read too and dropped, if nothing writes it. A second load would wait again.
         is_loaded = piece.is_full if self.memory in units.schedule.facts.written else piece.is_readable
         held = build.declare(None, self._load(piece.number, is_loaded, self.width, fill))
+        high = self._load(units.add(piece.number, 1), is_loaded, self.width, fill) if self.straddles else None
 
         def lane(loaded: ir.Value, at: int) -> ir.Value:
             address, guard = self.place(i, j, first + at)
@@ -156,6 +185,8 @@ class Accessor:
             build.write(held, self._packed(build.line([lane(loaded, at) for at in range(self.width)])))
 
         def finish() -> ir.Value:
+            if high:
+                build.write(held, self._cut(build.read(held), high, self._last_lane(i, j)))
             units.when(piece.is_partial, by_lanes)
             return build.bitcast(build.read(held), type_)
 

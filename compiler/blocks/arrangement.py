@@ -82,10 +82,12 @@ class Arranger:
         lines = rows * _ceil(columns, self._lanes(family))
         # Blocks that are carried round a loop take registers all the while.
         carried = sum(isinstance(each, ir.Variable) for each in family.members)
-        units = max(
-            _ceil(lines, _LINES_A_UNIT // (2 if carried > 1 else 1) if self._lanes(family) > 2 else 16),
-            min(lines, _FEWEST_UNITS),
-        )
+        is_wide, share = self._lanes(family) > 2, _LINES_A_UNIT // (2 if carried > 1 else 1)
+        if rows == 1 and is_wide and family.is_reduced:
+            # Each plane adds a turn to a reduction, so a short row has few. The count that pads it least is best.
+            counts = (self._fitted(_ceil(lines, each)) for each in (share, share + 1, max(share - 1, 2)))
+            return min(counts, key=lambda units: units * _ceil(lines, units))
+        units = max(_ceil(lines, share if is_wide else 16), min(lines, _FEWEST_UNITS))
         return units if rows == 1 else _power_of_two(units)
 
     def _planes(self, family: Family, units: int) -> tuple[int, int]:

@@ -48,6 +48,11 @@ class Family:
     def of_kind(self, kind: type) -> list[ir.Value]:
         return [each for each in self.members if isinstance(each, kind) and isinstance(each, ir.Value)]
 
+    @property
+    def is_reduced(self) -> bool:
+        """A reduction to a scalar has no axes, so only its operand is a member."""
+        return any(isinstance(each, tuple) and isinstance(each[0], blocks.Reduce) for each in self.members)
+
     def role_of(self, member: Hashable, axis: int) -> int | None:
         found = self.members[member][axis]
         return found.leader.role if found else None

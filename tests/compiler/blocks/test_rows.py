@@ -1,0 +1,33 @@
+"""Kernels that take one row in each cube."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.paths import EXAMPLES
+
+import cubec
+
+WEIGHTED = """
+    #[launch(over = x.shape(), block = (1, width))]
+    kernel fn k<T: Numeric>(x: &Tensor<T>, weights: &Array<T>, out: &mut Tensor<T>, comptime width: usize) {
+        out.store(x.load::<1, width>(POS) + weights.load_or::<1, width>(POS.1, 3), POS);
+    }
+"""
+
+
+@pytest.mark.parametrize("dtype", ["u1", ml_dtypes.bfloat16, "f4"])
+@pytest.mark.parametrize("missing", [0, 41])
+def test_aligned_weights_beside_rows_that_start_anywhere(build, dtype, missing):
+    random = np.random.default_rng(0)
+    x, weights = (random.integers(0, 100, shape).astype(dtype) for shape in [(17, 601), 601 - missing])
+    out = np.zeros_like(x)
+    build(WEIGHTED).k(x, weights, out, width=512)
+    assert_array_equal(out, x + np.append(weights, [3] * missing).astype(dtype))
+
+
+@pytest.mark.parametrize(("columns", "units"), [(768, 32), (1024, 32), (1280, 32), (2560, 64), (4096, 128)])
+def test_a_reduced_row_has_few_planes_and_little_padding(columns, units):
+    x = np.zeros((2, columns), "f2")
+    softmax = cubec.load(EXAMPLES / "blocks/softmax/softmax.cube", device="interp").softmax
+    assert f"Cubes\n  {units} units\n" in softmax.explain("cuda:sm_90a", x, x.copy())
