@@ -8,18 +8,20 @@ from functools import partial
 from cubec.compiler import types
 from cubec.compiler.blocks import frames
 from cubec.compiler.blocks.engines import GROUP_PLANES, TILE, Instruction
-from cubec.compiler.blocks.facts import Facts, extents_of
+from cubec.compiler.blocks.facts import Facts, extents_of, moved_by
 from cubec.compiler.blocks.frames import Digit, Spread, covering
 from cubec.compiler.blocks.layouts import MAJOR, Family, Layouts
+from cubec.compiler.blocks.tiles import PIECE_BYTES
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
+from cubec.compiler.passes.prune import reachable
 from cubec.compiler.targets import Target
 
 # A fourth group would leave each unit too few registers for one wgmma's sums.
 _MOST_GROUPS = 3
 # Lines in each unit: enough to have several loads in flight, and few enough for many resident units.
-_LINES_A_UNIT = 4
+_LINES_A_UNIT, _NARROW_LINES_A_UNIT = 4, 16
 _SUMS_A_UNIT = 64
 _FEWEST_UNITS = 128
 
@@ -82,12 +84,13 @@ class Arranger:
         lines = rows * _ceil(columns, self._lanes(family))
         # Blocks that are carried round a loop take registers all the while.
         carried = sum(isinstance(each, ir.Variable) for each in family.members)
-        is_wide, share = self._lanes(family) > 2, _LINES_A_UNIT // (2 if carried > 1 else 1)
+        is_wide = self._lanes(family) > 2
+        share = (_LINES_A_UNIT if is_wide else _NARROW_LINES_A_UNIT) // (2 if carried > 1 else 1)
         if rows == 1 and is_wide and family.is_reduced:
             # Each plane adds a turn to a reduction, so a short row has few. The count that pads it least is best.
             counts = (self._fitted(_ceil(lines, each)) for each in (share, share + 1, max(share - 1, 2)))
             return min(counts, key=lambda units: units * _ceil(lines, units))
-        units = max(_ceil(lines, share if is_wide else 16), min(lines, _FEWEST_UNITS))
+        units = max(_ceil(lines, share), min(lines, _FEWEST_UNITS))
         return units if rows == 1 else _power_of_two(units)
 
     def _planes(self, family: Family, units: int) -> tuple[int, int]:
@@ -125,10 +128,20 @@ class Arranger:
         if self.target.is_cpu:
             return min(self.target.vector_bytes // 4, types.LINE_SIZES[-1])
         runs = self.layouts.runs(family)
+        if any(self._drifts(access) for access, _ in runs):
+            return 1
         if any(min(extents_of(each)) > 1 for each in family.of_kind(blocks.BlockAccess)):
             runs = [(access, element) for access, element in runs if min(extents_of(access)) > 1]
         sizes = [element.size for access, element in runs if self._can_be_wide(access, element, family)]
         return min(16 // min(sizes), 32 // max(sizes)) if sizes else 1
+
+    def _drifts(self, access: blocks.BlockAccess) -> bool:
+        """Whether a loop takes it over rows that start anywhere, so that no one shift aligns their lines."""
+        run = self.facts.run_of(access)
+        rows = [index for axis, index in enumerate(access.indices) if run and axis != run[1]]
+        sources = reachable(rows, lambda each: getattr(each, "inputs", ()))
+        is_ragged = not access.tensor and self.facts.alignment(access) * element_of(moved_by(access)).size < PIECE_BYTES
+        return is_ragged and any(each in self.facts.loop_of for each in sources)
 
     def _can_be_wide(self, access: blocks.BlockAccess, element: types.Scalar, family: Family) -> bool:
         if self.target.has_pointers and not access.memory.aligned:

@@ -303,7 +303,8 @@ class Schedule:
             ]
 
     def _is_worth_prefetching(self, load: blocks.Gather) -> bool:
-        if load not in self.held or load in self.transient or self.frames[load].values == 1:
+        # A request for each element costs more than it saves.
+        if load not in self.held or load in self.transient or self.frames[load].lanes == 1:
             return False
         size = prod(shape_of(load)) * element_of(load).size
         return size <= _MOST_PREFETCHED_BYTES and pipelining.can_run_ahead(self.facts, load)

@@ -31,3 +31,17 @@ def test_a_reduced_row_has_few_planes_and_little_padding(columns, units):
     x = np.zeros((2, columns), "f2")
     softmax = cubec.load(EXAMPLES / "blocks/softmax/softmax.cube", device="interp").softmax
     assert f"Cubes\n  {units} units\n" in softmax.explain("cuda:sm_90a", x, x.copy())
+
+
+@pytest.mark.parametrize(("columns", "how"), [(1024, "16 bytes at a time\n"), (1001, "2 bytes at a time, since")])
+def test_a_loop_over_ragged_rows_takes_them_by_elements(columns, how):
+    kernel = cubec.compile("""
+        #[launch(over = out.len(), block = 1024)]
+        kernel fn k(x: &Tensor<f16>, out: &mut Array<f16>) {
+            let mut sums = Block::<f32, 1, 1024>::splat(0.0);
+            for row in 0..x.shape(0) { sums += x.load::<1, 1024>((row, POS)) as f32; }
+            out.store(sums as f16, POS);
+        }
+    """).k
+    report = kernel.explain("cuda:sm_90a", np.zeros((3, columns), "f2"), np.zeros(columns, "f2"))
+    assert report.partition("load from `x`")[2].lstrip().startswith(how)
