@@ -126,16 +126,16 @@ class Accessor:
 
     def _cut(self, low: ir.Value, high: ir.Value, last_lane: ir.Value) -> ir.Value:
         """The piece that ends at this lane of `high`, or `low` itself for its last lane. Both are packed."""
-        build, count = self.build, types.lanes_of(low.type)
-        parts, lanes = [*build.lanes(low), *build.lanes(high)], self.width // count
+        build, words = self.build, types.lanes_of(low.type)
+        parts, per_word = [*build.lanes(low), *build.lanes(high)], self.width // words
         skipped = build.cast(build.apply("rem", build.apply("add", last_lane, 1), self.width), types.U32)
         # A register cannot be chosen by a number, so they move down by each bit of it in turn.
-        while (step := (len(parts) - count) // 2) > 0:
-            moves = build.apply("ne", build.apply("and", skipped, step * lanes), 0)
+        while (step := (len(parts) - words) // 2) > 0:
+            moves = build.apply("ne", build.apply("and", skipped, step * per_word), 0)
             parts = [build.select(moves, later, part) for part, later in zip(parts, parts[step:], strict=False)]
-        if lanes == 1:
-            return build.line(parts[:count])
-        bits = build.apply("mul", build.apply("rem", skipped, lanes), 32 // lanes)
+        if per_word == 1:
+            return build.line(parts[:words])
+        bits = build.apply("mul", build.apply("rem", skipped, per_word), 32 // per_word)
 
         def funnelled(word: ir.Value, following: ir.Value) -> ir.Value:
             upper = build.apply("shl", build.apply("shl", following, 1), build.apply("sub", 31, bits))

@@ -128,10 +128,10 @@ class Arranger:
         if self.target.is_cpu:
             return min(self.target.vector_bytes // 4, types.LINE_SIZES[-1])
         runs = self.layouts.runs(family)
-        if any(self._drifts(access) for access, _ in runs):
-            return 1
         if any(min(extents_of(each)) > 1 for each in family.of_kind(blocks.BlockAccess)):
             runs = [(access, element) for access, element in runs if min(extents_of(access)) > 1]
+        if any(self._drifts(access) for access, _ in runs):
+            return 1
         sizes = [element.size for access, element in runs if self._can_be_wide(access, element, family)]
         return min(16 // min(sizes), 32 // max(sizes)) if sizes else 1
 
@@ -141,7 +141,7 @@ class Arranger:
         rows = [index for axis, index in enumerate(access.indices) if run and axis != run[1]]
         sources = reachable(rows, lambda each: getattr(each, "inputs", ()))
         is_ragged = not access.tensor and self.facts.alignment(access) * element_of(moved_by(access)).size < PIECE_BYTES
-        return is_ragged and any(each in self.facts.loop_of for each in sources)
+        return is_ragged and any(map(self.facts.changes_by_round, sources))
 
     def _can_be_wide(self, access: blocks.BlockAccess, element: types.Scalar, family: Family) -> bool:
         if self.target.has_pointers and not access.memory.aligned:

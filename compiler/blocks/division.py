@@ -38,6 +38,8 @@ def divide(units: Units, dividends: Elements, divisors: Elements, frame: Frame, 
     seen: dict[ir.Value, None] = {}
 
     def measure(i: Index, j: Index) -> None:
+        if frame.is_padding(i, j):
+            return
         seen.update(dict.fromkeys(build.lanes(divisors(i, j, None))))
         for lane in build.lanes(held.line(i, j)):
             doubled = build.apply("sub", build.apply("mul", build.bitcast(lane, U32), 2), 1)
@@ -54,6 +56,8 @@ def divide(units: Units, dividends: Elements, divisors: Elements, frame: Frame, 
 
     def corrected(i: Index, j: Index, _: int | None) -> ir.Value:
         x, divisor = held.line(i, j), divisors(i, j, None)
+        if frame.is_padding(i, j):
+            return x
         reciprocal = units.splat(build.apply("div", 1, divisor), frame.lanes)
         guess = build.apply("mul", x, reciprocal)
         # With these signs a zero keeps its own.

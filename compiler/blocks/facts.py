@@ -86,6 +86,11 @@ class Facts:
         own = {each.label for each in inner if isinstance(each, ir.Scope)}
         return any(isinstance(each, ir.Leave) and each.label not in own for each in inner)
 
+    def changes_by_round(self, node: Hashable) -> bool:
+        """Whether it is a loop's counter, or reads a variable that a loop writes."""
+        writers = self.writers[node.variable] if isinstance(node, ir.Read) else []
+        return node in self.loop_of or any(map(self.loops, writers))
+
     def _is_positional(self, value: ir.Value) -> bool:
         """Whether it follows from scalars and positions alone, so that any unit can compute any element."""
         if not is_block(value) or isinstance(value, blocks.Iota):

@@ -125,10 +125,10 @@ def lines(shape: tuple[int, int], units: int, lanes: int, plane: int) -> tuple[i
     return lanes, min((each for each in divisors if each % plane == 0 or plane % each == 0 or each == units), key=cost)
 
 
-def in_lines(shape: tuple[int, int], axis: int, units: int, lanes: int, plane: int) -> Frame:
-    """A frame for copying, with its lines along `axis`."""
+def in_lines(shape: tuple[int, int], axis: int, units: int, lanes: int, team: int) -> Frame:
+    """A frame for copying, with its lines along `axis`. It prefers at most a `team` of units in a row."""
     major, minor = shape if axis else shape[::-1]
-    lanes, across = lines((major, minor), units, lanes, plane)
+    lanes, across = lines((major, minor), units, lanes, team)
     frame = Frame(covering(major, Digit(units // across, across)), covering(minor, Digit(across, 1), lanes=lanes))
     return frame if axis else frame.turned()
 

@@ -50,7 +50,7 @@ class Family:
 
     @property
     def is_reduced(self) -> bool:
-        """A reduction to a scalar has no axes, so only its operand is a member."""
+        """Whether a reduction takes a block of it."""
         return any(isinstance(each, tuple) and isinstance(each[0], blocks.Reduce) for each in self.members)
 
     def role_of(self, member: Hashable, axis: int) -> int | None:

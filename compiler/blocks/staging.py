@@ -101,11 +101,11 @@ class Stager:
             if is_loaded and not any(each.tensor or len(each.indices) == 1 for each in loads):
                 lanes = min(lanes, *map(self.facts.alignment, loads))
             lanes = gcd(lanes, tile.shape[axis])
-            across = self.schedule.plane
+            team = self.schedule.plane
             if not all(self.facts.is_positional(index) for load in loads for index in load.indices):
                 # Each row costs a lookup. With only a cache line's worth of units along one, a unit has fewer rows.
-                across = min(across, _CACHE_LINE_BYTES // (lanes * element_of(tile.value).size))
-            frame = frames.in_lines(tile.shape, axis, self.units.count, lanes, across)
+                team = min(team, _CACHE_LINE_BYTES // (lanes * element_of(tile.value).size))
+            frame = frames.in_lines(tile.shape, axis, self.units.count, lanes, team)
         rows, columns = (
             replace(
                 spread,

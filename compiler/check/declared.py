@@ -64,7 +64,7 @@ def size(checker: Checker, scope: Scope, written: tree.Node) -> int:
     try:
         argument = const_argument(checker, scope, written, checker.usize)
     except comptime.NotConstantError as error:
-        error.help = error.help or CONSTANT_SIZE
+        error.help = CONSTANT_SIZE
         raise
     return argument.value if isinstance(argument, Known) else OpenSize(str(argument))
 

@@ -4,7 +4,7 @@ import re
 
 from cubec.compiler.errors import Span
 
-CONSTANT_SIZE = "a size is a constant: make it a parameter, as in `comptime n: usize = x.shape(1)`"
+CONSTANT_SIZE = "a size is a constant: use `const`, or a parameter as in `comptime n: usize = x.shape(1)`"
 _CONTEXT = 80
 # Each is searched for in the text around the error, in which `§` marks where the parser stopped.
 _HINTS = {

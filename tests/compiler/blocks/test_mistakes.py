@@ -54,6 +54,7 @@ def refusal(body, launch=BLOCKS, source=SOURCE, kind=cubec.CompileError):
         ("x.load::<4, x.shape(1)>(POS);", "as in `comptime n: usize = x.shape(1)`"),
         ("x.load::<4, { x.shape(1) }>(POS);", "as in `comptime n: usize = x.shape(1)`"),
         ("x.load::<4, 4>([0, 0]);", "write `(row, column)`"),
+        ("let n = x.shape(1); x.load::<4, n>(POS);", "as in `comptime n: usize = x.shape(1)`"),
         ("let at = [0, 0]; x.load::<4, 4>(at);", "write `(row, column)`"),
         ("Block::<f32, 4, { x.shape(1) }>::splat(0.0);", "as in `comptime n: usize = x.shape(1)`"),
         ("x.store(b.sum(), POS);", "as in `t[i, j] = x`"),

@@ -49,3 +49,16 @@ def test_sums_that_are_padding_in_every_unit_are_not_worked_on(build, rows, coun
     a = np.zeros((128, 128), "f2")
     source = kernel.emit("cuda:sm_90a", a, a, np.zeros((128, 128), "f4"), m=rows)
     assert len(re.findall(r"mov.b32 %0, \w+__\d+;", source)) == count
+
+
+def test_padding_does_not_stop_rows_from_sharing_a_reciprocal(build):
+    kernel = build("""
+        #[launch(over = out.shape(), block = (4, 64))]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f32>) {
+            let sums = a.load::<4, 64>((POS.0, 0)) @ b.load::<64, 64>((0, POS.1));
+            out.store(sums / sums.row_sum(), POS);
+        }
+    """).k
+    a = np.zeros((128, 128), "f2")
+    # Two for each of a unit's 16 quotients.
+    assert len(re.findall(r"fmaf?\(", kernel.emit("cuda:sm_90a", a, a, np.zeros((128, 128), "f4")))) == 32

@@ -34,14 +34,30 @@ def test_a_reduced_row_has_few_planes_and_little_padding(columns, units):
 
 
 @pytest.mark.parametrize(("columns", "how"), [(1024, "16 bytes at a time\n"), (1001, "2 bytes at a time, since")])
-def test_a_loop_over_ragged_rows_takes_them_by_elements(columns, how):
-    kernel = cubec.compile("""
+@pytest.mark.parametrize(
+    ("loop", "step"), [("for row in 0..x.shape(0)", ""), ("let mut row = 0; while row < x.shape(0)", "row += 1;")]
+)
+def test_a_loop_over_ragged_rows_takes_them_by_elements(columns, how, loop, step):
+    kernel = cubec.compile(f"""
         #[launch(over = out.len(), block = 1024)]
-        kernel fn k(x: &Tensor<f16>, out: &mut Array<f16>) {
+        kernel fn k(x: &Tensor<f16>, out: &mut Array<f16>) {{
             let mut sums = Block::<f32, 1, 1024>::splat(0.0);
-            for row in 0..x.shape(0) { sums += x.load::<1, 1024>((row, POS)) as f32; }
+            {loop} {{ sums += x.load::<1, 1024>((row, POS)) as f32; {step} }}
             out.store(sums as f16, POS);
-        }
+        }}
     """).k
     report = kernel.explain("cuda:sm_90a", np.zeros((3, columns), "f2"), np.zeros(columns, "f2"))
     assert report.partition("load from `x`")[2].lstrip().startswith(how)
+
+
+def test_a_ragged_row_beside_aligned_blocks_leaves_them_wide():
+    kernel = cubec.compile("""
+        #[launch(over = out.shape(), block = (32, 256))]
+        kernel fn k(x: &Tensor<f16>, scale: &Tensor<f16>, out: &mut Tensor<f16>) {
+            let mut sums = Block::<f16, 32, 256>::splat(0.0);
+            for i in 0..x.shape(0) { sums += x.load::<32, 256>((i, POS.0, POS.1)) * scale.load::<1, 256>((i, POS.1)); }
+            out.store(sums, POS);
+        }
+    """).k
+    report = kernel.explain("hip:gfx942", *(np.zeros(each, "f2") for each in [(3, 64, 1024), (3, 1025), (64, 1024)]))
+    assert report.partition("load from `x`")[2].lstrip().startswith("16 bytes at a time\n")
