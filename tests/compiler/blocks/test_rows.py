@@ -23,7 +23,7 @@ def test_aligned_weights_beside_rows_that_start_anywhere(build, dtype, missing):
     x, weights = (random.integers(0, 100, shape).astype(dtype) for shape in [(17, 601), 601 - missing])
     out = np.zeros_like(x)
     build(WEIGHTED).k(x, weights, out, width=512)
-    assert_array_equal(out, x + np.append(weights, [3] * missing).astype(dtype))
+    assert_array_equal(out, x + np.append(weights, np.full(missing, 3, dtype)))
 
 
 @pytest.mark.parametrize(("columns", "units"), [(768, 32), (1024, 32), (1280, 32), (2560, 64), (4096, 128)])
