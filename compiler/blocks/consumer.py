@@ -198,7 +198,7 @@ class Consumer(Multiplier):
     def write(self, old: ir.Write) -> None:
         if not is_block(old.value):
             return super().write(old)
-        self.homes[old.variable].fill(self.elements(old.value, self.frames[old.variable]))
+        self.assign(self.homes[old.variable], old.value)
 
     def _read(self, node: ir.Read) -> Storage:
         """The variable's own registers, unless they change while this value is still needed."""

@@ -191,6 +191,11 @@ class Multiplier(Evaluator):
             return Sums(self.library, frame, element, name, plan.engine == "wgmma")
         return self.units.storage(frame, element, name, changes=True)
 
+    def assign(self, storage: Storage, node: ir.Value) -> None:
+        """Leaves alone a block that is there already, since a wgmma may still be adding to it."""
+        if self.stored.get(node) is not storage:
+            storage.fill(self.lines(node, storage.frame))
+
     def multiplied(self, node: blocks.Product) -> Storage:
         units, plan, frame, (left, _, *addend) = (
             self.units,
@@ -200,12 +205,13 @@ class Multiplier(Evaluator):
         )
         delayed = self.delayed if self.delayed and self.delayed.product is node else None
         self.settle()
-        start = self.lines(addend[0], frame) if addend else None
         sums = (
             self.homes[plan.destination] if plan.destination else self.storage(frame, element_of(node), node.name, plan)
         )
-        if start or plan.engine != "wgmma":
-            sums.fill(start or (lambda *_: self.build.constant(sums.type, 0)))
+        if addend:
+            self.assign(sums, addend[0])
+        elif plan.engine != "wgmma":
+            sums.fill(lambda *_: self.build.constant(sums.type, 0))
         held = None
         if not plan.tiles[0]:
             held = delayed.left if delayed else Fragments(self.library, self.frames[left])

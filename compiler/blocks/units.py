@@ -351,8 +351,7 @@ class Storage(ABC):
         return self.units.lane(self.line(i, j), lane)
 
     def fill(self, elements: Elements) -> None:
-        if elements != self.get:
-            self.units.each(self.frame, lambda i, j: self.put(i, j, elements(i, j, None)))
+        self.units.each(self.frame, lambda i, j: self.put(i, j, elements(i, j, None)))
 
 
 class Values(Storage):

@@ -76,3 +76,16 @@ def test_a_product_of_8_bit_floats_whose_right_operand_lies_across_the_depth(bui
     c = np.zeros((64, 64), "f4")
     build(attribute + PRODUCT).k(a, b, c)
     assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
+
+
+@pytest.mark.parametrize(("m", "n"), [(8, 64), (48, 8)])
+def test_pending_sums_with_registers_of_padding_stay_in_place(build, m, n):
+    a, b, out = small(m, 48, dtype="f2"), small(48, n, dtype="f2"), np.zeros((m, n), "f4")
+    build("""
+        #[launch(over = 1, block = 1)]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f32>, comptime m: usize, comptime n: usize) {
+            let mut sums = Block::<f32, m, n>::splat(2.0);
+            for k in (0..a.shape(1)).step_by(16) { sums += a.load::<m, 16>((0, k)) @ b.load::<16, n>((k, 0)); }
+            out.store(sums, (0, 0));
+        }""").k(a, b, out, m=m, n=n)
+    assert_array_equal(out, 2 + a.astype("f4") @ b)
