@@ -68,7 +68,9 @@ def _row_axis(facts: Facts, scatter: blocks.Scatter) -> int | None:
 def can_idle(schedule: Schedule) -> bool:
     """Whether each group works on its own run of rows from start to end, and so never waits for another."""
     facts, products = schedule.facts, schedule.products
-    if schedule.groups < 2 or schedule.layouts.has_conversions or not products or schedule.streams != schedule.tiles:
+    # Every unit helps to fill a tile that TMA does not.
+    fillings = {tile.filling for plan in products.values() for tile in plan.tiles if tile}
+    if schedule.groups < 2 or schedule.layouts.has_conversions or fillings != {"stream"}:
         return False
     rows = schedule.frames[next(iter(products))].rows
     if rows.registers > 2 or rows.padded < schedule.units // 2:

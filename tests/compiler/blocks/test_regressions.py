@@ -89,3 +89,13 @@ def test_pending_sums_with_registers_of_padding_stay_in_place(build, m, n):
             out.store(sums, (0, 0));
         }""").k(a, b, out, m=m, n=n)
     assert_array_equal(out, 2 + a.astype("f4") @ b)
+
+
+def test_a_group_with_no_row_to_store_still_fills_tiles_that_come_in_parts(build):
+    a, b, out = small(5, 1024, dtype="f2"), small(1024, 16, dtype="f2"), np.zeros((5, 16), "f4")
+    build("""
+        #[launch(over = 1, block = 1, cube_dim = 256)]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f32>) {
+            out.store(a.load::<128, 1024>((0, 0)) @ b.load::<1024, 16>((0, 0)), (0, 0));
+        }""").k(a, b, out)
+    assert_array_equal(out, a.astype("f4") @ b)
