@@ -8,14 +8,13 @@ from functools import partial
 from cubec.compiler import types
 from cubec.compiler.blocks import frames
 from cubec.compiler.blocks.engines import GROUP_PLANES, TILE, Instruction
-from cubec.compiler.blocks.facts import Facts, extents_of, moved_by
+from cubec.compiler.blocks.facts import Facts, extents_of, moved_by, sources_of
 from cubec.compiler.blocks.frames import Digit, Spread, covering
 from cubec.compiler.blocks.layouts import MAJOR, Family, Layouts
 from cubec.compiler.blocks.tiles import PIECE_BYTES
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
-from cubec.compiler.passes.prune import reachable
 from cubec.compiler.targets import Target
 
 # A fourth group would leave each unit too few registers for one wgmma's sums.
@@ -139,9 +138,8 @@ class Arranger:
         """Whether a loop takes it over rows that start anywhere, so that no one shift aligns their lines."""
         run = self.facts.run_of(access)
         rows = [index for axis, index in enumerate(access.indices) if run and axis != run[1]]
-        sources = reachable(rows, lambda each: getattr(each, "inputs", ()))
         is_ragged = not access.tensor and self.facts.alignment(access) * element_of(moved_by(access)).size < PIECE_BYTES
-        return is_ragged and any(map(self.facts.changes_by_round, sources))
+        return is_ragged and any(map(self.facts.changes_by_round, sources_of(rows)))
 
     def _can_be_wide(self, access: blocks.BlockAccess, element: types.Scalar, family: Family) -> bool:
         if self.target.has_pointers and not access.memory.aligned:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from cubec.compiler import types
-from cubec.compiler.blocks.facts import Facts, followed_axis
+from cubec.compiler.blocks.facts import Facts, followed_axis, sources_of
 from cubec.compiler.blocks.multiplier import Multiplier
 from cubec.compiler.blocks.schedule import Schedule
 from cubec.compiler.blocks.values import Evaluator
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block
-from cubec.compiler.passes.prune import reachable
 from cubec.compiler.specialisation import NARROW_EXTENT
 
 
@@ -61,7 +60,7 @@ def _row_axis(facts: Facts, scatter: blocks.Scatter) -> int | None:
     axis = followed_axis([facts.slope(index, 0) for index in scatter.indices])
     if axis is None or facts.slope(scatter.indices[axis], 1) != 0 or element_of(scatter.indices[axis]).bits < 32:
         return None
-    sources = reachable([scatter.indices[axis], scatter.shape[axis]], lambda each: getattr(each, "inputs", ()))
+    sources = sources_of([scatter.indices[axis], scatter.shape[axis]])
     return axis if all(map(_is_arithmetic, sources)) else None
 
 

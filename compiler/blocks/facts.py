@@ -273,3 +273,8 @@ def untransposed(value: ir.Value) -> tuple[ir.Value, bool]:
     while isinstance(value, blocks.Transpose):
         value, is_turned = value.operand, not is_turned
     return value, is_turned
+
+
+def sources_of(values: Iterable[ir.Value]) -> set[Hashable]:
+    """These values and all that they are computed from. Unlike `Facts.slice`, it follows no variable or branch."""
+    return reachable(values, lambda each: getattr(each, "inputs", ()))

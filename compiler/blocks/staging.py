@@ -8,6 +8,7 @@ from math import gcd
 from typing import NamedTuple
 
 from cubec.compiler.blocks import frames
+from cubec.compiler.blocks.facts import sources_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.tiles import PIECE_BYTES, Tile
@@ -17,7 +18,6 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
 from cubec.compiler.passes.memory import vector
-from cubec.compiler.passes.prune import reachable
 
 _CACHE_LINE_BYTES = 128
 
@@ -88,10 +88,7 @@ class Stager:
     def _copy_frame(self, stage: Stage) -> Frame:
         """It covers the tile."""
         tile, target = stage.tile, self.units.target
-        axis, sources = (
-            self.schedule.natural_axis(tile.value),
-            reachable([tile.value], lambda each: getattr(each, "inputs", ())),
-        )
+        axis, sources = self.schedule.natural_axis(tile.value), sources_of([tile.value])
         loads = [each for each in sources if isinstance(each, blocks.Gather) and min(shape_of(each)) > 1]
         lanes = target.vector_bytes // max(element_of(tile.value).size, 4 if target.is_cpu else 1)
         is_loaded = bool(not target.is_cpu and self.facts.is_pure(tile.value) and loads)
