@@ -207,8 +207,9 @@ class Accessor:
             self.frame, self.element, lambda i, j, _: units.joined([each() for each in started[i, j]])
         ).get
 
-    def scatter(self, values: Elements, adds: bool) -> None:
-        units, build, owns = self.units, self.build, self.units.owns(self.frame)
+    def scatter(self, values: Elements, adds: bool, owns: ir.Value | None = None) -> None:
+        """`owns` says whether this unit writes, where each plane has a window of its own."""
+        units, build, owns = self.units, self.build, owns or self.units.owns(self.frame)
 
         def by_lanes(i: Index, j: Index, first: int, line: ir.Value) -> None:
             for lane in range(first, first + self.width):

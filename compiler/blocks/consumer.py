@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 
 from cubec.compiler.blocks import division, exchange, frames, loose, masks, reductions
+from cubec.compiler.blocks.drain import Drain
 from cubec.compiler.blocks.facts import extents_of
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.multiplier import Multiplier
-from cubec.compiler.blocks.streams import Drain, Ring
+from cubec.compiler.blocks.streams import Ring
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.units import Storage
 from cubec.compiler.ir import blocks
@@ -110,7 +111,7 @@ class Consumer(Multiplier):
         if self.is_lazy(node):
             return
         units, frame = self.units, self.frames[node]
-        inner = () if node in self.schedule.stores else ir.walk([node])
+        inner = () if node in self.schedule.stores_by_tma else ir.walk([node])
         accesses = [each for each in inner if isinstance(each, ir.Access | blocks.BlockAccess)]
         for access in accesses:
             self._touch(access)
@@ -159,15 +160,14 @@ class Consumer(Multiplier):
         self.units.touch(access.memory, "add" if adds else "write", is_settled)
 
     def _scatter(self, node: blocks.Scatter, frame: Frame) -> None:
+        if self.drain and node in self.schedule.stores:
+            return self.drain.store(node, frame, self.lines(node.value, frame))
         run = self.facts.run_of(node)
         if node.memory.atomic and run and frame.lanes > 2 and not self.schedule.is_rolled:
             # An atomic moves one lane, so neighbouring units should have neighbouring elements.
             frame = frames.in_lines(extents_of(node), run[0], self.units.count, 1, self.schedule.plane)
         elements, accessor = self.lines(node.value, frame), self.accessor(node, frame)
-        if self.drain and node in self.schedule.stores:
-            self.drain.store(node, frame, elements, partial(accessor.scatter, elements, False))
-        else:
-            accessor.scatter(elements, node.adds)
+        accessor.scatter(elements, node.adds)
 
     def _masked(self, node: ir.Operation, frame: Frame, side: int) -> Storage:
         operands = [self.lines(each, frame) for each in node.operands]

@@ -46,7 +46,7 @@ class Explainer:
             if memory.name.startswith(f"{tile.name}_ring"):
                 return "barriers of rings"
         uses = {f"tiles_{element}": f"parts of {element} operands" for element in self.schedule.arenas}
-        return (uses | {"scratch": "trips", "boxes": "stores by TMA"}).get(memory.name, memory.name)
+        return (uses | {"scratch": "trips", "boxes": "stores of sums"}).get(memory.name, memory.name)
 
     def _at(self, *spans: Span) -> str:
         first = spans[0].source
@@ -235,7 +235,7 @@ class Explainer:
             verb = "add to" if isinstance(access, blocks.Scatter) and access.adds else verb
             verb = "prefetched load from" if access in self.schedule.prefetched else verb
             what = self._at(access.span), "{} x {} {} {}".format(*extents_of(access), verb, _buffer(access))
-            if access in self.schedule.stores or any(tile.value is access for tile in self.schedule.streams):
+            if access in self.schedule.stores_by_tma or any(tile.value is access for tile in self.schedule.streams):
                 rows[*what, "by TMA"] = None
             else:
                 rows |= {(*what, self._width(access, each)): None for each in widths if each.access is access}

@@ -79,7 +79,8 @@ class LooseAccessor(Accessor):
 
         return load
 
-    def scatter(self, values: Elements, adds: bool) -> None:
+    def scatter(self, values: Elements, adds: bool, owns: ir.Value | None = None) -> None:
+        """A cube is one unit, which owns everything."""
         units, build = self.units, self.build
 
         def store(i: Index, j: Index) -> None:

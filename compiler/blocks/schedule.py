@@ -22,7 +22,7 @@ from cubec.compiler.targets import Target
 # Past this many values of one block in a unit, blocks are arrays in memory, and the code loops over them.
 # Matrix instructions need registers, and are worth twice as many.
 _MOST_UNROLLED = 128
-# A plane's box for a TMA store: 16 rows of 128 bytes.
+# A plane's box for a store of sums: 16 rows of 128 bytes.
 BOX_ROW_BYTES = 128
 _BOX_BYTES = TILE * BOX_ROW_BYTES
 # For barriers, and for what generated helpers declare.
@@ -90,7 +90,9 @@ class Schedule:
         # The length of the memory that holds the tiles that are filled in parts, for each type.
         self.arenas: dict[types.Scalar, int] = {}
         self._fit(engine)
+        # Those that go through boxes of shared memory.
         self.stores: list[blocks.Scatter] = []
+        self.stores_by_tma: list[blocks.Scatter] = []
         self.boxes = 0
         self.chains: dict[ir.Statement | None, pipelining.Chain] = {}
         self.prefetched: list[blocks.Gather] = []
@@ -263,12 +265,12 @@ class Schedule:
                 tile.filling = "stream"
             elif tile.parts == 1 and self.can_run_ahead(tile):
                 tile.filling = "ahead"
-        stores = [each for each in facts.statements if isinstance(each, blocks.Scatter) and self._can_store(each)]
+        stores = [each for each in facts.statements if isinstance(each, blocks.Scatter) and self._can_drain(each)]
         ringed = [tile for tile in self.tiles if tile.filling != "at once" and facts.loops(tile.value)]
         stage, boxes = sum(map(self.bytes_of, ringed)), self.units // self.plane * _BOX_BYTES
         spare = self.free_bytes - (min(self.free_bytes // 4, 8 << 10) if self.layouts.has_conversions else 0)
         if stores and spare >= stage + boxes:
-            self.stores, self.boxes = stores, 1
+            self.stores, self.stores_by_tma, self.boxes = stores, list(filter(self._can_send, stores)), 1
         spare -= self.boxes * boxes
         if stage:
             usual = -(-_RING_BYTES // stage) if self.streams else 3 if "async_copy" in self.target.features else 2
@@ -283,7 +285,7 @@ class Schedule:
                 tile.filling = "at once" if stages == 1 and tile.filling == "ahead" else tile.filling
             spare -= (stages - 1) * stage
             self.free_bytes -= (stages - 1) * stage
-        self.boxes *= 2 if spare >= boxes else 1
+        self.boxes *= 2 if self.stores_by_tma and spare >= boxes else 1
         self.free_bytes -= self.boxes * boxes
         for loop in dict.fromkeys(facts.parent[product] for product in self.products):
             for product in pipelining.overlapping(facts, self.products, loop):
@@ -348,21 +350,23 @@ class Schedule:
         is_small = tile.length <= 64 * self.units or self._is_copied_early(tile)
         return is_small and not self.target.is_cpu and pipelining.can_run_ahead(self.facts, tile.value)
 
-    def _can_store(self, scatter: blocks.Scatter) -> bool:
-        """Whether TMA can write it. Nothing would order that with another access to the same buffer."""
+    def _can_drain(self, scatter: blocks.Scatter) -> bool:
+        """Whether it writes sums, in whole boxes whose rows lie along the buffer's."""
         facts, frame, (rows, columns) = self.facts, self.frames[scatter], extents_of(scatter)
-        size = element_of(scatter.value).size
-        if "tma" not in self.target.features or not self.matrix or scatter.adds or size not in (2, 4):
+        size, run = element_of(scatter.value).size, facts.run_of(scatter)
+        if "tma" not in self.target.features or not self.matrix or size not in (2, 4):
             return False
-        if not facts.is_only_use(scatter):
+        if not (run and run[0] == 1 and all(map(facts.is_positional, scatter.indices))):
             return False
         is_sums = frame.rows.digits[:2] == MMA_SYNC.rows and frame.columns.digits[:1] == MMA_SYNC.columns[:1]
         width = BOX_ROW_BYTES // size
-        if not (
+        return (
             is_sums and frame.lanes == 2 and rows % TILE == columns % width == frame.columns.registers * 8 % width == 0
-        ):
-            return False
-        return bool(self.box_axes(scatter, 1))
+        )
+
+    def _can_send(self, scatter: blocks.Scatter) -> bool:
+        """Whether TMA can write its boxes. Nothing would order that with another access to the same buffer."""
+        return not scatter.adds and self.facts.is_only_use(scatter) and bool(self.box_axes(scatter, 1))
 
     def _order(self) -> None:
         """Where every block is equal work, cubes stay resident, and the next block loads while one is being stored."""

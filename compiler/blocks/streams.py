@@ -1,23 +1,18 @@
-"""TMA: the rings through which a producer streams tiles, that producer, and stores by boxes."""
+"""TMA: the rings through which a producer streams tiles, and that producer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from cubec.compiler import types
-from cubec.compiler.blocks.engines import TILE
-from cubec.compiler.blocks.facts import extents_of, moved_by
-from cubec.compiler.blocks.frames import Frame
+from cubec.compiler.blocks.facts import moved_by
 from cubec.compiler.blocks.library import Held, Library
-from cubec.compiler.blocks.schedule import BOX_ROW_BYTES
-from cubec.compiler.blocks.tiles import PIECE_BYTES, Tile
-from cubec.compiler.blocks.units import Elements
+from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.values import Evaluator
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block
 from cubec.compiler.lower.places import Cell, Group, Run, Strided
-from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.types import I32, I64, U32
 
 _MOST_BOX_ROWS = 256
@@ -157,93 +152,3 @@ class Producer(Evaluator):
                 library.call(
                     "tma", "load_box", part, boxes.tensor, boxes.shape, tile.swizzle, boxes.corner(row, column), landed
                 )
-
-
-class Drain:
-    """Each plane writes its rows of sums to its own boxes of shared memory in turn, from which TMA stores them."""
-
-    def __init__(self, values: Evaluator, library: Library) -> None:
-        self.values, self.library, self.units, self.build = values, library, values.units, values.build
-        self.each, self.turn = values.schedule.boxes, self.build.declare("turn", self.units.number(0))
-        length = self.units.count // 32 * self.each * TILE * BOX_ROW_BYTES // 4
-        # Words, so that stores of any type can share it.
-        self.memory = ir.Memory("boxes", "shared", U32, length)
-
-    def _by_first_lane(self, action: Callable[[], object], also: ir.Value = ir.TRUE) -> None:
-        self.units.when(
-            self.units.all_of(self.build.apply("eq", self.build.apply("rem", self.units.unit, 32), 0), also), action
-        )
-
-    def flush(self) -> None:
-        self._by_first_lane(lambda: self.library.call("tma", "wait_for_tiles", 0))
-
-    def store(self, scatter: blocks.Scatter, frame: Frame, elements: Elements, directly: Callable[[], None]) -> None:
-        units, build, columns = self.units, self.build, BOX_ROW_BYTES // element_of(scatter.value).size
-        boxes = Boxes(self.values, self.library, scatter, 1, (TILE, columns))
-        units.note_trip("a {} by {} block is stored by TMA".format(*extents_of(scatter)))
-
-        def by_boxes() -> None:
-            for i in range(0, frame.rows.registers, 2):
-                for j in range(0, frame.columns.registers, columns // 8):
-                    self._box(
-                        boxes, frame, [elements(i + at % 2, j + at // 2, None) for at in range(columns // 4)], i, j
-                    )
-
-        # TMA stores nothing at a negative coordinate.
-        unsigned = [build.cast(at, types.UNSIGNED[max(element_of(at).bits, 32)]) for at in boxes.origin]
-        fits = [build.apply("le", at, NARROW_EXTENT) for at in unsigned]
-        build.branch(units.all_of(*fits), units.span, by_boxes, directly)
-
-    def _box(self, boxes: Boxes, frame: Frame, pairs: list[ir.Value], i: int, j: int) -> None:
-        units, build, library = self.units, self.build, self.library
-        lane, plane, row_words = (
-            build.apply("rem", units.unit, 32),
-            build.apply("div", units.unit, 32),
-            BOX_ROW_BYTES // 4,
-        )
-        turn = build.read(self.turn)
-        build.write(self.turn, build.apply("xor", turn, self.each - 1))
-        start = units.number(units.times(units.add(units.times(plane, self.each), turn), TILE * row_words))
-
-        def word(row: ir.Value, piece: ir.Value) -> ir.Value:
-            """The swizzle exchanges the pieces of a row by the row's low three bits."""
-            return units.add(
-                units.times(row, row_words),
-                units.times(build.apply("xor", piece, build.apply("rem", row, 8)), PIECE_BYTES // 4),
-            )
-
-        self._by_first_lane(lambda: library.call("tma", "wait_for_tiles", self.each - 1))
-        build.emit(ir.Collective(types.UNIT, "sync_plane", (), units.span))
-        if types.size_of(pairs[0].type) == 4:
-            for quad in range(len(pairs) // 4):
-                words = library.listed("words", *(build.bitcast(pair, U32) for pair in pairs[4 * quad :][:4]))
-                at = word(build.apply("rem", lane, 16), units.add(build.apply("div", lane, 16), 2 * quad))
-                library.call("hopper", "store_matrices", library.slice(self.memory, U32, start, True), at, words, False)
-        else:
-            for number, pair in enumerate(pairs):
-                half = build.apply("div", build.apply("rem", lane, 4), 2)
-                at = word(units.add(build.apply("div", lane, 4), number % 2 * 8), units.add(half, number // 2 * 2))
-                index = units.add(build.apply("div", units.add(start, at), 2), build.apply("rem", lane, 2))
-                build.store(self.memory, index, ir.TRUE, build.bitcast(pair, types.Line(U32, 2)))
-        library.call("tma", "fence_shared")
-        build.emit(ir.Collective(types.UNIT, "sync_plane", (), units.span))
-        first = build.apply("mul", plane, 32)
-        row, column = (
-            units.add(units.base(spread, first), spread.offset(at)) for spread, at in zip(frame, (i, j), strict=True)
-        )
-        inside = [build.apply("lt", at, spread.extent) for at, spread in zip((row, column), frame, strict=True)]
-        for axis, at in zip(boxes.axes, (row, column), strict=True):
-            inside.append(build.apply("le", units.add(build.cast(boxes.origin[axis], U32), at), NARROW_EXTENT))
-        is_inside = units.all_of(*inside)
-
-        def send() -> None:
-            tile = library.slice(self.memory, U32, start)
-            units.when(
-                is_inside,
-                lambda: library.call(
-                    "tma", "store_box", tile, boxes.tensor, boxes.shape, BOX_ROW_BYTES, boxes.corner(row, column)
-                ),
-            )
-            library.call("tma", "commit_stores")
-
-        self._by_first_lane(send)
