@@ -17,8 +17,8 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, shape_of
 from cubec.compiler.targets import Target
 
-# A fourth group would leave each unit too few registers for one wgmma's sums.
-_MOST_GROUPS = 3
+# One wgmma's sums must fit a unit's registers. A fourth group leaves too few, and a third enough for this many columns.
+_MOST_COLUMNS_OF_THREE_GROUPS = 192
 # Lines in each unit: enough to have several loads in flight, and few enough for many resident units.
 _LINES_A_UNIT, _NARROW_LINES_A_UNIT = 4, 16
 _SUMS_A_UNIT = 64
@@ -60,8 +60,11 @@ class Arranger:
 
     def _fitted(self, units: int) -> int:
         step = self.plane * GROUP_PLANES if self.has_groups else self.plane
-        most = _MOST_GROUPS * step if self.has_groups else self.target.max_cube_dim
+        most = self._most_groups() * step if self.has_groups else self.target.max_cube_dim
         return min(_ceil(units, step) * step, most // step * step or most)
+
+    def _most_groups(self) -> int:
+        return 3 if all(shape_of(each)[1] <= _MOST_COLUMNS_OF_THREE_GROUPS for each in self.matrix) else 2
 
     def _units(self) -> int:
         if self.matrix:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import gcd, prod
 
 from cubec.compiler import typed, types
@@ -33,6 +33,8 @@ _MOST_STAGES = 8
 _PARTIAL_WORDS = 128
 # A round that loads this much keeps the memory busy by itself.
 _MOST_PREFETCHED_BYTES = 24 << 10
+# For a larger cube, a few more registers would cost much of a processor's units.
+_MOST_UNITS_UNCAPPED = 256
 # Registers of a unit that two products may hold at once, of the 232 that each of two groups has.
 _MOST_IN_FLIGHT = 200
 # With one group, so many cubes should share a processor, to cover one another's waits.
@@ -308,6 +310,9 @@ class Schedule:
         # A request for each element costs more than it saves.
         if load not in self.held or load in self.transient or self.frames[load].lanes == 1:
             return False
+        # What several cubes load is in the cache already, and their requests would queue for the same lines.
+        if _axes_in(self.facts.slice([load])) != _axes_in(self.facts.statements):
+            return False
         size = prod(shape_of(load)) * element_of(load).size
         return size <= _MOST_PREFETCHED_BYTES and pipelining.can_run_ahead(self.facts, load)
 
@@ -368,6 +373,12 @@ class Schedule:
         """Whether TMA can write its boxes. Nothing would order that with another access to the same buffer."""
         return not scatter.adds and self.facts.is_only_use(scatter) and bool(self.box_axes(scatter, 1))
 
+    def _loads_round_by_round(self) -> bool:
+        """Unless told that one resident cube will do, ptxas saves registers by waiting for each load in turn."""
+        if self.products or self.units > _MOST_UNITS_UNCAPPED:
+            return False
+        return any(isinstance(each, blocks.Gather) and self.facts.loops(each) for each in self.facts.statements)
+
     def _order(self) -> None:
         """Where every block is equal work, cubes stay resident, and the next block loads while one is being stored."""
         facts = self.facts
@@ -384,14 +395,19 @@ class Schedule:
         used = self.target.shared_bytes - self.free_bytes
         together = 2 if self.groups == 1 and 2 * used <= self.target.shared_bytes else 1
         # Handing registers over needs their count to be capped.
-        self.resident = together if self.streams else 0
+        self.resident = together if self.streams else 1 if self._loads_round_by_round() else 0
         self.resident_cubes = self.target.processors * together if self.streams and not self.is_uneven else 0
         # Blocks go in bands, so that those that run together share the operands that follow each axis.
         looped = [
             tile.value for plan in self.products.values() for tile in plan.tiles if tile and facts.loops(tile.value)
         ]
-        axes = {each.axis for each in reachable(looped, sources) if isinstance(each, blocks.BlockNumber)}
+        axes = _axes_in(reachable(looped, sources))
         self.band = 8 if self.is_uneven else 16 if len(axes) > 1 and not self.target.is_cpu else 1
+
+
+def _axes_in(nodes: Iterable[object]) -> set[int]:
+    """The axes of the launch whose block numbers are among these."""
+    return {each.axis for each in nodes if isinstance(each, blocks.BlockNumber)}
 
 
 def _pair(sizes: list[int]) -> tuple[int, int]:

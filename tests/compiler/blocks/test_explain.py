@@ -101,6 +101,21 @@ def test_names_in_functions_and_structs_and_a_narrow_load():
     )
 
 
+def test_a_loop_prefetches_only_what_no_other_cube_loads(no_ptxas):
+    kernel = cubec.compile("""
+        #[launch(over = x.shape(0), block = 4)]
+        kernel fn k(x: &Tensor<f32>, v: &Array<f32>, out: &mut Array<f32>) {
+            let mut sums = Block::<f32, 4, 256>::splat(0.0);
+            for k in (0..x.shape(1)).step_by(256) { sums += x.load::<4, 256>((POS, k)) * v.load::<1, 256>(k); }
+            out.store(sums.row_sum().t(), POS);
+        }""").k
+    arguments = SUMS, np.zeros(64, "f4"), np.zeros(64, "f4")
+    report = kernel.explain("cuda:sm_90a", *arguments)
+    assert "4 x 256 prefetched load from `x`" in report and "1 x 256 load from `v`" in report
+    # Without the second bound, ptxas waits for each load before it starts the next.
+    assert "__launch_bounds__(128, 1)" in kernel.emit("cuda:sm_90a", *arguments)
+
+
 def test_a_spill_shows():
     compiler("nvrtc")
     kernel, x = cubec.load(PAGE).softmax, np.zeros((1, 4096), "f4")

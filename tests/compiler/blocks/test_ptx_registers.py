@@ -38,6 +38,30 @@ def test_each_sum_is_set_added_to_and_read(build, dtype):
     assert "serialized" not in log
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "hint", "stored", "columns"),
+    [
+        (64, 64, 0, "sums as f16 + out.load::<m, n>(POS)", 256),
+        (64, 48, 0, "sums as f16", 255),
+        (192, 256, 0, "sums as f16", 256),
+        (192, 200, 384, "sums as f16", 256),
+    ],
+)
+def test_ptxas_takes_wide_sums_and_those_rounded_one_by_one(build, m, n, hint, stored, columns):
+    kernel = build(f"""
+        #[launch(over = out.shape(), block = (m, n){f", cube_dim = {hint}" if hint else ""})]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f16>, comptime m: usize, comptime n: usize) {{
+            let mut sums = Block::<f32, m, n>::splat(0.0);
+            for k in (0..a.shape(1)).step_by(64) {{
+                sums += a.load::<m, 64>((POS.0, k)) @ b.load::<64, n>((k, POS.1));
+            }}
+            out.store({stored}, POS);
+        }}""").k
+    a, out = np.eye(256, dtype="f2"), np.zeros((256, columns), "f2")
+    source = kernel.emit("cuda:sm_90a", a, a, out, m=m, n=n)
+    assert "wgmma" in source and "serialized" not in compiler("nvrtc").ptxas_log(source, "sm_90a")
+
+
 @pytest.mark.parametrize(("rows", "count"), [(4, 16), (8, 16), (9, 32)])
 def test_sums_that_are_padding_in_every_unit_are_not_worked_on(build, rows, count):
     kernel = build("""

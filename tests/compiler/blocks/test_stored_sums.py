@@ -50,6 +50,14 @@ def test_a_block_that_starts_before_the_buffer(build, m, n):
     assert_array_equal(c, np.pad(product[2:, 3:], [(0, 4), (0, 4)]))
 
 
+def test_a_slice_of_the_output(build, device):
+    (a, b, product), c = operands(70, 77), device.tensor(np.full((140, 80), 99, "f2"))
+    build(source("c.store(sums, POS);")).k(a, b, c[::2, 1:78], m=64, n=64)
+    expected = np.full((140, 80), 99, "f2")
+    expected[::2, 1:78] = product
+    assert_array_equal(c.numpy(), expected)
+
+
 def test_each_sum_is_added_once(build):
     (a, b, product), c = operands(100, 70), np.ones((48, 70), "f4")
     build(source("c.add(sums, (0, left));", "c: &mut Tensor<Atomic<T>>")).k(a, b, c, m=48, n=64)
