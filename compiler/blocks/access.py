@@ -61,8 +61,8 @@ class Accessor:
         ):
             return
         self.axis, width = run[1], min(frame.lanes, 16 // self.element.size)
-        ends = facts.multiple(access.shape[run[1]]), spread.extent, spread.whole or 0
-        self.is_whole = spread.shift is None and all(each % width == 0 for each in (facts.alignment(access), *ends))
+        ends = facts.whole_lanes(access), spread.extent, spread.whole or 0
+        self.is_whole = spread.shift is None and all(each % width == 0 for each in ends)
         self.width = width if self.is_whole or target.casts_pointers else 1
         self.is_whole |= self.width == 1
         if spread.shift and spread.shift is not access and self.width * self.element.size == 16:

@@ -149,8 +149,7 @@ class Arranger:
             return False
         if self.target.casts_pointers:
             return bool(access.tensor) or family.shape[MAJOR] == 1 or len(access.indices) == 1
-        run = self.facts.run_of(access)
-        return bool(run and min(self.facts.alignment(access), self.facts.multiple(access.shape[run[1]])) > 1)
+        return self.facts.whole_lanes(access) > 1
 
     def _shift(self, family: Family) -> blocks.BlockAccess | None:
         """The access whose row the lines should be aligned to, where rows start anywhere."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import gcd
 from typing import NamedTuple
 
 from cubec.compiler import types
@@ -150,9 +149,8 @@ class Drain:
 
     def _by_planes(self, scatter: blocks.Scatter, frame: Frame, elements: Elements) -> None:
         units, facts, element = self.units, self.values.facts, element_of(scatter.value)
-        run, columns, lanes = facts.run_of(scatter), BOX_ROW_BYTES // element.size, 1
-        if run and scatter.memory.aligned and not scatter.memory.atomic:
-            lanes = gcd(facts.alignment(scatter), facts.multiple(scatter.shape[run[1]]))
+        columns = BOX_ROW_BYTES // element.size
+        lanes = facts.whole_lanes(scatter) if scatter.memory.aligned and not scatter.memory.atomic else 1
         lines, start = frames.in_lines((TILE, columns), 1, 32, lanes, 32), self._start(0)
         self.flush()
         for box in self._boxes(frame, elements, columns):

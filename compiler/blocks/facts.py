@@ -252,6 +252,11 @@ class Facts:
         strides = () if access.tensor else (stride for axis, stride in enumerate(access.strides) if axis != run[1])
         return min(grain, *map(self.multiple, (access.offset, *strides)), self.multiple(access.indices[run[1]], run[0]))
 
+    def whole_lanes(self, access: blocks.BlockAccess) -> int:
+        """The most lanes for which each of its pieces is aligned, and all inside or all outside the buffer."""
+        run = self.run_of(access)
+        return min(self.alignment(access), self.multiple(access.shape[run[1]])) if run else 1
+
 
 def followed_axis(slopes: list[int | None]) -> int | None:
     """The one index that steps by one, if no other moves."""

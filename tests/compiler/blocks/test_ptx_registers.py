@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support.devices import compiler
 
+import cubec
+
 SOURCE = """
     #[launch(over = out.shape(), block = (64, 64))]
     kernel fn k<T: Float>(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<T>) {
@@ -47,8 +49,8 @@ def test_each_sum_is_set_added_to_and_read(build, dtype):
         (192, 200, 384, "sums as f16", 256),
     ],
 )
-def test_ptxas_takes_wide_sums_and_those_rounded_one_by_one(build, m, n, hint, stored, columns):
-    kernel = build(f"""
+def test_ptxas_takes_wide_sums_and_those_rounded_one_by_one(device_as, m, n, hint, stored, columns):
+    written = f"""
         #[launch(over = out.shape(), block = (m, n){f", cube_dim = {hint}" if hint else ""})]
         kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, out: &mut Tensor<f16>, comptime m: usize, comptime n: usize) {{
             let mut sums = Block::<f32, m, n>::splat(0.0);
@@ -56,9 +58,13 @@ def test_ptxas_takes_wide_sums_and_those_rounded_one_by_one(build, m, n, hint, s
                 sums += a.load::<m, 64>((POS.0, k)) @ b.load::<64, n>((k, POS.1));
             }}
             out.store({stored}, POS);
-        }}""").k
-    a, out = np.eye(256, dtype="f2"), np.zeros((256, columns), "f2")
-    source = kernel.emit("cuda:sm_90a", a, a, out, m=m, n=n)
+        }}"""
+    kernel = cubec.compile(written, device=device_as("sm_90a", "wgmma")).k
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 256, 256)).astype("f2")
+    out = np.zeros((256, columns), "f2")
+    kernel(a, b, out, m=m, n=n)
+    np.testing.assert_array_equal(out, (a.astype("f4") @ b)[:, :columns])
+    source = kernel.emit("cuda:sm_90a", a, b, out, m=m, n=n)
     assert "wgmma" in source and "serialized" not in compiler("nvrtc").ptxas_log(source, "sm_90a")
 
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import cubec
-
 SOURCE = """
     #[launch(over = (a.shape(0), b.shape(1)), block = (m, n))]
     kernel fn k<T: Float>(a: &Tensor<f16>, b: &Tensor<f16>, OUTPUTS, comptime m: usize, comptime n: usize) {
@@ -39,7 +37,7 @@ def test_rows_of_any_length(build, dtype, columns, size):
     kernel = build(source("c.store(sums, POS);")).k
     kernel(a, b, c, m=64, n=64)
     assert_array_equal(c, product)
-    report = cubec.compile(source("c.store(sums, POS);")).k.explain("cuda:sm_90a", a, b, c, m=64, n=64)
+    report = kernel.explain("cuda:sm_90a", a, b, c, m=64, n=64)
     assert "stored along its rows" in report and f"{size} bytes at a time" in report
 
 
