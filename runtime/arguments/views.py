@@ -18,7 +18,6 @@ from cubec.runtime.arguments.values import LibraryStruct, Record, Size
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.libraries import is_array
 from cubec.runtime.arrays.pytorch import dtype_of, is_torch
-from cubec.runtime.arrays.tensor import Tensor
 from cubec.runtime.parameters import count, counts, number, one_of, refusal
 
 LAYERED, QUANTIZED = LibraryStruct("view", "Layered"), LibraryStruct("quant", "Quantized")
@@ -196,8 +195,6 @@ def _reinterpreted(scales: Any, scalar: types.Scalar) -> Any:
     """The same bytes as another type of 8 bits."""
     if isinstance(scales, View):
         return replace(scales, _items=(_reinterpreted(scales._items[0], scalar), *scales._items[1:]))
-    if isinstance(scales, Tensor):
-        return Tensor(replace(scales.region, dtype=scalar))
     return scales.view(dtype_of(scalar) if is_torch(scales) else dtypes.to_numpy(scalar))
 
 

@@ -27,7 +27,7 @@ class _Own(ReadDirectly):
         return array.region
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
-        return [f"{each}.kind == {naming((it.device, it.dtype, len(it.shape)))}" for each, it in arrays.items()]
+        return [f"{each}.kind == {naming(Tensor(region).kind)}" for each, region in arrays.items()]
 
 
 class _NumPy(ReadDirectly):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -37,11 +38,27 @@ class Block:
     stream: int | None = None
     # Whether another library has seen it, and may have work in flight that we cannot order.
     exported: bool = False
+    # Whether it is a caller's memory, which no pool holds.
+    is_foreign: bool = False
+    # Once it has been viewed as another type: the allocation that each type's regions share.
+    by_type: WeakValueDictionary[types.Scalar, Allocation] | None = None
 
 
 class Allocation:
-    """Holds a block for as long as anything refers to it."""
+    """Holds a block for as long as anything refers to it, by holding its `owner`."""
 
+    def __init__(self, block: Block, owner: Any) -> None:
+        self.block, self.owner = block, owner
+
+    def retyped(self, own: types.Scalar, other: types.Scalar) -> Allocation:
+        """The one for another type. The interpreter takes an allocation for one array, with one record of races."""
+        if self.block.by_type is None:
+            self.block.by_type = WeakValueDictionary()
+        self.block.by_type.setdefault(own, self)
+        return self.block.by_type.setdefault(other, Allocation(self.block, self))
+
+
+class _Pooled(Allocation):
     def __init__(self, pool: Pool, block: Block) -> None:
         self.pool, self.block = pool, block
 
@@ -73,8 +90,8 @@ class Pool:
         with self.lock:
             if may_reuse and self.idle.get(size):
                 self.idle_bytes -= size
-                return Allocation(self, self.idle[size].pop())
-        return Allocation(self, Block(self.create(size), size))
+                return _Pooled(self, self.idle[size].pop())
+        return _Pooled(self, Block(self.create(size), size))
 
     def give_back(self, block: Block) -> None:
         with self.lock:
@@ -126,6 +143,11 @@ class Region(Strided):
     def block(self) -> Block:
         block: Block = attribute(self.allocation if self.symbol is None else self.symbol, "block")
         return block
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is a tensor of ours over a caller's memory."""
+        return bool(self.allocation and self.allocation.block.is_foreign)
 
     @property
     def space(self) -> Any:

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
@@ -51,14 +52,14 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], A
 
 
 class Tensor:
-    """Made by a device's `tensor`, `empty` or `zeros`. Slices and transposes share its memory."""
+    """Made by a device's `tensor`, `empty`, `zeros` or `from_address`. Slices and views of it share its memory."""
 
     def __init__(self, region: Region) -> None:
         assert region.device and region.allocation
         self.region = region
         self.device: Device = region.device
         self.block = region.allocation.block
-        self.kind = region.device, region.dtype, len(region.shape)
+        self.kind = region.device, region.dtype, len(region.shape), self.block.is_foreign
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,6 +98,38 @@ class Tensor:
             raise TensorValueError("only a contiguous tensor can be reshaped; `ops.contiguous` makes one")
         extents = self._like_numpy("reshape", [self.size], shape)
         return Tensor(self.region.arranged(extents, contiguous_strides(extents)))
+
+    def view(self, dtype: Any) -> Tensor:
+        """The same bytes as another type. As in NumPy, a type of another size changes the last extent."""
+        region, scalar = self.region, dtypes.parse(dtype, "`dtype`")
+        self.device.require_type(scalar)
+        shape, strides, old, new = self.shape, self.strides, region.dtype.size, scalar.size
+        if new != old:
+            if problem := self._why_not_in_elements_of(new):
+                raise TensorValueError(f"a tensor of {region.dtype} cannot be viewed as {scalar}: {problem}")
+            shape, strides = (*shape[:-1], shape[-1] * old // new), (*(each * old // new for each in strides[:-1]), 1)
+        assert region.allocation
+        allocation = region.allocation.retyped(region.dtype, scalar)
+        # Only an empty tensor moves.
+        address = region.address - region.address % new
+        return Tensor(
+            replace(region, dtype=scalar, shape=shape, strides=strides, address=address, allocation=allocation)
+        )
+
+    def _why_not_in_elements_of(self, size: int) -> str | None:
+        own, advice = self.region.dtype.size, "`ops.contiguous` makes a copy that can be"
+        if not self.shape:
+            return "it has no axis to resize; give it one with `[None]`"
+        if self.shape[-1] * own % size:
+            return f"its last axis has {self.shape[-1] * own} bytes, which is not a multiple of {size}"
+        if not self.size:
+            return None
+        if not self.region.is_dense:
+            return f"its last axis has the stride {self.strides[-1]}, not 1; {advice}"
+        for axis, (extent, stride) in enumerate(zip(self.shape[:-1], self.strides, strict=False)):
+            if extent > 1 and stride * own % size:
+                return f"a step along axis {axis} is {stride * own} bytes, which is not a multiple of {size}; {advice}"
+        return f"its address is not a multiple of {size} bytes; {advice}" if self.region.address % size else None
 
     def _like_numpy(self, method: str, shape: Sequence[int], arguments: tuple[Any, ...]) -> tuple[int, ...]:
         """The shape that NumPy's method makes of this one."""

@@ -26,12 +26,29 @@ from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError, Poo
 from cubec.runtime.arrays.tensor import Tensor
 from cubec.runtime.devices import recording, report
 from cubec.runtime.devices.variant import Variant
-from cubec.runtime.parameters import shown
+from cubec.runtime.parameters import count, refusal, shown
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Grid = tuple[int, int, int]
 # As in NumPy 1, which a tensor is read into.
 _MOST_AXES = 32
+
+
+def _one_for_each_axis(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        counts = tuple(map(operator.index, value)) if isinstance(value, Sequence) else (operator.index(value),)
+    except TypeError:
+        counts = (-1,)
+    if min(counts, default=0) < 0:
+        raise refusal(name, "a count or a sequence of counts", value)
+    return counts
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    extents = _one_for_each_axis("shape", shape)
+    if len(extents) > _MOST_AXES or prod(filter(None, extents)) >= 2**60:
+        raise LaunchError(f"`shape` has more axes or elements than an array can: {shown(shape)}")
+    return extents
 
 
 @dataclass
@@ -124,14 +141,7 @@ class Device(ABC):
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
         """A tensor with whatever its memory held before."""
-        try:
-            extents = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
-        except TypeError:
-            extents = (-1,)
-        if min(extents, default=0) < 0:
-            raise LaunchError(f"`shape` must be a count or a sequence of counts, not {shown(shape)}")
-        if len(extents) > _MOST_AXES or prod(filter(None, extents)) >= 2**60:
-            raise LaunchError(f"`shape` has more axes or elements than an array can: {shown(shape)}")
+        extents = _extents(shape)
         return Tensor(self.allocate(dtypes.parse(dtype, "`dtype`"), extents))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
@@ -143,6 +153,43 @@ class Device(ABC):
             self.keep_for_graph(stream, [tensor])
         self.clear(tensor.block, stream)
         return tensor
+
+    def from_address(
+        self,
+        address: int,
+        shape: int | Sequence[int],
+        dtype: Any,
+        strides: int | Sequence[int] | None = None,
+        owner: Any = None,
+    ) -> Tensor:
+        """A tensor over the caller's memory on this device. It keeps `owner` alive. `strides` count elements."""
+        if not self.has_pointers:
+            advice = "copy the array with `.tensor(...)`"
+            raise UnsupportedError(f"`from_address` is for CUDA and HIP, and {self.name} has no addresses; {advice}")
+        address, extents, scalar = count("address", address), _extents(shape), dtypes.parse(dtype, "`dtype`")
+        steps = contiguous_strides(extents) if strides is None else _one_for_each_axis("strides", strides)
+        if len(steps) != len(extents) or max(steps, default=0) >= 2**60:
+            raise refusal("strides", f"one count below 2**60 for each axis of the shape {extents}", strides)
+        if 0 in extents:
+            # Libraries give an empty array any address, often 0.
+            return self.empty(extents, scalar)
+        if not address:
+            raise LaunchError(f"`address` is null, and the shape {extents} is not empty")
+        if address % scalar.size:
+            raise LaunchError(f"`address` {address:#x} is not a multiple of {scalar.size} bytes, the size of {scalar}")
+        region = Region(scalar, extents, steps, address, self)
+        self.require_memory(address, size := region.reach[1] * scalar.size)
+        # Work on another stream then waits for what the caller has queued so far.
+        region.allocation = Allocation(Block(address, size, self.current_stream(), is_foreign=True), owner)
+        return Tensor(region)
+
+    def require_memory(self, address: int, size: int) -> None:
+        """Refuses bytes that are not within one allocation on this device, which has pointers."""
+        raise AssertionError(address)
+
+    def require_type(self, scalar: types.Scalar) -> None:
+        if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in self.target.features:
+            raise UnsupportedError(f"{self.name} ({self.description}) has no `{scalar}`")
 
     def record(self) -> recording.Recording:
         """For a `with` block, whose launches and operations are recorded. The recording's `run` then runs them."""
@@ -189,8 +236,7 @@ class Device(ABC):
     def allocate(self, scalar: types.Scalar, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Region:
         """`strides` may put the axes in another order, with no gaps."""
         self.check_process()
-        if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in self.target.features:
-            raise UnsupportedError(f"{self.name} ({self.description}) has no `{scalar}`")
+        self.require_type(scalar)
         # A graph cannot wait for the launches that may still be using a freed block.
         size, may_reuse = prod(shape) * scalar.size, not self.is_capturing(self.current_stream())
         try:

@@ -172,6 +172,19 @@ class CudaDevice(GraphDevice):
         with self.current():
             return _checked(getattr(driver, name)(*arguments), action)
 
+    def pointer_attribute(self, name: str, address: int) -> int:
+        # Attributes have several widths, and this holds any of them.
+        value, attribute = ctypes.c_uint64(), getattr(driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+        status = _bare(b"cuPointerGetAttribute")(ctypes.byref(value), int(attribute), ctypes.c_uint64(address))
+        if status == _Result.CUDA_ERROR_INVALID_VALUE:
+            return 0
+        _checked((status,), "asking about an address")
+        return value.value
+
+    def end_of_allocation(self, address: int) -> int:
+        """`cuMemGetAddressRange` would give only one piece of a segment that PyTorch has mapped in pieces."""
+        return self.pointer_attribute("RANGE_START_ADDR", address) + self.pointer_attribute("RANGE_SIZE", address)
+
     def is_capturing(self, stream: int | None) -> bool:
         if not stream:
             return False

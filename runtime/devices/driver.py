@@ -8,10 +8,12 @@ from abc import abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
+from cubec.compiler.errors import LaunchError
 from cubec.runtime.arrays.memory import Allocation, Block
 from cubec.runtime.devices.base import Bytes, CompilingDevice
 
 _BUFFER_POINTER, _BUFFER_SIZE, _EVENT_DISABLE_TIMING = 1, 2, 2
+_MEMORY_TYPE_DEVICE = 2
 _MOST_PARAMETER_BYTES = 4096
 
 
@@ -39,6 +41,32 @@ class DriverDevice(CompilingDevice):
     @abstractmethod
     def call(self, action: str, name: str, *arguments: Any) -> Any:
         """The function's result, under `current`. An error says that it came while doing `action`."""
+
+    @abstractmethod
+    def pointer_attribute(self, name: str, address: int) -> int:
+        """Under `current`. It is 0 where the driver does not know the address."""
+
+    @abstractmethod
+    def end_of_allocation(self, address: int) -> int:
+        """Under `current`, for an address that the driver knows."""
+
+    def require_memory(self, address: int, size: int) -> None:
+        ask, what = self.pointer_attribute, f"`address` {address:#x}"
+        with self.current():
+            if not (kind := ask("MEMORY_TYPE", address)):
+                raise LaunchError(f"{what} is not memory of {self.name}; it may be the host's, or have been freed")
+            # Any device can use managed memory.
+            if not (is_managed := ask("IS_MANAGED", address)):
+                if kind != _MEMORY_TYPE_DEVICE:
+                    raise LaunchError(f"{what} is pinned memory of the host, not memory of {self.name}")
+                if (index := ask("DEVICE_ORDINAL", address)) != self.index:
+                    raise LaunchError(f"{what} is memory of {self.api}:{index}, not of {self.api}:{self.index}")
+            problem = f"the tensor spans {size:,} bytes from {what}"
+            if size > (room := self.end_of_allocation(address) - address):
+                raise LaunchError(f"{problem}, and its allocation ends after {room:,}")
+            # An allocator may reserve addresses, and map memory to them only as it grows.
+            if not (is_managed or ask("MAPPED", address + size - 1)):
+                raise LaunchError(f"{problem}, and no memory is mapped to the last of them")
 
     def create(self, size: int) -> int:
         return int(self.call(f"allocating {size:,} bytes", "cuMemAlloc", size))

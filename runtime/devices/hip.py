@@ -147,6 +147,19 @@ class HipDevice(GraphDevice):
         with self.current():
             return _checked(getattr(hip, _RENAMED.get(name) or f"hip{name[2:]}")(*arguments), action)
 
+    def pointer_attribute(self, name: str, address: int) -> int:
+        value, attribute = ctypes.c_uint64(), hip.hipPointer_attribute[f"HIP_POINTER_ATTRIBUTE_{name}"]
+        result = hip.hipPointerGetAttribute(ctypes.addressof(value), attribute, address)
+        if result[0] == _Result.hipErrorInvalidValue:
+            hip.hipGetLastError()
+            return 0
+        _checked(result, "asking about an address")
+        return value.value
+
+    def end_of_allocation(self, address: int) -> int:
+        _checked(result := hip.hipMemGetAddressRange(address), "asking about an address")
+        return int(result[1]) + int(result[2])
+
     def finish(self) -> None:
         with self._building:
             super().finish()

@@ -32,7 +32,7 @@ class StreamedDevice(DriverDevice):
         self._lock = threading.Lock()
         # The default stream and PyTorch's own, which are never destroyed.
         self._lasting = {0}
-        # Arrays that came through DLPack, each with an event after the launch that uses it.
+        # Arrays that came through DLPack or by address, each with an event after the launch that uses it.
         self._borrowed: deque[tuple[Any, Any]] = deque()
         # By stream, those that have no event yet, by `id`.
         self._waiting: defaultdict[int, dict[int, tuple[Any, Any]]] = defaultdict(dict)
@@ -147,11 +147,15 @@ class StreamedDevice(DriverDevice):
         if crosses := bool(of_cupy and self.cupy_stream() != stream):
             effect(self.follow, stream, self.cupy_stream())
             held += [(each, None) for each in of_cupy]
+        # The owner of a caller's memory may free it as soon as the tensor is dropped.
+        lent = [each.region for each in buffers if each.region.is_foreign and not is_captured]
+        held += [(region.holder, None) for region in lent]
         self.enqueue(*arguments, stream)
         if crosses:
             effect(self.follow, self.cupy_stream(), stream)
         if held:
-            effect(self._hold, held, sum(region.size * region.dtype.size for _, region, _ in foreign), stream)
+            regions = [*lent, *(region for _, region, _ in foreign)]
+            effect(self._hold, held, sum(region.size * region.dtype.size for region in regions), stream)
 
     def _borrow(self, library: Library, name: str, holder: Any, stream: int) -> tuple[Any, Any]:
         """An immutable array that is still held needs no second handshake."""

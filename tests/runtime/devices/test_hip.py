@@ -6,7 +6,11 @@ from support.hip_suite import run_suite
 
 @pytest.mark.parametrize(
     "files",
-    ["language launch debugging views*", "arguments tensors tracer traced_views recording hip_runtime", "operations"],
+    [
+        "language launch debugging views*",
+        "arguments tensors addresses tracer traced_views recording hip_runtime",
+        "operations",
+    ],
 )
 def test_wavefronts_of_64(files):
     run_suite("hip", files)

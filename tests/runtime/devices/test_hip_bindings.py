@@ -33,6 +33,11 @@ k = cubec.compile("""
 gpu = cubec.device("hip:1")
 print(gpu, gpu.target.arch, gpu.target.max_plane_dim, gpu.target.shared_bytes, gpu.target.max_cubes)
 x, y = gpu.tensor(np.full(1000, 3, "f4")), gpu.zeros(1000, "f32")
+for address, count in (y.region.address + 16, 1020), (y.region.address + 16, 1021), (16, 1):
+    try:
+        print(gpu.from_address(address, count, "f32"))
+    except cubec.LaunchError as error:
+        print(str(error).split(", ")[-1])
 k.add(0.5, x, 7, y)
 k.add(1.5, x, 8, y)
 
@@ -59,6 +64,13 @@ allocate 4096 on 1 in mode 2
 copy 4000 in, in stream 0
 synchronize stream 0
 set 4096 in stream 0
+attribute 2 at 16
+attribute 9 at 16
+range at 16
+attribute 13 at 4095
+Tensor(shape=(1020,), dtype=f32, device='hip:1')
+and its allocation ends after 4,080
+or have been freed
 load ELF
 find add_kernel in 11
 launch 12 on 1 in stream 0: 4 1 1 of 256 1 1, 0 shared, 32 bytes: 0.5 3 7 0

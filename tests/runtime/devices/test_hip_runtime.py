@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -240,6 +241,32 @@ def test_a_borrowed_array_is_used_in_place_and_lives_until_its_launch_ends(k):
     gc.collect()
     assert x() is None
     assert y.numpy().tolist() == [3] * 8
+
+
+def test_a_tensor_by_address_waits_for_its_callers_stream_and_a_graph_keeps_its_owner(k, cupy_stream):
+    gpu, y, cupy_stream.ptr, stream = cubec.device("hip"), ones(), new_stream(), new_stream()
+    owner = ones()
+    gpu.sync()
+    hip.hipMemsetAsync(owner.region.address, 0, 16, cupy_stream.ptr)
+    x, owner = gpu.from_address(owner.region.address, 8, "f32", owner=owner), weakref.ref(owner)
+    out = gpu.from_address(y.region.address, 8, "f32")
+    k.saxpy.using(stream=stream)(1.0, x, out)
+    assert out.numpy().tolist() == [1] * 4 + [2] * 4
+    replay = captured(stream, partial(k.saxpy.using(stream=stream), 1.0, x, out))
+    del x
+    gpu.sync()
+    gc.collect()
+    assert owner() is not None
+    replay()
+    assert out.numpy().tolist() == [1] * 4 + [3] * 4
+
+
+def test_an_address_of_another_device_or_a_freed_one_is_refused(k):
+    gpu, x, freed = cubec.device("hip"), ones("hip:1"), hip.hipMalloc(64)[1]
+    hip.hipFree(freed)
+    for address, words in (x.region.address, "memory of hip:1, not of hip:0"), (freed, "have been freed"):
+        with pytest.raises(cubec.LaunchError, match=words):
+            gpu.from_address(address, 8, "f32")
 
 
 def test_a_recording_is_ordered_between_streams_and_does_not_wait(k, cupy_stream):

@@ -18,7 +18,10 @@ struct Properties {
 };
 
 enum { OUT_OF_MEMORY = 2, NOT_READY = 600, MODULE = 11, FUNCTION = 12, EVENT = 13, STREAM = 14, GRAPH = 15, EXECUTABLE = 16 };
+enum { INVALID_VALUE = 1, MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, MAPPED = 13, DEVICE_MEMORY = 2 };
 static int device, capture_mode, is_ready;
+// The last allocation.
+static size_t start, length;
 
 static int exchange_capture_mode(int* mode) {
     const int old = capture_mode;
@@ -51,9 +54,19 @@ int hipStreamGetCaptureInfo(size_t stream, int* status, unsigned long long* id) 
 
 int hipMalloc(void** memory, size_t size) {
     *memory = size >> 32 ? NULL : aligned_alloc(256, size);
+    start = (size_t)*memory, length = size;
     return *memory ? SAY("allocate %zu on %d in mode %d", size, device, capture_mode) : OUT_OF_MEMORY;
 }
 int hipFree(void* memory) { return free(memory), SAY("free"); }
+
+int hipPointerGetAttribute(unsigned* value, int attribute, size_t address) {
+    if (address - start >= length) { return INVALID_VALUE; }
+    *value = attribute == MEMORY_TYPE ? DEVICE_MEMORY : attribute == DEVICE_ORDINAL ? device : attribute == MAPPED;
+    return SAY("attribute %d at %zu", attribute, address - start);
+}
+int hipMemGetAddressRange(size_t* base, size_t* size, size_t address) {
+    return *base = start, *size = length, SAY("range at %zu", address - start);
+}
 
 int hipMemsetAsync(void* to, int value, size_t size, size_t stream) {
     return memset(to, value, size), SAY("set %zu in stream %zu", size, stream);

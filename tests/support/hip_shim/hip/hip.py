@@ -37,6 +37,17 @@ class hipStreamCaptureStatus(enum.IntEnum):
     hipStreamCaptureStatusActive = 1
 
 
+class hipPointer_attribute(enum.IntEnum):
+    HIP_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
+    HIP_POINTER_ATTRIBUTE_IS_MANAGED = 8
+    HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+    HIP_POINTER_ATTRIBUTE_MAPPED = 13
+
+
+class hipMemoryType(enum.IntEnum):
+    hipMemoryTypeDevice = 2
+
+
 class hipDeviceProp_t:
     name = gcnArchName = b""
     warpSize = totalGlobalMem = multiProcessorCount = sharedMemPerBlock = maxThreadsPerBlock = 0
@@ -153,6 +164,27 @@ def hipFree(ptr):
     device = machine.current()
     _require(ptr in device.allocations)
     device.freed.append(device.allocations.pop(ptr))
+
+
+def _allocation_at(address, error):
+    """Its device's number, its start and its size."""
+    for index, device in enumerate(machine.devices):
+        for start, memory in device.allocations.copy().items():
+            if 0 <= address - start < len(memory):
+                return index, start, len(memory)
+    return _require(False, error)
+
+
+@_call
+def hipPointerGetAttribute(data, attribute, ptr):
+    index, _, _ = _allocation_at(ptr, "InvalidValue")
+    values = {"MEMORY_TYPE": hipMemoryType.hipMemoryTypeDevice, "IS_MANAGED": 0, "DEVICE_ORDINAL": index, "MAPPED": 1}
+    ctypes.c_uint32.from_address(data).value = values[attribute.name.removeprefix("HIP_POINTER_ATTRIBUTE_")]
+
+
+def hipMemGetAddressRange(dptr):
+    status, *found = _call(_allocation_at)(dptr, "NotFound")
+    return status, *(found[0][1:] if found else (0, 0))
 
 
 @_call
