@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from math import gcd
 from typing import NamedTuple
 
 from cubec.compiler import types
@@ -62,6 +63,9 @@ class Accessor:
             return
         self.axis, width = run[1], min(frame.lanes, 16 // self.element.size)
         ends = facts.whole_lanes(access), spread.extent, spread.whole or 0
+        if run.group:
+            # The test of a piece takes its row to be one run, so groups move only in pieces that need none.
+            width = 1 if spread.shift else gcd(width, *ends)
         self.is_whole = spread.shift is None and all(each % width == 0 for each in ends)
         self.width = width if self.is_whole or target.casts_pointers else 1
         self.is_whole |= self.width == 1

@@ -139,7 +139,7 @@ class Arranger:
 
     def _drifts(self, access: blocks.BlockAccess) -> bool:
         """Whether a loop takes it over rows that start anywhere, so that no one shift aligns their lines."""
-        run = self.facts.run_of(access)
+        run = self.facts.whole_run_of(access)
         rows = [index for axis, index in enumerate(access.indices) if run and axis != run[1]]
         is_ragged = not access.tensor and self.facts.alignment(access) * element_of(moved_by(access)).size < PIECE_BYTES
         return is_ragged and any(map(self.facts.changes_by_round, sources_of(rows)))
@@ -147,7 +147,7 @@ class Arranger:
     def _can_be_wide(self, access: blocks.BlockAccess, element: types.Scalar, family: Family) -> bool:
         if self.target.has_pointers and not access.memory.aligned:
             return False
-        if self.target.casts_pointers:
+        if self.target.casts_pointers and self.facts.whole_run_of(access):
             return bool(access.tensor) or family.shape[MAJOR] == 1 or len(access.indices) == 1
         return self.facts.whole_lanes(access) > 1
 
@@ -156,7 +156,7 @@ class Arranger:
         if family.shape[MAJOR] > 1 or self.target.is_cpu or family.of_kind(blocks.Scan):
             return None
         of_rows = [access for access, _ in self.layouts.runs(family) if len(access.indices) > 1]
-        ragged = [access for access in of_rows if not access.tensor]
+        ragged = [access for access in of_rows if not access.tensor and self.facts.whole_run_of(access)]
         return ragged[0] if ragged and 2 * len(ragged) >= len(of_rows) else None
 
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
+from itertools import product
 from math import gcd
+from typing import NamedTuple
 
 from cubec.compiler import types
+from cubec.compiler.blocks.steps import Steps
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block, shape_of
@@ -15,11 +18,22 @@ from cubec.compiler.passes.prune import reachable
 
 # No line has more lanes, and no access needs more bytes of alignment.
 MOST_MULTIPLE = 64
+# The lengths of the runs that are looked for, where none is as long as the block.
+_GROUPS = 16, 8, 4, 2
 Loop = ir.For | ir.Loop
 
 
+class Run(NamedTuple):
+    """The block's `axis` whose neighbours are neighbours in memory too, and the buffer's axis that is `followed`."""
+
+    axis: int
+    followed: int
+    # If that holds only within groups: their length.
+    group: int | None
+
+
 class Facts:
-    def __init__(self, body: ir.Block) -> None:
+    def __init__(self, body: ir.Block, sizes: tuple[int, ...]) -> None:
         self.body = body
         # Without those inside an `Each`, which are the work of one element.
         self.statements: list[ir.Statement] = []
@@ -35,8 +49,9 @@ class Facts:
         self.accesses = [each for each in ir.walk(body) if isinstance(each, ir.Access | blocks.BlockAccess)]
         self.written = {each.memory for each in self.accesses if not isinstance(each, ir.Load | blocks.Gather)}
         self.is_positional, self.is_pure = cache(self._is_positional), cache(self._is_pure)
-        self.slope, self.multiple = cache(self._slope), cache(self._multiple)
-        self._assumed: set[ir.Variable] = set()
+        self.steps, self.run_of = Steps(self.loop_of, self.writers, sizes), cache(self._run_of)
+        # The step along a whole axis.
+        self.slope = self.steps.step
 
     def _index(self, block: ir.Block, parent: ir.Statement | None, is_in_region: bool) -> None:
         for at, statement in enumerate(block):
@@ -156,106 +171,35 @@ class Facts:
             return self.is_positional(node)
         return not isinstance(node, ir.Atomic | blocks.BlockOperation)
 
-    def _slope(self, value: ir.Value, axis: int) -> int | None:
-        """How much an integer block grows with each step along an axis, in wrapping arithmetic. None if that varies."""
-        if shape_of(value)[axis] == 1:
-            return 0
-        if isinstance(value, blocks.Iota):
-            return 1 if axis else shape_of(value)[1]
-        if isinstance(value, blocks.Transpose):
-            return self.slope(value.operand, 1 - axis)
-        if not isinstance(value, ir.Operation):
-            return None
-        slopes = [self.slope(each, axis) for each in value.operands]
-        if all(slope == 0 for slope in slopes):
-            return 0
-        if not (element_of(value).is_integer and element_of(value).bits >= 32):
-            return None
-        match value.operation, value.operands, slopes:
-            case "add" | "sub", _, [int(one), int(other)]:
-                return one + other if value.operation == "add" else one - other
-            case ("mul", (_, ir.Constant() as by), [int(slope), _]) | (
-                "mul",
-                (ir.Constant() as by, _),
-                [_, int(slope)],
-            ):
-                return slope * int(by.value)
-            case "splat", _, [slope]:
-                return slope
-            # In a wider type, a value that has wrapped around would jump.
-            case "cast", (source,), [slope] if element_of(source).bits >= element_of(value).bits:
-                return slope
-            case "cast", (blocks.Iota(),), [slope]:
-                return slope
-        return None
+    def multiple(self, value: ir.Value, axis: int | None = None, group: int | None = None) -> int:
+        """A power of two that divides an integer. In a block, it divides the first of each group along `axis`."""
+        return gcd(self.steps.factor(value, axis, group), MOST_MULTIPLE)
 
-    def _multiple(self, value: ir.Value, axis: int | None = None) -> int:
-        """A power of two that divides an integer. For a block, it divides the elements that come first along `axis`."""
-        if not element_of(value).is_integer:
-            return 1
-        match value:
-            case ir.Constant():
-                return gcd(value.value, MOST_MULTIPLE)
-            case ir.Counter() if value in self.loop_of:
-                return min(self.multiple(self.loop_of[value].start), self.multiple(self.loop_of[value].step))
-            case blocks.Iota():
-                steps = [self.slope(value, other) or 0 for other in (0, 1) if other != axis]
-                return gcd(*steps, MOST_MULTIPLE)
-            case blocks.Transpose():
-                return self.multiple(value.operand, None if axis is None else 1 - axis)
-            case ir.Read() if not is_block(value):
-                return self._multiple_of_variable(value.variable)
-            case ir.Operation(
-                operation="sub", operands=(whole, ir.Operation(operation="rem", operands=(same, ir.Constant() as by)))
-            ) if whole is same and by.value and not is_block(value):
-                return self.multiple(by)
-            case ir.Operation(operation="mul"):
-                one, other = (self.multiple(each, axis) for each in value.operands)
-                return min(one * other, MOST_MULTIPLE)
-            case ir.Operation(operation="add" | "sub" | "min" | "max" | "neg" | "cast" | "splat" | "select" | "clamp"):
-                return min(self.multiple(each, axis) for each in value.operands[value.operation == "select" :])
-            case ir.Operation(operation="and"):
-                return max(self.multiple(each, axis) for each in value.operands)
-            case ir.Operation(operation="shl", operands=(base, ir.Constant(value=count))):
-                return min(self.multiple(base, axis) << count % element_of(value).bits, MOST_MULTIPLE)
-        return value.multiple
-
-    def _multiple_of_variable(self, variable: ir.Variable) -> int:
-        """It follows `at += step`, which leaves what divides both. Any other cycle gives up."""
-        if variable in self._assumed:
-            return 1
-        self._assumed.add(variable)
-        terms: list[ir.Value] = []
-        for writer in self.writers[variable]:
-            value = writer.inputs[0]
-            is_step = isinstance(value, ir.Operation) and value.operation in ("add", "sub")
-            parts = value.inputs if is_step else (value,)
-            terms += [each for each in parts if not (isinstance(each, ir.Read) and each.variable is variable)]
-        result = min(map(self.multiple, terms), default=1)
-        self._assumed.remove(variable)
-        return result
-
-    def run_of(self, access: blocks.BlockAccess) -> tuple[int, int] | None:
-        """The block's axis whose neighbours are neighbours in memory too, and the buffer's axis that it follows."""
-        for axis in 1, 0:
-            slopes = [self.slope(index, axis) for index in access.indices]
-            followed = followed_axis(slopes)
+    def _run_of(self, access: blocks.BlockAccess) -> Run | None:
+        for group, axis in product((None, *_GROUPS), (1, 0)):
+            followed = followed_axis([self.steps.step(index, axis, group) for index in access.indices])
             if followed is not None and ir.is_constant(access.strides[followed], 1):
-                return axis, followed
+                return Run(axis, followed, group)
         return None
+
+    def whole_run_of(self, access: blocks.BlockAccess) -> Run | None:
+        """Only one that goes from end to end of the block."""
+        run = self.run_of(access)
+        return None if run and run.group else run
 
     def alignment(self, access: blocks.BlockAccess) -> int:
         """How many elements, at most those of 16 bytes, divide the address at which each of its runs starts."""
         run, grain = self.run_of(access), 16 // element_of(moved_by(access)).size
         if run is None:
             return 1
-        strides = () if access.tensor else (stride for axis, stride in enumerate(access.strides) if axis != run[1])
-        return min(grain, *map(self.multiple, (access.offset, *strides)), self.multiple(access.indices[run[1]], run[0]))
+        strides = () if access.tensor else (each for axis, each in enumerate(access.strides) if axis != run.followed)
+        first = self.multiple(access.indices[run.followed], run.axis, run.group)
+        return min(grain, run.group or grain, *map(self.multiple, (access.offset, *strides)), first)
 
     def whole_lanes(self, access: blocks.BlockAccess) -> int:
         """The most lanes for which each of its pieces is aligned, and all inside or all outside the buffer."""
         run = self.run_of(access)
-        return min(self.alignment(access), self.multiple(access.shape[run[1]])) if run else 1
+        return min(self.alignment(access), self.multiple(access.shape[run.followed])) if run else 1
 
 
 def followed_axis(slopes: list[int | None]) -> int | None:

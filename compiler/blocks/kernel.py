@@ -13,6 +13,7 @@ from cubec.compiler.blocks.facts import Facts
 from cubec.compiler.blocks.library import Library
 from cubec.compiler.blocks.normalise import normalise
 from cubec.compiler.blocks.schedule import Schedule, schedule
+from cubec.compiler.blocks.steps import last_block
 from cubec.compiler.blocks.streams import CONSUMERS, Producer, Ring
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.units import EndOfBlock, Units, Width
@@ -23,7 +24,7 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
 from cubec.compiler.limits import COMPILER_LOCK
 from cubec.compiler.lower.kernel import LoweredKernel
-from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Specialisation
+from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 
 # What a producer's group keeps and what each other group then has, of a processor's 512 registers a lane.
@@ -45,7 +46,8 @@ class BlockKernel:
         self, program: Program, kernel: typed.Kernel, lowered: LoweredKernel, wanted: Specialisation, target: Target
     ) -> None:
         self.program, self.kernel, self.lowered, self.wanted = program, kernel, lowered, wanted
-        self.schedule: Schedule = schedule(Facts(normalise(lowered.body, kernel.function.span)), kernel, target)
+        body = normalise(lowered.body, kernel.block, kernel.function.span)
+        self.schedule: Schedule = schedule(Facts(body, kernel.block), kernel, target)
 
     def as_unit_kernel(self) -> typed.Kernel:
         kernel = replace(self.kernel, cube_dim=(self.schedule.cube_dim, 1, 1), resident=self.schedule.resident)
@@ -184,7 +186,6 @@ class _Cube:
         for axis in reversed(range(len(counts))):
             numbers.insert(0, build.apply("rem", job, counts[axis]) if axis else job)
             job = build.apply("div", job, counts[axis])
-        largest = NARROW_EXTENT if self.units.index_type is types.U32 else WIDE_EXTENT
         for number, size in zip(numbers, sizes, strict=True):
-            build.assume(build.apply("le", number, (largest - 1) // size), True)
+            build.assume(build.apply("le", number, last_block(self.units.index_type.bits, size)), True)
         return numbers

@@ -18,7 +18,7 @@ _AHEAD_BYTES = 2048
 
 
 def suits(units: Units, access: blocks.BlockAccess, frame: Frame) -> bool:
-    run = units.schedule.facts.run_of(access)
+    run = units.schedule.facts.whole_run_of(access)
     is_along = run is not None and run[0] == frame.line_axis and frame.lanes > 1
     return units.target.is_cpu and is_along and not access.memory.atomic
 

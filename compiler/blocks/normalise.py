@@ -1,4 +1,4 @@
-"""Readies block IR for the schedule: no arrays of blocks, no thin products, and additions joined to products."""
+"""Readies block IR for the schedule: plain indices, no arrays of blocks or thin products, and fused additions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 from functools import partial
 
 from cubec.compiler import types
+from cubec.compiler.blocks import indices
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
@@ -14,10 +15,11 @@ from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.simplify import simplify
 
 
-def normalise(body: ir.Block, span: Span) -> ir.Block:
+def normalise(body: ir.Block, sizes: tuple[int, ...], span: Span) -> ir.Block:
     body = simplify(body, unroll=True)
     if any(isinstance(each.element, types.Block) for each in ir.memories(body)):
         body = simplify(_ArraySplitter(span).run(body))
+    body = indices.straighten(indices.spread(body, sizes), sizes)
     if any(isinstance(each, blocks.Product) for each in ir.walk(body)):
         body = simplify(_Products(body).run(body))
     return body

@@ -318,7 +318,7 @@ class Schedule:
 
     def box_axes(self, access: blocks.BlockAccess, inner: int) -> tuple[int, int] | None:
         """The buffer's axes that a box's rows and its columns follow, if TMA can move it."""
-        facts, run = self.facts, self.facts.run_of(access)
+        facts, run = self.facts, self.facts.whole_run_of(access)
         if not (access.tensor and run and run[0] == inner and len(access.indices) <= 5):
             return None
         outer = followed_axis([facts.slope(index, 1 - inner) for index in access.indices])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from cubec.compiler import types
 from cubec.compiler.blocks import division, exchange, lifting, loose
@@ -26,6 +27,8 @@ class Evaluator(Rewriter):
         self.stored: dict[ir.Value, Storage] = {}
         self.numbers: list[ir.Value] = []
         self.is_in_region = self._reloads = False
+        # While the elements of one block are being found: those of the index arithmetic under it.
+        self._shared: dict[tuple[ir.Value, Frame], Elements] | None = None
 
     def block_number(self, old: blocks.BlockNumber) -> ir.Value:
         return self.numbers[old.axis]
@@ -78,12 +81,24 @@ class Evaluator(Rewriter):
             return lambda i, j, lane: turned(j, i, lane)
         is_pure, stored = self.facts.is_pure(node), self.stored.get(node)
         if node not in self.schedule.held or (is_pure and self._reloads):
-            return self.computed(node, frame)
+            return self._recomputed(node, frame)
         home = self.schedule.frames[node]
         if home != frame and is_pure and min(shape_of(node)) == 1:
-            return self.computed(node, frame)
+            return self._recomputed(node, frame)
         elements = stored.get if stored else self.computed(node, home)
         return elements if home == frame else exchange.convert(self.units, elements, home, frame, element_of(node)).get
+
+    def _recomputed(self, node: ir.Value, frame: Frame) -> Elements:
+        """Index arithmetic is done once for all the ways that lead to it, whose count may double at each operation."""
+        if not isinstance(node, ir.Operation) or element_of(node).is_float:
+            return self.computed(node, frame)
+        outer = self._shared
+        shared = self._shared = {} if outer is None else outer
+        if (node, frame) not in shared:
+            own = self.computed(node, frame)
+            shared[node, frame] = lambda *at: self.build.once((own, *at), partial(own, *at))
+        self._shared = outer
+        return shared[node, frame]
 
     def computed(self, node: ir.Value, frame: Frame) -> Elements:
         units, build, element = self.units, self.build, element_of(node)
@@ -171,7 +186,7 @@ class Evaluator(Rewriter):
         is_counted = any(self.facts.slope(each, frame.line_axis) == 1 for each in node.operands)
         if units.target.is_cpu and frame.lanes > 1 and not is_counted and lifting.can_lift(node):
             return lambda i, j, lane: units.lane(
-                lifting.lifted(units, node, [each(i, j, None) for each in operands], frame.lanes, self.value), lane
+                lifting.Lifter(units, frame.lanes, self.value).run(node, [each(i, j, None) for each in operands]), lane
             )
         operands = [self._counted(*pair, frame) for pair in zip(node.operands, operands, strict=True)]
 
