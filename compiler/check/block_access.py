@@ -1,11 +1,13 @@
 """Moves blocks to and from memory: `load`, `load_or`, `store`, `add`, and indexing by blocks.
 
-Plain memory gets a `Gather` or a `Scatter`. Any other source is reached one element at a time, through std/block.cube.
+Plain memory gets a `Gather` or a `Scatter`, also behind a tile operand. Any other source is reached one element at a
+time, through std/block.cube.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from cubec.compiler import typed, types
@@ -46,7 +48,7 @@ def _source(body: Body, whole: typed.Expression) -> _Source | None:
     if view := views.as_view(whole):
         return _Source("view", whole, view, _argument(view.type, 0), views.rank_of(views.coordinates_of(view)))
     if is_std(whole.type, "Tile") and is_std((bound := _field(whole, "store")).type, "Bound"):
-        return _Source("tile", whole, bound, _argument(whole.type, 0), tiles.caller_rank(bound.type))
+        return _Source("tile", whole, whole, _argument(whole.type, 0), tiles.block_rank(bound.type))
     is_own = isinstance(whole.type, types.Nominal)
     items = is_own and impls.implements(body.checker, whole.type, "tensor", "VirtualTensor", whole.span)
     return _Source("virtual", whole, whole, items[0], _virtual_rank(body, whole)) if items else None
@@ -205,19 +207,43 @@ def _through_library(
     reference = places.borrow(source.place, verb == "write", span)
 
     def rule(elements: list[typed.Expression]) -> typed.Expression:
-        *axes, last = elements
-        if source.kind != "view":
-            axes = [_wrapping(body, axis, body.usize) for axis in axes]
-        position = typed.Aggregate(types.Tuple(tuple(axis.type for axis in axes)), span, tuple(axes))
-        arguments = [reference, axes[0] if len(axes) == 1 else position, last]
+        arguments = [reference, _position(body, source, elements[:-1], span), elements[-1]]
         return calls.call_function(body, impls.Bound(function, {"T": source.item}), arguments, None, span)
 
     return blocks.each(body, [*indices, value], rule, span)
 
 
+def _position(body: Body, source: _Source, axes: list[typed.Expression], span: Span) -> typed.Expression:
+    if source.kind != "view":
+        axes = [_wrapping(body, axis, body.usize) for axis in axes]
+    whole = typed.Aggregate(types.Tuple(tuple(axis.type for axis in axes)), span, tuple(axes))
+    return axes[0] if len(axes) == 1 else whole
+
+
+def _unbound(
+    body: Body, source: _Source, indices: Sequence[typed.Expression], reads: bool, span: Span
+) -> tuple[_Source, Sequence[typed.Expression]]:
+    """A tile operand over plain memory as that memory, with the indices that its projection gives."""
+    if source.kind != "tile" or not any(isinstance(each.type, Block) for each in indices):
+        return source, indices
+    bound = _field(source.place, "store")
+    memory = None if tiles.is_packed(bound.type) else _source(body, _field(bound, "view"))
+    if memory is None or memory.kind != "plain" or memory.rank is None or memory.element is not source.element:
+        return source, indices
+    function = impls.Bound(body.checker.program.library_item("block", "tile_coordinate"), {})
+
+    def rule(axis: int, elements: list[typed.Expression]) -> typed.Expression:
+        constants = typed.Constant(body.usize, span, axis), typed.Constant(types.BOOL, span, reads)
+        arguments = [places.borrow(source.place, False, span), _position(body, source, elements, span), *constants]
+        return calls.call_function(body, function, arguments, None, span)
+
+    return memory, [blocks.each(body, indices, partial(rule, axis), span) for axis in range(memory.rank)]
+
+
 def _read(
     body: Body, source: _Source, indices: Sequence[typed.Expression], fill: typed.Expression, span: Span
 ) -> typed.Expression:
+    source, indices = _unbound(body, source, indices, True, span)
     if source.kind != "plain":
         return _through_library(body, source, "read", indices, fill, span)
     result = operators.lifted(body, source.element, indices, "index with", span)
@@ -233,6 +259,7 @@ def _write(
     if views.as_view(source.whole):
         views.for_writing(source.whole, source.whole.span)
     places.require_mutable(source.place)
+    source, indices = _unbound(body, source, indices, False, span)
     if source.kind != "plain":
         return _through_library(body, source, "write", indices, value, span)
     return typed.Scatter(UNIT, span, source.place, tuple(indices), value, adds)

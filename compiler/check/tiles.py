@@ -59,7 +59,8 @@ class Dimension(NamedTuple):
     offset: int
     divisor: int
     modulus: int
-    checked: bool
+    into: int
+    weight: int = 1
 
 
 class Writes(NamedTuple):
@@ -82,12 +83,16 @@ class Spec(NamedTuple):
     minor: int
     guardable: int
     guarded: int
+    checked: int
+    clamped: int
     line_axis: int
     width: int
     boundary: types.Choice
     delivery: types.Choice
     packing: types.Choice
-    run_depth: types.Choice
+    even_depths: int
+    pitch: int
+    runs: tuple[int, ...]
     is_plain: bool
     is_storable: bool
     writes: Writes
@@ -95,7 +100,13 @@ class Spec(NamedTuple):
 
 class Order(NamedTuple):
     rank: int
-    sources: tuple[types.Choice, ...]
+    axes: tuple[int, ...]
+    tested: tuple[int, ...]
+
+    @staticmethod
+    def of(axes: tuple[int, ...], count: int, tested: tuple[int, ...]) -> Order:
+        """`count` is that of all the space's axes."""
+        return Order(len(axes), axes + (0,) * (count - len(axes)), tested)
 
 
 class Space(NamedTuple):
@@ -149,24 +160,33 @@ def space_type(checker: Checker, space: Space, extents: types.Type) -> types.Typ
     return library_type(checker, "tile::space", "Space", position_type(checker, space), extents, *sizes, *arrays)
 
 
-def caller_rank(bound: types.Type) -> int | None:
-    """How many coordinates a block's position in this store has, if that is known."""
-    order = bound.arguments[-1] if isinstance(bound, types.Struct) else None
-    if not (isinstance(order, types.Known) and isinstance(order.type, types.Struct)):
+def _constant(bound: types.Type, position: int, name: str) -> Any:
+    known = bound.arguments[position] if isinstance(bound, types.Struct) else None
+    if not (isinstance(known, types.Known) and isinstance(known.type, types.Struct)):
         return None
-    return int(order.value[order.type.names.index("rank")])
+    return known.value[known.type.names.index(name)]
+
+
+def block_rank(bound: types.Type) -> int | None:
+    """How many coordinates a block's position in this store has, if that is known."""
+    rank: int | None = _constant(bound, -1, "rank")
+    return rank
+
+
+def is_packed(bound: types.Type) -> bool:
+    return bool(_constant(bound, -2, "packing") != option(None))
 
 
 def tile_type(
     checker: Checker, element: types.Type, space: types.Type, spec: Spec, view: types.Type, order: Order | None = None
 ) -> types.Type:
-    """`view` is `()` for an operand with no memory. With no `order`, it is bound as the caller gave it."""
-    rank = len(spec.dimensions)
-    order = order or Order(rank, tuple(map(option, range(rank))))
-    sizes = _sizes(checker, len(spec.dimensions[0].coefficients), rank)
-    constants = (
-        _known(library_type(checker, "tile::bound", "Spec", *sizes), spec),
-        _known(library_type(checker, "tile::bound", "Order", sizes[1]), order),
-    )
-    store = library_type(checker, "tile::bound", "Bound", element, view, sizes_type(checker, rank), *sizes, *constants)
+    """`view` is `()` for an operand with no memory. Only a block kernel needs an `order`."""
+    axes, dimensions = len(spec.runs), len(spec.dimensions)
+    order, sizes = order or Order.of((), axes, (0,) * dimensions), _sizes(checker, axes, dimensions)
+    constants = [
+        _known(library_type(checker, "tile::bound", name, *sizes), each)
+        for name, each in (("Spec", spec), ("Order", order))
+    ]
+    positions = (sizes_type(checker, rank) for rank in (spec.dimensions[-1].into + 1, max(order.rank, 1)))
+    store = library_type(checker, "tile::bound", "Bound", element, view, *positions, *sizes, *constants)
     return with_fields(library_type(checker, "tile::operand", "Tile", element), store=store, region=space)

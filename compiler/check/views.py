@@ -145,6 +145,8 @@ def method(
     if name == "view" and not impls.find_member(checker, body.scope, current(receiver.type, settle=True), segment):
         expressions.require_count(name, arguments, 1, span)
         return _stacked(body, receiver, expressions.operand(body, arguments[0]), span)
+    if name == "shape" and arguments and types.is_std(receiver.type, "Tile"):
+        return checker.call_member(body, receiver, segment._replace(name="extent"), arguments, hint, span)
     view = as_view(receiver)
     if view is None or (view is not receiver and name == "layout"):
         return None

@@ -68,17 +68,21 @@ class TileSamples:
         # A tile without memory gets a view from `over`, which must have the tile's width, so every width is tried.
         has_memory = self.picks.pick(f"{name}.memory", "listed", (True, False), lambda each: "none" * (not each))
         width = self.picks.pick(f"{name}.width", "listed", types.LINE_SIZES if not has_memory else (4, 1), lambda _: "")
-        dimensions = [
-            tiles.Dimension(tuple(int(axis == label) for axis in self.extents), 0, 1, 0, label == "m")
-            for label in labels
-        ]
-        axes, last, none = self._mask(labels), self._mask(labels[-1]), tiles.option(None)
-        policies = tiles.Variant.among(tiles.BOUNDARIES, "zero"), tiles.Variant.among(tiles.DELIVERIES, "registers")
-        lines, writes = (last.bit_length() - 1, width), tiles.Writes.distinct(len(self.extents))
+        names, axes, last = list(self.extents), self._mask(labels), self._mask(labels[-1])
         spec = tiles.Spec(
-            tuple(dimensions), axes, axes, last, 0, 0, *lines, *policies, none, none, has_memory, False, writes
-        )
+            dimensions=tuple(
+                tiles.Dimension(tuple(int(axis == label) for axis in names), 0, 1, 0, at)
+                for at, label in enumerate(labels)
+            ),
+            axes=axes, stepped=axes, minor=last, guardable=0, guarded=0, checked=int(labels[0] == "m"), clamped=0,
+            line_axis=last.bit_length() - 1, width=width, packing=tiles.option(None),
+            boundary=tiles.Variant.among(tiles.BOUNDARIES, "zero"),
+            delivery=tiles.Variant.among(tiles.DELIVERIES, "registers"),
+            even_depths=0, pitch=0, runs=(0,) * len(names), is_plain=has_memory, is_storable=False,
+            writes=tiles.Writes.distinct(len(names)),
+        )  # fmt: skip
+        order = tiles.Order.of(tuple(map(names.index, labels)), len(names), (0,) * len(labels))
         item = types.Line(element, width)
         view = library_type(self.checker, "view", "View", item, sizes_type(self.checker, len(labels)))
         view = replace(view, items=(types.Reference(types.Tensor(item, len(labels)), mutable),))
-        return tiles.tile_type(self.checker, element, self.type, spec, view if has_memory else types.UNIT)
+        return tiles.tile_type(self.checker, element, self.type, spec, view if has_memory else types.UNIT, order)

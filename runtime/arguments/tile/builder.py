@@ -37,7 +37,7 @@ class Launcher:
     def __init__(
         self,
         space: Space,
-        levels: Sequence[Level],
+        levels: Sequence[Level] = (),
         device: str | Device | None = None,
         units: int | None = None,
         cubes: int | None = None,
@@ -85,6 +85,12 @@ class Launcher:
 
     def __repr__(self) -> str:
         return str(self._plan)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise Refusal(Reason.BAD_VALUE, f"`{name}` must be True or False, not {described(value)}")
+    return bool(value)
 
 
 def unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
@@ -142,22 +148,29 @@ class Arg:
         """Binds the dimensions that `axes` names with the largest stride first, so that a transpose keeps its lines."""
         return self._with(in_stride_order=True)
 
-    def tiled(self) -> Arg:
-        """Says that it is stored in blocks: it has a count of blocks for each axis, and then a block's extents."""
-        return self._with(is_tiled=True)
+    def tiled(self, *names: str) -> Arg:
+        """Says that it is stored in tiles. After a dimension for each of `axes` come these, from coarse to fine.
+
+        Each cuts the axis that it names, so naming an axis again nests its tiles. The default is each axis once.
+        """
+        return self._with(tiles=self._names(names))
 
     def vectorize(self, width: int, or_narrower: bool = False) -> Arg:
         """Reads it in lines of this many values. Without this step it gets the widest that it serves."""
         if type(width) is not int or width not in types.LINE_SIZES:
             problem = f"cannot have lines of {described(width)}"
             raise self._statement.refusal(Reason.WIDTH, problem, "use 1, 2, 4, 8 or 16")
-        if not isinstance(or_narrower, int | np.bool_):
-            raise Refusal(Reason.BAD_VALUE, f"`or_narrower` must be True or False, not {described(or_narrower)}")
-        return self._with(width=width, or_narrower=bool(or_narrower))
+        return self._with(width=width, or_narrower=_flag("or_narrower", or_narrower))
 
-    def boundary(self, policy: str) -> Arg:
-        """What a read outside the buffer gives: "zero", the nearest value for "clamp", or anything for "unchecked"."""
-        return self._with(boundary=one_of(f"the boundary of `{self._statement.name}`", policy, BOUNDARIES))
+    def boundary(self, policy: str = "zero", any_extent: bool = False) -> Arg:
+        """What a read outside the buffer gives: "zero", the nearest value for "clamp", or anything for "unchecked".
+
+        With `any_extent` the buffer may be shorter or longer than its axes, and one kernel serves every such buffer.
+        """
+        policy = one_of(f"the boundary of `{self._statement.name}`", policy, BOUNDARIES)
+        if _flag("any_extent", any_extent) and policy == "unchecked":
+            raise self._statement.refusal(Reason.BAD_VALUE, "cannot have any extent unchecked", "use zero or clamp")
+        return self._with(boundary=policy, any_extent=bool(any_extent))
 
     def packed(self, field: str) -> Arg:
         """Says that its values are fields of u32 words, such as "q4", along the innermost axis."""

@@ -25,22 +25,33 @@ BOUND, _SPACE = LibraryStruct("tile::bound", "Bound"), LibraryStruct("tile::spac
 
 def _spec(derivation: Derivation) -> tiles.Spec:
     statement, plan, names = derivation.statement, derivation.plan, list(derivation.space.named)
-    dimensions = []
-    for each, is_checked in zip(derivation.projections, derivation.is_checked, strict=True):
-        coefficients = tuple(dict(each.terms).get(name, 0) for name in names)
-        dimensions.append(tiles.Dimension(coefficients, each.offset, each.divisor, each.modulus, is_checked))
+    dimensions, checked = [], 0
+    is_checked = iter(derivation.is_checked)
+    for into, fold in enumerate(derivation.folds):
+        for at, each in enumerate(part.projection for part in fold):
+            coefficients = tuple(dict(each.terms).get(name, 0) for name in names)
+            weight = prod(finer.extent for finer in fold[at + 1 :])
+            dimensions.append(tiles.Dimension(coefficients, each.offset, each.divisor, each.modulus, into, weight))
+            checked |= next(is_checked) << into
+    last, (*_, rows, _) = derivation.dimensions[-1], [None, *derivation.folds]
+    # The last values of such a buffer are not those of its axes.
+    is_padded = statement.projections is None and bool(statement.is_tiled or statement.packing or statement.any_extent)
     # These sets of axes have the same names in both.
     sets = "axes", "stepped", "minor", "guardable", "guarded"
     masks: dict[str, Any] = {name: plan.mask(getattr(derivation, name)) for name in sets}
     return tiles.Spec(
         dimensions=tuple(dimensions),
         **masks,
+        checked=checked,
+        clamped=plan.mask(derivation.stepped) * (is_padded and statement.boundary == "clamp"),
         line_axis=names.index(derivation.space.wholes[derivation.line_axis or names[0]]),
         width=derivation.width,
         boundary=tiles.Variant.among(tiles.BOUNDARIES, statement.boundary),
         delivery=tiles.Variant.among(tiles.DELIVERIES, derivation.delivery),
         packing=tiles.option(tiles.Variant.among(FORMATS, statement.packing) if statement.packing else None),
-        run_depth=tiles.option(derivation.run_depth),
+        even_depths=sum(1 << depth for depth in derivation.even_depths if depth < 32),
+        pitch=last.extent if rows and rows[-1].is_gapless else 0,
+        runs=tuple(map(derivation.run_along, names)),
         is_plain=statement.memory.kind in ("device", "host"),
         is_storable=derivation.is_storable,
         writes=tiles.Writes.distinct(len(names)),
@@ -58,13 +69,14 @@ def _labels(derivation: Derivation) -> tuple[str, ...]:
 
 
 def _order(derivation: Derivation) -> tiles.Order:
-    statement = derivation.statement
-    # A view keeps the batch dimensions that it broadcasts, with no axis.
-    sources = (
-        each.source if each.projection.terms or statement.projections else None for each in derivation.dimensions
-    )
-    rank = len(statement.memory.shape)
-    return tiles.Order(rank, tuple(map(tiles.option, sources))) if rank else tiles.Order(1, (tiles.option(0),))
+    statement, space, names = derivation.statement, derivation.space, list(derivation.space.named)
+    named = derivation.named if statement.projections is not None else statement.batches + (statement.axes or ())
+    axes = dict.fromkeys(space.wholes[name] for name in named)
+    tested, untested = [], set(derivation.unended)
+    for each in derivation.projections:
+        tested.append(derivation.plan.mask(own := untested & {space.wholes[name] for name, _ in each.terms}))
+        untested -= own
+    return tiles.Order.of(tuple(map(names.index, axes)), len(names), tuple(tested))
 
 
 def bound_constants(derivation: Derivation) -> tuple[tuple[str, Any], ...]:

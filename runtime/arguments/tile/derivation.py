@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from math import prod
 
 from cubec.compiler import types
 from cubec.compiler.host import tma
-from cubec.compiler.host.arrays import contiguous_strides
 from cubec.compiler.host.tracing import example, maximum, minimum
-from cubec.runtime.arguments.tile.labels import dimensions_of, fields_per_word
+from cubec.runtime.arguments.tile.labels import Dimension, dimensions_of, fields_per_word, folded
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.space import Projection
 from cubec.runtime.arguments.tile.statement import Statement
@@ -16,6 +16,8 @@ from cubec.runtime.arrays.memory import Region
 
 _LINE_BYTES = 16
 _TMA_RANK, _TMA_EXTENT = 5, 256
+# A stage for wgmma is columns of this many bytes, each of them a box. Boxes start at multiples of 8 rows.
+_COLUMN_BYTES, _BOX_ROWS, _STORED_ROWS = 128, 8, 16
 
 
 class Derivation:
@@ -27,6 +29,10 @@ class Derivation:
         self.shape = tuple(each.extent for each in self.dimensions)
         self.strides = tuple(each.stride for each in self.dimensions)
         self.projections = tuple(each.projection for each in self.dimensions)
+        # The tensor that the kernel gets.
+        self.folds = folded(self.dimensions)
+        self.bound_shape = tuple(prod(each.extent for each in fold) for fold in self.folds)
+        self.bound_strides = tuple(fold[-1].stride for fold in self.folds)
         self.fields = fields_per_word(statement)
         # Of a value in a stage. A kernel may take packed or quantized values as any float, of at least two bytes.
         self.size = 2 if statement.packing or not statement.memory.dtype else statement.memory.dtype.size
@@ -39,12 +45,13 @@ class Derivation:
         self.minor = self._minor()
         self.width = self._width()
         is_bounded = statement.boundary != "unchecked"
-        self.guardable = self._guardable() if is_bounded else set()
+        self.unended = self.stepped - self._ended()
+        self.guardable = {"zero": self.unended, "clamp": self.stepped, "unchecked": set()}[statement.boundary]
         self.guarded = {name for name in self.guardable if self._overhangs(name)}
         self.is_checked = [is_bounded and self._can_leave(at) for at in range(len(self.dimensions))]
+        self.even_depths = [depth for depth in range(len(self.plan.cuts)) if self._cuts_evenly(depth)]
         self.delivery = self._delivery() if statement.is_staged else "registers"
-        self.is_storable = self.delivery == "tma" and statement.projections is None and not self._why_undescribed(True)
-        self.run_depth = self._run_depth()
+        self.is_storable = self.delivery == "tma" and self._is_storable()
 
     def _stage_extent(self, name: str) -> int:
         return self.plan.stage.window[self.space.wholes[name]]
@@ -113,7 +120,9 @@ class Derivation:
         if self.statement.boundary == "clamp" and not (last.label or last.modulus):
             return f"its innermost coordinate, `{last}`, is clamped value by value"
         whole = self.space.named[self.space.wholes[name]]
-        is_reused = self.named.count(name) > 1 + self.statement.is_tiled
+        is_reused = self.named.count(name) > 1 + (
+            self.statement.tiles.count(name) if self.statement.tiles else self.statement.is_tiled
+        )
         is_mixed = whole.name in self.named and any(part.name in self.named for part in whole.parts)
         if name not in self.plan.innermost or is_reused or is_mixed:
             return f"a step along `{whole.name}` is not a step along its innermost dimension alone"
@@ -130,16 +139,16 @@ class Derivation:
     def _values_along(self, at: int) -> int:
         return self.shape[at] * (self.fields if at == len(self.shape) - 1 else 1)
 
-    def _guardable(self) -> set[str]:
-        """The axes that need a test of their own, since no dimension of the buffer ends where they do."""
-        labels = {
-            name
-            for at, each in enumerate(self.dimensions)
-            if (name := each.projection.label) and self._values_along(at) == self.space.named[name].extent
-        }
-        is_exact = self.statement.boundary == "zero"
-        ends = {self.space.wholes[name] for name in labels if is_exact and name in self.plan.outermost}
-        return self.stepped - ends
+    def _ended(self) -> set[str]:
+        """The axes that need no test of their own, since a dimension of the buffer ends where they do."""
+        ended = set()
+        for at, each in enumerate(() if self.statement.any_extent else self.projections):
+            name = each.terms[0][0] if self.statement.is_tiled and each.terms and not each.modulus else each.label
+            if name not in self.plan.outermost or (each.divisor > 1 and self.space.named[name].is_dynamic):
+                continue
+            if self._values_along(at) * each.divisor == self.space.named[name].extent:
+                ended.add(self.space.wholes[name])
+        return ended
 
     def reach(self, projection: Projection) -> tuple[int, int]:
         """The lowest and the highest sum, before any division, at the positions that pass the tests of the axes."""
@@ -152,7 +161,9 @@ class Derivation:
 
     def _can_leave(self, at: int) -> bool:
         projection = self.projections[at]
-        if 0 in self.shape or self.statement.memory.kind == "view":
+        if self.statement.memory.kind == "view" or (self.statement.any_extent and not projection.modulus):
+            return True
+        if 0 in self.shape:
             return True
         if projection.modulus:
             return False
@@ -182,7 +193,7 @@ class Derivation:
     def why_not_copied(self, feature: str) -> str | None:
         if feature not in self.plan.device.features:
             return f"{self.plan.device.name} lacks it"
-        if self.statement.packing or self.statement.memory.kind in ("view", "none"):
+        if self.statement.packing or self.statement.memory.kind == "view":
             return "its values are computed, and do not lie in memory"
         if minimum(*self.strides) < 0:
             return "it has a negative stride"
@@ -191,27 +202,34 @@ class Derivation:
     def _why_undescribed(self, stores: bool) -> str | None:
         memory = self.statement.memory
         assert memory.dtype
-        region = Region(memory.dtype, self.shape, self.strides, memory.alignment)
+        region = Region(memory.dtype, self.bound_shape, self.bound_strides, memory.alignment)
         return tma.why_undescribed(region, (tma.GRAIN,), stores)
 
     def _why_not_tma(self) -> str | None:
         if why := self.why_not_copied("tma") or self._why_undescribed(False):
             return why
-        if self.statement.boundary == "clamp" or self.statement.is_tiled:
-            return "it neither clamps nor reads tiled storage"
-        if len(self.shape) > _TMA_RANK:
+        if self.statement.boundary == "clamp":
+            return "it does not clamp"
+        if len(self.bound_shape) > _TMA_RANK:
             return f"it has more than {_TMA_RANK} dimensions"
         window = {name: extent for name, extent in self.plan.stage.window.items() if name in self.stepped}
         if not all(0 < extent <= _TMA_EXTENT for extent in window.values()) or self.plan.stage.ragged & self.stepped:
             return f"a stage must be an even cut with static extents of at most {_TMA_EXTENT}"
-        if self.guarded & self.plan.looped:
-            return f"a loop overhangs `{min(self.guarded & self.plan.looped)}`, past which it would not give zeros"
-        return self._why_no_box([name for name, extent in window.items() if extent > 1])
+        # A product sums over the axes of the loop, or with no loop over any, so then TMA must be asked for.
+        if summed := self.guarded & (self.plan.looped or (set() if self._asks_for_boxes() else self.guarded)):
+            return f"a level overhangs `{min(summed)}`, past which it would not give zeros"
+        spanned = [name for name, extent in window.items() if extent > 1]
+        return self._why_no_box(spanned) or self._why_tiles_split(spanned)
+
+    def _asks_for_boxes(self) -> bool:
+        return self.statement.delivery == "tma" and self.statement.projections is not None
 
     def _why_no_box(self, spanned: list[str]) -> str | None:
         """Whether a stage is a box of the buffer, with its dimensions in the stage's order."""
         found = []
         for each in self.projections:
+            if self.statement.is_tiled and (each.divisor > 1 or each.modulus == 1):
+                continue
             terms = [term for term in each.terms if self.space.wholes[term[0]] in spanned]
             is_one_step = terms[1:] == [] and all(name in spanned and step == 1 for name, step in terms)
             low, high = self.reach(each)
@@ -219,7 +237,7 @@ class Derivation:
                 return f"a stage is not a plain range of the coordinate `{each}`"
             found += [name for name, _ in terms]
         wanted = sorted(spanned, key=lambda name: name in self.minor)
-        if found != wanted or found[-1:] != [self.line_axis]:
+        if found != wanted or found[-1:] != [self.line_axis] or self.projections[-1].modulus == 1:
             return f"its last dimension must span a stage, and those that do must come in the order {', '.join(wanted)}"
         last = self.projections[-1]
         steps = [step * self._stage_extent(name) for name, step in last.terms]
@@ -227,15 +245,60 @@ class Derivation:
             return f"the rows of its stages do not start at multiples of {tma.GRAIN} bytes"
         return None
 
-    def _run_depth(self) -> int | None:
-        """The first depth at which a region is exactly one stored block, if the blocks have no gaps."""
-        statement, count = self.statement, len(self.statement.axes or ())
-        if not statement.is_tiled or statement.packing or statement.memory.kind == "view" or minimum(*self.strides) < 0:
+    def _cuts_evenly(self, depth: int) -> bool:
+        """Whether each region lies within one stored tile, or is whole ones, however they nest.
+
+        A position's offset is then that of the region's origin plus one that is the same in all regions.
+        """
+        cut, digits = self.plan.cuts[depth], [each for each in self.projections if each.modulus]
+
+        def nests(name: str, size: int) -> bool:
+            extent = cut.window.get(name)
+            return extent is not None and name not in cut.ragged and (extent % size == 0 or size % extent == 0)
+
+        return bool(digits) and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
+
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """The levels whose regions are each one stored tile with no gaps."""
+        tile, found = dict.fromkeys(self.stepped, 1), set()
+        for each in reversed([each.projection for each in self.dimensions if each.is_gapless]):
+            tile[each.terms[0][0]] = each.divisor * each.modulus
+            found |= {depth for depth in self.even_depths if tile.items() <= self.plan.cuts[depth].window.items()}
+        return tuple(sorted(found))
+
+    def run_along(self, name: str | None) -> int:
+        """How many steps along an axis, from a multiple of that many, follow one bound dimension. 0 for all."""
+
+        def is_own(each: Dimension) -> bool:
+            return each.projection.terms == ((name, 1),)
+
+        for fold in reversed(self.folds):
+            digits = [each for each in reversed(fold) if each.projection.modulus != 1]
+            if any(map(is_own, digits)):
+                return prod(each.projection.modulus for each in takewhile(is_own, digits))
+        return 0
+
+    def _why_tiles_split(self, spanned: list[str]) -> str | None:
+        """A stage may span stored tiles if it is a box for each: of whole columns for wgmma, and of several rows."""
+        if not self.statement.is_tiled:
             return None
-        block = {each.projection.terms[0][0]: each.extent for each in self.dimensions if each.projection.modulus}
-        if len(block) != count or not count or self.strides[-count:] != contiguous_strides(self.shape[-count:]):
-            return None
-        for depth, cut in enumerate(self.plan.cuts):
-            if all(cut.window.get(name) == size and name not in cut.ragged for name, size in block.items()):
-                return depth
+        if self.plan.stage_depth not in self.even_depths:
+            return "a stage is neither whole stored tiles nor a part of one"
+        window, dtype = self.plan.stage.window, self.statement.memory.dtype
+        rows = prod(window[name] for name in spanned if name not in self.minor)
+        has_columns = "wgmma" in self.plan.device.features and dtype in (types.F16, types.BF16) and rows % 8 == 0
+        for name in spanned:
+            run = self.run_along(name)
+            fits = name == self.line_axis and has_columns and run * self.size % _COLUMN_BYTES == 0
+            if run % window[name] and not fits:
+                return f"a stage spans stored tiles that have only {run} along `{name}`"
         return None
+
+    def _is_storable(self) -> bool:
+        """Whether TMA can store boxes of sums. It stops at the buffer's end, and nowhere before."""
+        if self.statement.projections is not None or self.guarded or self._why_undescribed(True):
+            return False
+        rows = [name for name in self.stepped - {self.line_axis} if self._stage_extent(name) > 1]
+        is_wide = self.run_along(self.line_axis) * self.size % _COLUMN_BYTES == 0
+        return is_wide and all(self.run_along(name) % _STORED_ROWS == 0 for name in rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cubec.compiler import limits, types
@@ -22,6 +23,8 @@ class Dimension:
     stride: int
     # Which of the buffer's dimensions it is, or None for the one that a buffer of rank 0 is given.
     source: int | None
+    # Whether it is one of the last, within a stored tile that has no gaps. Its extent and its stride are compiled in.
+    is_gapless: bool = False
 
 
 def fields_per_word(statement: Statement) -> int:
@@ -35,13 +38,19 @@ def dimensions_of(statement: Statement) -> list[Dimension]:
     given = [Dimension(Projection(), extent, memory.strides[at], at) for at, extent in enumerate(memory.shape)]
     dimensions = _labelled(statement, given) if statement.projections is None else _projected(statement, given)
     dimensions = dimensions or [Dimension(Projection(), 1, 1, None)]
-    if len(dimensions) > limits.TENSOR_RANK:
+    if len(folded(dimensions)) > limits.TENSOR_RANK:
         problem = f"has {len(dimensions)} dimensions, and the limit is {limits.TENSOR_RANK}"
         raise statement.refusal(Reason.BAD_VALUE, problem, "reshape it to fewer")
     if memory.kind != "host":
         return dimensions
     strides = contiguous_strides(tuple(each.extent for each in dimensions))
     return [replace(each, stride=stride) for each, stride in zip(dimensions, strides, strict=True)]
+
+
+def folded(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
+    """Those of each dimension of the bound tensor. A tile with no gaps is bound as rows, however deeply it nests."""
+    rows = [each for each in dimensions[:-1] if each.is_gapless]
+    return [*([each] for each in dimensions[:-1] if not each.is_gapless), *[rows] * bool(rows), [dimensions[-1]]]
 
 
 def _refuse_contradictions(statement: Statement) -> None:
@@ -72,10 +81,11 @@ def _projected(statement: Statement, given: list[Dimension]) -> list[Dimension]:
 
 def _labelled(statement: Statement, given: list[Dimension]) -> list[Dimension]:
     axes, batches, shape = statement.axes or (), statement.batches, statement.memory.shape
-    leading = len(given) - len(axes) * (1 + statement.is_tiled)
+    tiles = (statement.tiles or axes) if statement.is_tiled else ()
+    leading = len(given) - len(axes) - len(tiles)
     if leading < 0:
-        problem = f"has the shape {shape}, which is too few dimensions for {', '.join(axes)}"
-        advice = "a tiled operand has two for each axis" if statement.is_tiled else "name fewer axes"
+        problem = f"has the shape {shape}, which is too few dimensions for {', '.join(axes + tiles)}"
+        advice = "it has one for each of `axes` and of `tiled`" if statement.is_tiled else "name fewer axes"
         raise statement.refusal(Reason.TOO_MANY_LABELS, problem, advice)
     if leading > len(batches):
         problem = f"has the shape {shape}, of which {counted(leading - len(batches), 'dimension')} must still be named"
@@ -87,7 +97,7 @@ def _labelled(statement: Statement, given: list[Dimension]) -> list[Dimension]:
         elif statement.memory.kind == "view":
             dimensions.append(each)
     if statement.is_tiled:
-        return dimensions + _blocks(statement, given[leading:], axes)
+        return dimensions + _tiled(statement, given[leading:], axes)
     named = list(zip(given[leading:], axes, strict=True))
     if statement.in_stride_order:
         named.sort(key=lambda pair: _coarseness(statement, *pair), reverse=True)
@@ -105,22 +115,32 @@ def _coarseness(statement: Statement, dimension: Dimension, name: str) -> tuple[
 
 def _exact(statement: Statement, dimension: Dimension, name: str, fields: int) -> Dimension:
     extent = statement.plan.space.named[name].extent
-    if dimension.extent != div_ceil(extent, fields):
+    if not statement.any_extent and dimension.extent != div_ceil(extent, fields):
         stored = f"{counted(dimension.extent, 'word')} of {fields}" if fields > 1 else dimension.extent
         problem = f"has {stored} along `{name}`, whose extent is {extent}"
         raise statement.refusal(Reason.EXTENT, problem, f"check the labels against its shape {statement.memory.shape}")
     return replace(dimension, projection=axis(name))
 
 
-def _blocks(statement: Statement, given: list[Dimension], axes: tuple[str, ...]) -> list[Dimension]:
-    """The counts of blocks, and then the extents of one."""
-    counts, insides = [], []
-    for count, inside, name in zip(given, given[len(axes) :], axes, strict=False):
-        size = max(inside.extent, 1) * (fields_per_word(statement) if inside is given[-1] else 1)
+def _tiled(statement: Statement, given: list[Dimension], axes: tuple[str, ...]) -> list[Dimension]:
+    """A count of the coarsest tiles for each axis, and then the dimensions within one. Each is a digit of its axis."""
+    for name in statement.tiles or ():
+        one_of(f"a tiled axis of `{statement.name}`", name, axes, Reason.UNKNOWN_AXIS)
+    owners = [axes.index(name) for name in statement.tiles or ()] or range(len(axes))
+    sizes, digits, volume = [1] * len(axes), list[Dimension](), 1
+    is_gapless = statement.memory.kind in ("device", "host") and 0 not in statement.memory.shape
+    for each, owner in reversed(list(zip(given[len(axes) :], owners, strict=True))):
+        extent = int(each.extent)
+        values = extent * (1 if digits else fields_per_word(statement))
+        is_gapless = bool(is_gapless and (extent == 1 or each.stride == volume))
+        projection = replace(axis(axes[owner]) // max(sizes[owner], 1), modulus=max(values, 1))
+        digits.insert(0, Dimension(projection, extent, volume if is_gapless else each.stride, each.source, is_gapless))
+        sizes[owner], volume = sizes[owner] * values, volume * extent
+    counts = []
+    for count, name, size in zip(given, axes, sizes, strict=False):
         extent = statement.plan.space.named[name].extent
-        if count.extent * min(inside.extent, 1) != div_ceil(extent, size):
-            problem = f"has {counted(count.extent, 'block')} of {size} along `{name}`, whose extent is {extent}"
-            raise statement.refusal(Reason.EXTENT, problem, "its shape is the counts of blocks, then a block's extents")
-        counts.append(replace(count, projection=axis(name) // size))
-        insides.append(replace(inside, projection=replace(axis(name), modulus=size)))
-    return counts + insides
+        if not statement.any_extent and count.extent * min(size, 1) != div_ceil(extent, max(size, 1)):
+            problem = f"has {counted(count.extent, 'tile')} of {size} along `{name}`, whose extent is {extent}"
+            raise statement.refusal(Reason.EXTENT, problem, "its shape is the counts of tiles, then a tile's extents")
+        counts.append(replace(count, projection=axis(name) // max(size, 1)))
+    return counts + digits

@@ -61,8 +61,9 @@ class Spec(Derivation):
             problem = f"was built over an array of {own.dtype} on {where}"
             raise statement.refusal(Reason.BUFFER_KIND, problem, "pass another such array, or build it again")
         given, (low, high) = memory_of_array(region), Region(region.dtype, self.shape, self.strides).reach
-        # A host array is copied at each launch, so its strides do not matter.
-        is_alike = given.shape == own.shape and (given.strides == own.strides or not self.home)
+        # A host array is copied at each launch, so its strides matter only where dimensions are folded.
+        has_any_strides = not self.home and self.bound_shape == self.shape
+        is_alike = given.shape == own.shape and (given.strides == own.strides or has_any_strides)
         is_flat = self.home and given.strides == (1,) and low == 0
         if not (is_alike or (is_flat and high <= region.size)):
             problem = f"has the shape {own.shape} and the strides {own.strides}, not {given.shape} and {given.strides}"
@@ -82,9 +83,9 @@ class Spec(Derivation):
             dropped = [at for at in range(region.host.ndim) if at not in order]
             if is_torch(buffer):
                 # It stays a tensor, so that a launch sees whether it needs a gradient, and tells autograd of a write.
-                return buffer.permute([*dropped, *order]).view(self.shape)
-            return np.reshape(region.host.transpose(*dropped, *order), self.shape)
-        return region.arranged(self.shape, self.strides)
+                return buffer.permute([*dropped, *order]).view(self.bound_shape)
+            return np.reshape(region.host.transpose(*dropped, *order), self.bound_shape)
+        return region.arranged(self.bound_shape, self.bound_strides)
 
     def __str__(self) -> str:
         statement = self.statement
@@ -96,7 +97,7 @@ class Spec(Derivation):
         facts += [f"bound in lines of {self.bound_width} u32"] * bool(statement.packing)
         facts += [f"delivered by {self.delivery}"]
         facts += [f"zero past the end of {', '.join(sorted(self.guarded))}"] * bool(self.guarded)
-        facts += [f"one run for each region of level {self.run_depth}"] * (self.run_depth is not None)
+        facts += [f"one run for each region of level {' and '.join(map(str, self.runs))}"] * bool(self.runs)
         facts += ["with no memory"] * (statement.memory.kind == "none")
         return f"{statement.name}: {', '.join(facts)}\n{table(rows)}"
 

@@ -36,17 +36,24 @@ class Statement:
     batches: tuple[str, ...] = ()
     projections: tuple[Projection, ...] | None = None
     in_stride_order: bool = False
-    is_tiled: bool = False
+    # For tiled storage, the axis of each dimension within its tiles. None of them means one for each of `axes`.
+    tiles: tuple[str, ...] | None = None
     width: int | None = None
     # Whether the width is only a limit.
     or_narrower: bool = False
     boundary: str = "zero"
+    # Whether the buffer's extents may differ from those of its axes, so that every coordinate is checked.
+    any_extent: bool = False
     packing: str | None = None
     delivery: str | None = None
     # Whether to work out which workers share an element. The answer depends on the extents, and is compiled in.
     checks_writes: bool = True
     # Whether a kernel may stage it. If not, it has no delivery for its strides to change.
     is_staged: bool = True
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.tiles is not None
 
     def refusal(self, reason: Reason, problem: str, advice: str) -> Refusal:
         return Refusal(reason, f"`{self.name}` {problem}; {advice}")

@@ -237,7 +237,7 @@ def test_tiled_storage(sizes):
     blocks = np.ascontiguousarray(matrix.reshape(2, 8, 3, 8).swapaxes(1, 2))
     plan = tile.Launcher(tile.Space(m=13, n=20), [tile.cubes(m=sizes[0], n=sizes[1])], "interp", units=8)
     x = plan.arg(blocks).axes("m", "n").tiled().build()
-    assert x.spec.run_depth == (1 if sizes == (8, 8) else None)
+    assert x.spec.runs == ((1,) if sizes == (8, 8) else ())
     KERNELS.staged_copy(x, plan.arg(out).axes("m", "n").build())
     assert_array_equal(out, matrix[:13, :20])
 

@@ -1,6 +1,7 @@
 """Random spaces, levels, strides, widths and projections agree with NumPy, or are refused for a reason that holds."""
 
 import os
+from math import prod
 
 import numpy as np
 import pytest
@@ -123,3 +124,80 @@ def test_a_copy_agrees_with_numpy(seed):
         kernel = KERNELS.staged_copy if case.is_staged else KERNELS.copy
         kernel(case.build(), case.plan.arg(out).axes(*"ijk").build())
         assert_array_equal(out, case.expected())
+
+
+class Stored:
+    """A matrix in tiles that nest to a random depth on each axis, with NaN wherever the matrix does not reach."""
+
+    def __init__(self, random, names, extents, dtype="f4", sizes=(1, 2, 3, 4, 8)):
+        self.names, self.tiles = names, [str(each) for each in random.choice([*names], random.integers(1, 6))]
+        inner = [int(random.choice(sizes)) for _ in self.tiles]
+        self.lay_out(extents, inner, dtype, has_gaps=random.random() < 0.25)
+
+    def lay_out(self, extents, inner, dtype, has_gaps=False):
+        size = {name: prod(n for n, own in zip(inner, self.tiles, strict=True) if own == name) for name in self.names}
+        shape = [-(-extent // size[name]) for name, extent in zip(self.names, extents, strict=True)] + inner
+        self.positions = [np.zeros(shape, int) for _ in self.names]
+        for name, digit, count in zip([*self.names, *self.tiles], np.indices(shape), shape, strict=True):
+            at = self.names.index(name)
+            self.positions[at] = self.positions[at] * count + digit
+        self.inside = np.less(np.stack(self.positions, -1), extents).all(-1)
+        self.whole = np.full([*shape[:-2], shape[-2] + has_gaps, shape[-1]], np.nan, dtype)
+        self.index = np.s_[..., : shape[-2], :]
+
+    def filled(self, matrix):
+        whole = self.whole.copy()
+        whole[self.index][self.inside] = matrix[tuple(each[self.inside] for each in self.positions)]
+        return whole
+
+    def arg(self, plan, whole):
+        return plan.arg(whole[self.index]).axes(*self.names).tiled(*self.tiles)
+
+
+@pytest.mark.parametrize("seed", range(2 * CASES))
+def test_nested_storage_is_read_and_written_as_its_matrix(seed):
+    for device in cubec.device("interp", arch=[None, "sm_80", "sm_90a"][seed % 3]), *map(cubec.device, GPUS):
+        random = np.random.default_rng(seed)
+        extents, window = random.choice([5, 16, 24, 40], 2).tolist(), random.choice([3, 4, 8, 16], 2).tolist()
+        space, is_staged = tile.Space(i=extents[0], j=extents[1]), random.random() < 0.5
+        levels = [tile.cubes(i=window[0], j=window[1]), *[tile.units(i=2, j=4)] * (not is_staged)]
+        plan = tile.Launcher(space.dynamic() if random.random() < 0.3 else space, levels, device, units=32)
+        matrix = np.arange(1, prod(extents) + 1, dtype="f4").reshape(extents)
+        source, result = (Stored(random, "ij", extents) for _ in range(2))
+        x, out = source.filled(matrix), result.whole.copy()
+        if seed % 2:
+            x, out = device.tensor(x), device.tensor(out)
+        (KERNELS.staged_copy if is_staged else KERNELS.copy)(source.arg(plan, x).build(), result.arg(plan, out).build())
+        assert_array_equal(out, result.filled(matrix))
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("boundary", ["zero", "clamp"])
+def test_neighbours_in_nested_storage_stop_at_the_axes(seed, boundary):
+    random, device = np.random.default_rng(seed), cubec.device("interp", arch="sm_90a")
+    matrix, source = np.arange(1, 71, dtype="f4").reshape(7, 10), Stored(random, "ij", (7, 10))
+    plan = tile.Launcher(tile.Space(i=7, j=10), [tile.cubes(i=4, j=8), tile.units(i=1, j=1)], device)
+    x = source.arg(plan, source.filled(matrix)).boundary(boundary).build()
+    padded, out = np.pad(matrix, 2, "edge" if boundary == "clamp" else "constant"), np.zeros_like(matrix)
+    for kernel in KERNELS.diagonal_neighbours, KERNELS.diagonal_blocks:
+        kernel(x, plan.arg(out).axes("i", "j").build())
+        assert_array_equal(out, padded[:-4, 4:] + padded[4:, :-4])
+        out[:] = 0
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_a_buffer_of_any_extent_ends_where_it_or_its_axis_does(seed):
+    for device in cubec.device("interp", arch=[None, "sm_80", "sm_90a"][seed % 3]), *map(cubec.device, GPUS):
+        random = np.random.default_rng(seed)
+        extents, levels = random.choice([8, 12, 20], 2).tolist(), [tile.cubes(i=8, j=8)]
+        plan, sources = tile.Launcher(tile.Space(i=extents[0], j=extents[1]), levels, device, units=32), set()
+        for _ in range(3):
+            x = random.integers(1, 99, random.choice([4, 12, 24], 2)).astype("f4")
+            out = np.full(random.choice([4, 12, 24], 2), -1, "f4")
+            expected, (rows, columns) = out.copy(), np.minimum(extents, out.shape)
+            expected[:rows, :columns] = np.pad(x, (0, 24))[:rows, :columns]
+            bound = [plan.arg(each).axes("i", "j").boundary(any_extent=True).build() for each in (x, out)]
+            KERNELS.staged_copy(*bound)
+            assert_array_equal(out, expected)
+            sources.add(KERNELS.staged_copy.emit("cuda:sm_90a", *bound))
+        assert len(sources) == 1

@@ -81,8 +81,8 @@ def test_the_best_delivery_is_the_default():
 
 
 def test_a_stored_block_is_one_run_at_the_level_that_matches_it():
-    assert arg(8, 4, 64, 64).axes("k", "n").tiled().build().spec.run_depth == 2
-    assert arg(16, 8, 32, 32).axes("k", "n").tiled().build().spec.run_depth is None
+    assert arg(8, 4, 64, 64).axes("k", "n").tiled().build().spec.runs == (2,)
+    assert arg(16, 8, 32, 32).axes("k", "n").tiled().build().spec.runs == ()
 
 
 def test_a_derivation_is_shared_by_all_but_a_worse_alignment():
@@ -167,7 +167,7 @@ REFUSALS = [
     (Reason.UNLABELLED, "1 dimension must still be named", lambda: arg(8, 200, 512).axes("m", "k").build()),
     (Reason.EXTENT, "200 along `n`, whose extent is 256", lambda: arg(200, 512).axes("n", "k").build()),
     (Reason.EXTENT, "3 along `b`", lambda: arg(3, 512).axes("k").batches("b").build()),
-    (Reason.EXTENT, "3 blocks of 64", lambda: arg(3, 64).axes("n").tiled().build()),
+    (Reason.EXTENT, "3 tiles of 64", lambda: arg(3, 64).axes("n").tiled().build()),
     (Reason.EXTENT, "63 words of 8", lambda: arg(63, dtype="u32").axes("k").packed("q4").build()),
     (Reason.WIDTH, "lines of 3", lambda: matrix().vectorize(3)),
     (Reason.WIDTH, "innermost stride is 2", lambda: arg(1024, index=np.s_[::2]).axes("k").vectorize(2).build()),
@@ -181,7 +181,7 @@ REFUSALS = [
     (Reason.PACKING, "cannot be 'q3'", lambda: matrix().packed("q3")),
     (Reason.DELIVERY, "interp lacks it; it can take registers", lambda: matrix().delivery("tma").build()),
     (Reason.DELIVERY, "lines have 2 bytes", lambda: matrix(device=HOPPER).vectorize(1).delivery("async").build()),
-    (Reason.DELIVERY, "neither clamps", lambda: matrix(device=HOPPER).boundary("clamp").delivery("tma").build()),
+    (Reason.DELIVERY, "does not clamp", lambda: matrix(device=HOPPER).boundary("clamp").delivery("tma").build()),
     (
         Reason.DELIVERY,
         "plain range",
