@@ -35,6 +35,14 @@ class Type:
     def holds_block(self) -> bool:
         return isinstance(self, Block) or any(part.holds_block for part in self.parts)
 
+    @property
+    def is_scoped(self) -> bool:
+        return isinstance(self, Struct) and self.declaration.is_scoped
+
+    @cached_property
+    def holds_scoped(self) -> bool:
+        return self.is_scoped or any(part.holds_scoped for part in self.parts)
+
     @cached_property
     def is_value(self) -> bool:
         """Whether it can be copied. Buffers, tensors and atomics are only reached through references."""
@@ -222,6 +230,8 @@ class Declaration(Protocol):
     qualified_name: str
     # The field of a library struct, from `#[wraps(field)]`, that has the struct's own name in generated code.
     wrapped: str | None
+    # Whether it is a library struct with `#[scoped]`, which `check/scoped.py` describes.
+    is_scoped: bool
 
 
 class Nominal(Type):

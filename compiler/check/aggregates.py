@@ -114,5 +114,6 @@ def construct(
     else:
         assert isinstance(type_, types.Struct)
         result = typed.Aggregate(replace(type_, items=actual), span, items)
+        body.checker.knows_scoped |= type_.is_scoped
     declared.within_limits(result.type, span)
     return typed.Block(result.type, span, tuple(lets), result) if lets else result

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from cubec.compiler import limits, typed, types
-from cubec.compiler.check import comptime, declared, expressions, impls, matching, places
+from cubec.compiler.check import comptime, declared, expressions, impls, matching, places, scoped
 from cubec.compiler.check.context import Body, Checker, Exit, LevelError, Scope
 from cubec.compiler.check.inference import Bindings, current, needs_value, settled, unify
 from cubec.compiler.check.modules import Definition
@@ -203,6 +203,8 @@ def _check_body(body: Body, item: tree.Function, function: typed.Function) -> ty
     if body.pins is not None or not body.pending:
         function.result = result
         function.body = typed.Block(result, block.span, tuple(unpacked), block, body.returns.label)
+        if body.checker.knows_scoped:
+            function.body = scoped.with_closes(body, function.body)
     return block
 
 

@@ -60,6 +60,8 @@ class Checker:
     level: Literal["units", "blocks"] | None = None
     # Whether any block type has been made. Until one is, no value needs a look.
     knows_blocks: bool = False
+    # The same for `#[scoped]` structs.
+    knows_scoped: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)
     active: set[Any] = field(default_factory=set)
     expressions: int = 0

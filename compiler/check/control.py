@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubec.compiler import typed
-from cubec.compiler.check import comptime, expressions, iteration, matching, operators, places
+from cubec.compiler.check import comptime, expressions, following, iteration, matching, operators, places
 from cubec.compiler.check.context import Body, Exit, LoopExits
 from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, did_you_mean
@@ -107,9 +107,9 @@ def _new_exit(body: Body, name: str, expected: Type | None = None) -> Exit:
 def _round(body: Body, written: tree.Block, before: list[typed.Expression]) -> typed.Expression:
     """One round of the innermost loop, which `continue` leaves."""
     block = expressions.fitted(expressions.value(body, written, UNIT), UNIT)
-    following = body.loops[-1].next
-    assert following
-    return typed.Block(UNIT, written.span, (*before, block), None, following.label if following.type else None)
+    onward = body.loops[-1].next
+    assert onward
+    return typed.Block(UNIT, written.span, (*before, block), None, onward.label if onward.type else None)
 
 
 def loop(body: Body, written: tree.Loop, hint: Type | None) -> typed.Expression:
@@ -122,20 +122,24 @@ def loop(body: Body, written: tree.Loop, hint: Type | None) -> typed.Expression:
             ended = typed.Apply(BOOL, test.span, "not", (test,))
             before, end.type = [typed.If(UNIT, test.span, ended, typed.Leave(NEVER, span, end.label))], UNIT
         repeated = typed.Loop(NEVER, span, _round(body, written.body, before))
+    following.require_no_skips(body, repeated.body)
     return typed.Block(expressions.chosen_type(end.type, span), span, (repeated,), None, end.label)
 
 
 def for_loop(body: Body, written: tree.For, hint: Type | None) -> typed.Expression:
     end, span = _new_exit(body, "break"), written.span
-    if written.unrolled:
-        rounds = _unrolled(body, written, end)
-    else:
-        rounds, counting, item = iteration.prepared(body, written.values)
-        counter = typed.Variable(written.pattern.bare_name or "round", current(counting.start.type), False, span)
-        with body.nested(branches=True, loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
-            before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
-            rounds.append(typed.For(UNIT, span, counter, *counting[:4], _round(body, written.body, before)))
+    rounds = _unrolled(body, written, end) if written.unrolled else _counted(body, written, end)
     return typed.Block(UNIT, span, tuple(rounds), None, end.label if end.type else None)
+
+
+def _counted(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:
+    visits: list[iteration.Visit] = []
+    lets, counting, item = iteration.prepared(body, written.values, visits=visits)
+    counter = typed.Variable(written.pattern.bare_name or "round", current(counting.start.type), False, written.span)
+    with body.nested(branches=True, loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
+        before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
+        repeated = typed.For(UNIT, written.span, counter, *counting[:4], _round(body, written.body, before))
+    return [*lets, *following.with_followers(body, repeated, visits)]
 
 
 def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:

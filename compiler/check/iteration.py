@@ -77,9 +77,16 @@ _Item = Callable[[typed.Expression], typed.Expression]
 _Run = tuple[typed.Expression, _Item]
 
 
+class Visit(NamedTuple):
+    """A walk of `std::tile`, and a position in it."""
+
+    walk: typed.Expression
+    position: typed.Expression
+
+
 class _Chain:
-    def __init__(self, body: Body, span: Span) -> None:
-        self.body, self.span = body, span
+    def __init__(self, body: Body, span: Span, visits: list[Visit]) -> None:
+        self.body, self.span, self.visits = body, span, visits
         # Evaluated once, before the loop.
         self.lets: list[typed.Expression] = []
         self.adapters = 0
@@ -173,7 +180,12 @@ class _Chain:
         """The regions of a level of `std::tile`, by the walk's own `len` and `get`."""
         walk = places.dereferenced(self.once(value, "walk"))
         length = self.once(self.body.call(walk, "len", self.span), "count")
-        return length, lambda position: self.body.call(walk, "get", self.span, position)
+
+        def at(position: typed.Expression) -> typed.Expression:
+            self.visits.append(Visit(walk, position))
+            return self.body.call(walk, "get", self.span, position)
+
+        return length, at
 
     def range(self, written: tree.Range) -> _Run:
         body, span = self.body, written.span
@@ -275,10 +287,14 @@ def _in_type_of_step(chain: _Chain, counting: Counting) -> tuple[Counting, _Item
 
 
 def prepared(
-    body: Body, written: tree.Expression, unrolled: bool = False
+    body: Body, written: tree.Expression, unrolled: bool = False, visits: list[Visit] | None = None
 ) -> tuple[list[typed.Expression], Counting, _Item]:
-    """What to evaluate first, a range that counts up, and how its counter gives the loop's item."""
-    span, counting, chain = written.span, _counting(body, written), _Chain(body, written.span)
+    """What to evaluate first, a range that counts up, and how its counter gives the loop's item.
+
+    Making an item adds to `visits` each place in a walk that it comes from.
+    """
+    span, counting = written.span, _counting(body, written)
+    chain = _Chain(body, span, [] if visits is None else visits)
     if counting is None:
         length, at = chain.items(written)
         return chain.lets, Counting(chain.size(0), length, chain.size(1), False, []), at

@@ -34,6 +34,7 @@ class Definition:
         self.qualified_name = f"{self.module.name}::{self.name}"
         wraps = [value for each in self.item.attributes if each.name == "wraps" for _, value in each.arguments]
         self.wrapped = wraps[0].span.text if wraps else None
+        self.is_scoped = any(each.name == "scoped" for each in self.item.attributes)
 
     @property
     def is_kernel(self) -> bool:
@@ -421,7 +422,7 @@ def is_abstract(item: tree.Item) -> bool:
 
 def _check_attributes(item: tree.Item, module: Module) -> None:
     allowed = _IGNORED_ATTRIBUTES | ({"fast_math"} if isinstance(item, tree.Function) else set())
-    allowed |= {"primitive", "wraps"} if module.is_library else set()
+    allowed |= {"primitive", "scoped", "wraps"} if module.is_library else set()
     kernel_only = {"launch", "require"}
     for attribute in item.attributes:
         if attribute.name in kernel_only and not (isinstance(item, tree.Function) and item.is_kernel):

@@ -40,6 +40,15 @@ class _Queue:
     def __init__(self, strand: Strand) -> None:
         self.committed = np.zeros(strand.size, np.int64)
         self.under_way: list[_Access] = []
+        self.batch = strand.batch
+        self.batch.last_checks[self] = self.require_landed
+
+    def require_landed(self) -> None:
+        for access in self.under_way:
+            if access.window.is_shared:
+                cube = self.batch.cubes[self.batch.slot_of[access.units[0]]]
+                message = f"cube {cube} may end while an asynchronous copy writes its shared `{access.window.name}`"
+                raise access.site.fault(message, "call `commit_copies()`, and `wait_for_copies(0)` before it ends")
 
 
 def _queue(strand: Strand) -> _Queue:

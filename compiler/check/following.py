@@ -1,0 +1,97 @@
+"""A `for` over a walk tells each `#[scoped]` value that its body uses where it is.
+
+It calls `enter(self, walk, first)` before its first round, and `follow(self, walk, position)` as each one starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cubec.compiler import typed, types
+from cubec.compiler.check import places
+from cubec.compiler.check.context import Body
+from cubec.compiler.check.iteration import Visit
+from cubec.compiler.check.scoped import call_on_each, sequence
+from cubec.compiler.errors import CompileError
+from cubec.compiler.types import BOOL, NEVER, UNIT
+
+_FOLLOW = "follow"
+
+
+def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typed.Expression]:
+    if not visits:
+        require_no_skips(body, loop.body)
+    if not (visits and (users := _outer_uses(body, loop.body))):
+        return [loop]
+    walks: dict[types.Type, Visit] = {}
+    for visit in visits:
+        if walks.setdefault(visit.walk.type, visit).position is not visit.position:
+            message = "this loop is at two places of one level, so a ring cannot tell which to give"
+            raise CompileError(message, visit.walk.span, "loop over one walk, and count the other with `enumerate`")
+    for user in users:
+        if inner := next((each for each in _walks_followed(loop.body, user) if each.type in walks), None):
+            message = f"`{user.span.text}` is used in two nested loops over one level, and can follow only one"
+            raise CompileError(message, inner.span, "make the ring inside the outer loop")
+
+    def told(name: str) -> list[typed.Expression]:
+        return [call for visit in walks.values() for user in users for call in call_on_each(body, user, name, *visit)]
+
+    span = loop.span
+    # The positions are in terms of the counter.
+    entry = sequence([typed.Let(UNIT, span, loop.variable, loop.start), *told("enter")], span)
+    has_rounds = typed.Apply(BOOL, span, "lt", (loop.start, loop.end))
+    return [typed.If(UNIT, span, has_rounds, entry), replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))]
+
+
+def require_no_skips(body: Body, round_: typed.Expression) -> None:
+    """Any other loop tells nothing, so a round that passed a ring by would leave its stages to the next."""
+    for user in _outer_uses(body, round_):
+        if not any(_walks_followed(round_, user)) and _gets_through(round_, user, set()):
+            message = f"some rounds of this loop skip `{user.span.text}`, which cannot tell what step they are at"
+            hint = "loop with `for step in region.walk()`, which a ring follows, or leave with `break`"
+            raise CompileError(message, user.span, hint)
+
+
+def _outer_uses(body: Body, round_: typed.Expression) -> list[typed.Expression]:
+    """The first use of each variable from outside the loop that holds a scoped value."""
+    if not body.checker.knows_scoped:
+        return []
+    nodes = list(typed.walk(round_))
+    own = {node.variable for node in nodes if isinstance(node, typed.Let)}
+    uses = [node for node in nodes if isinstance(node, typed.Local) and node.type.holds_scoped]
+    return list({use.variable: use for use in reversed(uses) if use.variable not in own}.values())
+
+
+def _names(node: typed.Expression, user: typed.Expression) -> bool:
+    assert isinstance(user, typed.Local)
+    return any(isinstance(part, typed.Local) and part.variable is user.variable for part in typed.walk(node))
+
+
+def _walks_followed(root: typed.Expression, user: typed.Expression) -> Iterator[typed.Expression]:
+    """By this variable, here or in the functions that get it."""
+    for call in typed.walk(root):
+        if not (isinstance(call, typed.Call) and hasattr(call.function, "body")):
+            continue
+        for parameter, argument in zip(call.function.parameters, call.arguments, strict=True):
+            if argument.type.holds_scoped and _names(argument, user):
+                if argument.type.is_scoped and call.function.span.in_library and call.function.name == _FOLLOW:
+                    yield call.arguments[1]
+                else:
+                    yield from _walks_followed(call.function.body, places.local(parameter))
+
+
+def _gets_through(node: typed.Expression, user: typed.Expression, reached: set[typed.Label]) -> bool:
+    """Whether its end can be reached with no use of the variable. `reached` gains the labels that can."""
+    match node:
+        case typed.Local() | typed.For() | typed.Loop() if _names(node, user):
+            return False
+        case typed.If():
+            if not _gets_through(node.condition, user, reached):
+                return False
+            ends = [not branch or _gets_through(branch, user, reached) for branch in (node.then, node.otherwise)]
+            return any(ends)
+    passes = all(_gets_through(part, user, reached) for part in node.children())
+    if passes and isinstance(node, typed.Leave):
+        reached.add(node.label)
+    return (passes and node.type is not NEVER) or (isinstance(node, typed.Block) and node.label in reached)
