@@ -123,7 +123,9 @@ def _jumps_out(root: typed.Expression) -> list[typed.Leave]:
     return [node for node in nodes if isinstance(node, typed.Leave) and node.label not in own]
 
 
-def _redirected(node: typed.Expression, jumps: list[typed.Leave], change: Callable[..., typed.Expression]) -> typed.Expression:
+def _redirected(
+    node: typed.Expression, jumps: list[typed.Leave], change: Callable[..., typed.Expression]
+) -> typed.Expression:
     rebuilt = _with_children(node, lambda part: _redirected(part, jumps, change))
     return change(rebuilt) if node in jumps else rebuilt
 
@@ -141,7 +143,9 @@ def _closed(rest: typed.Expression, closes: list[typed.Expression]) -> typed.Exp
     # No variable can be assigned a reference. But then no choice at run time gives one either.
     if not jumps or any(each and each.type.holds_reference for each in (rest, *(jump.value for jump in jumps))):
         nothing = sequence([], span)
-        return after_closes(_redirected(rest, jumps, lambda jump: replace(jump, value=after_closes(jump.value or nothing))))
+        return after_closes(
+            _redirected(rest, jumps, lambda jump: replace(jump, value=after_closes(jump.value or nothing)))
+        )
     return _Meeting(span).closed(rest, jumps, closes)
 
 
@@ -174,10 +178,14 @@ class _Meeting:
         flagged = typed.Assign(UNIT, jump.span, self.flags[jump.label], typed.Constant(BOOL, jump.span, True))
         return sequence([*kept, flagged, typed.Leave(NEVER, jump.span, self.label)], jump.span)
 
-    def closed(self, rest: typed.Expression, jumps: list[typed.Leave], closes: list[typed.Expression]) -> typed.Expression:
+    def closed(
+        self, rest: typed.Expression, jumps: list[typed.Leave], closes: list[typed.Expression]
+    ) -> typed.Expression:
         span = self.span
         inside = typed.Block(UNIT, span, (self.kept(None, _redirected(rest, jumps, self.detour)),), None, self.label)
-        onward: list[typed.Expression] = [typed.Leave(NEVER, span, label, self.values.get(label)) for label in self.flags]
+        onward: list[typed.Expression] = [
+            typed.Leave(NEVER, span, label, self.values.get(label)) for label in self.flags
+        ]
         # Where the block has no end of its own, the last way out needs no test.
         for at, flag in enumerate(list(self.flags.values())[: len(onward) - (rest.type is NEVER)]):
             onward[at] = typed.If(UNIT, span, flag, onward[at])

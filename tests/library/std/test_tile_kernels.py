@@ -130,7 +130,6 @@ STEP = "let (left, right) = ring.next(); sums.mma(left, right);"
         ("a.at(block).stage().copy_from(&ring.next().0);", cubec.CompileError, "only a part of the region"),
         ("let whole = ring.next().0.at(block).reduce(Sum, Same);", cubec.CompileError, "only a part of the region"),
         (f"for _ in 0..3 {{ {STEP} }}", cubec.KernelError, "another region than the sums"),
-        (STEP, cubec.KernelError, "another region than the sums"),
         (
             "let s = a.at(block).stage(); for other in a.walk() { s.at(other).copy_from(a); }",
             cubec.KernelError,

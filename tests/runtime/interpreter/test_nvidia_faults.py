@@ -241,6 +241,7 @@ FAULTS = [
     ("phases", "sync_cube(); // End.", "", "data race on shared `bar`", "invalidate", "wait"),
     ("copy", "wait_for_copies(1)", "wait_for_copies(2)", "an asynchronous copy writes it", "lines[", "items, UNIT_POS"),
     ("copy", "commit_copies(); // Second.", "", "an asynchronous copy writes it", "lines[", "items, UNIT_POS"),
+    ("copy", "wait_for_copies(0);", "return;", "may end while an asynchronous copy writes", "128 + UNIT_POS"),
     ("copy", "wait_for_copies(0);", "", "an asynchronous copy writes it", "out[", "128 + UNIT_POS"),
     ("copy", "wait_for_copies(0)", "if UNIT_POS > 0 { wait_for_copies(0); }", "unit 127 .* asynchronous", "out["),
     ("copy", "sync_cube();", "", "unit 0 of cube 0 reads it and unit 127 of cube 0 writes it", "out[", "128 +"),
