@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     const unsigned t5 = t3 / 2u % 4u * 32u;
     const unsigned t6 = max(t1, 8u) - t1;
     const unsigned count = t6 / cube_count_x + (unsigned)(t6 % cube_count_x != 0u);
-    const unsigned ring_count = count * 4u;
+    const unsigned t7 = count * 4u;
     float table_0 = 0.0f;
     float table_1 = 0.0f;
     float table_2 = 0.0f;
@@ -56,76 +56,67 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     float table_5_1 = 0.0f;
     float table_6_1 = 0.0f;
     float table_7_1 = 0.0f;
+    bool t8 = true;
+    unsigned t9 = 0u;
+    unsigned t10 = 0u;
+    unsigned t11 = 0u;
     __syncthreads();
-    if (ring_count > 0u) {
-        const unsigned t7 = unit_pos_plane % 4u * 4u / 4u * 4u;
-        const unsigned t8 = t5 + unit_pos_plane / 4u;
-        float t9 = 0.0f;
-        float t10 = 0.0f;
-        float t11 = 0.0f;
-        float t12 = 0.0f;
-        if (t8 < a_store_shape0) {
-            const float4 t13 = a_store[t8 * a_store_stride0 + t7 / 4u];
-            t9 = t13.x;
-            t10 = t13.y;
-            t11 = t13.z;
-            t12 = t13.w;
-        }
-        table_0 = t9;
-        table_1 = t10;
-        table_2 = t11;
-        table_3 = t12;
-        const unsigned t14 = unit_pos_plane + 64u;
-        const unsigned t15 = t14 % 4u * 4u / 4u * 4u;
-        const unsigned t16 = t5 + t14 / 4u;
+    if (0u < t7) {
+        const unsigned t12 = unit_pos_plane % 4u * 4u / 4u * 4u;
+        const unsigned t13 = t5 + unit_pos_plane / 4u;
+        float t14 = 0.0f;
+        float t15 = 0.0f;
+        float t16 = 0.0f;
         float t17 = 0.0f;
-        float t18 = 0.0f;
-        float t19 = 0.0f;
-        float t20 = 0.0f;
-        if (t16 < a_store_shape0) {
-            const float4 t21 = a_store[t16 * a_store_stride0 + t15 / 4u];
-            t17 = t21.x;
-            t18 = t21.y;
-            t19 = t21.z;
-            t20 = t21.w;
+        if (t13 < a_store_shape0) {
+            const float4 t18 = a_store[t13 * a_store_stride0 + t12 / 4u];
+            t14 = t18.x;
+            t15 = t18.y;
+            t16 = t18.z;
+            t17 = t18.w;
         }
-        table_4 = t17;
-        table_5 = t18;
-        table_6 = t19;
-        table_7 = t20;
-        const float4 t22 = b_store[unit_pos_plane / 8u * b_store_stride0 + (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
-        table_0_1 = t22.x;
-        table_1_1 = t22.y;
-        table_2_1 = t22.z;
-        table_3_1 = t22.w;
-        const float4 t23 = b_store[t14 / 8u * b_store_stride0 + (t4 + t14 % 8u * 4u / 4u * 4u) / 4u];
-        table_4_1 = t23.x;
-        table_5_1 = t23.y;
-        table_6_1 = t23.z;
-        table_7_1 = t23.w;
+        table_0 = t14;
+        table_1 = t15;
+        table_2 = t16;
+        table_3 = t17;
+        const unsigned t19 = unit_pos_plane + 64u;
+        const unsigned t20 = t19 % 4u * 4u / 4u * 4u;
+        const unsigned t21 = t5 + t19 / 4u;
+        float t22 = 0.0f;
+        float t23 = 0.0f;
+        float t24 = 0.0f;
+        float t25 = 0.0f;
+        if (t21 < a_store_shape0) {
+            const float4 t26 = a_store[t21 * a_store_stride0 + t20 / 4u];
+            t22 = t26.x;
+            t23 = t26.y;
+            t24 = t26.z;
+            t25 = t26.w;
+        }
+        table_4 = t22;
+        table_5 = t23;
+        table_6 = t24;
+        table_7 = t25;
+        const float4 t27 = b_store[unit_pos_plane / 8u * b_store_stride0 + (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
+        table_0_1 = t27.x;
+        table_1_1 = t27.y;
+        table_2_1 = t27.z;
+        table_3_1 = t27.w;
+        const float4 t28 = b_store[t19 / 8u * b_store_stride0 + (t4 + t19 % 8u * 4u / 4u * 4u) / 4u];
+        table_4_1 = t28.x;
+        table_5_1 = t28.y;
+        table_6_1 = t28.z;
+        table_7_1 = t28.w;
     }
-    float ring_feed_0_held_0 = table_0;
-    float ring_feed_0_held_1 = table_1;
-    float ring_feed_0_held_2 = table_2;
-    float ring_feed_0_held_3 = table_3;
-    float ring_feed_0_held_4 = table_4;
-    float ring_feed_0_held_5 = table_5;
-    float ring_feed_0_held_6 = table_6;
-    float ring_feed_0_held_7 = table_7;
-    float ring_feed_1_held_0 = table_0_1;
-    float ring_feed_1_held_1 = table_1_1;
-    float ring_feed_1_held_2 = table_2_1;
-    float ring_feed_1_held_3 = table_3_1;
-    float ring_feed_1_held_4 = table_4_1;
-    float ring_feed_1_held_5 = table_5_1;
-    float ring_feed_1_held_6 = table_6_1;
-    float ring_feed_1_held_7 = table_7_1;
-    unsigned ring_step = 0u;
     for (unsigned block = 0u; block < count; block++) {
-        const unsigned t24 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t25 = t24 + (t24 % 4u * 2u + t24 / 4u - t24);
-        const unsigned block_origin_2 = t25 % 2u * 32u;
-        const unsigned block_origin_1 = t25 / 2u % 4u * 32u;
+        const unsigned t29 = block * 4u;
+        const unsigned t30 = t9 + t10 - t29;
+        t9 = t29;
+        t10 = t30;
+        const unsigned t31 = min(t1 + block * cube_count_x, 7u);
+        const unsigned t32 = t31 + (t31 % 4u * 2u + t31 / 4u - t31);
+        const unsigned block_origin_2 = t32 % 2u * 32u;
+        const unsigned block_origin_1 = t32 / 2u % 4u * 32u;
         float sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3,
             sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7,
             sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11,
@@ -146,104 +137,226 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         sums_sums_sums_sums_13 = 0.0f;
         sums_sums_sums_sums_14 = 0.0f;
         sums_sums_sums_sums_15 = 0.0f;
-        for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t26 = ring_step % 2u * 544u;
-            const unsigned t27 = unit_pos_plane / 4u;
-            const unsigned t28 = unit_pos_plane % 4u * 4u;
-            const unsigned t29 = t27 * 17u;
-            slots[t26 + (t29 + t28)] = ring_feed_0_held_0;
-            slots[t26 + (t29 + (t28 + 1u))] = ring_feed_0_held_1;
-            slots[t26 + (t29 + (t28 + 2u))] = ring_feed_0_held_2;
-            slots[t26 + (t29 + (t28 + 3u))] = ring_feed_0_held_3;
-            const unsigned t30 = unit_pos_plane + 64u;
-            const unsigned t31 = t30 / 4u;
-            const unsigned t32 = t30 % 4u * 4u;
-            const unsigned t33 = t31 * 17u;
-            slots[t26 + (t33 + t32)] = ring_feed_0_held_4;
-            slots[t26 + (t33 + (t32 + 1u))] = ring_feed_0_held_5;
-            slots[t26 + (t33 + (t32 + 2u))] = ring_feed_0_held_6;
-            slots[t26 + (t33 + (t32 + 3u))] = ring_feed_0_held_7;
-            const unsigned t34 = unit_pos_plane % 8u;
-            const unsigned t35 = t34 * 4u;
-            const unsigned t36 = unit_pos_plane / 8u;
-            slots_1[t26 + (t34 * 68u + t36)] = ring_feed_1_held_0;
-            slots_1[t26 + ((t35 + 1u) * 17u + t36)] = ring_feed_1_held_1;
-            slots_1[t26 + ((t35 + 2u) * 17u + t36)] = ring_feed_1_held_2;
-            slots_1[t26 + ((t35 + 3u) * 17u + t36)] = ring_feed_1_held_3;
-            const unsigned t37 = t30 % 8u;
-            const unsigned t38 = t37 * 4u;
-            const unsigned t39 = t30 / 8u;
-            slots_1[t26 + (t37 * 68u + t39)] = ring_feed_1_held_4;
-            slots_1[t26 + ((t38 + 1u) * 17u + t39)] = ring_feed_1_held_5;
-            slots_1[t26 + ((t38 + 2u) * 17u + t39)] = ring_feed_1_held_6;
-            slots_1[t26 + ((t38 + 3u) * 17u + t39)] = ring_feed_1_held_7;
+        const unsigned t33 = t29 + t30 - t29;
+        t10 = t33;
+        if (!t8 || t33 != 0u) {
+            t8 = false;
+            t11 = t29;
             __syncthreads();
-            const unsigned t40 = ring_step + 1u;
-            if (t40 < ring_count) {
-                const unsigned t41 = min(t1 + t40 / 4u * cube_count_x, 7u);
-                const unsigned t42 = t41 + (t41 % 4u * 2u + t41 / 4u - t41);
-                const unsigned t43 = t42 % 2u * 32u;
-                const unsigned t44 = t42 / 2u % 4u * 32u;
-                const unsigned t45 = t40 % 4u * 16u;
-                const unsigned t46 = t44 + t27;
-                const unsigned t47 = t45 + t28 / 4u * 4u;
-                float t48 = 0.0f;
+            if (t29 < t7) {
+                const unsigned t34 = min(t1 + t29 / 4u * cube_count_x, 7u);
+                const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
+                const unsigned t36 = t35 % 2u * 32u;
+                const unsigned t37 = t35 / 2u % 4u * 32u;
+                const unsigned t38 = t29 % 4u * 16u;
+                const unsigned t39 = t37 + unit_pos_plane / 4u;
+                const unsigned t40 = t38 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                float t41 = 0.0f;
+                float t42 = 0.0f;
+                float t43 = 0.0f;
+                float t44 = 0.0f;
+                if (t39 < a_store_shape0) {
+                    const float4 t45 = a_store[t39 * a_store_stride0 + t40 / 4u];
+                    t41 = t45.x;
+                    t42 = t45.y;
+                    t43 = t45.z;
+                    t44 = t45.w;
+                }
+                table_0 = t41;
+                table_1 = t42;
+                table_2 = t43;
+                table_3 = t44;
+                const unsigned t46 = unit_pos_plane + 64u;
+                const unsigned t47 = t37 + t46 / 4u;
+                const unsigned t48 = t38 + t46 % 4u * 4u / 4u * 4u;
                 float t49 = 0.0f;
                 float t50 = 0.0f;
                 float t51 = 0.0f;
-                if (t46 < a_store_shape0) {
-                    const float4 t52 = a_store[t46 * a_store_stride0 + t47 / 4u];
-                    t48 = t52.x;
-                    t49 = t52.y;
-                    t50 = t52.z;
-                    t51 = t52.w;
+                float t52 = 0.0f;
+                if (t47 < a_store_shape0) {
+                    const float4 t53 = a_store[t47 * a_store_stride0 + t48 / 4u];
+                    t49 = t53.x;
+                    t50 = t53.y;
+                    t51 = t53.z;
+                    t52 = t53.w;
                 }
-                ring_feed_0_held_0 = t48;
-                ring_feed_0_held_1 = t49;
-                ring_feed_0_held_2 = t50;
-                ring_feed_0_held_3 = t51;
-                const unsigned t53 = t44 + t31;
-                const unsigned t54 = t45 + t32 / 4u * 4u;
-                float t55 = 0.0f;
-                float t56 = 0.0f;
-                float t57 = 0.0f;
-                float t58 = 0.0f;
-                if (t53 < a_store_shape0) {
-                    const float4 t59 = a_store[t53 * a_store_stride0 + t54 / 4u];
-                    t55 = t59.x;
-                    t56 = t59.y;
-                    t57 = t59.z;
-                    t58 = t59.w;
+                table_4 = t49;
+                table_5 = t50;
+                table_6 = t51;
+                table_7 = t52;
+                const float4 t54 = b_store[(t38 + unit_pos_plane / 8u) * b_store_stride0 + (t36 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
+                table_0_1 = t54.x;
+                table_1_1 = t54.y;
+                table_2_1 = t54.z;
+                table_3_1 = t54.w;
+                const float4 t55 = b_store[(t38 + t46 / 8u) * b_store_stride0 + (t36 + t46 % 8u * 4u / 4u * 4u) / 4u];
+                table_4_1 = t55.x;
+                table_5_1 = t55.y;
+                table_6_1 = t55.z;
+                table_7_1 = t55.w;
+            }
+        }
+        t8 = true;
+        t10 = 0u;
+        for (unsigned round = 0u; round < 4u; round++) {
+            const unsigned t56 = t29 + round;
+            const bool t57 = t56 < t7;
+            if (!t8 || t10 != round) {
+                t8 = false;
+                t11 = t56;
+                __syncthreads();
+                if (t57) {
+                    const unsigned t58 = min(t1 + t56 / 4u * cube_count_x, 7u);
+                    const unsigned t59 = t58 + (t58 % 4u * 2u + t58 / 4u - t58);
+                    const unsigned t60 = t59 % 2u * 32u;
+                    const unsigned t61 = t59 / 2u % 4u * 32u;
+                    const unsigned t62 = t56 % 4u * 16u;
+                    const unsigned t63 = t61 + unit_pos_plane / 4u;
+                    const unsigned t64 = t62 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                    float t65 = 0.0f;
+                    float t66 = 0.0f;
+                    float t67 = 0.0f;
+                    float t68 = 0.0f;
+                    if (t63 < a_store_shape0) {
+                        const float4 t69 = a_store[t63 * a_store_stride0 + t64 / 4u];
+                        t65 = t69.x;
+                        t66 = t69.y;
+                        t67 = t69.z;
+                        t68 = t69.w;
+                    }
+                    table_0 = t65;
+                    table_1 = t66;
+                    table_2 = t67;
+                    table_3 = t68;
+                    const unsigned t70 = unit_pos_plane + 64u;
+                    const unsigned t71 = t61 + t70 / 4u;
+                    const unsigned t72 = t62 + t70 % 4u * 4u / 4u * 4u;
+                    float t73 = 0.0f;
+                    float t74 = 0.0f;
+                    float t75 = 0.0f;
+                    float t76 = 0.0f;
+                    if (t71 < a_store_shape0) {
+                        const float4 t77 = a_store[t71 * a_store_stride0 + t72 / 4u];
+                        t73 = t77.x;
+                        t74 = t77.y;
+                        t75 = t77.z;
+                        t76 = t77.w;
+                    }
+                    table_4 = t73;
+                    table_5 = t74;
+                    table_6 = t75;
+                    table_7 = t76;
+                    const float4 t78 = b_store[(t62 + unit_pos_plane / 8u) * b_store_stride0 + (t60 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
+                    table_0_1 = t78.x;
+                    table_1_1 = t78.y;
+                    table_2_1 = t78.z;
+                    table_3_1 = t78.w;
+                    const float4 t79 = b_store[(t62 + t70 / 8u) * b_store_stride0 + (t60 + t70 % 8u * 4u / 4u * 4u) / 4u];
+                    table_4_1 = t79.x;
+                    table_5_1 = t79.y;
+                    table_6_1 = t79.z;
+                    table_7_1 = t79.w;
                 }
-                ring_feed_0_held_4 = t55;
-                ring_feed_0_held_5 = t56;
-                ring_feed_0_held_6 = t57;
-                ring_feed_0_held_7 = t58;
-                const float4 t60 = b_store[(t45 + t36) * b_store_stride0 + (t43 + t35 / 4u * 4u) / 4u];
-                ring_feed_1_held_0 = t60.x;
-                ring_feed_1_held_1 = t60.y;
-                ring_feed_1_held_2 = t60.z;
-                ring_feed_1_held_3 = t60.w;
-                const float4 t61 = b_store[(t45 + t39) * b_store_stride0 + (t43 + t38 / 4u * 4u) / 4u];
-                ring_feed_1_held_4 = t61.x;
-                ring_feed_1_held_5 = t61.y;
-                ring_feed_1_held_6 = t61.z;
-                ring_feed_1_held_7 = t61.w;
             }
-            ring_step = t40;
-            const unsigned t62 = unit_pos_plane % 16u * 17u;
-            const unsigned t63 = unit_pos_plane / 16u;
-            const unsigned t64 = t26 + (t62 + t63);
-            const unsigned t65 = __float_as_uint(slots_1[t64]);
-            const unsigned t66 = t26 + (t62 + 272u + t63);
-            const unsigned t67 = __float_as_uint(slots_1[t66]);
-            const unsigned t68 = __float_as_uint(slots[t64]);
+            t8 = true;
+            t10 = round;
+            t10 = round + 1u;
+            const unsigned t80 = t56 + 1u;
+            const unsigned t81 = (t56 - t11) % 2u * 544u;
+            const unsigned t82 = unit_pos_plane / 4u;
+            const unsigned t83 = unit_pos_plane % 4u * 4u;
+            const unsigned t84 = t82 * 17u;
+            slots[t81 + (t84 + t83)] = table_0;
+            slots[t81 + (t84 + (t83 + 1u))] = table_1;
+            slots[t81 + (t84 + (t83 + 2u))] = table_2;
+            slots[t81 + (t84 + (t83 + 3u))] = table_3;
+            const unsigned t85 = unit_pos_plane + 64u;
+            const unsigned t86 = t85 / 4u;
+            const unsigned t87 = t85 % 4u * 4u;
+            const unsigned t88 = t86 * 17u;
+            slots[t81 + (t88 + t87)] = table_4;
+            slots[t81 + (t88 + (t87 + 1u))] = table_5;
+            slots[t81 + (t88 + (t87 + 2u))] = table_6;
+            slots[t81 + (t88 + (t87 + 3u))] = table_7;
+            const unsigned t89 = unit_pos_plane % 8u;
+            const unsigned t90 = t89 * 4u;
+            const unsigned t91 = unit_pos_plane / 8u;
+            slots_1[t81 + (t89 * 68u + t91)] = table_0_1;
+            slots_1[t81 + ((t90 + 1u) * 17u + t91)] = table_1_1;
+            slots_1[t81 + ((t90 + 2u) * 17u + t91)] = table_2_1;
+            slots_1[t81 + ((t90 + 3u) * 17u + t91)] = table_3_1;
+            const unsigned t92 = t85 % 8u;
+            const unsigned t93 = t92 * 4u;
+            const unsigned t94 = t85 / 8u;
+            slots_1[t81 + (t92 * 68u + t94)] = table_4_1;
+            slots_1[t81 + ((t93 + 1u) * 17u + t94)] = table_5_1;
+            slots_1[t81 + ((t93 + 2u) * 17u + t94)] = table_6_1;
+            slots_1[t81 + ((t93 + 3u) * 17u + t94)] = table_7_1;
+            __syncthreads();
+            if (t80 < t7) {
+                const unsigned t95 = min(t1 + t80 / 4u * cube_count_x, 7u);
+                const unsigned t96 = t95 + (t95 % 4u * 2u + t95 / 4u - t95);
+                const unsigned t97 = t96 % 2u * 32u;
+                const unsigned t98 = t96 / 2u % 4u * 32u;
+                const unsigned t99 = t80 % 4u * 16u;
+                const unsigned t100 = t98 + t82;
+                const unsigned t101 = t99 + t83 / 4u * 4u;
+                float t102 = 0.0f;
+                float t103 = 0.0f;
+                float t104 = 0.0f;
+                float t105 = 0.0f;
+                if (t100 < a_store_shape0) {
+                    const float4 t106 = a_store[t100 * a_store_stride0 + t101 / 4u];
+                    t102 = t106.x;
+                    t103 = t106.y;
+                    t104 = t106.z;
+                    t105 = t106.w;
+                }
+                table_0 = t102;
+                table_1 = t103;
+                table_2 = t104;
+                table_3 = t105;
+                const unsigned t107 = t98 + t86;
+                const unsigned t108 = t99 + t87 / 4u * 4u;
+                float t109 = 0.0f;
+                float t110 = 0.0f;
+                float t111 = 0.0f;
+                float t112 = 0.0f;
+                if (t107 < a_store_shape0) {
+                    const float4 t113 = a_store[t107 * a_store_stride0 + t108 / 4u];
+                    t109 = t113.x;
+                    t110 = t113.y;
+                    t111 = t113.z;
+                    t112 = t113.w;
+                }
+                table_4 = t109;
+                table_5 = t110;
+                table_6 = t111;
+                table_7 = t112;
+                const float4 t114 = b_store[(t99 + t91) * b_store_stride0 + (t97 + t90 / 4u * 4u) / 4u];
+                table_0_1 = t114.x;
+                table_1_1 = t114.y;
+                table_2_1 = t114.z;
+                table_3_1 = t114.w;
+                const float4 t115 = b_store[(t99 + t94) * b_store_stride0 + (t97 + t93 / 4u * 4u) / 4u];
+                table_4_1 = t115.x;
+                table_5_1 = t115.y;
+                table_6_1 = t115.z;
+                table_7_1 = t115.w;
+            }
+            const unsigned t116 = unit_pos_plane % 16u * 17u;
+            const unsigned t117 = unit_pos_plane / 16u;
+            const unsigned t118 = t81 + (t116 + t117);
+            const unsigned t119 = __float_as_uint(slots_1[t118]);
+            const unsigned t120 = t81 + (t116 + 272u + t117);
+            const unsigned t121 = __float_as_uint(slots_1[t120]);
+            const unsigned t122 = __float_as_uint(slots[t118]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t68}), __builtin_bit_cast(Operand, unsigned{t65}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t122}), __builtin_bit_cast(Operand, unsigned{t119}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -251,16 +364,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t68}), __builtin_bit_cast(Operand, unsigned{t67}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t122}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t69 = __float_as_uint(slots[t66]);
+            const unsigned t123 = __float_as_uint(slots[t120]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t69}), __builtin_bit_cast(Operand, unsigned{t65}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t123}), __builtin_bit_cast(Operand, unsigned{t119}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -268,20 +381,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t69}), __builtin_bit_cast(Operand, unsigned{t67}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t123}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t70 = t26 + (t62 + 4u + t63);
-            const unsigned t71 = __float_as_uint(slots_1[t70]);
-            const unsigned t72 = t26 + (t62 + 276u + t63);
-            const unsigned t73 = __float_as_uint(slots_1[t72]);
-            const unsigned t74 = __float_as_uint(slots[t70]);
+            const unsigned t124 = t81 + (t116 + 4u + t117);
+            const unsigned t125 = __float_as_uint(slots_1[t124]);
+            const unsigned t126 = t81 + (t116 + 276u + t117);
+            const unsigned t127 = __float_as_uint(slots_1[t126]);
+            const unsigned t128 = __float_as_uint(slots[t124]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t74}), __builtin_bit_cast(Operand, unsigned{t71}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t128}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -289,16 +402,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t74}), __builtin_bit_cast(Operand, unsigned{t73}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t128}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t75 = __float_as_uint(slots[t72]);
+            const unsigned t129 = __float_as_uint(slots[t126]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t75}), __builtin_bit_cast(Operand, unsigned{t71}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t129}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -306,20 +419,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t75}), __builtin_bit_cast(Operand, unsigned{t73}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t129}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t76 = t26 + (t62 + 8u + t63);
-            const unsigned t77 = __float_as_uint(slots_1[t76]);
-            const unsigned t78 = t26 + (t62 + 280u + t63);
-            const unsigned t79 = __float_as_uint(slots_1[t78]);
-            const unsigned t80 = __float_as_uint(slots[t76]);
+            const unsigned t130 = t81 + (t116 + 8u + t117);
+            const unsigned t131 = __float_as_uint(slots_1[t130]);
+            const unsigned t132 = t81 + (t116 + 280u + t117);
+            const unsigned t133 = __float_as_uint(slots_1[t132]);
+            const unsigned t134 = __float_as_uint(slots[t130]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t80}), __builtin_bit_cast(Operand, unsigned{t77}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t134}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -327,16 +440,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t80}), __builtin_bit_cast(Operand, unsigned{t79}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t134}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t81 = __float_as_uint(slots[t78]);
+            const unsigned t135 = __float_as_uint(slots[t132]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t81}), __builtin_bit_cast(Operand, unsigned{t77}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t135}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -344,20 +457,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t81}), __builtin_bit_cast(Operand, unsigned{t79}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t135}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t82 = t26 + (t62 + 12u + t63);
-            const unsigned t83 = __float_as_uint(slots_1[t82]);
-            const unsigned t84 = t26 + (t62 + 284u + t63);
-            const unsigned t85 = __float_as_uint(slots_1[t84]);
-            const unsigned t86 = __float_as_uint(slots[t82]);
+            const unsigned t136 = t81 + (t116 + 12u + t117);
+            const unsigned t137 = __float_as_uint(slots_1[t136]);
+            const unsigned t138 = t81 + (t116 + 284u + t117);
+            const unsigned t139 = __float_as_uint(slots_1[t138]);
+            const unsigned t140 = __float_as_uint(slots[t136]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t86}), __builtin_bit_cast(Operand, unsigned{t83}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t140}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -365,16 +478,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t86}), __builtin_bit_cast(Operand, unsigned{t85}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t140}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t87 = __float_as_uint(slots[t84]);
+            const unsigned t141 = __float_as_uint(slots[t138]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t87}), __builtin_bit_cast(Operand, unsigned{t83}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t141}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -382,229 +495,230 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t87}), __builtin_bit_cast(Operand, unsigned{t85}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t141}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
         }
-        const unsigned t88 = unit_pos_plane / 16u * 4u;
-        const unsigned t89 = unit_pos_plane % 16u;
-        const unsigned at_at_1 = block_origin_1 + t88;
-        const unsigned at_at_2 = block_origin_2 + t89;
-        const bool t90 = at_at_1 < bias_store_shape0;
-        float t91 = 0.0f;
-        if (t90) {
-            const unsigned t92 = at_at_2 / 4u;
-            const float t93 = t92 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t92) * 4u + at_at_2 % 4u] : 0.0f;
-            t91 = t93;
+        const unsigned t142 = unit_pos_plane / 16u * 4u;
+        const unsigned t143 = unit_pos_plane % 16u;
+        const unsigned at_at_1 = block_origin_1 + t142;
+        const unsigned at_at_2 = block_origin_2 + t143;
+        const bool t144 = at_at_1 < bias_store_shape0;
+        float t145 = 0.0f;
+        if (t144) {
+            const unsigned t146 = at_at_2 / 4u;
+            const float t147 = t146 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t146) * 4u + at_at_2 % 4u] : 0.0f;
+            t145 = t147;
         }
-        const float t94 = sums_sums_sums_sums_0 + t91;
-        const float t95 = 0.5f * t94 * (1.0f + erff(t94 * 0.70710677f));
-        const bool t96 = at_at_1 < out_store_shape0;
-        if (t96) {
-            const unsigned t97 = at_at_2 / 4u;
-            if (t97 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t97) * 4u + at_at_2 % 4u] = t95; }
+        const float t148 = sums_sums_sums_sums_0 + t145;
+        const float t149 = 0.5f * t148 * (1.0f + erff(t148 * 0.70710677f));
+        const bool t150 = at_at_1 < out_store_shape0;
+        if (t150) {
+            const unsigned t151 = at_at_2 / 4u;
+            if (t151 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t151) * 4u + at_at_2 % 4u] = t149; }
         }
-        const unsigned at_at_1_1 = block_origin_1 + (t88 + 1u);
-        const bool t98 = at_at_1_1 < bias_store_shape0;
-        float t99 = 0.0f;
-        if (t98) {
-            const unsigned t100 = at_at_2 / 4u;
-            const float t101 = t100 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t100) * 4u + at_at_2 % 4u] : 0.0f;
-            t99 = t101;
-        }
-        const float t102 = sums_sums_sums_sums_1 + t99;
-        const float t103 = 0.5f * t102 * (1.0f + erff(t102 * 0.70710677f));
-        const bool t104 = at_at_1_1 < out_store_shape0;
-        if (t104) {
-            const unsigned t105 = at_at_2 / 4u;
-            if (t105 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t105) * 4u + at_at_2 % 4u] = t103; }
-        }
-        const unsigned at_at_1_2 = block_origin_1 + (t88 + 2u);
-        const bool t106 = at_at_1_2 < bias_store_shape0;
-        float t107 = 0.0f;
-        if (t106) {
-            const unsigned t108 = at_at_2 / 4u;
-            const float t109 = t108 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t108) * 4u + at_at_2 % 4u] : 0.0f;
-            t107 = t109;
-        }
-        const float t110 = sums_sums_sums_sums_2 + t107;
-        const float t111 = 0.5f * t110 * (1.0f + erff(t110 * 0.70710677f));
-        const bool t112 = at_at_1_2 < out_store_shape0;
-        if (t112) {
-            const unsigned t113 = at_at_2 / 4u;
-            if (t113 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t113) * 4u + at_at_2 % 4u] = t111; }
-        }
-        const unsigned at_at_1_3 = block_origin_1 + (t88 + 3u);
-        const bool t114 = at_at_1_3 < bias_store_shape0;
-        float t115 = 0.0f;
-        if (t114) {
-            const unsigned t116 = at_at_2 / 4u;
-            const float t117 = t116 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t116) * 4u + at_at_2 % 4u] : 0.0f;
-            t115 = t117;
-        }
-        const float t118 = sums_sums_sums_sums_3 + t115;
-        const float t119 = 0.5f * t118 * (1.0f + erff(t118 * 0.70710677f));
-        const bool t120 = at_at_1_3 < out_store_shape0;
-        if (t120) {
-            const unsigned t121 = at_at_2 / 4u;
-            if (t121 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t121) * 4u + at_at_2 % 4u] = t119; }
-        }
-        const unsigned at_at_2_1 = block_origin_2 + (t89 + 16u);
-        float t122 = 0.0f;
-        if (t90) {
-            const unsigned t123 = at_at_2_1 / 4u;
-            const float t124 = t123 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t123) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t122 = t124;
-        }
-        const float t125 = sums_sums_sums_sums_4 + t122;
-        const float t126 = 0.5f * t125 * (1.0f + erff(t125 * 0.70710677f));
-        if (t96) {
-            const unsigned t127 = at_at_2_1 / 4u;
-            if (t127 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t127) * 4u + at_at_2_1 % 4u] = t126; }
-        }
-        float t128 = 0.0f;
-        if (t98) {
-            const unsigned t129 = at_at_2_1 / 4u;
-            const float t130 = t129 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t129) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t128 = t130;
-        }
-        const float t131 = sums_sums_sums_sums_5 + t128;
-        const float t132 = 0.5f * t131 * (1.0f + erff(t131 * 0.70710677f));
-        if (t104) {
-            const unsigned t133 = at_at_2_1 / 4u;
-            if (t133 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t133) * 4u + at_at_2_1 % 4u] = t132; }
-        }
-        float t134 = 0.0f;
-        if (t106) {
-            const unsigned t135 = at_at_2_1 / 4u;
-            const float t136 = t135 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t135) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t134 = t136;
-        }
-        const float t137 = sums_sums_sums_sums_6 + t134;
-        const float t138 = 0.5f * t137 * (1.0f + erff(t137 * 0.70710677f));
-        if (t112) {
-            const unsigned t139 = at_at_2_1 / 4u;
-            if (t139 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t139) * 4u + at_at_2_1 % 4u] = t138; }
-        }
-        float t140 = 0.0f;
-        if (t114) {
-            const unsigned t141 = at_at_2_1 / 4u;
-            const float t142 = t141 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t141) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t140 = t142;
-        }
-        const float t143 = sums_sums_sums_sums_7 + t140;
-        const float t144 = 0.5f * t143 * (1.0f + erff(t143 * 0.70710677f));
-        if (t120) {
-            const unsigned t145 = at_at_2_1 / 4u;
-            if (t145 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t145) * 4u + at_at_2_1 % 4u] = t144; }
-        }
-        const unsigned at_at_1_4 = block_origin_1 + (t88 + 16u);
-        const bool t146 = at_at_1_4 < bias_store_shape0;
-        float t147 = 0.0f;
-        if (t146) {
-            const unsigned t148 = at_at_2 / 4u;
-            const float t149 = t148 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t148) * 4u + at_at_2 % 4u] : 0.0f;
-            t147 = t149;
-        }
-        const float t150 = sums_sums_sums_sums_8 + t147;
-        const float t151 = 0.5f * t150 * (1.0f + erff(t150 * 0.70710677f));
-        const bool t152 = at_at_1_4 < out_store_shape0;
+        const unsigned at_at_1_1 = block_origin_1 + (t142 + 1u);
+        const bool t152 = at_at_1_1 < bias_store_shape0;
+        float t153 = 0.0f;
         if (t152) {
-            const unsigned t153 = at_at_2 / 4u;
-            if (t153 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t153) * 4u + at_at_2 % 4u] = t151; }
+            const unsigned t154 = at_at_2 / 4u;
+            const float t155 = t154 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t154) * 4u + at_at_2 % 4u] : 0.0f;
+            t153 = t155;
         }
-        const unsigned at_at_1_5 = block_origin_1 + (t88 + 17u);
-        const bool t154 = at_at_1_5 < bias_store_shape0;
-        float t155 = 0.0f;
-        if (t154) {
-            const unsigned t156 = at_at_2 / 4u;
-            const float t157 = t156 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t156) * 4u + at_at_2 % 4u] : 0.0f;
-            t155 = t157;
+        const float t156 = sums_sums_sums_sums_1 + t153;
+        const float t157 = 0.5f * t156 * (1.0f + erff(t156 * 0.70710677f));
+        const bool t158 = at_at_1_1 < out_store_shape0;
+        if (t158) {
+            const unsigned t159 = at_at_2 / 4u;
+            if (t159 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t159) * 4u + at_at_2 % 4u] = t157; }
         }
-        const float t158 = sums_sums_sums_sums_9 + t155;
-        const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
-        const bool t160 = at_at_1_5 < out_store_shape0;
+        const unsigned at_at_1_2 = block_origin_1 + (t142 + 2u);
+        const bool t160 = at_at_1_2 < bias_store_shape0;
+        float t161 = 0.0f;
         if (t160) {
-            const unsigned t161 = at_at_2 / 4u;
-            if (t161 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
+            const unsigned t162 = at_at_2 / 4u;
+            const float t163 = t162 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t162) * 4u + at_at_2 % 4u] : 0.0f;
+            t161 = t163;
         }
-        const unsigned at_at_1_6 = block_origin_1 + (t88 + 18u);
-        const bool t162 = at_at_1_6 < bias_store_shape0;
-        float t163 = 0.0f;
-        if (t162) {
-            const unsigned t164 = at_at_2 / 4u;
-            const float t165 = t164 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
-            t163 = t165;
+        const float t164 = sums_sums_sums_sums_2 + t161;
+        const float t165 = 0.5f * t164 * (1.0f + erff(t164 * 0.70710677f));
+        const bool t166 = at_at_1_2 < out_store_shape0;
+        if (t166) {
+            const unsigned t167 = at_at_2 / 4u;
+            if (t167 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t167) * 4u + at_at_2 % 4u] = t165; }
         }
-        const float t166 = sums_sums_sums_sums_10 + t163;
-        const float t167 = 0.5f * t166 * (1.0f + erff(t166 * 0.70710677f));
-        const bool t168 = at_at_1_6 < out_store_shape0;
+        const unsigned at_at_1_3 = block_origin_1 + (t142 + 3u);
+        const bool t168 = at_at_1_3 < bias_store_shape0;
+        float t169 = 0.0f;
         if (t168) {
-            const unsigned t169 = at_at_2 / 4u;
-            if (t169 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t169) * 4u + at_at_2 % 4u] = t167; }
+            const unsigned t170 = at_at_2 / 4u;
+            const float t171 = t170 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t170) * 4u + at_at_2 % 4u] : 0.0f;
+            t169 = t171;
         }
-        const unsigned at_at_1_7 = block_origin_1 + (t88 + 19u);
-        const bool t170 = at_at_1_7 < bias_store_shape0;
-        float t171 = 0.0f;
-        if (t170) {
-            const unsigned t172 = at_at_2 / 4u;
-            const float t173 = t172 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t172) * 4u + at_at_2 % 4u] : 0.0f;
-            t171 = t173;
+        const float t172 = sums_sums_sums_sums_3 + t169;
+        const float t173 = 0.5f * t172 * (1.0f + erff(t172 * 0.70710677f));
+        const bool t174 = at_at_1_3 < out_store_shape0;
+        if (t174) {
+            const unsigned t175 = at_at_2 / 4u;
+            if (t175 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t175) * 4u + at_at_2 % 4u] = t173; }
         }
-        const float t174 = sums_sums_sums_sums_11 + t171;
-        const float t175 = 0.5f * t174 * (1.0f + erff(t174 * 0.70710677f));
-        const bool t176 = at_at_1_7 < out_store_shape0;
-        if (t176) {
-            const unsigned t177 = at_at_2 / 4u;
-            if (t177 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t177) * 4u + at_at_2 % 4u] = t175; }
+        const unsigned at_at_2_1 = block_origin_2 + (t143 + 16u);
+        float t176 = 0.0f;
+        if (t144) {
+            const unsigned t177 = at_at_2_1 / 4u;
+            const float t178 = t177 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t177) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t176 = t178;
         }
-        float t178 = 0.0f;
-        if (t146) {
-            const unsigned t179 = at_at_2_1 / 4u;
-            const float t180 = t179 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t179) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t178 = t180;
+        const float t179 = sums_sums_sums_sums_4 + t176;
+        const float t180 = 0.5f * t179 * (1.0f + erff(t179 * 0.70710677f));
+        if (t150) {
+            const unsigned t181 = at_at_2_1 / 4u;
+            if (t181 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t181) * 4u + at_at_2_1 % 4u] = t180; }
         }
-        const float t181 = sums_sums_sums_sums_12 + t178;
-        const float t182 = 0.5f * t181 * (1.0f + erff(t181 * 0.70710677f));
+        float t182 = 0.0f;
         if (t152) {
             const unsigned t183 = at_at_2_1 / 4u;
-            if (t183 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t183) * 4u + at_at_2_1 % 4u] = t182; }
+            const float t184 = t183 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t183) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t182 = t184;
         }
-        float t184 = 0.0f;
-        if (t154) {
-            const unsigned t185 = at_at_2_1 / 4u;
-            const float t186 = t185 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t185) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t184 = t186;
+        const float t185 = sums_sums_sums_sums_5 + t182;
+        const float t186 = 0.5f * t185 * (1.0f + erff(t185 * 0.70710677f));
+        if (t158) {
+            const unsigned t187 = at_at_2_1 / 4u;
+            if (t187 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t187) * 4u + at_at_2_1 % 4u] = t186; }
         }
-        const float t187 = sums_sums_sums_sums_13 + t184;
-        const float t188 = 0.5f * t187 * (1.0f + erff(t187 * 0.70710677f));
+        float t188 = 0.0f;
         if (t160) {
             const unsigned t189 = at_at_2_1 / 4u;
-            if (t189 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t189) * 4u + at_at_2_1 % 4u] = t188; }
+            const float t190 = t189 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t189) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t188 = t190;
         }
-        float t190 = 0.0f;
-        if (t162) {
-            const unsigned t191 = at_at_2_1 / 4u;
-            const float t192 = t191 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t191) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t190 = t192;
+        const float t191 = sums_sums_sums_sums_6 + t188;
+        const float t192 = 0.5f * t191 * (1.0f + erff(t191 * 0.70710677f));
+        if (t166) {
+            const unsigned t193 = at_at_2_1 / 4u;
+            if (t193 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t193) * 4u + at_at_2_1 % 4u] = t192; }
         }
-        const float t193 = sums_sums_sums_sums_14 + t190;
-        const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
+        float t194 = 0.0f;
         if (t168) {
             const unsigned t195 = at_at_2_1 / 4u;
-            if (t195 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
+            const float t196 = t195 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t195) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t194 = t196;
         }
-        float t196 = 0.0f;
-        if (t170) {
-            const unsigned t197 = at_at_2_1 / 4u;
-            const float t198 = t197 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t197) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t196 = t198;
+        const float t197 = sums_sums_sums_sums_7 + t194;
+        const float t198 = 0.5f * t197 * (1.0f + erff(t197 * 0.70710677f));
+        if (t174) {
+            const unsigned t199 = at_at_2_1 / 4u;
+            if (t199 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t199) * 4u + at_at_2_1 % 4u] = t198; }
         }
-        const float t199 = sums_sums_sums_sums_15 + t196;
-        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
-        if (t176) {
-            const unsigned t201 = at_at_2_1 / 4u;
-            if (t201 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t201) * 4u + at_at_2_1 % 4u] = t200; }
+        const unsigned at_at_1_4 = block_origin_1 + (t142 + 16u);
+        const bool t200 = at_at_1_4 < bias_store_shape0;
+        float t201 = 0.0f;
+        if (t200) {
+            const unsigned t202 = at_at_2 / 4u;
+            const float t203 = t202 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t202) * 4u + at_at_2 % 4u] : 0.0f;
+            t201 = t203;
+        }
+        const float t204 = sums_sums_sums_sums_8 + t201;
+        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
+        const bool t206 = at_at_1_4 < out_store_shape0;
+        if (t206) {
+            const unsigned t207 = at_at_2 / 4u;
+            if (t207 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t207) * 4u + at_at_2 % 4u] = t205; }
+        }
+        const unsigned at_at_1_5 = block_origin_1 + (t142 + 17u);
+        const bool t208 = at_at_1_5 < bias_store_shape0;
+        float t209 = 0.0f;
+        if (t208) {
+            const unsigned t210 = at_at_2 / 4u;
+            const float t211 = t210 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t210) * 4u + at_at_2 % 4u] : 0.0f;
+            t209 = t211;
+        }
+        const float t212 = sums_sums_sums_sums_9 + t209;
+        const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
+        const bool t214 = at_at_1_5 < out_store_shape0;
+        if (t214) {
+            const unsigned t215 = at_at_2 / 4u;
+            if (t215 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t215) * 4u + at_at_2 % 4u] = t213; }
+        }
+        const unsigned at_at_1_6 = block_origin_1 + (t142 + 18u);
+        const bool t216 = at_at_1_6 < bias_store_shape0;
+        float t217 = 0.0f;
+        if (t216) {
+            const unsigned t218 = at_at_2 / 4u;
+            const float t219 = t218 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t218) * 4u + at_at_2 % 4u] : 0.0f;
+            t217 = t219;
+        }
+        const float t220 = sums_sums_sums_sums_10 + t217;
+        const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
+        const bool t222 = at_at_1_6 < out_store_shape0;
+        if (t222) {
+            const unsigned t223 = at_at_2 / 4u;
+            if (t223 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t223) * 4u + at_at_2 % 4u] = t221; }
+        }
+        const unsigned at_at_1_7 = block_origin_1 + (t142 + 19u);
+        const bool t224 = at_at_1_7 < bias_store_shape0;
+        float t225 = 0.0f;
+        if (t224) {
+            const unsigned t226 = at_at_2 / 4u;
+            const float t227 = t226 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t226) * 4u + at_at_2 % 4u] : 0.0f;
+            t225 = t227;
+        }
+        const float t228 = sums_sums_sums_sums_11 + t225;
+        const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
+        const bool t230 = at_at_1_7 < out_store_shape0;
+        if (t230) {
+            const unsigned t231 = at_at_2 / 4u;
+            if (t231 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t231) * 4u + at_at_2 % 4u] = t229; }
+        }
+        float t232 = 0.0f;
+        if (t200) {
+            const unsigned t233 = at_at_2_1 / 4u;
+            const float t234 = t233 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t233) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t232 = t234;
+        }
+        const float t235 = sums_sums_sums_sums_12 + t232;
+        const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
+        if (t206) {
+            const unsigned t237 = at_at_2_1 / 4u;
+            if (t237 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t237) * 4u + at_at_2_1 % 4u] = t236; }
+        }
+        float t238 = 0.0f;
+        if (t208) {
+            const unsigned t239 = at_at_2_1 / 4u;
+            const float t240 = t239 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t239) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t238 = t240;
+        }
+        const float t241 = sums_sums_sums_sums_13 + t238;
+        const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
+        if (t214) {
+            const unsigned t243 = at_at_2_1 / 4u;
+            if (t243 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t243) * 4u + at_at_2_1 % 4u] = t242; }
+        }
+        float t244 = 0.0f;
+        if (t216) {
+            const unsigned t245 = at_at_2_1 / 4u;
+            const float t246 = t245 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t245) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t244 = t246;
+        }
+        const float t247 = sums_sums_sums_sums_14 + t244;
+        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+        if (t222) {
+            const unsigned t249 = at_at_2_1 / 4u;
+            if (t249 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t249) * 4u + at_at_2_1 % 4u] = t248; }
+        }
+        float t250 = 0.0f;
+        if (t224) {
+            const unsigned t251 = at_at_2_1 / 4u;
+            const float t252 = t251 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t251) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t250 = t252;
+        }
+        const float t253 = sums_sums_sums_sums_15 + t250;
+        const float t254 = 0.5f * t253 * (1.0f + erff(t253 * 0.70710677f));
+        if (t230) {
+            const unsigned t255 = at_at_2_1 / 4u;
+            if (t255 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t255) * 4u + at_at_2_1 % 4u] = t254; }
         }
     }
+    t8 = false;
 }

@@ -43,400 +43,520 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
     const uint t6 = t4 / 2u % 4u * 32u;
     const uint t7 = max(t1, 8u) - t1;
     const uint count = t7 / cube_count_x + (uint)(t7 % cube_count_x != 0u);
-    const uint ring_count = count * 4u;
-    const float4 t8 = (float4)(0.0f);
-    float4 table_0 = t8;
-    float4 table_1 = t8;
-    float4 table_2 = t8;
-    float4 table_3 = t8;
-    float4 table_0_1 = t8;
-    float4 table_1_1 = t8;
+    const uint t8 = count * 4u;
+    const float4 t9 = (float4)(0.0f);
+    float4 table_0 = t9;
+    float4 table_1 = t9;
+    float4 table_2 = t9;
+    float4 table_3 = t9;
+    float4 table_0_1 = t9;
+    float4 table_1_1 = t9;
+    bool t10 = true;
+    uint t11 = 0u;
+    uint t12 = 0u;
+    uint t13 = 0u;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (ring_count > 0u) {
+    if (0u < t8) {
         if (t2 < 32u) {
-            const uint t9 = t2 / 4u * 4u;
-            const uint t10 = t2 % 4u * 4u / 4u * 4u;
-            const uint t11 = t6 + t9;
-            float4 t12 = t8;
-            if (t11 < a_store_shape0) {
-                t12 = a_store[a_store_offset + (t11 * a_store_stride0 + t10 / 4u)];
+            const uint t14 = t2 / 4u * 4u;
+            const uint t15 = t2 % 4u * 4u / 4u * 4u;
+            const uint t16 = t6 + t14;
+            float4 t17 = t9;
+            if (t16 < a_store_shape0) {
+                t17 = a_store[a_store_offset + (t16 * a_store_stride0 + t15 / 4u)];
             }
-            table_0 = (float4)(t12.x, table_0.y, table_0.z, table_0.w);
-            table_1 = (float4)(t12.y, table_1.y, table_1.z, table_1.w);
-            table_2 = (float4)(t12.z, table_2.y, table_2.z, table_2.w);
-            table_3 = (float4)(t12.w, table_3.y, table_3.z, table_3.w);
-            const uint t13 = t6 + (t9 + 1u);
-            float4 t14 = t8;
-            if (t13 < a_store_shape0) {
-                t14 = a_store[a_store_offset + (t13 * a_store_stride0 + t10 / 4u)];
+            table_0 = (float4)(t17.x, table_0.y, table_0.z, table_0.w);
+            table_1 = (float4)(t17.y, table_1.y, table_1.z, table_1.w);
+            table_2 = (float4)(t17.z, table_2.y, table_2.z, table_2.w);
+            table_3 = (float4)(t17.w, table_3.y, table_3.z, table_3.w);
+            const uint t18 = t6 + (t14 + 1u);
+            float4 t19 = t9;
+            if (t18 < a_store_shape0) {
+                t19 = a_store[a_store_offset + (t18 * a_store_stride0 + t15 / 4u)];
             }
-            table_0 = (float4)(table_0.x, t14.x, table_0.z, table_0.w);
-            table_1 = (float4)(table_1.x, t14.y, table_1.z, table_1.w);
-            table_2 = (float4)(table_2.x, t14.z, table_2.z, table_2.w);
-            table_3 = (float4)(table_3.x, t14.w, table_3.z, table_3.w);
-            const uint t15 = t6 + (t9 + 2u);
-            float4 t16 = t8;
-            if (t15 < a_store_shape0) {
-                t16 = a_store[a_store_offset + (t15 * a_store_stride0 + t10 / 4u)];
+            table_0 = (float4)(table_0.x, t19.x, table_0.z, table_0.w);
+            table_1 = (float4)(table_1.x, t19.y, table_1.z, table_1.w);
+            table_2 = (float4)(table_2.x, t19.z, table_2.z, table_2.w);
+            table_3 = (float4)(table_3.x, t19.w, table_3.z, table_3.w);
+            const uint t20 = t6 + (t14 + 2u);
+            float4 t21 = t9;
+            if (t20 < a_store_shape0) {
+                t21 = a_store[a_store_offset + (t20 * a_store_stride0 + t15 / 4u)];
             }
-            table_0 = (float4)(table_0.x, table_0.y, t16.x, table_0.w);
-            table_1 = (float4)(table_1.x, table_1.y, t16.y, table_1.w);
-            table_2 = (float4)(table_2.x, table_2.y, t16.z, table_2.w);
-            table_3 = (float4)(table_3.x, table_3.y, t16.w, table_3.w);
-            const uint t17 = t6 + (t9 + 3u);
-            float4 t18 = t8;
-            if (t17 < a_store_shape0) {
-                t18 = a_store[a_store_offset + (t17 * a_store_stride0 + t10 / 4u)];
+            table_0 = (float4)(table_0.x, table_0.y, t21.x, table_0.w);
+            table_1 = (float4)(table_1.x, table_1.y, t21.y, table_1.w);
+            table_2 = (float4)(table_2.x, table_2.y, t21.z, table_2.w);
+            table_3 = (float4)(table_3.x, table_3.y, t21.w, table_3.w);
+            const uint t22 = t6 + (t14 + 3u);
+            float4 t23 = t9;
+            if (t22 < a_store_shape0) {
+                t23 = a_store[a_store_offset + (t22 * a_store_stride0 + t15 / 4u)];
             }
-            table_0 = (float4)(table_0.x, table_0.y, table_0.z, t18.x);
-            table_1 = (float4)(table_1.x, table_1.y, table_1.z, t18.y);
-            table_2 = (float4)(table_2.x, table_2.y, table_2.z, t18.z);
-            table_3 = (float4)(table_3.x, table_3.y, table_3.z, t18.w);
+            table_0 = (float4)(table_0.x, table_0.y, table_0.z, t23.x);
+            table_1 = (float4)(table_1.x, table_1.y, table_1.z, t23.y);
+            table_2 = (float4)(table_2.x, table_2.y, table_2.z, t23.z);
+            table_3 = (float4)(table_3.x, table_3.y, table_3.z, t23.w);
         }
         table_0_1 = b_store[b_store_offset + (t2 / 8u * b_store_stride0 + (t5 + t2 % 8u * 4u) / 4u)];
-        const uint t19 = t2 + 64u;
-        table_1_1 = b_store[b_store_offset + (t19 / 8u * b_store_stride0 + (t5 + t19 % 8u * 4u) / 4u)];
+        const uint t24 = t2 + 64u;
+        table_1_1 = b_store[b_store_offset + (t24 / 8u * b_store_stride0 + (t5 + t24 % 8u * 4u) / 4u)];
     }
-    float4 ring_feed_0_held_0 = table_0;
-    float4 ring_feed_0_held_1 = table_1;
-    float4 ring_feed_0_held_2 = table_2;
-    float4 ring_feed_0_held_3 = table_3;
-    float4 ring_feed_1_held_0 = table_0_1;
-    float4 ring_feed_1_held_1 = table_1_1;
-    uint ring_step = 0u;
     for (uint block = 0u; block < count; block++) {
-        const uint t20 = min(t1 + block * cube_count_x, 7u);
-        const uint t21 = t20 + (t20 % 4u * 2u + t20 / 4u - t20);
-        const uint block_origin_2 = t21 % 2u * 32u;
-        const uint block_origin_1 = t21 / 2u % 4u * 32u;
-        float4 sums_sums_sums_sums_0 = t8;
-        float4 sums_sums_sums_sums_1 = t8;
-        float4 sums_sums_sums_sums_2 = t8;
-        float4 sums_sums_sums_sums_3 = t8;
-        for (uint round = 0u; round < 4u; round++) {
-            const uint t22 = ring_step % 2u * 144u;
-            const bool t23 = t2 < 32u;
-            if (t23) {
-                const uint t24 = t2 % 4u;
-                const uint t25 = t24 * 4u;
-                const uint t26 = t2 / 4u;
-                slots[t22 + (t24 * 36u + t26)] = ring_feed_0_held_0;
-                slots[t22 + ((t25 + 1u) * 9u + t26)] = ring_feed_0_held_1;
-                slots[t22 + ((t25 + 2u) * 9u + t26)] = ring_feed_0_held_2;
-                slots[t22 + ((t25 + 3u) * 9u + t26)] = ring_feed_0_held_3;
-            }
-            const uint t27 = t2 / 8u;
-            const uint t28 = t2 % 8u;
-            slots_1[t22 + (t27 * 9u + t28)] = ring_feed_1_held_0;
-            const uint t29 = t2 + 64u;
-            const uint t30 = t29 / 8u;
-            const uint t31 = t29 % 8u;
-            slots_1[t22 + (t30 * 9u + t31)] = ring_feed_1_held_1;
+        const uint t25 = block * 4u;
+        const uint t26 = t11 + t12 - t25;
+        t11 = t25;
+        t12 = t26;
+        const uint t27 = min(t1 + block * cube_count_x, 7u);
+        const uint t28 = t27 + (t27 % 4u * 2u + t27 / 4u - t27);
+        const uint block_origin_2 = t28 % 2u * 32u;
+        const uint block_origin_1 = t28 / 2u % 4u * 32u;
+        float4 sums_sums_sums_sums_0 = t9;
+        float4 sums_sums_sums_sums_1 = t9;
+        float4 sums_sums_sums_sums_2 = t9;
+        float4 sums_sums_sums_sums_3 = t9;
+        const uint t29 = t25 + t26 - t25;
+        t12 = t29;
+        if (!t10 || t29 != 0u) {
+            t10 = false;
+            t13 = t25;
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            const uint t32 = ring_step + 1u;
-            if (t32 < ring_count) {
-                const uint t33 = min(t1 + t32 / 4u * cube_count_x, 7u);
-                const uint t34 = t33 + (t33 % 4u * 2u + t33 / 4u - t33);
-                const uint t35 = t34 % 2u * 32u;
-                const uint t36 = t34 / 2u % 4u * 32u;
-                const uint t37 = t32 % 4u * 16u;
-                if (t23) {
-                    const uint t38 = t2 / 4u * 4u;
-                    const uint t39 = t36 + t38;
-                    const uint t40 = t37 + t2 % 4u * 4u / 4u * 4u;
-                    float4 t41 = t8;
+            if (t25 < t8) {
+                const uint t30 = min(t1 + t25 / 4u * cube_count_x, 7u);
+                const uint t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
+                const uint t32 = t31 % 2u * 32u;
+                const uint t33 = t31 / 2u % 4u * 32u;
+                const uint t34 = t25 % 4u * 16u;
+                if (t2 < 32u) {
+                    const uint t35 = t2 / 4u * 4u;
+                    const uint t36 = t33 + t35;
+                    const uint t37 = t34 + t2 % 4u * 4u / 4u * 4u;
+                    float4 t38 = t9;
+                    if (t36 < a_store_shape0) {
+                        t38 = a_store[a_store_offset + (t36 * a_store_stride0 + t37 / 4u)];
+                    }
+                    table_0 = (float4)(t38.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = (float4)(t38.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = (float4)(t38.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = (float4)(t38.w, table_3.y, table_3.z, table_3.w);
+                    const uint t39 = t33 + (t35 + 1u);
+                    float4 t40 = t9;
                     if (t39 < a_store_shape0) {
-                        t41 = a_store[a_store_offset + (t39 * a_store_stride0 + t40 / 4u)];
+                        t40 = a_store[a_store_offset + (t39 * a_store_stride0 + t37 / 4u)];
                     }
-                    ring_feed_0_held_0 = (float4)(t41.x, ring_feed_0_held_0.y, ring_feed_0_held_0.z, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = (float4)(t41.y, ring_feed_0_held_1.y, ring_feed_0_held_1.z, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = (float4)(t41.z, ring_feed_0_held_2.y, ring_feed_0_held_2.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = (float4)(t41.w, ring_feed_0_held_3.y, ring_feed_0_held_3.z, ring_feed_0_held_3.w);
-                    const uint t42 = t36 + (t38 + 1u);
-                    float4 t43 = t8;
-                    if (t42 < a_store_shape0) {
-                        t43 = a_store[a_store_offset + (t42 * a_store_stride0 + t40 / 4u)];
+                    table_0 = (float4)(table_0.x, t40.x, table_0.z, table_0.w);
+                    table_1 = (float4)(table_1.x, t40.y, table_1.z, table_1.w);
+                    table_2 = (float4)(table_2.x, t40.z, table_2.z, table_2.w);
+                    table_3 = (float4)(table_3.x, t40.w, table_3.z, table_3.w);
+                    const uint t41 = t33 + (t35 + 2u);
+                    float4 t42 = t9;
+                    if (t41 < a_store_shape0) {
+                        t42 = a_store[a_store_offset + (t41 * a_store_stride0 + t37 / 4u)];
                     }
-                    ring_feed_0_held_0 = (float4)(ring_feed_0_held_0.x, t43.x, ring_feed_0_held_0.z, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = (float4)(ring_feed_0_held_1.x, t43.y, ring_feed_0_held_1.z, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = (float4)(ring_feed_0_held_2.x, t43.z, ring_feed_0_held_2.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = (float4)(ring_feed_0_held_3.x, t43.w, ring_feed_0_held_3.z, ring_feed_0_held_3.w);
-                    const uint t44 = t36 + (t38 + 2u);
-                    float4 t45 = t8;
-                    if (t44 < a_store_shape0) {
-                        t45 = a_store[a_store_offset + (t44 * a_store_stride0 + t40 / 4u)];
+                    table_0 = (float4)(table_0.x, table_0.y, t42.x, table_0.w);
+                    table_1 = (float4)(table_1.x, table_1.y, t42.y, table_1.w);
+                    table_2 = (float4)(table_2.x, table_2.y, t42.z, table_2.w);
+                    table_3 = (float4)(table_3.x, table_3.y, t42.w, table_3.w);
+                    const uint t43 = t33 + (t35 + 3u);
+                    float4 t44 = t9;
+                    if (t43 < a_store_shape0) {
+                        t44 = a_store[a_store_offset + (t43 * a_store_stride0 + t37 / 4u)];
                     }
-                    ring_feed_0_held_0 = (float4)(ring_feed_0_held_0.x, ring_feed_0_held_0.y, t45.x, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = (float4)(ring_feed_0_held_1.x, ring_feed_0_held_1.y, t45.y, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = (float4)(ring_feed_0_held_2.x, ring_feed_0_held_2.y, t45.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = (float4)(ring_feed_0_held_3.x, ring_feed_0_held_3.y, t45.w, ring_feed_0_held_3.w);
-                    const uint t46 = t36 + (t38 + 3u);
-                    float4 t47 = t8;
-                    if (t46 < a_store_shape0) {
-                        t47 = a_store[a_store_offset + (t46 * a_store_stride0 + t40 / 4u)];
-                    }
-                    ring_feed_0_held_0 = (float4)(ring_feed_0_held_0.x, ring_feed_0_held_0.y, ring_feed_0_held_0.z, t47.x);
-                    ring_feed_0_held_1 = (float4)(ring_feed_0_held_1.x, ring_feed_0_held_1.y, ring_feed_0_held_1.z, t47.y);
-                    ring_feed_0_held_2 = (float4)(ring_feed_0_held_2.x, ring_feed_0_held_2.y, ring_feed_0_held_2.z, t47.z);
-                    ring_feed_0_held_3 = (float4)(ring_feed_0_held_3.x, ring_feed_0_held_3.y, ring_feed_0_held_3.z, t47.w);
+                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t44.x);
+                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t44.y);
+                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t44.z);
+                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t44.w);
                 }
-                ring_feed_1_held_0 = b_store[b_store_offset + ((t37 + t27) * b_store_stride0 + (t35 + t28 * 4u) / 4u)];
-                ring_feed_1_held_1 = b_store[b_store_offset + ((t37 + t30) * b_store_stride0 + (t35 + t31 * 4u) / 4u)];
+                table_0_1 = b_store[b_store_offset + ((t34 + t2 / 8u) * b_store_stride0 + (t32 + t2 % 8u * 4u) / 4u)];
+                const uint t45 = t2 + 64u;
+                table_1_1 = b_store[b_store_offset + ((t34 + t45 / 8u) * b_store_stride0 + (t32 + t45 % 8u * 4u) / 4u)];
             }
-            ring_step = t32;
-            const uint t48 = t28 * 4u / 4u;
-            const float4 t49 = slots_1[t22 + t48];
-            const uint t50 = t27 * 4u / 4u;
-            const float4 t51 = slots[t22 + t50];
-            sums_sums_sums_sums_0 += (float4)(t51.x) * t49;
-            sums_sums_sums_sums_1 += (float4)(t51.y) * t49;
-            sums_sums_sums_sums_2 += (float4)(t51.z) * t49;
-            sums_sums_sums_sums_3 += (float4)(t51.w) * t49;
-            const float4 t52 = slots_1[t22 + (t48 + 9u)];
-            const float4 t53 = slots[t22 + (t50 + 9u)];
-            sums_sums_sums_sums_0 += (float4)(t53.x) * t52;
-            sums_sums_sums_sums_1 += (float4)(t53.y) * t52;
-            sums_sums_sums_sums_2 += (float4)(t53.z) * t52;
-            sums_sums_sums_sums_3 += (float4)(t53.w) * t52;
-            const float4 t54 = slots_1[t22 + (t48 + 18u)];
-            const float4 t55 = slots[t22 + (t50 + 18u)];
-            sums_sums_sums_sums_0 += (float4)(t55.x) * t54;
-            sums_sums_sums_sums_1 += (float4)(t55.y) * t54;
-            sums_sums_sums_sums_2 += (float4)(t55.z) * t54;
-            sums_sums_sums_sums_3 += (float4)(t55.w) * t54;
-            const float4 t56 = slots_1[t22 + (t48 + 27u)];
-            const float4 t57 = slots[t22 + (t50 + 27u)];
-            sums_sums_sums_sums_0 += (float4)(t57.x) * t56;
-            sums_sums_sums_sums_1 += (float4)(t57.y) * t56;
-            sums_sums_sums_sums_2 += (float4)(t57.z) * t56;
-            sums_sums_sums_sums_3 += (float4)(t57.w) * t56;
-            const float4 t58 = slots_1[t22 + (t48 + 36u)];
-            const float4 t59 = slots[t22 + (t50 + 36u)];
-            sums_sums_sums_sums_0 += (float4)(t59.x) * t58;
-            sums_sums_sums_sums_1 += (float4)(t59.y) * t58;
-            sums_sums_sums_sums_2 += (float4)(t59.z) * t58;
-            sums_sums_sums_sums_3 += (float4)(t59.w) * t58;
-            const float4 t60 = slots_1[t22 + (t48 + 45u)];
-            const float4 t61 = slots[t22 + (t50 + 45u)];
-            sums_sums_sums_sums_0 += (float4)(t61.x) * t60;
-            sums_sums_sums_sums_1 += (float4)(t61.y) * t60;
-            sums_sums_sums_sums_2 += (float4)(t61.z) * t60;
-            sums_sums_sums_sums_3 += (float4)(t61.w) * t60;
-            const float4 t62 = slots_1[t22 + (t48 + 54u)];
-            const float4 t63 = slots[t22 + (t50 + 54u)];
-            sums_sums_sums_sums_0 += (float4)(t63.x) * t62;
-            sums_sums_sums_sums_1 += (float4)(t63.y) * t62;
-            sums_sums_sums_sums_2 += (float4)(t63.z) * t62;
-            sums_sums_sums_sums_3 += (float4)(t63.w) * t62;
-            const float4 t64 = slots_1[t22 + (t48 + 63u)];
-            const float4 t65 = slots[t22 + (t50 + 63u)];
-            sums_sums_sums_sums_0 += (float4)(t65.x) * t64;
-            sums_sums_sums_sums_1 += (float4)(t65.y) * t64;
-            sums_sums_sums_sums_2 += (float4)(t65.z) * t64;
-            sums_sums_sums_sums_3 += (float4)(t65.w) * t64;
-            const float4 t66 = slots_1[t22 + (t48 + 72u)];
-            const float4 t67 = slots[t22 + (t50 + 72u)];
-            sums_sums_sums_sums_0 += (float4)(t67.x) * t66;
-            sums_sums_sums_sums_1 += (float4)(t67.y) * t66;
-            sums_sums_sums_sums_2 += (float4)(t67.z) * t66;
-            sums_sums_sums_sums_3 += (float4)(t67.w) * t66;
-            const float4 t68 = slots_1[t22 + (t48 + 81u)];
-            const float4 t69 = slots[t22 + (t50 + 81u)];
-            sums_sums_sums_sums_0 += (float4)(t69.x) * t68;
-            sums_sums_sums_sums_1 += (float4)(t69.y) * t68;
-            sums_sums_sums_sums_2 += (float4)(t69.z) * t68;
-            sums_sums_sums_sums_3 += (float4)(t69.w) * t68;
-            const float4 t70 = slots_1[t22 + (t48 + 90u)];
-            const float4 t71 = slots[t22 + (t50 + 90u)];
-            sums_sums_sums_sums_0 += (float4)(t71.x) * t70;
-            sums_sums_sums_sums_1 += (float4)(t71.y) * t70;
-            sums_sums_sums_sums_2 += (float4)(t71.z) * t70;
-            sums_sums_sums_sums_3 += (float4)(t71.w) * t70;
-            const float4 t72 = slots_1[t22 + (t48 + 99u)];
-            const float4 t73 = slots[t22 + (t50 + 99u)];
-            sums_sums_sums_sums_0 += (float4)(t73.x) * t72;
-            sums_sums_sums_sums_1 += (float4)(t73.y) * t72;
-            sums_sums_sums_sums_2 += (float4)(t73.z) * t72;
-            sums_sums_sums_sums_3 += (float4)(t73.w) * t72;
-            const float4 t74 = slots_1[t22 + (t48 + 108u)];
-            const float4 t75 = slots[t22 + (t50 + 108u)];
-            sums_sums_sums_sums_0 += (float4)(t75.x) * t74;
-            sums_sums_sums_sums_1 += (float4)(t75.y) * t74;
-            sums_sums_sums_sums_2 += (float4)(t75.z) * t74;
-            sums_sums_sums_sums_3 += (float4)(t75.w) * t74;
-            const float4 t76 = slots_1[t22 + (t48 + 117u)];
-            const float4 t77 = slots[t22 + (t50 + 117u)];
-            sums_sums_sums_sums_0 += (float4)(t77.x) * t76;
-            sums_sums_sums_sums_1 += (float4)(t77.y) * t76;
-            sums_sums_sums_sums_2 += (float4)(t77.z) * t76;
-            sums_sums_sums_sums_3 += (float4)(t77.w) * t76;
-            const float4 t78 = slots_1[t22 + (t48 + 126u)];
-            const float4 t79 = slots[t22 + (t50 + 126u)];
-            sums_sums_sums_sums_0 += (float4)(t79.x) * t78;
-            sums_sums_sums_sums_1 += (float4)(t79.y) * t78;
-            sums_sums_sums_sums_2 += (float4)(t79.z) * t78;
-            sums_sums_sums_sums_3 += (float4)(t79.w) * t78;
-            const float4 t80 = slots_1[t22 + (t48 + 135u)];
-            const float4 t81 = slots[t22 + (t50 + 135u)];
-            sums_sums_sums_sums_0 += (float4)(t81.x) * t80;
-            sums_sums_sums_sums_1 += (float4)(t81.y) * t80;
-            sums_sums_sums_sums_2 += (float4)(t81.z) * t80;
-            sums_sums_sums_sums_3 += (float4)(t81.w) * t80;
         }
-        const uint t82 = t2 / 8u * 4u;
-        const uint t83 = t2 % 8u * 4u;
-        const uint at_at_1 = block_origin_1 + t82;
-        const uint at_at_2 = block_origin_2 + t83;
-        const bool t84 = at_at_1 < bias_store_shape0;
-        float t85 = 0.0f;
-        if (t84) {
-            const uint t86 = at_at_2 / 4u;
-            const float t87 = t86 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t86)) * 4u + at_at_2 % 4u] : 0.0f;
-            t85 = t87;
+        t10 = true;
+        t12 = 0u;
+        for (uint round = 0u; round < 4u; round++) {
+            const uint t46 = t25 + round;
+            const bool t47 = t46 < t8;
+            if (!t10 || t12 != round) {
+                t10 = false;
+                t13 = t46;
+                barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+                if (t47) {
+                    const uint t48 = min(t1 + t46 / 4u * cube_count_x, 7u);
+                    const uint t49 = t48 + (t48 % 4u * 2u + t48 / 4u - t48);
+                    const uint t50 = t49 % 2u * 32u;
+                    const uint t51 = t49 / 2u % 4u * 32u;
+                    const uint t52 = t46 % 4u * 16u;
+                    if (t2 < 32u) {
+                        const uint t53 = t2 / 4u * 4u;
+                        const uint t54 = t51 + t53;
+                        const uint t55 = t52 + t2 % 4u * 4u / 4u * 4u;
+                        float4 t56 = t9;
+                        if (t54 < a_store_shape0) {
+                            t56 = a_store[a_store_offset + (t54 * a_store_stride0 + t55 / 4u)];
+                        }
+                        table_0 = (float4)(t56.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = (float4)(t56.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = (float4)(t56.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = (float4)(t56.w, table_3.y, table_3.z, table_3.w);
+                        const uint t57 = t51 + (t53 + 1u);
+                        float4 t58 = t9;
+                        if (t57 < a_store_shape0) {
+                            t58 = a_store[a_store_offset + (t57 * a_store_stride0 + t55 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, t58.x, table_0.z, table_0.w);
+                        table_1 = (float4)(table_1.x, t58.y, table_1.z, table_1.w);
+                        table_2 = (float4)(table_2.x, t58.z, table_2.z, table_2.w);
+                        table_3 = (float4)(table_3.x, t58.w, table_3.z, table_3.w);
+                        const uint t59 = t51 + (t53 + 2u);
+                        float4 t60 = t9;
+                        if (t59 < a_store_shape0) {
+                            t60 = a_store[a_store_offset + (t59 * a_store_stride0 + t55 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, table_0.y, t60.x, table_0.w);
+                        table_1 = (float4)(table_1.x, table_1.y, t60.y, table_1.w);
+                        table_2 = (float4)(table_2.x, table_2.y, t60.z, table_2.w);
+                        table_3 = (float4)(table_3.x, table_3.y, t60.w, table_3.w);
+                        const uint t61 = t51 + (t53 + 3u);
+                        float4 t62 = t9;
+                        if (t61 < a_store_shape0) {
+                            t62 = a_store[a_store_offset + (t61 * a_store_stride0 + t55 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t62.x);
+                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t62.y);
+                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t62.z);
+                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t62.w);
+                    }
+                    table_0_1 = b_store[b_store_offset + ((t52 + t2 / 8u) * b_store_stride0 + (t50 + t2 % 8u * 4u) / 4u)];
+                    const uint t63 = t2 + 64u;
+                    table_1_1 = b_store[b_store_offset + ((t52 + t63 / 8u) * b_store_stride0 + (t50 + t63 % 8u * 4u) / 4u)];
+                }
+            }
+            t10 = true;
+            t12 = round;
+            t12 = round + 1u;
+            const uint t64 = t46 + 1u;
+            const uint t65 = (t46 - t13) % 2u * 144u;
+            const bool t66 = t2 < 32u;
+            if (t66) {
+                const uint t67 = t2 % 4u;
+                const uint t68 = t67 * 4u;
+                const uint t69 = t2 / 4u;
+                slots[t65 + (t67 * 36u + t69)] = table_0;
+                slots[t65 + ((t68 + 1u) * 9u + t69)] = table_1;
+                slots[t65 + ((t68 + 2u) * 9u + t69)] = table_2;
+                slots[t65 + ((t68 + 3u) * 9u + t69)] = table_3;
+            }
+            const uint t70 = t2 / 8u;
+            const uint t71 = t2 % 8u;
+            slots_1[t65 + (t70 * 9u + t71)] = table_0_1;
+            const uint t72 = t2 + 64u;
+            const uint t73 = t72 / 8u;
+            const uint t74 = t72 % 8u;
+            slots_1[t65 + (t73 * 9u + t74)] = table_1_1;
+            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+            if (t64 < t8) {
+                const uint t75 = min(t1 + t64 / 4u * cube_count_x, 7u);
+                const uint t76 = t75 + (t75 % 4u * 2u + t75 / 4u - t75);
+                const uint t77 = t76 % 2u * 32u;
+                const uint t78 = t76 / 2u % 4u * 32u;
+                const uint t79 = t64 % 4u * 16u;
+                if (t66) {
+                    const uint t80 = t2 / 4u * 4u;
+                    const uint t81 = t78 + t80;
+                    const uint t82 = t79 + t2 % 4u * 4u / 4u * 4u;
+                    float4 t83 = t9;
+                    if (t81 < a_store_shape0) {
+                        t83 = a_store[a_store_offset + (t81 * a_store_stride0 + t82 / 4u)];
+                    }
+                    table_0 = (float4)(t83.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = (float4)(t83.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = (float4)(t83.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = (float4)(t83.w, table_3.y, table_3.z, table_3.w);
+                    const uint t84 = t78 + (t80 + 1u);
+                    float4 t85 = t9;
+                    if (t84 < a_store_shape0) {
+                        t85 = a_store[a_store_offset + (t84 * a_store_stride0 + t82 / 4u)];
+                    }
+                    table_0 = (float4)(table_0.x, t85.x, table_0.z, table_0.w);
+                    table_1 = (float4)(table_1.x, t85.y, table_1.z, table_1.w);
+                    table_2 = (float4)(table_2.x, t85.z, table_2.z, table_2.w);
+                    table_3 = (float4)(table_3.x, t85.w, table_3.z, table_3.w);
+                    const uint t86 = t78 + (t80 + 2u);
+                    float4 t87 = t9;
+                    if (t86 < a_store_shape0) {
+                        t87 = a_store[a_store_offset + (t86 * a_store_stride0 + t82 / 4u)];
+                    }
+                    table_0 = (float4)(table_0.x, table_0.y, t87.x, table_0.w);
+                    table_1 = (float4)(table_1.x, table_1.y, t87.y, table_1.w);
+                    table_2 = (float4)(table_2.x, table_2.y, t87.z, table_2.w);
+                    table_3 = (float4)(table_3.x, table_3.y, t87.w, table_3.w);
+                    const uint t88 = t78 + (t80 + 3u);
+                    float4 t89 = t9;
+                    if (t88 < a_store_shape0) {
+                        t89 = a_store[a_store_offset + (t88 * a_store_stride0 + t82 / 4u)];
+                    }
+                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t89.x);
+                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t89.y);
+                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t89.z);
+                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t89.w);
+                }
+                table_0_1 = b_store[b_store_offset + ((t79 + t70) * b_store_stride0 + (t77 + t71 * 4u) / 4u)];
+                table_1_1 = b_store[b_store_offset + ((t79 + t73) * b_store_stride0 + (t77 + t74 * 4u) / 4u)];
+            }
+            const uint t90 = t71 * 4u / 4u;
+            const float4 t91 = slots_1[t65 + t90];
+            const uint t92 = t70 * 4u / 4u;
+            const float4 t93 = slots[t65 + t92];
+            sums_sums_sums_sums_0 += (float4)(t93.x) * t91;
+            sums_sums_sums_sums_1 += (float4)(t93.y) * t91;
+            sums_sums_sums_sums_2 += (float4)(t93.z) * t91;
+            sums_sums_sums_sums_3 += (float4)(t93.w) * t91;
+            const float4 t94 = slots_1[t65 + (t90 + 9u)];
+            const float4 t95 = slots[t65 + (t92 + 9u)];
+            sums_sums_sums_sums_0 += (float4)(t95.x) * t94;
+            sums_sums_sums_sums_1 += (float4)(t95.y) * t94;
+            sums_sums_sums_sums_2 += (float4)(t95.z) * t94;
+            sums_sums_sums_sums_3 += (float4)(t95.w) * t94;
+            const float4 t96 = slots_1[t65 + (t90 + 18u)];
+            const float4 t97 = slots[t65 + (t92 + 18u)];
+            sums_sums_sums_sums_0 += (float4)(t97.x) * t96;
+            sums_sums_sums_sums_1 += (float4)(t97.y) * t96;
+            sums_sums_sums_sums_2 += (float4)(t97.z) * t96;
+            sums_sums_sums_sums_3 += (float4)(t97.w) * t96;
+            const float4 t98 = slots_1[t65 + (t90 + 27u)];
+            const float4 t99 = slots[t65 + (t92 + 27u)];
+            sums_sums_sums_sums_0 += (float4)(t99.x) * t98;
+            sums_sums_sums_sums_1 += (float4)(t99.y) * t98;
+            sums_sums_sums_sums_2 += (float4)(t99.z) * t98;
+            sums_sums_sums_sums_3 += (float4)(t99.w) * t98;
+            const float4 t100 = slots_1[t65 + (t90 + 36u)];
+            const float4 t101 = slots[t65 + (t92 + 36u)];
+            sums_sums_sums_sums_0 += (float4)(t101.x) * t100;
+            sums_sums_sums_sums_1 += (float4)(t101.y) * t100;
+            sums_sums_sums_sums_2 += (float4)(t101.z) * t100;
+            sums_sums_sums_sums_3 += (float4)(t101.w) * t100;
+            const float4 t102 = slots_1[t65 + (t90 + 45u)];
+            const float4 t103 = slots[t65 + (t92 + 45u)];
+            sums_sums_sums_sums_0 += (float4)(t103.x) * t102;
+            sums_sums_sums_sums_1 += (float4)(t103.y) * t102;
+            sums_sums_sums_sums_2 += (float4)(t103.z) * t102;
+            sums_sums_sums_sums_3 += (float4)(t103.w) * t102;
+            const float4 t104 = slots_1[t65 + (t90 + 54u)];
+            const float4 t105 = slots[t65 + (t92 + 54u)];
+            sums_sums_sums_sums_0 += (float4)(t105.x) * t104;
+            sums_sums_sums_sums_1 += (float4)(t105.y) * t104;
+            sums_sums_sums_sums_2 += (float4)(t105.z) * t104;
+            sums_sums_sums_sums_3 += (float4)(t105.w) * t104;
+            const float4 t106 = slots_1[t65 + (t90 + 63u)];
+            const float4 t107 = slots[t65 + (t92 + 63u)];
+            sums_sums_sums_sums_0 += (float4)(t107.x) * t106;
+            sums_sums_sums_sums_1 += (float4)(t107.y) * t106;
+            sums_sums_sums_sums_2 += (float4)(t107.z) * t106;
+            sums_sums_sums_sums_3 += (float4)(t107.w) * t106;
+            const float4 t108 = slots_1[t65 + (t90 + 72u)];
+            const float4 t109 = slots[t65 + (t92 + 72u)];
+            sums_sums_sums_sums_0 += (float4)(t109.x) * t108;
+            sums_sums_sums_sums_1 += (float4)(t109.y) * t108;
+            sums_sums_sums_sums_2 += (float4)(t109.z) * t108;
+            sums_sums_sums_sums_3 += (float4)(t109.w) * t108;
+            const float4 t110 = slots_1[t65 + (t90 + 81u)];
+            const float4 t111 = slots[t65 + (t92 + 81u)];
+            sums_sums_sums_sums_0 += (float4)(t111.x) * t110;
+            sums_sums_sums_sums_1 += (float4)(t111.y) * t110;
+            sums_sums_sums_sums_2 += (float4)(t111.z) * t110;
+            sums_sums_sums_sums_3 += (float4)(t111.w) * t110;
+            const float4 t112 = slots_1[t65 + (t90 + 90u)];
+            const float4 t113 = slots[t65 + (t92 + 90u)];
+            sums_sums_sums_sums_0 += (float4)(t113.x) * t112;
+            sums_sums_sums_sums_1 += (float4)(t113.y) * t112;
+            sums_sums_sums_sums_2 += (float4)(t113.z) * t112;
+            sums_sums_sums_sums_3 += (float4)(t113.w) * t112;
+            const float4 t114 = slots_1[t65 + (t90 + 99u)];
+            const float4 t115 = slots[t65 + (t92 + 99u)];
+            sums_sums_sums_sums_0 += (float4)(t115.x) * t114;
+            sums_sums_sums_sums_1 += (float4)(t115.y) * t114;
+            sums_sums_sums_sums_2 += (float4)(t115.z) * t114;
+            sums_sums_sums_sums_3 += (float4)(t115.w) * t114;
+            const float4 t116 = slots_1[t65 + (t90 + 108u)];
+            const float4 t117 = slots[t65 + (t92 + 108u)];
+            sums_sums_sums_sums_0 += (float4)(t117.x) * t116;
+            sums_sums_sums_sums_1 += (float4)(t117.y) * t116;
+            sums_sums_sums_sums_2 += (float4)(t117.z) * t116;
+            sums_sums_sums_sums_3 += (float4)(t117.w) * t116;
+            const float4 t118 = slots_1[t65 + (t90 + 117u)];
+            const float4 t119 = slots[t65 + (t92 + 117u)];
+            sums_sums_sums_sums_0 += (float4)(t119.x) * t118;
+            sums_sums_sums_sums_1 += (float4)(t119.y) * t118;
+            sums_sums_sums_sums_2 += (float4)(t119.z) * t118;
+            sums_sums_sums_sums_3 += (float4)(t119.w) * t118;
+            const float4 t120 = slots_1[t65 + (t90 + 126u)];
+            const float4 t121 = slots[t65 + (t92 + 126u)];
+            sums_sums_sums_sums_0 += (float4)(t121.x) * t120;
+            sums_sums_sums_sums_1 += (float4)(t121.y) * t120;
+            sums_sums_sums_sums_2 += (float4)(t121.z) * t120;
+            sums_sums_sums_sums_3 += (float4)(t121.w) * t120;
+            const float4 t122 = slots_1[t65 + (t90 + 135u)];
+            const float4 t123 = slots[t65 + (t92 + 135u)];
+            sums_sums_sums_sums_0 += (float4)(t123.x) * t122;
+            sums_sums_sums_sums_1 += (float4)(t123.y) * t122;
+            sums_sums_sums_sums_2 += (float4)(t123.z) * t122;
+            sums_sums_sums_sums_3 += (float4)(t123.w) * t122;
         }
-        const float t88 = sums_sums_sums_sums_0.x + t85;
-        const float t89 = 0.5f * t88 * (1.0f + erf_f32(t88 * 0.70710677f));
-        const uint at_at_2_1 = block_origin_2 + (t83 + 1u);
-        float t90 = 0.0f;
-        if (t84) {
-            const uint t91 = at_at_2_1 / 4u;
-            const float t92 = t91 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t91)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t90 = t92;
+        const uint t124 = t2 / 8u * 4u;
+        const uint t125 = t2 % 8u * 4u;
+        const uint at_at_1 = block_origin_1 + t124;
+        const uint at_at_2 = block_origin_2 + t125;
+        const bool t126 = at_at_1 < bias_store_shape0;
+        float t127 = 0.0f;
+        if (t126) {
+            const uint t128 = at_at_2 / 4u;
+            const float t129 = t128 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
+            t127 = t129;
         }
-        const float t93 = sums_sums_sums_sums_0.y + t90;
-        const float t94 = 0.5f * t93 * (1.0f + erf_f32(t93 * 0.70710677f));
-        const uint at_at_2_2 = block_origin_2 + (t83 + 2u);
-        float t95 = 0.0f;
-        if (t84) {
-            const uint t96 = at_at_2_2 / 4u;
-            const float t97 = t96 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t96)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t95 = t97;
+        const float t130 = sums_sums_sums_sums_0.x + t127;
+        const float t131 = 0.5f * t130 * (1.0f + erf_f32(t130 * 0.70710677f));
+        const uint at_at_2_1 = block_origin_2 + (t125 + 1u);
+        float t132 = 0.0f;
+        if (t126) {
+            const uint t133 = at_at_2_1 / 4u;
+            const float t134 = t133 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t132 = t134;
         }
-        const float t98 = sums_sums_sums_sums_0.z + t95;
-        const float t99 = 0.5f * t98 * (1.0f + erf_f32(t98 * 0.70710677f));
-        const uint at_at_2_3 = block_origin_2 + (t83 + 3u);
-        float t100 = 0.0f;
-        if (t84) {
-            const uint t101 = at_at_2_3 / 4u;
-            const float t102 = t101 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t101)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t100 = t102;
+        const float t135 = sums_sums_sums_sums_0.y + t132;
+        const float t136 = 0.5f * t135 * (1.0f + erf_f32(t135 * 0.70710677f));
+        const uint at_at_2_2 = block_origin_2 + (t125 + 2u);
+        float t137 = 0.0f;
+        if (t126) {
+            const uint t138 = at_at_2_2 / 4u;
+            const float t139 = t138 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t137 = t139;
         }
-        const float t103 = sums_sums_sums_sums_0.w + t100;
-        const float t104 = 0.5f * t103 * (1.0f + erf_f32(t103 * 0.70710677f));
-        const uint t105 = block_origin_2 + t83 / 4u * 4u;
+        const float t140 = sums_sums_sums_sums_0.z + t137;
+        const float t141 = 0.5f * t140 * (1.0f + erf_f32(t140 * 0.70710677f));
+        const uint at_at_2_3 = block_origin_2 + (t125 + 3u);
+        float t142 = 0.0f;
+        if (t126) {
+            const uint t143 = at_at_2_3 / 4u;
+            const float t144 = t143 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t142 = t144;
+        }
+        const float t145 = sums_sums_sums_sums_0.w + t142;
+        const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
+        const uint t147 = block_origin_2 + t125 / 4u * 4u;
         if (at_at_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1 * out_store_stride0 + t105 / 4u)] = (float4)(t89, t94, t99, t104);
+            out_store[out_store_offset + (at_at_1 * out_store_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
         }
-        const uint at_at_1_1 = block_origin_1 + (t82 + 1u);
-        const bool t106 = at_at_1_1 < bias_store_shape0;
-        float t107 = 0.0f;
-        if (t106) {
-            const uint t108 = at_at_2 / 4u;
-            const float t109 = t108 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t108)) * 4u + at_at_2 % 4u] : 0.0f;
-            t107 = t109;
-        }
-        const float t110 = sums_sums_sums_sums_1.x + t107;
-        const float t111 = 0.5f * t110 * (1.0f + erf_f32(t110 * 0.70710677f));
-        float t112 = 0.0f;
-        if (t106) {
-            const uint t113 = at_at_2_1 / 4u;
-            const float t114 = t113 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t113)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t112 = t114;
-        }
-        const float t115 = sums_sums_sums_sums_1.y + t112;
-        const float t116 = 0.5f * t115 * (1.0f + erf_f32(t115 * 0.70710677f));
-        float t117 = 0.0f;
-        if (t106) {
-            const uint t118 = at_at_2_2 / 4u;
-            const float t119 = t118 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t118)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t117 = t119;
-        }
-        const float t120 = sums_sums_sums_sums_1.z + t117;
-        const float t121 = 0.5f * t120 * (1.0f + erf_f32(t120 * 0.70710677f));
-        float t122 = 0.0f;
-        if (t106) {
-            const uint t123 = at_at_2_3 / 4u;
-            const float t124 = t123 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t123)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t122 = t124;
-        }
-        const float t125 = sums_sums_sums_sums_1.w + t122;
-        const float t126 = 0.5f * t125 * (1.0f + erf_f32(t125 * 0.70710677f));
-        if (at_at_1_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_1 * out_store_stride0 + t105 / 4u)] = (float4)(t111, t116, t121, t126);
-        }
-        const uint at_at_1_2 = block_origin_1 + (t82 + 2u);
-        const bool t127 = at_at_1_2 < bias_store_shape0;
-        float t128 = 0.0f;
-        if (t127) {
-            const uint t129 = at_at_2 / 4u;
-            const float t130 = t129 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t129)) * 4u + at_at_2 % 4u] : 0.0f;
-            t128 = t130;
-        }
-        const float t131 = sums_sums_sums_sums_2.x + t128;
-        const float t132 = 0.5f * t131 * (1.0f + erf_f32(t131 * 0.70710677f));
-        float t133 = 0.0f;
-        if (t127) {
-            const uint t134 = at_at_2_1 / 4u;
-            const float t135 = t134 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t134)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t133 = t135;
-        }
-        const float t136 = sums_sums_sums_sums_2.y + t133;
-        const float t137 = 0.5f * t136 * (1.0f + erf_f32(t136 * 0.70710677f));
-        float t138 = 0.0f;
-        if (t127) {
-            const uint t139 = at_at_2_2 / 4u;
-            const float t140 = t139 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t139)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t138 = t140;
-        }
-        const float t141 = sums_sums_sums_sums_2.z + t138;
-        const float t142 = 0.5f * t141 * (1.0f + erf_f32(t141 * 0.70710677f));
-        float t143 = 0.0f;
-        if (t127) {
-            const uint t144 = at_at_2_3 / 4u;
-            const float t145 = t144 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t144)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t143 = t145;
-        }
-        const float t146 = sums_sums_sums_sums_2.w + t143;
-        const float t147 = 0.5f * t146 * (1.0f + erf_f32(t146 * 0.70710677f));
-        if (at_at_1_2 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_2 * out_store_stride0 + t105 / 4u)] = (float4)(t132, t137, t142, t147);
-        }
-        const uint at_at_1_3 = block_origin_1 + (t82 + 3u);
-        const bool t148 = at_at_1_3 < bias_store_shape0;
+        const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
+        const bool t148 = at_at_1_1 < bias_store_shape0;
         float t149 = 0.0f;
         if (t148) {
             const uint t150 = at_at_2 / 4u;
-            const float t151 = t150 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
+            const float t151 = t150 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
             t149 = t151;
         }
-        const float t152 = sums_sums_sums_sums_3.x + t149;
+        const float t152 = sums_sums_sums_sums_1.x + t149;
         const float t153 = 0.5f * t152 * (1.0f + erf_f32(t152 * 0.70710677f));
         float t154 = 0.0f;
         if (t148) {
             const uint t155 = at_at_2_1 / 4u;
-            const float t156 = t155 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t156 = t155 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
             t154 = t156;
         }
-        const float t157 = sums_sums_sums_sums_3.y + t154;
+        const float t157 = sums_sums_sums_sums_1.y + t154;
         const float t158 = 0.5f * t157 * (1.0f + erf_f32(t157 * 0.70710677f));
         float t159 = 0.0f;
         if (t148) {
             const uint t160 = at_at_2_2 / 4u;
-            const float t161 = t160 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t161 = t160 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
             t159 = t161;
         }
-        const float t162 = sums_sums_sums_sums_3.z + t159;
+        const float t162 = sums_sums_sums_sums_1.z + t159;
         const float t163 = 0.5f * t162 * (1.0f + erf_f32(t162 * 0.70710677f));
         float t164 = 0.0f;
         if (t148) {
             const uint t165 = at_at_2_3 / 4u;
-            const float t166 = t165 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t166 = t165 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
             t164 = t166;
         }
-        const float t167 = sums_sums_sums_sums_3.w + t164;
+        const float t167 = sums_sums_sums_sums_1.w + t164;
         const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
+        if (at_at_1_1 < out_store_shape0) {
+            out_store[out_store_offset + (at_at_1_1 * out_store_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
+        }
+        const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
+        const bool t169 = at_at_1_2 < bias_store_shape0;
+        float t170 = 0.0f;
+        if (t169) {
+            const uint t171 = at_at_2 / 4u;
+            const float t172 = t171 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
+            t170 = t172;
+        }
+        const float t173 = sums_sums_sums_sums_2.x + t170;
+        const float t174 = 0.5f * t173 * (1.0f + erf_f32(t173 * 0.70710677f));
+        float t175 = 0.0f;
+        if (t169) {
+            const uint t176 = at_at_2_1 / 4u;
+            const float t177 = t176 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t175 = t177;
+        }
+        const float t178 = sums_sums_sums_sums_2.y + t175;
+        const float t179 = 0.5f * t178 * (1.0f + erf_f32(t178 * 0.70710677f));
+        float t180 = 0.0f;
+        if (t169) {
+            const uint t181 = at_at_2_2 / 4u;
+            const float t182 = t181 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t180 = t182;
+        }
+        const float t183 = sums_sums_sums_sums_2.z + t180;
+        const float t184 = 0.5f * t183 * (1.0f + erf_f32(t183 * 0.70710677f));
+        float t185 = 0.0f;
+        if (t169) {
+            const uint t186 = at_at_2_3 / 4u;
+            const float t187 = t186 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t185 = t187;
+        }
+        const float t188 = sums_sums_sums_sums_2.w + t185;
+        const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
+        if (at_at_1_2 < out_store_shape0) {
+            out_store[out_store_offset + (at_at_1_2 * out_store_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
+        }
+        const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
+        const bool t190 = at_at_1_3 < bias_store_shape0;
+        float t191 = 0.0f;
+        if (t190) {
+            const uint t192 = at_at_2 / 4u;
+            const float t193 = t192 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
+            t191 = t193;
+        }
+        const float t194 = sums_sums_sums_sums_3.x + t191;
+        const float t195 = 0.5f * t194 * (1.0f + erf_f32(t194 * 0.70710677f));
+        float t196 = 0.0f;
+        if (t190) {
+            const uint t197 = at_at_2_1 / 4u;
+            const float t198 = t197 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t196 = t198;
+        }
+        const float t199 = sums_sums_sums_sums_3.y + t196;
+        const float t200 = 0.5f * t199 * (1.0f + erf_f32(t199 * 0.70710677f));
+        float t201 = 0.0f;
+        if (t190) {
+            const uint t202 = at_at_2_2 / 4u;
+            const float t203 = t202 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t201 = t203;
+        }
+        const float t204 = sums_sums_sums_sums_3.z + t201;
+        const float t205 = 0.5f * t204 * (1.0f + erf_f32(t204 * 0.70710677f));
+        float t206 = 0.0f;
+        if (t190) {
+            const uint t207 = at_at_2_3 / 4u;
+            const float t208 = t207 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t206 = t208;
+        }
+        const float t209 = sums_sums_sums_sums_3.w + t206;
+        const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
         if (at_at_1_3 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_3 * out_store_stride0 + t105 / 4u)] = (float4)(t153, t158, t163, t168);
+            out_store[out_store_offset + (at_at_1_3 * out_store_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
         }
     }
+    t10 = false;
 }

@@ -92,418 +92,544 @@ fn linear_gelu_kernel(
     let t4 = t2 / 2u % 4u * 32u;
     let t5 = max(cube.x, 8u) - cube.x;
     let count = t5 / params.cube_count_x + u32(t5 % params.cube_count_x != 0u);
-    let ring_count = count * 4u;
-    let t6 = vec4<f32>(0.0);
-    var table_0 = t6;
-    var table_1 = t6;
-    var table_2 = t6;
-    var table_3 = t6;
-    var table_0_1 = t6;
-    var table_1_1 = t6;
+    let t6 = count * 4u;
+    let t7 = vec4<f32>(0.0);
+    var table_0 = t7;
+    var table_1 = t7;
+    var table_2 = t7;
+    var table_3 = t7;
+    var table_0_1 = t7;
+    var table_1_1 = t7;
+    var t8 = true;
+    var t9 = 0u;
+    var t10 = 0u;
+    var t11 = 0u;
     workgroupBarrier();
-    if ring_count > 0u {
+    if 0u < t6 {
         if unit < 32u {
-            let t7 = unit / 4u * 4u;
-            let t8 = unit % 4u * 4u / 4u * 4u;
-            let t9 = t4 + t7;
-            var t10 = t6;
-            if t9 < params.a_store_shape0 {
-                t10 = a_store[params.a_store_offset + (t9 * params.a_store_stride0 + t8 / 4u)];
+            let t12 = unit / 4u * 4u;
+            let t13 = unit % 4u * 4u / 4u * 4u;
+            let t14 = t4 + t12;
+            var t15 = t7;
+            if t14 < params.a_store_shape0 {
+                t15 = a_store[params.a_store_offset + (t14 * params.a_store_stride0 + t13 / 4u)];
             }
-            table_0 = vec4<f32>(t10.x, table_0.y, table_0.z, table_0.w);
-            table_1 = vec4<f32>(t10.y, table_1.y, table_1.z, table_1.w);
-            table_2 = vec4<f32>(t10.z, table_2.y, table_2.z, table_2.w);
-            table_3 = vec4<f32>(t10.w, table_3.y, table_3.z, table_3.w);
-            let t11 = t4 + (t7 + 1u);
-            var t12 = t6;
-            if t11 < params.a_store_shape0 {
-                t12 = a_store[params.a_store_offset + (t11 * params.a_store_stride0 + t8 / 4u)];
+            table_0 = vec4<f32>(t15.x, table_0.y, table_0.z, table_0.w);
+            table_1 = vec4<f32>(t15.y, table_1.y, table_1.z, table_1.w);
+            table_2 = vec4<f32>(t15.z, table_2.y, table_2.z, table_2.w);
+            table_3 = vec4<f32>(t15.w, table_3.y, table_3.z, table_3.w);
+            let t16 = t4 + (t12 + 1u);
+            var t17 = t7;
+            if t16 < params.a_store_shape0 {
+                t17 = a_store[params.a_store_offset + (t16 * params.a_store_stride0 + t13 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, t12.x, table_0.z, table_0.w);
-            table_1 = vec4<f32>(table_1.x, t12.y, table_1.z, table_1.w);
-            table_2 = vec4<f32>(table_2.x, t12.z, table_2.z, table_2.w);
-            table_3 = vec4<f32>(table_3.x, t12.w, table_3.z, table_3.w);
-            let t13 = t4 + (t7 + 2u);
-            var t14 = t6;
-            if t13 < params.a_store_shape0 {
-                t14 = a_store[params.a_store_offset + (t13 * params.a_store_stride0 + t8 / 4u)];
+            table_0 = vec4<f32>(table_0.x, t17.x, table_0.z, table_0.w);
+            table_1 = vec4<f32>(table_1.x, t17.y, table_1.z, table_1.w);
+            table_2 = vec4<f32>(table_2.x, t17.z, table_2.z, table_2.w);
+            table_3 = vec4<f32>(table_3.x, t17.w, table_3.z, table_3.w);
+            let t18 = t4 + (t12 + 2u);
+            var t19 = t7;
+            if t18 < params.a_store_shape0 {
+                t19 = a_store[params.a_store_offset + (t18 * params.a_store_stride0 + t13 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, table_0.y, t14.x, table_0.w);
-            table_1 = vec4<f32>(table_1.x, table_1.y, t14.y, table_1.w);
-            table_2 = vec4<f32>(table_2.x, table_2.y, t14.z, table_2.w);
-            table_3 = vec4<f32>(table_3.x, table_3.y, t14.w, table_3.w);
-            let t15 = t4 + (t7 + 3u);
-            var t16 = t6;
-            if t15 < params.a_store_shape0 {
-                t16 = a_store[params.a_store_offset + (t15 * params.a_store_stride0 + t8 / 4u)];
+            table_0 = vec4<f32>(table_0.x, table_0.y, t19.x, table_0.w);
+            table_1 = vec4<f32>(table_1.x, table_1.y, t19.y, table_1.w);
+            table_2 = vec4<f32>(table_2.x, table_2.y, t19.z, table_2.w);
+            table_3 = vec4<f32>(table_3.x, table_3.y, t19.w, table_3.w);
+            let t20 = t4 + (t12 + 3u);
+            var t21 = t7;
+            if t20 < params.a_store_shape0 {
+                t21 = a_store[params.a_store_offset + (t20 * params.a_store_stride0 + t13 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t16.x);
-            table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t16.y);
-            table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t16.z);
-            table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t16.w);
+            table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t21.x);
+            table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t21.y);
+            table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t21.z);
+            table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t21.w);
         }
-        let t17 = b_store[params.b_store_offset + (unit / 8u * params.b_store_stride0 + (t3 + unit % 8u * 4u) / 4u)];
-        table_0_1 = t17;
-        let t18 = unit + 64u;
-        table_1_1 = b_store[params.b_store_offset + (t18 / 8u * params.b_store_stride0 + (t3 + t18 % 8u * 4u) / 4u)];
+        let t22 = b_store[params.b_store_offset + (unit / 8u * params.b_store_stride0 + (t3 + unit % 8u * 4u) / 4u)];
+        table_0_1 = t22;
+        let t23 = unit + 64u;
+        table_1_1 = b_store[params.b_store_offset + (t23 / 8u * params.b_store_stride0 + (t3 + t23 % 8u * 4u) / 4u)];
     }
-    var ring_feed_0_held_0 = table_0;
-    var ring_feed_0_held_1 = table_1;
-    var ring_feed_0_held_2 = table_2;
-    var ring_feed_0_held_3 = table_3;
-    var ring_feed_1_held_0 = table_0_1;
-    var ring_feed_1_held_1 = table_1_1;
-    var ring_step = 0u;
     for (var block = 0u; block < count; block++) {
-        let t19 = min(cube.x + block * params.cube_count_x, 7u);
-        let t20 = t19 + (t19 % 4u * 2u + t19 / 4u - t19);
-        let block_origin_2 = t20 % 2u * 32u;
-        let block_origin_1 = t20 / 2u % 4u * 32u;
-        var sums_sums_sums_sums_0 = t6;
-        var sums_sums_sums_sums_1 = t6;
-        var sums_sums_sums_sums_2 = t6;
-        var sums_sums_sums_sums_3 = t6;
-        for (var round_ = 0u; round_ < 4u; round_++) {
-            let t21 = ring_step % 2u * 144u;
-            let t22 = unit < 32u;
-            if t22 {
-                let t23 = unit % 4u;
-                let t24 = t23 * 4u;
-                let t25 = unit / 4u;
-                slots[t21 + (t23 * 36u + t25)] = ring_feed_0_held_0;
-                slots[t21 + ((t24 + 1u) * 9u + t25)] = ring_feed_0_held_1;
-                slots[t21 + ((t24 + 2u) * 9u + t25)] = ring_feed_0_held_2;
-                slots[t21 + ((t24 + 3u) * 9u + t25)] = ring_feed_0_held_3;
-            }
-            let t26 = unit / 8u;
-            let t27 = unit % 8u;
-            slots_1[t21 + (t26 * 9u + t27)] = ring_feed_1_held_0;
-            let t28 = unit + 64u;
-            let t29 = t28 / 8u;
-            let t30 = t28 % 8u;
-            slots_1[t21 + (t29 * 9u + t30)] = ring_feed_1_held_1;
+        let t24 = block * 4u;
+        let t25 = t9 + t10 - t24;
+        t9 = t24;
+        t10 = t25;
+        let t26 = min(cube.x + block * params.cube_count_x, 7u);
+        let t27 = t26 + (t26 % 4u * 2u + t26 / 4u - t26);
+        let block_origin_2 = t27 % 2u * 32u;
+        let block_origin_1 = t27 / 2u % 4u * 32u;
+        var sums_sums_sums_sums_0 = t7;
+        var sums_sums_sums_sums_1 = t7;
+        var sums_sums_sums_sums_2 = t7;
+        var sums_sums_sums_sums_3 = t7;
+        let t28 = t24 + t25 - t24;
+        t10 = t28;
+        if !t8 || t28 != 0u {
+            t8 = false;
+            t11 = t24;
             storageBarrier();
             workgroupBarrier();
-            let t31 = ring_step + 1u;
-            if t31 < ring_count {
-                let t32 = min(cube.x + t31 / 4u * params.cube_count_x, 7u);
-                let t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
-                let t34 = t33 % 2u * 32u;
-                let t35 = t33 / 2u % 4u * 32u;
-                let t36 = t31 % 4u * 16u;
-                if t22 {
-                    let t37 = unit / 4u * 4u;
-                    let t38 = t35 + t37;
-                    let t39 = t36 + unit % 4u * 4u / 4u * 4u;
-                    var t40 = t6;
+            if t24 < t6 {
+                let t29 = min(cube.x + t24 / 4u * params.cube_count_x, 7u);
+                let t30 = t29 + (t29 % 4u * 2u + t29 / 4u - t29);
+                let t31 = t30 % 2u * 32u;
+                let t32 = t30 / 2u % 4u * 32u;
+                let t33 = t24 % 4u * 16u;
+                if unit < 32u {
+                    let t34 = unit / 4u * 4u;
+                    let t35 = t32 + t34;
+                    let t36 = t33 + unit % 4u * 4u / 4u * 4u;
+                    var t37 = t7;
+                    if t35 < params.a_store_shape0 {
+                        t37 = a_store[params.a_store_offset + (t35 * params.a_store_stride0 + t36 / 4u)];
+                    }
+                    table_0 = vec4<f32>(t37.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t37.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t37.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t37.w, table_3.y, table_3.z, table_3.w);
+                    let t38 = t32 + (t34 + 1u);
+                    var t39 = t7;
                     if t38 < params.a_store_shape0 {
-                        t40 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t39 / 4u)];
+                        t39 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    ring_feed_0_held_0 = vec4<f32>(t40.x, ring_feed_0_held_0.y, ring_feed_0_held_0.z, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = vec4<f32>(t40.y, ring_feed_0_held_1.y, ring_feed_0_held_1.z, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = vec4<f32>(t40.z, ring_feed_0_held_2.y, ring_feed_0_held_2.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = vec4<f32>(t40.w, ring_feed_0_held_3.y, ring_feed_0_held_3.z, ring_feed_0_held_3.w);
-                    let t41 = t35 + (t37 + 1u);
-                    var t42 = t6;
-                    if t41 < params.a_store_shape0 {
-                        t42 = a_store[params.a_store_offset + (t41 * params.a_store_stride0 + t39 / 4u)];
+                    table_0 = vec4<f32>(table_0.x, t39.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t39.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t39.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t39.w, table_3.z, table_3.w);
+                    let t40 = t32 + (t34 + 2u);
+                    var t41 = t7;
+                    if t40 < params.a_store_shape0 {
+                        t41 = a_store[params.a_store_offset + (t40 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    ring_feed_0_held_0 = vec4<f32>(ring_feed_0_held_0.x, t42.x, ring_feed_0_held_0.z, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = vec4<f32>(ring_feed_0_held_1.x, t42.y, ring_feed_0_held_1.z, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = vec4<f32>(ring_feed_0_held_2.x, t42.z, ring_feed_0_held_2.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = vec4<f32>(ring_feed_0_held_3.x, t42.w, ring_feed_0_held_3.z, ring_feed_0_held_3.w);
-                    let t43 = t35 + (t37 + 2u);
-                    var t44 = t6;
-                    if t43 < params.a_store_shape0 {
-                        t44 = a_store[params.a_store_offset + (t43 * params.a_store_stride0 + t39 / 4u)];
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t41.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t41.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t41.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t41.w, table_3.w);
+                    let t42 = t32 + (t34 + 3u);
+                    var t43 = t7;
+                    if t42 < params.a_store_shape0 {
+                        t43 = a_store[params.a_store_offset + (t42 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    ring_feed_0_held_0 = vec4<f32>(ring_feed_0_held_0.x, ring_feed_0_held_0.y, t44.x, ring_feed_0_held_0.w);
-                    ring_feed_0_held_1 = vec4<f32>(ring_feed_0_held_1.x, ring_feed_0_held_1.y, t44.y, ring_feed_0_held_1.w);
-                    ring_feed_0_held_2 = vec4<f32>(ring_feed_0_held_2.x, ring_feed_0_held_2.y, t44.z, ring_feed_0_held_2.w);
-                    ring_feed_0_held_3 = vec4<f32>(ring_feed_0_held_3.x, ring_feed_0_held_3.y, t44.w, ring_feed_0_held_3.w);
-                    let t45 = t35 + (t37 + 3u);
-                    var t46 = t6;
-                    if t45 < params.a_store_shape0 {
-                        t46 = a_store[params.a_store_offset + (t45 * params.a_store_stride0 + t39 / 4u)];
-                    }
-                    ring_feed_0_held_0 = vec4<f32>(ring_feed_0_held_0.x, ring_feed_0_held_0.y, ring_feed_0_held_0.z, t46.x);
-                    ring_feed_0_held_1 = vec4<f32>(ring_feed_0_held_1.x, ring_feed_0_held_1.y, ring_feed_0_held_1.z, t46.y);
-                    ring_feed_0_held_2 = vec4<f32>(ring_feed_0_held_2.x, ring_feed_0_held_2.y, ring_feed_0_held_2.z, t46.z);
-                    ring_feed_0_held_3 = vec4<f32>(ring_feed_0_held_3.x, ring_feed_0_held_3.y, ring_feed_0_held_3.z, t46.w);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t43.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t43.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t43.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t43.w);
                 }
-                ring_feed_1_held_0 = b_store[params.b_store_offset + ((t36 + t26) * params.b_store_stride0 + (t34 + t27 * 4u) / 4u)];
-                ring_feed_1_held_1 = b_store[params.b_store_offset + ((t36 + t29) * params.b_store_stride0 + (t34 + t30 * 4u) / 4u)];
+                let t44 = params.b_store_offset + ((t33 + unit / 8u) * params.b_store_stride0 + (t31 + unit % 8u * 4u) / 4u);
+                table_0_1 = b_store[t44];
+                let t45 = unit + 64u;
+                let t46 = b_store[params.b_store_offset + ((t33 + t45 / 8u) * params.b_store_stride0 + (t31 + t45 % 8u * 4u) / 4u)];
+                table_1_1 = t46;
             }
-            ring_step = t31;
-            let t47 = t27 * 4u / 4u;
-            let t48 = slots_1[t21 + t47];
-            let t49 = t26 * 4u / 4u;
-            let t50 = slots[t21 + t49];
-            sums_sums_sums_sums_0 += vec4<f32>(t50.x) * t48;
-            sums_sums_sums_sums_1 += vec4<f32>(t50.y) * t48;
-            sums_sums_sums_sums_2 += vec4<f32>(t50.z) * t48;
-            sums_sums_sums_sums_3 += vec4<f32>(t50.w) * t48;
-            let t51 = slots_1[t21 + (t47 + 9u)];
-            let t52 = slots[t21 + (t49 + 9u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t52.x) * t51;
-            sums_sums_sums_sums_1 += vec4<f32>(t52.y) * t51;
-            sums_sums_sums_sums_2 += vec4<f32>(t52.z) * t51;
-            sums_sums_sums_sums_3 += vec4<f32>(t52.w) * t51;
-            let t53 = slots_1[t21 + (t47 + 18u)];
-            let t54 = slots[t21 + (t49 + 18u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t54.x) * t53;
-            sums_sums_sums_sums_1 += vec4<f32>(t54.y) * t53;
-            sums_sums_sums_sums_2 += vec4<f32>(t54.z) * t53;
-            sums_sums_sums_sums_3 += vec4<f32>(t54.w) * t53;
-            let t55 = slots_1[t21 + (t47 + 27u)];
-            let t56 = slots[t21 + (t49 + 27u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t56.x) * t55;
-            sums_sums_sums_sums_1 += vec4<f32>(t56.y) * t55;
-            sums_sums_sums_sums_2 += vec4<f32>(t56.z) * t55;
-            sums_sums_sums_sums_3 += vec4<f32>(t56.w) * t55;
-            let t57 = slots_1[t21 + (t47 + 36u)];
-            let t58 = slots[t21 + (t49 + 36u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t58.x) * t57;
-            sums_sums_sums_sums_1 += vec4<f32>(t58.y) * t57;
-            sums_sums_sums_sums_2 += vec4<f32>(t58.z) * t57;
-            sums_sums_sums_sums_3 += vec4<f32>(t58.w) * t57;
-            let t59 = slots_1[t21 + (t47 + 45u)];
-            let t60 = slots[t21 + (t49 + 45u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t60.x) * t59;
-            sums_sums_sums_sums_1 += vec4<f32>(t60.y) * t59;
-            sums_sums_sums_sums_2 += vec4<f32>(t60.z) * t59;
-            sums_sums_sums_sums_3 += vec4<f32>(t60.w) * t59;
-            let t61 = slots_1[t21 + (t47 + 54u)];
-            let t62 = slots[t21 + (t49 + 54u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t62.x) * t61;
-            sums_sums_sums_sums_1 += vec4<f32>(t62.y) * t61;
-            sums_sums_sums_sums_2 += vec4<f32>(t62.z) * t61;
-            sums_sums_sums_sums_3 += vec4<f32>(t62.w) * t61;
-            let t63 = slots_1[t21 + (t47 + 63u)];
-            let t64 = slots[t21 + (t49 + 63u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t64.x) * t63;
-            sums_sums_sums_sums_1 += vec4<f32>(t64.y) * t63;
-            sums_sums_sums_sums_2 += vec4<f32>(t64.z) * t63;
-            sums_sums_sums_sums_3 += vec4<f32>(t64.w) * t63;
-            let t65 = slots_1[t21 + (t47 + 72u)];
-            let t66 = slots[t21 + (t49 + 72u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t66.x) * t65;
-            sums_sums_sums_sums_1 += vec4<f32>(t66.y) * t65;
-            sums_sums_sums_sums_2 += vec4<f32>(t66.z) * t65;
-            sums_sums_sums_sums_3 += vec4<f32>(t66.w) * t65;
-            let t67 = slots_1[t21 + (t47 + 81u)];
-            let t68 = slots[t21 + (t49 + 81u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t68.x) * t67;
-            sums_sums_sums_sums_1 += vec4<f32>(t68.y) * t67;
-            sums_sums_sums_sums_2 += vec4<f32>(t68.z) * t67;
-            sums_sums_sums_sums_3 += vec4<f32>(t68.w) * t67;
-            let t69 = slots_1[t21 + (t47 + 90u)];
-            let t70 = slots[t21 + (t49 + 90u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t70.x) * t69;
-            sums_sums_sums_sums_1 += vec4<f32>(t70.y) * t69;
-            sums_sums_sums_sums_2 += vec4<f32>(t70.z) * t69;
-            sums_sums_sums_sums_3 += vec4<f32>(t70.w) * t69;
-            let t71 = slots_1[t21 + (t47 + 99u)];
-            let t72 = slots[t21 + (t49 + 99u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t72.x) * t71;
-            sums_sums_sums_sums_1 += vec4<f32>(t72.y) * t71;
-            sums_sums_sums_sums_2 += vec4<f32>(t72.z) * t71;
-            sums_sums_sums_sums_3 += vec4<f32>(t72.w) * t71;
-            let t73 = slots_1[t21 + (t47 + 108u)];
-            let t74 = slots[t21 + (t49 + 108u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t74.x) * t73;
-            sums_sums_sums_sums_1 += vec4<f32>(t74.y) * t73;
-            sums_sums_sums_sums_2 += vec4<f32>(t74.z) * t73;
-            sums_sums_sums_sums_3 += vec4<f32>(t74.w) * t73;
-            let t75 = slots_1[t21 + (t47 + 117u)];
-            let t76 = slots[t21 + (t49 + 117u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t76.x) * t75;
-            sums_sums_sums_sums_1 += vec4<f32>(t76.y) * t75;
-            sums_sums_sums_sums_2 += vec4<f32>(t76.z) * t75;
-            sums_sums_sums_sums_3 += vec4<f32>(t76.w) * t75;
-            let t77 = slots_1[t21 + (t47 + 126u)];
-            let t78 = slots[t21 + (t49 + 126u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t78.x) * t77;
-            sums_sums_sums_sums_1 += vec4<f32>(t78.y) * t77;
-            sums_sums_sums_sums_2 += vec4<f32>(t78.z) * t77;
-            sums_sums_sums_sums_3 += vec4<f32>(t78.w) * t77;
-            let t79 = slots_1[t21 + (t47 + 135u)];
-            let t80 = slots[t21 + (t49 + 135u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t80.x) * t79;
-            sums_sums_sums_sums_1 += vec4<f32>(t80.y) * t79;
-            sums_sums_sums_sums_2 += vec4<f32>(t80.z) * t79;
-            sums_sums_sums_sums_3 += vec4<f32>(t80.w) * t79;
         }
-        let t81 = unit / 8u * 4u;
-        let t82 = unit % 8u * 4u;
-        let at_at_1 = block_origin_1 + t81;
-        let at_at_2 = block_origin_2 + t82;
-        let t83 = at_at_1 < params.bias_store_shape0;
-        var t84 = 0.0;
-        if t83 {
-            let t85 = at_at_2 / 4u;
-            let t86 = t85 < params.bias_store_lines;
-            let t87 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t85)) * 4u + at_at_2 % 4u, t86)], t86);
-            t84 = t87;
+        t8 = true;
+        t10 = 0u;
+        for (var round_ = 0u; round_ < 4u; round_++) {
+            let t47 = t24 + round_;
+            let t48 = t47 < t6;
+            if !t8 || t10 != round_ {
+                t8 = false;
+                t11 = t47;
+                storageBarrier();
+                workgroupBarrier();
+                if t48 {
+                    let t49 = min(cube.x + t47 / 4u * params.cube_count_x, 7u);
+                    let t50 = t49 + (t49 % 4u * 2u + t49 / 4u - t49);
+                    let t51 = t50 % 2u * 32u;
+                    let t52 = t50 / 2u % 4u * 32u;
+                    let t53 = t47 % 4u * 16u;
+                    if unit < 32u {
+                        let t54 = unit / 4u * 4u;
+                        let t55 = t52 + t54;
+                        let t56 = t53 + unit % 4u * 4u / 4u * 4u;
+                        var t57 = t7;
+                        if t55 < params.a_store_shape0 {
+                            t57 = a_store[params.a_store_offset + (t55 * params.a_store_stride0 + t56 / 4u)];
+                        }
+                        table_0 = vec4<f32>(t57.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(t57.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(t57.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(t57.w, table_3.y, table_3.z, table_3.w);
+                        let t58 = t52 + (t54 + 1u);
+                        var t59 = t7;
+                        if t58 < params.a_store_shape0 {
+                            t59 = a_store[params.a_store_offset + (t58 * params.a_store_stride0 + t56 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, t59.x, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, t59.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, t59.z, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, t59.w, table_3.z, table_3.w);
+                        let t60 = t52 + (t54 + 2u);
+                        var t61 = t7;
+                        if t60 < params.a_store_shape0 {
+                            t61 = a_store[params.a_store_offset + (t60 * params.a_store_stride0 + t56 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, t61.x, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, t61.y, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, t61.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, t61.w, table_3.w);
+                        let t62 = t52 + (t54 + 3u);
+                        var t63 = t7;
+                        if t62 < params.a_store_shape0 {
+                            t63 = a_store[params.a_store_offset + (t62 * params.a_store_stride0 + t56 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t63.x);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t63.y);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t63.z);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t63.w);
+                    }
+                    let t64 = params.b_store_offset + ((t53 + unit / 8u) * params.b_store_stride0 + (t51 + unit % 8u * 4u) / 4u);
+                    table_0_1 = b_store[t64];
+                    let t65 = unit + 64u;
+                    let t66 = b_store[params.b_store_offset + ((t53 + t65 / 8u) * params.b_store_stride0 + (t51 + t65 % 8u * 4u) / 4u)];
+                    table_1_1 = t66;
+                }
+            }
+            t8 = true;
+            t10 = round_;
+            t10 = round_ + 1u;
+            let t67 = t47 + 1u;
+            let t68 = (t47 - t11) % 2u * 144u;
+            let t69 = unit < 32u;
+            if t69 {
+                let t70 = unit % 4u;
+                let t71 = t70 * 4u;
+                let t72 = unit / 4u;
+                slots[t68 + (t70 * 36u + t72)] = table_0;
+                slots[t68 + ((t71 + 1u) * 9u + t72)] = table_1;
+                slots[t68 + ((t71 + 2u) * 9u + t72)] = table_2;
+                slots[t68 + ((t71 + 3u) * 9u + t72)] = table_3;
+            }
+            let t73 = unit / 8u;
+            let t74 = unit % 8u;
+            slots_1[t68 + (t73 * 9u + t74)] = table_0_1;
+            let t75 = unit + 64u;
+            let t76 = t75 / 8u;
+            let t77 = t75 % 8u;
+            slots_1[t68 + (t76 * 9u + t77)] = table_1_1;
+            storageBarrier();
+            workgroupBarrier();
+            if t67 < t6 {
+                let t78 = min(cube.x + t67 / 4u * params.cube_count_x, 7u);
+                let t79 = t78 + (t78 % 4u * 2u + t78 / 4u - t78);
+                let t80 = t79 % 2u * 32u;
+                let t81 = t79 / 2u % 4u * 32u;
+                let t82 = t67 % 4u * 16u;
+                if t69 {
+                    let t83 = unit / 4u * 4u;
+                    let t84 = t81 + t83;
+                    let t85 = t82 + unit % 4u * 4u / 4u * 4u;
+                    var t86 = t7;
+                    if t84 < params.a_store_shape0 {
+                        t86 = a_store[params.a_store_offset + (t84 * params.a_store_stride0 + t85 / 4u)];
+                    }
+                    table_0 = vec4<f32>(t86.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t86.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t86.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t86.w, table_3.y, table_3.z, table_3.w);
+                    let t87 = t81 + (t83 + 1u);
+                    var t88 = t7;
+                    if t87 < params.a_store_shape0 {
+                        t88 = a_store[params.a_store_offset + (t87 * params.a_store_stride0 + t85 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, t88.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t88.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t88.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t88.w, table_3.z, table_3.w);
+                    let t89 = t81 + (t83 + 2u);
+                    var t90 = t7;
+                    if t89 < params.a_store_shape0 {
+                        t90 = a_store[params.a_store_offset + (t89 * params.a_store_stride0 + t85 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t90.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t90.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t90.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t90.w, table_3.w);
+                    let t91 = t81 + (t83 + 3u);
+                    var t92 = t7;
+                    if t91 < params.a_store_shape0 {
+                        t92 = a_store[params.a_store_offset + (t91 * params.a_store_stride0 + t85 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t92.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t92.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t92.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t92.w);
+                }
+                table_0_1 = b_store[params.b_store_offset + ((t82 + t73) * params.b_store_stride0 + (t80 + t74 * 4u) / 4u)];
+                table_1_1 = b_store[params.b_store_offset + ((t82 + t76) * params.b_store_stride0 + (t80 + t77 * 4u) / 4u)];
+            }
+            let t93 = t74 * 4u / 4u;
+            let t94 = slots_1[t68 + t93];
+            let t95 = t73 * 4u / 4u;
+            let t96 = slots[t68 + t95];
+            sums_sums_sums_sums_0 += vec4<f32>(t96.x) * t94;
+            sums_sums_sums_sums_1 += vec4<f32>(t96.y) * t94;
+            sums_sums_sums_sums_2 += vec4<f32>(t96.z) * t94;
+            sums_sums_sums_sums_3 += vec4<f32>(t96.w) * t94;
+            let t97 = slots_1[t68 + (t93 + 9u)];
+            let t98 = slots[t68 + (t95 + 9u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t98.x) * t97;
+            sums_sums_sums_sums_1 += vec4<f32>(t98.y) * t97;
+            sums_sums_sums_sums_2 += vec4<f32>(t98.z) * t97;
+            sums_sums_sums_sums_3 += vec4<f32>(t98.w) * t97;
+            let t99 = slots_1[t68 + (t93 + 18u)];
+            let t100 = slots[t68 + (t95 + 18u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t100.x) * t99;
+            sums_sums_sums_sums_1 += vec4<f32>(t100.y) * t99;
+            sums_sums_sums_sums_2 += vec4<f32>(t100.z) * t99;
+            sums_sums_sums_sums_3 += vec4<f32>(t100.w) * t99;
+            let t101 = slots_1[t68 + (t93 + 27u)];
+            let t102 = slots[t68 + (t95 + 27u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t102.x) * t101;
+            sums_sums_sums_sums_1 += vec4<f32>(t102.y) * t101;
+            sums_sums_sums_sums_2 += vec4<f32>(t102.z) * t101;
+            sums_sums_sums_sums_3 += vec4<f32>(t102.w) * t101;
+            let t103 = slots_1[t68 + (t93 + 36u)];
+            let t104 = slots[t68 + (t95 + 36u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t104.x) * t103;
+            sums_sums_sums_sums_1 += vec4<f32>(t104.y) * t103;
+            sums_sums_sums_sums_2 += vec4<f32>(t104.z) * t103;
+            sums_sums_sums_sums_3 += vec4<f32>(t104.w) * t103;
+            let t105 = slots_1[t68 + (t93 + 45u)];
+            let t106 = slots[t68 + (t95 + 45u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t106.x) * t105;
+            sums_sums_sums_sums_1 += vec4<f32>(t106.y) * t105;
+            sums_sums_sums_sums_2 += vec4<f32>(t106.z) * t105;
+            sums_sums_sums_sums_3 += vec4<f32>(t106.w) * t105;
+            let t107 = slots_1[t68 + (t93 + 54u)];
+            let t108 = slots[t68 + (t95 + 54u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t108.x) * t107;
+            sums_sums_sums_sums_1 += vec4<f32>(t108.y) * t107;
+            sums_sums_sums_sums_2 += vec4<f32>(t108.z) * t107;
+            sums_sums_sums_sums_3 += vec4<f32>(t108.w) * t107;
+            let t109 = slots_1[t68 + (t93 + 63u)];
+            let t110 = slots[t68 + (t95 + 63u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t110.x) * t109;
+            sums_sums_sums_sums_1 += vec4<f32>(t110.y) * t109;
+            sums_sums_sums_sums_2 += vec4<f32>(t110.z) * t109;
+            sums_sums_sums_sums_3 += vec4<f32>(t110.w) * t109;
+            let t111 = slots_1[t68 + (t93 + 72u)];
+            let t112 = slots[t68 + (t95 + 72u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t112.x) * t111;
+            sums_sums_sums_sums_1 += vec4<f32>(t112.y) * t111;
+            sums_sums_sums_sums_2 += vec4<f32>(t112.z) * t111;
+            sums_sums_sums_sums_3 += vec4<f32>(t112.w) * t111;
+            let t113 = slots_1[t68 + (t93 + 81u)];
+            let t114 = slots[t68 + (t95 + 81u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t114.x) * t113;
+            sums_sums_sums_sums_1 += vec4<f32>(t114.y) * t113;
+            sums_sums_sums_sums_2 += vec4<f32>(t114.z) * t113;
+            sums_sums_sums_sums_3 += vec4<f32>(t114.w) * t113;
+            let t115 = slots_1[t68 + (t93 + 90u)];
+            let t116 = slots[t68 + (t95 + 90u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t116.x) * t115;
+            sums_sums_sums_sums_1 += vec4<f32>(t116.y) * t115;
+            sums_sums_sums_sums_2 += vec4<f32>(t116.z) * t115;
+            sums_sums_sums_sums_3 += vec4<f32>(t116.w) * t115;
+            let t117 = slots_1[t68 + (t93 + 99u)];
+            let t118 = slots[t68 + (t95 + 99u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t118.x) * t117;
+            sums_sums_sums_sums_1 += vec4<f32>(t118.y) * t117;
+            sums_sums_sums_sums_2 += vec4<f32>(t118.z) * t117;
+            sums_sums_sums_sums_3 += vec4<f32>(t118.w) * t117;
+            let t119 = slots_1[t68 + (t93 + 108u)];
+            let t120 = slots[t68 + (t95 + 108u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t120.x) * t119;
+            sums_sums_sums_sums_1 += vec4<f32>(t120.y) * t119;
+            sums_sums_sums_sums_2 += vec4<f32>(t120.z) * t119;
+            sums_sums_sums_sums_3 += vec4<f32>(t120.w) * t119;
+            let t121 = slots_1[t68 + (t93 + 117u)];
+            let t122 = slots[t68 + (t95 + 117u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t122.x) * t121;
+            sums_sums_sums_sums_1 += vec4<f32>(t122.y) * t121;
+            sums_sums_sums_sums_2 += vec4<f32>(t122.z) * t121;
+            sums_sums_sums_sums_3 += vec4<f32>(t122.w) * t121;
+            let t123 = slots_1[t68 + (t93 + 126u)];
+            let t124 = slots[t68 + (t95 + 126u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t124.x) * t123;
+            sums_sums_sums_sums_1 += vec4<f32>(t124.y) * t123;
+            sums_sums_sums_sums_2 += vec4<f32>(t124.z) * t123;
+            sums_sums_sums_sums_3 += vec4<f32>(t124.w) * t123;
+            let t125 = slots_1[t68 + (t93 + 135u)];
+            let t126 = slots[t68 + (t95 + 135u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t126.x) * t125;
+            sums_sums_sums_sums_1 += vec4<f32>(t126.y) * t125;
+            sums_sums_sums_sums_2 += vec4<f32>(t126.z) * t125;
+            sums_sums_sums_sums_3 += vec4<f32>(t126.w) * t125;
         }
-        let t88 = sums_sums_sums_sums_0.x + t84;
-        let t89 = 0.5 * t88 * (1.0 + erf_f32(t88 * 0.70710677));
-        let at_at_2_1 = block_origin_2 + (t82 + 1u);
-        var t90 = 0.0;
-        if t83 {
-            let t91 = at_at_2_1 / 4u;
-            let t92 = t91 < params.bias_store_lines;
-            let t93 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t91)) * 4u + at_at_2_1 % 4u, t92)], t92);
-            t90 = t93;
+        let t127 = unit / 8u * 4u;
+        let t128 = unit % 8u * 4u;
+        let at_at_1 = block_origin_1 + t127;
+        let at_at_2 = block_origin_2 + t128;
+        let t129 = at_at_1 < params.bias_store_shape0;
+        var t130 = 0.0;
+        if t129 {
+            let t131 = at_at_2 / 4u;
+            let t132 = t131 < params.bias_store_lines;
+            let t133 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t131)) * 4u + at_at_2 % 4u, t132)], t132);
+            t130 = t133;
         }
-        let t94 = sums_sums_sums_sums_0.y + t90;
-        let t95 = 0.5 * t94 * (1.0 + erf_f32(t94 * 0.70710677));
-        let at_at_2_2 = block_origin_2 + (t82 + 2u);
-        var t96 = 0.0;
-        if t83 {
-            let t97 = at_at_2_2 / 4u;
-            let t98 = t97 < params.bias_store_lines;
-            let t99 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t97)) * 4u + at_at_2_2 % 4u, t98)], t98);
-            t96 = t99;
+        let t134 = sums_sums_sums_sums_0.x + t130;
+        let t135 = 0.5 * t134 * (1.0 + erf_f32(t134 * 0.70710677));
+        let at_at_2_1 = block_origin_2 + (t128 + 1u);
+        var t136 = 0.0;
+        if t129 {
+            let t137 = at_at_2_1 / 4u;
+            let t138 = t137 < params.bias_store_lines;
+            let t139 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t137)) * 4u + at_at_2_1 % 4u, t138)], t138);
+            t136 = t139;
         }
-        let t100 = sums_sums_sums_sums_0.z + t96;
-        let t101 = 0.5 * t100 * (1.0 + erf_f32(t100 * 0.70710677));
-        let at_at_2_3 = block_origin_2 + (t82 + 3u);
-        var t102 = 0.0;
-        if t83 {
-            let t103 = at_at_2_3 / 4u;
-            let t104 = t103 < params.bias_store_lines;
-            let t105 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t103)) * 4u + at_at_2_3 % 4u, t104)], t104);
-            t102 = t105;
+        let t140 = sums_sums_sums_sums_0.y + t136;
+        let t141 = 0.5 * t140 * (1.0 + erf_f32(t140 * 0.70710677));
+        let at_at_2_2 = block_origin_2 + (t128 + 2u);
+        var t142 = 0.0;
+        if t129 {
+            let t143 = at_at_2_2 / 4u;
+            let t144 = t143 < params.bias_store_lines;
+            let t145 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t143)) * 4u + at_at_2_2 % 4u, t144)], t144);
+            t142 = t145;
         }
-        let t106 = sums_sums_sums_sums_0.w + t102;
-        let t107 = 0.5 * t106 * (1.0 + erf_f32(t106 * 0.70710677));
-        let t108 = block_origin_2 + t82 / 4u * 4u;
+        let t146 = sums_sums_sums_sums_0.z + t142;
+        let t147 = 0.5 * t146 * (1.0 + erf_f32(t146 * 0.70710677));
+        let at_at_2_3 = block_origin_2 + (t128 + 3u);
+        var t148 = 0.0;
+        if t129 {
+            let t149 = at_at_2_3 / 4u;
+            let t150 = t149 < params.bias_store_lines;
+            let t151 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t149)) * 4u + at_at_2_3 % 4u, t150)], t150);
+            t148 = t151;
+        }
+        let t152 = sums_sums_sums_sums_0.w + t148;
+        let t153 = 0.5 * t152 * (1.0 + erf_f32(t152 * 0.70710677));
+        let t154 = block_origin_2 + t128 / 4u * 4u;
         if at_at_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t108 / 4u)] = vec4<f32>(t89, t95, t101, t107);
+            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t135, t141, t147, t153);
         }
-        let at_at_1_1 = block_origin_1 + (t81 + 1u);
-        let t109 = at_at_1_1 < params.bias_store_shape0;
-        var t110 = 0.0;
-        if t109 {
-            let t111 = at_at_2 / 4u;
-            let t112 = t111 < params.bias_store_lines;
-            let t113 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t111)) * 4u + at_at_2 % 4u, t112)], t112);
-            t110 = t113;
+        let at_at_1_1 = block_origin_1 + (t127 + 1u);
+        let t155 = at_at_1_1 < params.bias_store_shape0;
+        var t156 = 0.0;
+        if t155 {
+            let t157 = at_at_2 / 4u;
+            let t158 = t157 < params.bias_store_lines;
+            let t159 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t157)) * 4u + at_at_2 % 4u, t158)], t158);
+            t156 = t159;
         }
-        let t114 = sums_sums_sums_sums_1.x + t110;
-        let t115 = 0.5 * t114 * (1.0 + erf_f32(t114 * 0.70710677));
-        var t116 = 0.0;
-        if t109 {
-            let t117 = at_at_2_1 / 4u;
-            let t118 = t117 < params.bias_store_lines;
-            let t119 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t117)) * 4u + at_at_2_1 % 4u;
-            t116 = select(0.0, bias_store[select(0u, t119, t118)], t118);
+        let t160 = sums_sums_sums_sums_1.x + t156;
+        let t161 = 0.5 * t160 * (1.0 + erf_f32(t160 * 0.70710677));
+        var t162 = 0.0;
+        if t155 {
+            let t163 = at_at_2_1 / 4u;
+            let t164 = t163 < params.bias_store_lines;
+            let t165 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t163)) * 4u + at_at_2_1 % 4u;
+            t162 = select(0.0, bias_store[select(0u, t165, t164)], t164);
         }
-        let t120 = sums_sums_sums_sums_1.y + t116;
-        let t121 = 0.5 * t120 * (1.0 + erf_f32(t120 * 0.70710677));
-        var t122 = 0.0;
-        if t109 {
-            let t123 = at_at_2_2 / 4u;
-            let t124 = t123 < params.bias_store_lines;
-            let t125 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t123)) * 4u + at_at_2_2 % 4u;
-            t122 = select(0.0, bias_store[select(0u, t125, t124)], t124);
+        let t166 = sums_sums_sums_sums_1.y + t162;
+        let t167 = 0.5 * t166 * (1.0 + erf_f32(t166 * 0.70710677));
+        var t168 = 0.0;
+        if t155 {
+            let t169 = at_at_2_2 / 4u;
+            let t170 = t169 < params.bias_store_lines;
+            let t171 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t169)) * 4u + at_at_2_2 % 4u;
+            t168 = select(0.0, bias_store[select(0u, t171, t170)], t170);
         }
-        let t126 = sums_sums_sums_sums_1.z + t122;
-        let t127 = 0.5 * t126 * (1.0 + erf_f32(t126 * 0.70710677));
-        var t128 = 0.0;
-        if t109 {
-            let t129 = at_at_2_3 / 4u;
-            let t130 = t129 < params.bias_store_lines;
-            let t131 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t129)) * 4u + at_at_2_3 % 4u;
-            t128 = select(0.0, bias_store[select(0u, t131, t130)], t130);
+        let t172 = sums_sums_sums_sums_1.z + t168;
+        let t173 = 0.5 * t172 * (1.0 + erf_f32(t172 * 0.70710677));
+        var t174 = 0.0;
+        if t155 {
+            let t175 = at_at_2_3 / 4u;
+            let t176 = t175 < params.bias_store_lines;
+            let t177 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t175)) * 4u + at_at_2_3 % 4u;
+            t174 = select(0.0, bias_store[select(0u, t177, t176)], t176);
         }
-        let t132 = sums_sums_sums_sums_1.w + t128;
-        let t133 = 0.5 * t132 * (1.0 + erf_f32(t132 * 0.70710677));
+        let t178 = sums_sums_sums_sums_1.w + t174;
+        let t179 = 0.5 * t178 * (1.0 + erf_f32(t178 * 0.70710677));
         if at_at_1_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t108 / 4u)] = vec4<f32>(t115, t121, t127, t133);
+            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t161, t167, t173, t179);
         }
-        let at_at_1_2 = block_origin_1 + (t81 + 2u);
-        let t134 = at_at_1_2 < params.bias_store_shape0;
-        var t135 = 0.0;
-        if t134 {
-            let t136 = at_at_2 / 4u;
-            let t137 = t136 < params.bias_store_lines;
-            let t138 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t136)) * 4u + at_at_2 % 4u, t137)], t137);
-            t135 = t138;
+        let at_at_1_2 = block_origin_1 + (t127 + 2u);
+        let t180 = at_at_1_2 < params.bias_store_shape0;
+        var t181 = 0.0;
+        if t180 {
+            let t182 = at_at_2 / 4u;
+            let t183 = t182 < params.bias_store_lines;
+            let t184 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t182)) * 4u + at_at_2 % 4u, t183)], t183);
+            t181 = t184;
         }
-        let t139 = sums_sums_sums_sums_2.x + t135;
-        let t140 = 0.5 * t139 * (1.0 + erf_f32(t139 * 0.70710677));
-        var t141 = 0.0;
-        if t134 {
-            let t142 = at_at_2_1 / 4u;
-            let t143 = t142 < params.bias_store_lines;
-            let t144 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t142)) * 4u + at_at_2_1 % 4u;
-            t141 = select(0.0, bias_store[select(0u, t144, t143)], t143);
+        let t185 = sums_sums_sums_sums_2.x + t181;
+        let t186 = 0.5 * t185 * (1.0 + erf_f32(t185 * 0.70710677));
+        var t187 = 0.0;
+        if t180 {
+            let t188 = at_at_2_1 / 4u;
+            let t189 = t188 < params.bias_store_lines;
+            let t190 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t188)) * 4u + at_at_2_1 % 4u;
+            t187 = select(0.0, bias_store[select(0u, t190, t189)], t189);
         }
-        let t145 = sums_sums_sums_sums_2.y + t141;
-        let t146 = 0.5 * t145 * (1.0 + erf_f32(t145 * 0.70710677));
-        var t147 = 0.0;
-        if t134 {
-            let t148 = at_at_2_2 / 4u;
-            let t149 = t148 < params.bias_store_lines;
-            let t150 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t148)) * 4u + at_at_2_2 % 4u;
-            t147 = select(0.0, bias_store[select(0u, t150, t149)], t149);
+        let t191 = sums_sums_sums_sums_2.y + t187;
+        let t192 = 0.5 * t191 * (1.0 + erf_f32(t191 * 0.70710677));
+        var t193 = 0.0;
+        if t180 {
+            let t194 = at_at_2_2 / 4u;
+            let t195 = t194 < params.bias_store_lines;
+            let t196 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t194)) * 4u + at_at_2_2 % 4u;
+            t193 = select(0.0, bias_store[select(0u, t196, t195)], t195);
         }
-        let t151 = sums_sums_sums_sums_2.z + t147;
-        let t152 = 0.5 * t151 * (1.0 + erf_f32(t151 * 0.70710677));
-        var t153 = 0.0;
-        if t134 {
-            let t154 = at_at_2_3 / 4u;
-            let t155 = t154 < params.bias_store_lines;
-            let t156 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t154)) * 4u + at_at_2_3 % 4u;
-            t153 = select(0.0, bias_store[select(0u, t156, t155)], t155);
+        let t197 = sums_sums_sums_sums_2.z + t193;
+        let t198 = 0.5 * t197 * (1.0 + erf_f32(t197 * 0.70710677));
+        var t199 = 0.0;
+        if t180 {
+            let t200 = at_at_2_3 / 4u;
+            let t201 = t200 < params.bias_store_lines;
+            let t202 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t200)) * 4u + at_at_2_3 % 4u;
+            t199 = select(0.0, bias_store[select(0u, t202, t201)], t201);
         }
-        let t157 = sums_sums_sums_sums_2.w + t153;
-        let t158 = 0.5 * t157 * (1.0 + erf_f32(t157 * 0.70710677));
+        let t203 = sums_sums_sums_sums_2.w + t199;
+        let t204 = 0.5 * t203 * (1.0 + erf_f32(t203 * 0.70710677));
         if at_at_1_2 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t108 / 4u)] = vec4<f32>(t140, t146, t152, t158);
+            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t186, t192, t198, t204);
         }
-        let at_at_1_3 = block_origin_1 + (t81 + 3u);
-        let t159 = at_at_1_3 < params.bias_store_shape0;
-        var t160 = 0.0;
-        if t159 {
-            let t161 = at_at_2 / 4u;
-            let t162 = t161 < params.bias_store_lines;
-            let t163 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t161)) * 4u + at_at_2 % 4u, t162)], t162);
-            t160 = t163;
+        let at_at_1_3 = block_origin_1 + (t127 + 3u);
+        let t205 = at_at_1_3 < params.bias_store_shape0;
+        var t206 = 0.0;
+        if t205 {
+            let t207 = at_at_2 / 4u;
+            let t208 = t207 < params.bias_store_lines;
+            let t209 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t207)) * 4u + at_at_2 % 4u, t208)], t208);
+            t206 = t209;
         }
-        let t164 = sums_sums_sums_sums_3.x + t160;
-        let t165 = 0.5 * t164 * (1.0 + erf_f32(t164 * 0.70710677));
-        var t166 = 0.0;
-        if t159 {
-            let t167 = at_at_2_1 / 4u;
-            let t168 = t167 < params.bias_store_lines;
-            let t169 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t167)) * 4u + at_at_2_1 % 4u;
-            t166 = select(0.0, bias_store[select(0u, t169, t168)], t168);
+        let t210 = sums_sums_sums_sums_3.x + t206;
+        let t211 = 0.5 * t210 * (1.0 + erf_f32(t210 * 0.70710677));
+        var t212 = 0.0;
+        if t205 {
+            let t213 = at_at_2_1 / 4u;
+            let t214 = t213 < params.bias_store_lines;
+            let t215 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t213)) * 4u + at_at_2_1 % 4u;
+            t212 = select(0.0, bias_store[select(0u, t215, t214)], t214);
         }
-        let t170 = sums_sums_sums_sums_3.y + t166;
-        let t171 = 0.5 * t170 * (1.0 + erf_f32(t170 * 0.70710677));
-        var t172 = 0.0;
-        if t159 {
-            let t173 = at_at_2_2 / 4u;
-            let t174 = t173 < params.bias_store_lines;
-            let t175 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t173)) * 4u + at_at_2_2 % 4u;
-            t172 = select(0.0, bias_store[select(0u, t175, t174)], t174);
+        let t216 = sums_sums_sums_sums_3.y + t212;
+        let t217 = 0.5 * t216 * (1.0 + erf_f32(t216 * 0.70710677));
+        var t218 = 0.0;
+        if t205 {
+            let t219 = at_at_2_2 / 4u;
+            let t220 = t219 < params.bias_store_lines;
+            let t221 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t219)) * 4u + at_at_2_2 % 4u;
+            t218 = select(0.0, bias_store[select(0u, t221, t220)], t220);
         }
-        let t176 = sums_sums_sums_sums_3.z + t172;
-        let t177 = 0.5 * t176 * (1.0 + erf_f32(t176 * 0.70710677));
-        var t178 = 0.0;
-        if t159 {
-            let t179 = at_at_2_3 / 4u;
-            let t180 = t179 < params.bias_store_lines;
-            let t181 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t179)) * 4u + at_at_2_3 % 4u;
-            t178 = select(0.0, bias_store[select(0u, t181, t180)], t180);
+        let t222 = sums_sums_sums_sums_3.z + t218;
+        let t223 = 0.5 * t222 * (1.0 + erf_f32(t222 * 0.70710677));
+        var t224 = 0.0;
+        if t205 {
+            let t225 = at_at_2_3 / 4u;
+            let t226 = t225 < params.bias_store_lines;
+            let t227 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t225)) * 4u + at_at_2_3 % 4u;
+            t224 = select(0.0, bias_store[select(0u, t227, t226)], t226);
         }
-        let t182 = sums_sums_sums_sums_3.w + t178;
-        let t183 = 0.5 * t182 * (1.0 + erf_f32(t182 * 0.70710677));
+        let t228 = sums_sums_sums_sums_3.w + t224;
+        let t229 = 0.5 * t228 * (1.0 + erf_f32(t228 * 0.70710677));
         if at_at_1_3 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t108 / 4u)] = vec4<f32>(t165, t171, t177, t183);
+            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t211, t217, t223, t229);
         }
     }
+    t8 = false;
 }
