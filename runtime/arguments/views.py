@@ -163,6 +163,20 @@ def memory_of(value: Any) -> Any:
     return value
 
 
+def unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
+    """What lies under a view's outermost transposes, and which of its axes each of the view's is."""
+    order = tuple(range(len(view.shape)))
+    while isinstance(layout := getattr(view, "layout", None), LibraryLayout):
+        axes = dict(layout._constants).get("AXES")
+        shape = shape_of(view.source)
+        if not (isinstance(axes, tuple) and shape and len(shape) == len(axes)):
+            break
+        if layout.shape != tuple(shape[axis] for axis in axes) or not isinstance(view.source, View):
+            break
+        view, order = view.source, tuple(axes[axis] for axis in order)
+    return view, order
+
+
 def _require_array(name: str, value: Any, or_view: bool) -> None:
     has_shape = is_array(value) and hasattr(value, "shape") and hasattr(value, "dtype")
     if not (has_shape or (or_view and isinstance(value, View))):
@@ -198,15 +212,12 @@ def _reinterpreted(scales: Any, scalar: types.Scalar) -> Any:
     return scales.view(dtype_of(scalar) if is_torch(scales) else dtypes.to_numpy(scalar))
 
 
-def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None = None) -> Quantized:
-    """A read-only view of value times scale. `columns` is the length of a row, if its last word is not full."""
-    if not isinstance(scheme, QuantScheme):
-        raise refusal("scheme", "a `cubec.QuantScheme`", scheme)
+def stored_scales(scales: Any, scheme: QuantScheme) -> tuple[Any, QuantScheme]:
+    """The scales as an array or a view of a type that kernels have, and the scheme that then describes them."""
     if isinstance(scales, float):
         scales = np.float32(number("scales", scales, -types.F32.largest_finite, types.F32.largest_finite))
     if isinstance(scales, np.generic):
         scales = np.array([scales])
-    _require_array("values", values, or_view=True)
     _require_array("scales", scales, or_view=True)
     if "e8m0" in str(getattr(scales, "dtype", "")):
         scales, scheme = _reinterpreted(scales, types.U8), replace(scheme, scale="e8m0")
@@ -215,7 +226,15 @@ def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None
             advice = 'give the scheme `scale="e8m0"` for powers of two, or `scale="e4m3"`'
             raise LaunchError(f"`scales` holds bytes, and the scheme's `scale` is {scheme.scale}; {advice}")
         scales = _reinterpreted(scales, types.E4M3)
-    scales = scales[None] if shape_of(scales) == () else scales
+    return scales[None] if shape_of(scales) == () else scales, scheme
+
+
+def quantized(values: Any, scales: Any, scheme: QuantScheme, columns: int | None = None) -> Quantized:
+    """A read-only view of value times scale. `columns` is the length of a row, if its last word is not full."""
+    if not isinstance(scheme, QuantScheme):
+        raise refusal("scheme", "a `cubec.QuantScheme`", scheme)
+    _require_array("values", values, or_view=True)
+    scales, scheme = stored_scales(scales, scheme)
     words, unused = shape_of(values), 0
     if words == () or (columns is not None and words is None):
         raise LaunchError("quantized `values` need a last axis whose length is known")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import compress
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ from cubec.compiler.types import is_std
 from cubec.runtime.arguments.tile import compiled
 from cubec.runtime.arguments.tile.derivation import Derivation
 from cubec.runtime.arguments.tile.plan import table
+from cubec.runtime.arguments.tile.rebinding import Rebinding, geometry_of_tensor
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.statement import WIDEST_ALIGNMENT, Memory, Statement
 from cubec.runtime.arguments.values import Opened, Record
 from cubec.runtime.arguments.view_types import Matcher
+from cubec.runtime.arguments.views import View
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import guard_like, is_torch
@@ -112,7 +114,10 @@ class Operand(Record):
     """An argument for a kernel's `&Tile<T>` or `&mut Tile<T>`. It refers to its array and copies nothing."""
 
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__
+    _definition, _variant, _names = compiled.TILE, None, ("store", "region")
     spec: Spec
+    # Those of a view that has been rebound.
+    _arrays: Sequence[Any]
 
     @staticmethod
     def of(spec: Spec, memory: Any) -> Operand:
@@ -127,9 +132,36 @@ class Operand(Record):
         """As `compiled.bound_constants` names them."""
         return dict(self.store._constants)
 
-    def rebound(self, buffer: Any) -> Operand:
-        """The same operand over another buffer: one of the same shape and strides, or a flat one that has room."""
-        return over(self.spec, buffer)
+    @cached_property
+    def _rebinding(self) -> Rebinding:
+        return Rebinding(self.spec, self.store.view)
+
+    @cached_property
+    def _items(self) -> tuple[Any, ...]:
+        """Only `rebound` leaves these out, since a traced launch reads nothing but `_opened`."""
+        return Operand.of(self.spec, self._rebinding.view_of(self._arrays))._items
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() | {"_items": self._items}
+        return {name: value for name, value in state.items() if name not in ("_rebinding", "_arrays")}
+
+    def rebound(self, buffer: Any, *more: Any) -> Operand:
+        """The same operand over another buffer: one of the same shape and strides, or a flat one that has room.
+
+        One over a view takes each of the view's arrays in order, or another view with the same layouts.
+        """
+        spec = self.spec
+        if spec.statement.memory.kind != "view":
+            if more:
+                raise spec.statement.refusal(Reason.BUFFER_KIND, "was built over one array", "pass just one")
+            return over(spec, buffer)
+        rebinding, (key, sizes, _) = self._rebinding, self._opened
+        arrays = rebinding.arrays_of(buffer) if isinstance(buffer, View) and not more else [buffer, *more]
+        if not rebinding.are_alike(arrays):
+            arrays = rebinding.fitted(arrays)
+        operand, opened = object.__new__(Operand), (key, sizes, rebinding.others(arrays))
+        operand.__dict__ = {"spec": spec, "_rebinding": rebinding, "_arrays": arrays, "_opened": opened}
+        return operand
 
     def _require_like(self, name: str, other_name: str, other: Operand) -> None:
         """The compiler tells plans apart, but for what they pass at launch."""
@@ -173,15 +205,11 @@ class Operand(Record):
         return str(self.spec) if hasattr(self, "spec") else "a tile operand"
 
 
-_geometry = attrgetter("region.device", "region.dtype", "region.shape", "region.strides")
-
-
 class DeviceOperand(Operand):
     """Over an array on the device. A loop makes one for each launch, so it holds one tuple and works out the rest."""
 
     __slots__ = ("_checked",)
     __init__, __eq__, __hash__ = object.__init__, object.__eq__, object.__hash__
-    _definition, _variant, _names = compiled.TILE, None, ("store", "region")
     # Its spec, the array, and PyTorch's test for a tensor like it.
     _checked: tuple[Spec, Any, Callable[[Any], bool] | None]
 
@@ -209,12 +237,14 @@ class DeviceOperand(Operand):
     def __reduce__(self) -> tuple[Any, ...]:
         return over, self._checked[:2]
 
-    def rebound(self, buffer: Any) -> Operand:
+    def rebound(self, buffer: Any, *more: Any) -> Operand:
+        if more:
+            return super().rebound(buffer, *more)
         # Comparing with the last buffer costs less than the full checks.
         spec, last, guard = self._checked
         if guard and guard(buffer):
             address = buffer.data_ptr()
-        elif type(buffer) is type(last) is Tensor and _geometry(buffer) == _geometry(last):
+        elif type(buffer) is type(last) is Tensor and geometry_of_tensor(buffer) == geometry_of_tensor(last):
             address = buffer.region.address
         else:
             return over(spec, buffer)
