@@ -224,6 +224,8 @@ class SimplifyingBuilder(Builder):
                 return right if name == "min" else left
         if left is right and name in ("and", "or", "sub", "xor"):
             return left if name in ("and", "or") else self.constant(type_, 0)
+        if name == "sub" and right in (terms := _operands(left, "add")) and left.type == right.type == terms[0].type:
+            return terms[terms[0] is right]
         if not isinstance(right, ir.Constant):
             return None
         number, (low, high) = right.value, self.bounds(left)
@@ -243,13 +245,21 @@ class SimplifyingBuilder(Builder):
         return None
 
     def _in_multiples(self, name: str, dividend: ir.Value, divisor: int) -> ir.Value | None:
-        """`(x + 3) / 4` is `x / 4` where 4 divides `x`, so neighbouring lanes share what follows from it."""
+        """`(x + 3) / 4` is `x / 4` where 4 divides `x`, and `(x + 8) / 4` is `x / 4 + 2` for any `x`.
+
+        So neighbouring lanes, and the rounds of an unrolled loop, share what follows from `x`.
+        """
         base, *rest = _operands(dividend, "add") or (dividend,)
-        if base.multiple == 1 or divisor == 0 or not all(isinstance(each, ir.Constant) for each in rest):
+        if divisor == 0 or not all(isinstance(each, ir.Constant) for each in rest):
             return None
         added, common = sum(each.value for each in rest if isinstance(each, ir.Constant)), gcd(base.multiple, divisor)
+        if name == "rem" and common == divisor > 1:
+            return self.constant(base.type, added % divisor)
+        if added and added % divisor == 0 and isinstance(dividend, ir.Operation) and dividend.exact:
+            part = self.apply(name, base, divisor)
+            return part if name == "rem" else self.apply("add", part, added // divisor)
         if name == "rem":
-            return self.constant(base.type, added % divisor) if common == divisor else None
+            return None
         if common == divisor <= added and isinstance(dividend, ir.Operation) and dividend.exact:
             return self.apply("add", self.apply("div", base, divisor), added // divisor)
         return self.apply("div", self.apply("add", base, added - added % common), divisor) if added % common else None

@@ -256,7 +256,9 @@ class Derivation:
             extent = cut.window.get(name)
             return extent is not None and name not in cut.ragged and (extent % size == 0 or size % extent == 0)
 
-        return bool(digits) and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
+        # A step along a merged axis carries from one part to the next.
+        is_linear = all(name in cut.window or cut.window[self.space.wholes[name]] == 1 for name in self.named)
+        return bool(digits) and is_linear and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
 
     @property
     def runs(self) -> tuple[int, ...]:

@@ -121,20 +121,20 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
         }
         __syncthreads();
         for (unsigned k = 0u; k < 16u; k++) {
-            const float t40 = a_stage[threadIdx.x / 8u * 16u + k];
-            const unsigned t41 = k * 8u;
-            const float4 t42 = b_stage[t41 + threadIdx.x % 8u];
-            sums_0_0 += t40 * t42.x;
-            sums_0_1 += t40 * t42.y;
-            sums_0_2 += t40 * t42.z;
-            sums_0_3 += t40 * t42.w;
-            const unsigned number_1 = threadIdx.x + 128u;
-            const float t43 = a_stage[number_1 / 8u * 16u + k];
-            const float4 t44 = b_stage[t41 + number_1 % 8u];
-            sums_1_0 += t43 * t44.x;
-            sums_1_1 += t43 * t44.y;
-            sums_1_2 += t43 * t44.z;
-            sums_1_3 += t43 * t44.w;
+            const unsigned t40 = threadIdx.x / 8u;
+            const float t41 = a_stage[t40 * 16u + k];
+            const unsigned t42 = k * 8u + threadIdx.x % 8u;
+            const float4 t43 = b_stage[t42];
+            sums_0_0 += t41 * t43.x;
+            sums_0_1 += t41 * t43.y;
+            sums_0_2 += t41 * t43.z;
+            sums_0_3 += t41 * t43.w;
+            const float t44 = a_stage[(t40 + 16u) * 16u + k];
+            const float4 t45 = b_stage[t42];
+            sums_1_0 += t44 * t45.x;
+            sums_1_1 += t44 * t45.y;
+            sums_1_2 += t44 * t45.z;
+            sums_1_3 += t44 * t45.w;
         }
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
@@ -142,69 +142,69 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
     const unsigned writer_matrix_offset = blockIdx.z * (out_stride0 * 4u);
-    const unsigned t45 = top + threadIdx.x / 8u;
-    const unsigned t46 = left + threadIdx.x % 8u * 4u;
-    const unsigned t47 = t45 < a_shape1 ? min(max(rhs_matrix_shape_1, t46) - t46, 4u) : 0u;
-    const unsigned t48 = writer_matrix_offset + t45 * writer_matrix_strides_0 + t46;
-    bool t49 = false;
-    if ((1u << (trailing_zeros_u32(t48 | t47 | 16u) & 31u)) % 4u == 0u) {
-        t49 = true;
+    const unsigned t46 = threadIdx.x / 8u;
+    const unsigned t47 = top + t46;
+    const unsigned t48 = left + threadIdx.x % 8u * 4u;
+    const unsigned t49 = min(max(rhs_matrix_shape_1, t48) - t48, 4u);
+    const unsigned t50 = t47 < a_shape1 ? t49 : 0u;
+    const unsigned t51 = writer_matrix_offset + t47 * writer_matrix_strides_0 + t48;
+    bool t52 = false;
+    if ((1u << (trailing_zeros_u32(t51 | t50 | 16u) & 31u)) % 4u == 0u) {
+        t52 = true;
     } else {
-        const bool t50 = 0u < t47;
-        t49 = t48 % 4u == 0u && (1u < t47) == t50 && (2u < t47) == t50 && (3u < t47) == t50;
+        const bool t53 = 0u < t50;
+        t52 = t51 % 4u == 0u && (1u < t50) == t53 && (2u < t50) == t53 && (3u < t50) == t53;
     }
-    if (!t49) {
-        const unsigned t51 = out_storage * 4u;
-        if (0u < t47 && t48 < t51) {
-            if (t48 / 4u < out_storage) { out[t48] = sums_0_0; }
+    if (!t52) {
+        const unsigned t54 = out_storage * 4u;
+        if (0u < t50 && t51 < t54) {
+            if (t51 / 4u < out_storage) { out[t51] = sums_0_0; }
         }
-        const unsigned t52 = t48 + 1u;
-        if (1u < t47 && t52 < t51) {
-            if (t52 / 4u < out_storage) { out[t52] = sums_0_1; }
+        const unsigned t55 = t51 + 1u;
+        if (1u < t50 && t55 < t54) {
+            if (t55 / 4u < out_storage) { out[t55] = sums_0_1; }
         }
-        const unsigned t53 = t48 + 2u;
-        if (2u < t47 && t53 < t51) {
-            if (t53 / 4u < out_storage) { out[t53] = sums_0_2; }
+        const unsigned t56 = t51 + 2u;
+        if (2u < t50 && t56 < t54) {
+            if (t56 / 4u < out_storage) { out[t56] = sums_0_2; }
         }
-        const unsigned t54 = t48 + 3u;
-        if (3u < t47 && t54 < t51) {
-            if (t54 / 4u < out_storage) { out[t54] = sums_0_3; }
+        const unsigned t57 = t51 + 3u;
+        if (3u < t50 && t57 < t54) {
+            if (t57 / 4u < out_storage) { out[t57] = sums_0_3; }
         }
-    } else if (0u < t47 && t48 < out_storage * 4u) {
-        ((float4*)out)[t48 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    } else if (0u < t50 && t51 < out_storage * 4u) {
+        ((float4*)out)[t51 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
     }
-    const unsigned number_2 = threadIdx.x + 128u;
-    const unsigned t55 = top + number_2 / 8u;
-    const unsigned t56 = left + number_2 % 8u * 4u;
-    const unsigned t57 = t55 < a_shape1 ? min(max(rhs_matrix_shape_1, t56) - t56, 4u) : 0u;
-    const unsigned t58 = writer_matrix_offset + t55 * writer_matrix_strides_0 + t56;
-    bool t59 = false;
-    if ((1u << (trailing_zeros_u32(t58 | t57 | 16u) & 31u)) % 4u == 0u) {
-        t59 = true;
+    const unsigned t58 = top + (t46 + 16u);
+    const unsigned t59 = t58 < a_shape1 ? t49 : 0u;
+    const unsigned t60 = writer_matrix_offset + t58 * writer_matrix_strides_0 + t48;
+    bool t61 = false;
+    if ((1u << (trailing_zeros_u32(t60 | t59 | 16u) & 31u)) % 4u == 0u) {
+        t61 = true;
     } else {
-        const bool t60 = 0u < t57;
-        t59 = t58 % 4u == 0u && (1u < t57) == t60 && (2u < t57) == t60 && (3u < t57) == t60;
+        const bool t62 = 0u < t59;
+        t61 = t60 % 4u == 0u && (1u < t59) == t62 && (2u < t59) == t62 && (3u < t59) == t62;
     }
-    if (!t59) {
-        const unsigned t61 = out_storage * 4u;
-        if (0u < t57 && t58 < t61) {
-            if (t58 / 4u < out_storage) { out[t58] = sums_1_0; }
+    if (!t61) {
+        const unsigned t63 = out_storage * 4u;
+        if (0u < t59 && t60 < t63) {
+            if (t60 / 4u < out_storage) { out[t60] = sums_1_0; }
         }
-        const unsigned t62 = t58 + 1u;
-        if (1u < t57 && t62 < t61) {
-            if (t62 / 4u < out_storage) { out[t62] = sums_1_1; }
+        const unsigned t64 = t60 + 1u;
+        if (1u < t59 && t64 < t63) {
+            if (t64 / 4u < out_storage) { out[t64] = sums_1_1; }
         }
-        const unsigned t63 = t58 + 2u;
-        if (2u < t57 && t63 < t61) {
-            if (t63 / 4u < out_storage) { out[t63] = sums_1_2; }
+        const unsigned t65 = t60 + 2u;
+        if (2u < t59 && t65 < t63) {
+            if (t65 / 4u < out_storage) { out[t65] = sums_1_2; }
         }
-        const unsigned t64 = t58 + 3u;
-        if (3u < t57 && t64 < t61) {
-            if (t64 / 4u < out_storage) { out[t64] = sums_1_3; }
+        const unsigned t66 = t60 + 3u;
+        if (3u < t59 && t66 < t63) {
+            if (t66 / 4u < out_storage) { out[t66] = sums_1_3; }
         }
         return;
     }
-    if (0u < t57 && t58 < out_storage * 4u) {
-        ((float4*)out)[t58 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t59 && t60 < out_storage * 4u) {
+        ((float4*)out)[t60 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

@@ -62,61 +62,62 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     unsigned t11 = 0u;
     __syncthreads();
     if (0u < t7) {
-        const unsigned t12 = unit_pos_plane % 4u * 4u / 4u * 4u;
-        const unsigned t13 = t5 + unit_pos_plane / 4u;
-        float t14 = 0.0f;
+        const unsigned t12 = unit_pos_plane / 4u;
+        const unsigned t13 = unit_pos_plane % 4u * 4u / 4u * 4u;
+        const unsigned t14 = t5 + t12;
         float t15 = 0.0f;
         float t16 = 0.0f;
         float t17 = 0.0f;
-        if (t13 < a_store_shape0) {
-            const float4 t18 = a_store[t13 * a_store_stride0 + t12 / 4u];
-            t14 = t18.x;
-            t15 = t18.y;
-            t16 = t18.z;
-            t17 = t18.w;
+        float t18 = 0.0f;
+        if (t14 < a_store_shape0) {
+            const float4 t19 = a_store[t14 * a_store_stride0 + t13 / 4u];
+            t15 = t19.x;
+            t16 = t19.y;
+            t17 = t19.z;
+            t18 = t19.w;
         }
-        table_0 = t14;
-        table_1 = t15;
-        table_2 = t16;
-        table_3 = t17;
-        const unsigned t19 = unit_pos_plane + 64u;
-        const unsigned t20 = t19 % 4u * 4u / 4u * 4u;
-        const unsigned t21 = t5 + t19 / 4u;
+        table_0 = t15;
+        table_1 = t16;
+        table_2 = t17;
+        table_3 = t18;
+        const unsigned t20 = t5 + (t12 + 16u);
+        float t21 = 0.0f;
         float t22 = 0.0f;
         float t23 = 0.0f;
         float t24 = 0.0f;
-        float t25 = 0.0f;
-        if (t21 < a_store_shape0) {
-            const float4 t26 = a_store[t21 * a_store_stride0 + t20 / 4u];
-            t22 = t26.x;
-            t23 = t26.y;
-            t24 = t26.z;
-            t25 = t26.w;
+        if (t20 < a_store_shape0) {
+            const float4 t25 = a_store[t20 * a_store_stride0 + t13 / 4u];
+            t21 = t25.x;
+            t22 = t25.y;
+            t23 = t25.z;
+            t24 = t25.w;
         }
-        table_4 = t22;
-        table_5 = t23;
-        table_6 = t24;
-        table_7 = t25;
-        const float4 t27 = b_store[unit_pos_plane / 8u * b_store_stride0 + (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
-        table_0_1 = t27.x;
-        table_1_1 = t27.y;
-        table_2_1 = t27.z;
-        table_3_1 = t27.w;
-        const float4 t28 = b_store[t19 / 8u * b_store_stride0 + (t4 + t19 % 8u * 4u / 4u * 4u) / 4u];
-        table_4_1 = t28.x;
-        table_5_1 = t28.y;
-        table_6_1 = t28.z;
-        table_7_1 = t28.w;
+        table_4 = t21;
+        table_5 = t22;
+        table_6 = t23;
+        table_7 = t24;
+        const unsigned t26 = unit_pos_plane / 8u;
+        const unsigned t27 = (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+        const float4 t28 = b_store[t26 * b_store_stride0 + t27];
+        table_0_1 = t28.x;
+        table_1_1 = t28.y;
+        table_2_1 = t28.z;
+        table_3_1 = t28.w;
+        const float4 t29 = b_store[(t26 + 8u) * b_store_stride0 + t27];
+        table_4_1 = t29.x;
+        table_5_1 = t29.y;
+        table_6_1 = t29.z;
+        table_7_1 = t29.w;
     }
     for (unsigned block = 0u; block < count; block++) {
-        const unsigned t29 = block * 4u;
-        const unsigned t30 = t9 + t10 - t29;
-        t9 = t29;
-        t10 = t30;
-        const unsigned t31 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t32 = t31 + (t31 % 4u * 2u + t31 / 4u - t31);
-        const unsigned block_origin_2 = t32 % 2u * 32u;
-        const unsigned block_origin_1 = t32 / 2u % 4u * 32u;
+        const unsigned t30 = block * 4u;
+        const unsigned t31 = t9 + t10 - t30;
+        t9 = t30;
+        t10 = t31;
+        const unsigned t32 = min(t1 + block * cube_count_x, 7u);
+        const unsigned t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
+        const unsigned block_origin_2 = t33 % 2u * 32u;
+        const unsigned block_origin_1 = t33 / 2u % 4u * 32u;
         float sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3,
             sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7,
             sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11,
@@ -137,20 +138,18 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         sums_sums_sums_sums_13 = 0.0f;
         sums_sums_sums_sums_14 = 0.0f;
         sums_sums_sums_sums_15 = 0.0f;
-        const unsigned t33 = t29 + t30 - t29;
-        t10 = t33;
-        if (!t8 || t33 != 0u) {
+        if (!t8 || t31 != 0u) {
             t8 = false;
-            t11 = t29;
+            t11 = t30;
             __syncthreads();
-            if (t29 < t7) {
-                const unsigned t34 = min(t1 + t29 / 4u * cube_count_x, 7u);
+            if (t30 < t7) {
+                const unsigned t34 = min(t1 + t30 / 4u * cube_count_x, 7u);
                 const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
-                const unsigned t36 = t35 % 2u * 32u;
-                const unsigned t37 = t35 / 2u % 4u * 32u;
-                const unsigned t38 = t29 % 4u * 16u;
-                const unsigned t39 = t37 + unit_pos_plane / 4u;
-                const unsigned t40 = t38 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                const unsigned t36 = t35 / 2u % 4u * 32u;
+                const unsigned t37 = t30 % 4u * 16u;
+                const unsigned t38 = unit_pos_plane / 4u;
+                const unsigned t39 = t36 + t38;
+                const unsigned t40 = t37 + unit_pos_plane % 4u * 4u / 4u * 4u;
                 float t41 = 0.0f;
                 float t42 = 0.0f;
                 float t43 = 0.0f;
@@ -166,30 +165,30 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 table_1 = t42;
                 table_2 = t43;
                 table_3 = t44;
-                const unsigned t46 = unit_pos_plane + 64u;
-                const unsigned t47 = t37 + t46 / 4u;
-                const unsigned t48 = t38 + t46 % 4u * 4u / 4u * 4u;
+                const unsigned t46 = t36 + (t38 + 16u);
+                float t47 = 0.0f;
+                float t48 = 0.0f;
                 float t49 = 0.0f;
                 float t50 = 0.0f;
-                float t51 = 0.0f;
-                float t52 = 0.0f;
-                if (t47 < a_store_shape0) {
-                    const float4 t53 = a_store[t47 * a_store_stride0 + t48 / 4u];
-                    t49 = t53.x;
-                    t50 = t53.y;
-                    t51 = t53.z;
-                    t52 = t53.w;
+                if (t46 < a_store_shape0) {
+                    const float4 t51 = a_store[t46 * a_store_stride0 + t40 / 4u];
+                    t47 = t51.x;
+                    t48 = t51.y;
+                    t49 = t51.z;
+                    t50 = t51.w;
                 }
-                table_4 = t49;
-                table_5 = t50;
-                table_6 = t51;
-                table_7 = t52;
-                const float4 t54 = b_store[(t38 + unit_pos_plane / 8u) * b_store_stride0 + (t36 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
+                table_4 = t47;
+                table_5 = t48;
+                table_6 = t49;
+                table_7 = t50;
+                const unsigned t52 = unit_pos_plane / 8u;
+                const unsigned t53 = (t35 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                const float4 t54 = b_store[(t37 + t52) * b_store_stride0 + t53];
                 table_0_1 = t54.x;
                 table_1_1 = t54.y;
                 table_2_1 = t54.z;
                 table_3_1 = t54.w;
-                const float4 t55 = b_store[(t38 + t46 / 8u) * b_store_stride0 + (t36 + t46 % 8u * 4u / 4u * 4u) / 4u];
+                const float4 t55 = b_store[(t37 + (t52 + 8u)) * b_store_stride0 + t53];
                 table_4_1 = t55.x;
                 table_5_1 = t55.y;
                 table_6_1 = t55.z;
@@ -199,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         t8 = true;
         t10 = 0u;
         for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t56 = t29 + round;
+            const unsigned t56 = t30 + round;
             const bool t57 = t56 < t7;
             if (!t8 || t10 != round) {
                 t8 = false;
@@ -208,11 +207,11 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 if (t57) {
                     const unsigned t58 = min(t1 + t56 / 4u * cube_count_x, 7u);
                     const unsigned t59 = t58 + (t58 % 4u * 2u + t58 / 4u - t58);
-                    const unsigned t60 = t59 % 2u * 32u;
-                    const unsigned t61 = t59 / 2u % 4u * 32u;
-                    const unsigned t62 = t56 % 4u * 16u;
-                    const unsigned t63 = t61 + unit_pos_plane / 4u;
-                    const unsigned t64 = t62 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                    const unsigned t60 = t59 / 2u % 4u * 32u;
+                    const unsigned t61 = t56 % 4u * 16u;
+                    const unsigned t62 = unit_pos_plane / 4u;
+                    const unsigned t63 = t60 + t62;
+                    const unsigned t64 = t61 + unit_pos_plane % 4u * 4u / 4u * 4u;
                     float t65 = 0.0f;
                     float t66 = 0.0f;
                     float t67 = 0.0f;
@@ -228,30 +227,30 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_1 = t66;
                     table_2 = t67;
                     table_3 = t68;
-                    const unsigned t70 = unit_pos_plane + 64u;
-                    const unsigned t71 = t61 + t70 / 4u;
-                    const unsigned t72 = t62 + t70 % 4u * 4u / 4u * 4u;
+                    const unsigned t70 = t60 + (t62 + 16u);
+                    float t71 = 0.0f;
+                    float t72 = 0.0f;
                     float t73 = 0.0f;
                     float t74 = 0.0f;
-                    float t75 = 0.0f;
-                    float t76 = 0.0f;
-                    if (t71 < a_store_shape0) {
-                        const float4 t77 = a_store[t71 * a_store_stride0 + t72 / 4u];
-                        t73 = t77.x;
-                        t74 = t77.y;
-                        t75 = t77.z;
-                        t76 = t77.w;
+                    if (t70 < a_store_shape0) {
+                        const float4 t75 = a_store[t70 * a_store_stride0 + t64 / 4u];
+                        t71 = t75.x;
+                        t72 = t75.y;
+                        t73 = t75.z;
+                        t74 = t75.w;
                     }
-                    table_4 = t73;
-                    table_5 = t74;
-                    table_6 = t75;
-                    table_7 = t76;
-                    const float4 t78 = b_store[(t62 + unit_pos_plane / 8u) * b_store_stride0 + (t60 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u];
+                    table_4 = t71;
+                    table_5 = t72;
+                    table_6 = t73;
+                    table_7 = t74;
+                    const unsigned t76 = unit_pos_plane / 8u;
+                    const unsigned t77 = (t59 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                    const float4 t78 = b_store[(t61 + t76) * b_store_stride0 + t77];
                     table_0_1 = t78.x;
                     table_1_1 = t78.y;
                     table_2_1 = t78.z;
                     table_3_1 = t78.w;
-                    const float4 t79 = b_store[(t62 + t70 / 8u) * b_store_stride0 + (t60 + t70 % 8u * 4u / 4u * 4u) / 4u];
+                    const float4 t79 = b_store[(t61 + (t76 + 8u)) * b_store_stride0 + t77];
                     table_4_1 = t79.x;
                     table_5_1 = t79.y;
                     table_6_1 = t79.z;
@@ -267,96 +266,98 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             const unsigned t83 = unit_pos_plane % 4u * 4u;
             const unsigned t84 = t82 * 17u;
             slots[t81 + (t84 + t83)] = table_0;
-            slots[t81 + (t84 + (t83 + 1u))] = table_1;
-            slots[t81 + (t84 + (t83 + 2u))] = table_2;
-            slots[t81 + (t84 + (t83 + 3u))] = table_3;
-            const unsigned t85 = unit_pos_plane + 64u;
-            const unsigned t86 = t85 / 4u;
-            const unsigned t87 = t85 % 4u * 4u;
-            const unsigned t88 = t86 * 17u;
-            slots[t81 + (t88 + t87)] = table_4;
-            slots[t81 + (t88 + (t87 + 1u))] = table_5;
-            slots[t81 + (t88 + (t87 + 2u))] = table_6;
-            slots[t81 + (t88 + (t87 + 3u))] = table_7;
-            const unsigned t89 = unit_pos_plane % 8u;
-            const unsigned t90 = t89 * 4u;
-            const unsigned t91 = unit_pos_plane / 8u;
-            slots_1[t81 + (t89 * 68u + t91)] = table_0_1;
-            slots_1[t81 + ((t90 + 1u) * 17u + t91)] = table_1_1;
-            slots_1[t81 + ((t90 + 2u) * 17u + t91)] = table_2_1;
-            slots_1[t81 + ((t90 + 3u) * 17u + t91)] = table_3_1;
-            const unsigned t92 = t85 % 8u;
-            const unsigned t93 = t92 * 4u;
-            const unsigned t94 = t85 / 8u;
-            slots_1[t81 + (t92 * 68u + t94)] = table_4_1;
-            slots_1[t81 + ((t93 + 1u) * 17u + t94)] = table_5_1;
-            slots_1[t81 + ((t93 + 2u) * 17u + t94)] = table_6_1;
-            slots_1[t81 + ((t93 + 3u) * 17u + t94)] = table_7_1;
+            const unsigned t85 = t83 + 1u;
+            slots[t81 + (t84 + t85)] = table_1;
+            const unsigned t86 = t83 + 2u;
+            slots[t81 + (t84 + t86)] = table_2;
+            const unsigned t87 = t83 + 3u;
+            slots[t81 + (t84 + t87)] = table_3;
+            const unsigned t88 = t82 + 16u;
+            const unsigned t89 = t88 * 17u;
+            slots[t81 + (t89 + t83)] = table_4;
+            slots[t81 + (t89 + t85)] = table_5;
+            slots[t81 + (t89 + t86)] = table_6;
+            slots[t81 + (t89 + t87)] = table_7;
+            const unsigned t90 = unit_pos_plane % 8u;
+            const unsigned t91 = t90 * 4u;
+            const unsigned t92 = unit_pos_plane / 8u;
+            const unsigned t93 = t90 * 68u;
+            slots_1[t81 + (t93 + t92)] = table_0_1;
+            const unsigned t94 = (t91 + 1u) * 17u;
+            slots_1[t81 + (t94 + t92)] = table_1_1;
+            const unsigned t95 = (t91 + 2u) * 17u;
+            slots_1[t81 + (t95 + t92)] = table_2_1;
+            const unsigned t96 = (t91 + 3u) * 17u;
+            slots_1[t81 + (t96 + t92)] = table_3_1;
+            const unsigned t97 = t92 + 8u;
+            slots_1[t81 + (t93 + t97)] = table_4_1;
+            slots_1[t81 + (t94 + t97)] = table_5_1;
+            slots_1[t81 + (t95 + t97)] = table_6_1;
+            slots_1[t81 + (t96 + t97)] = table_7_1;
             __syncthreads();
             if (t80 < t7) {
-                const unsigned t95 = min(t1 + t80 / 4u * cube_count_x, 7u);
-                const unsigned t96 = t95 + (t95 % 4u * 2u + t95 / 4u - t95);
-                const unsigned t97 = t96 % 2u * 32u;
-                const unsigned t98 = t96 / 2u % 4u * 32u;
-                const unsigned t99 = t80 % 4u * 16u;
-                const unsigned t100 = t98 + t82;
-                const unsigned t101 = t99 + t83 / 4u * 4u;
-                float t102 = 0.0f;
-                float t103 = 0.0f;
+                const unsigned t98 = min(t1 + t80 / 4u * cube_count_x, 7u);
+                const unsigned t99 = t98 + (t98 % 4u * 2u + t98 / 4u - t98);
+                const unsigned t100 = t99 / 2u % 4u * 32u;
+                const unsigned t101 = t80 % 4u * 16u;
+                const unsigned t102 = t100 + t82;
+                const unsigned t103 = t101 + t83 / 4u * 4u;
                 float t104 = 0.0f;
                 float t105 = 0.0f;
-                if (t100 < a_store_shape0) {
-                    const float4 t106 = a_store[t100 * a_store_stride0 + t101 / 4u];
-                    t102 = t106.x;
-                    t103 = t106.y;
-                    t104 = t106.z;
-                    t105 = t106.w;
+                float t106 = 0.0f;
+                float t107 = 0.0f;
+                if (t102 < a_store_shape0) {
+                    const float4 t108 = a_store[t102 * a_store_stride0 + t103 / 4u];
+                    t104 = t108.x;
+                    t105 = t108.y;
+                    t106 = t108.z;
+                    t107 = t108.w;
                 }
-                table_0 = t102;
-                table_1 = t103;
-                table_2 = t104;
-                table_3 = t105;
-                const unsigned t107 = t98 + t86;
-                const unsigned t108 = t99 + t87 / 4u * 4u;
-                float t109 = 0.0f;
+                table_0 = t104;
+                table_1 = t105;
+                table_2 = t106;
+                table_3 = t107;
+                const unsigned t109 = t100 + t88;
                 float t110 = 0.0f;
                 float t111 = 0.0f;
                 float t112 = 0.0f;
-                if (t107 < a_store_shape0) {
-                    const float4 t113 = a_store[t107 * a_store_stride0 + t108 / 4u];
-                    t109 = t113.x;
-                    t110 = t113.y;
-                    t111 = t113.z;
-                    t112 = t113.w;
+                float t113 = 0.0f;
+                if (t109 < a_store_shape0) {
+                    const float4 t114 = a_store[t109 * a_store_stride0 + t103 / 4u];
+                    t110 = t114.x;
+                    t111 = t114.y;
+                    t112 = t114.z;
+                    t113 = t114.w;
                 }
-                table_4 = t109;
-                table_5 = t110;
-                table_6 = t111;
-                table_7 = t112;
-                const float4 t114 = b_store[(t99 + t91) * b_store_stride0 + (t97 + t90 / 4u * 4u) / 4u];
-                table_0_1 = t114.x;
-                table_1_1 = t114.y;
-                table_2_1 = t114.z;
-                table_3_1 = t114.w;
-                const float4 t115 = b_store[(t99 + t94) * b_store_stride0 + (t97 + t93 / 4u * 4u) / 4u];
-                table_4_1 = t115.x;
-                table_5_1 = t115.y;
-                table_6_1 = t115.z;
-                table_7_1 = t115.w;
+                table_4 = t110;
+                table_5 = t111;
+                table_6 = t112;
+                table_7 = t113;
+                const unsigned t115 = (t99 % 2u * 32u + t91 / 4u * 4u) / 4u;
+                const float4 t116 = b_store[(t101 + t92) * b_store_stride0 + t115];
+                table_0_1 = t116.x;
+                table_1_1 = t116.y;
+                table_2_1 = t116.z;
+                table_3_1 = t116.w;
+                const float4 t117 = b_store[(t101 + t97) * b_store_stride0 + t115];
+                table_4_1 = t117.x;
+                table_5_1 = t117.y;
+                table_6_1 = t117.z;
+                table_7_1 = t117.w;
             }
-            const unsigned t116 = unit_pos_plane % 16u * 17u;
-            const unsigned t117 = unit_pos_plane / 16u;
-            const unsigned t118 = t81 + (t116 + t117);
-            const unsigned t119 = __float_as_uint(slots_1[t118]);
-            const unsigned t120 = t81 + (t116 + 272u + t117);
+            const unsigned t118 = unit_pos_plane % 16u * 17u;
+            const unsigned t119 = unit_pos_plane / 16u;
+            const unsigned t120 = t81 + (t118 + t119);
             const unsigned t121 = __float_as_uint(slots_1[t120]);
-            const unsigned t122 = __float_as_uint(slots[t118]);
+            const unsigned t122 = t81 + (t118 + 272u + t119);
+            const unsigned t123 = __float_as_uint(slots_1[t122]);
+            const unsigned t124 = __float_as_uint(slots[t120]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t122}), __builtin_bit_cast(Operand, unsigned{t119}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t124}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -364,16 +365,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t122}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t124}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t123 = __float_as_uint(slots[t120]);
+            const unsigned t125 = __float_as_uint(slots[t122]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t123}), __builtin_bit_cast(Operand, unsigned{t119}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t125}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -381,20 +382,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t123}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t125}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t124 = t81 + (t116 + 4u + t117);
-            const unsigned t125 = __float_as_uint(slots_1[t124]);
-            const unsigned t126 = t81 + (t116 + 276u + t117);
+            const unsigned t126 = t81 + (t118 + 4u + t119);
             const unsigned t127 = __float_as_uint(slots_1[t126]);
-            const unsigned t128 = __float_as_uint(slots[t124]);
+            const unsigned t128 = t81 + (t118 + 276u + t119);
+            const unsigned t129 = __float_as_uint(slots_1[t128]);
+            const unsigned t130 = __float_as_uint(slots[t126]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t128}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t130}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -402,16 +403,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t128}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t130}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t129 = __float_as_uint(slots[t126]);
+            const unsigned t131 = __float_as_uint(slots[t128]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t129}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t131}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -419,20 +420,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t129}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t131}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t130 = t81 + (t116 + 8u + t117);
-            const unsigned t131 = __float_as_uint(slots_1[t130]);
-            const unsigned t132 = t81 + (t116 + 280u + t117);
+            const unsigned t132 = t81 + (t118 + 8u + t119);
             const unsigned t133 = __float_as_uint(slots_1[t132]);
-            const unsigned t134 = __float_as_uint(slots[t130]);
+            const unsigned t134 = t81 + (t118 + 280u + t119);
+            const unsigned t135 = __float_as_uint(slots_1[t134]);
+            const unsigned t136 = __float_as_uint(slots[t132]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t134}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t136}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -440,16 +441,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t134}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t136}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t135 = __float_as_uint(slots[t132]);
+            const unsigned t137 = __float_as_uint(slots[t134]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t135}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t137}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -457,20 +458,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t135}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t137}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t136 = t81 + (t116 + 12u + t117);
-            const unsigned t137 = __float_as_uint(slots_1[t136]);
-            const unsigned t138 = t81 + (t116 + 284u + t117);
+            const unsigned t138 = t81 + (t118 + 12u + t119);
             const unsigned t139 = __float_as_uint(slots_1[t138]);
-            const unsigned t140 = __float_as_uint(slots[t136]);
+            const unsigned t140 = t81 + (t118 + 284u + t119);
+            const unsigned t141 = __float_as_uint(slots_1[t140]);
+            const unsigned t142 = __float_as_uint(slots[t138]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t140}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t142}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -478,16 +479,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t140}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t142}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t141 = __float_as_uint(slots[t138]);
+            const unsigned t143 = __float_as_uint(slots[t140]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t141}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t143}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -495,229 +496,229 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t141}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t143}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
         }
-        const unsigned t142 = unit_pos_plane / 16u * 4u;
-        const unsigned t143 = unit_pos_plane % 16u;
-        const unsigned at_at_1 = block_origin_1 + t142;
-        const unsigned at_at_2 = block_origin_2 + t143;
-        const bool t144 = at_at_1 < bias_store_shape0;
-        float t145 = 0.0f;
-        if (t144) {
-            const unsigned t146 = at_at_2 / 4u;
-            const float t147 = t146 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t146) * 4u + at_at_2 % 4u] : 0.0f;
-            t145 = t147;
+        const unsigned t144 = unit_pos_plane / 16u * 4u;
+        const unsigned t145 = unit_pos_plane % 16u;
+        const unsigned at_at_1 = block_origin_1 + t144;
+        const unsigned at_at_2 = block_origin_2 + t145;
+        const bool t146 = at_at_1 < bias_store_shape0;
+        float t147 = 0.0f;
+        if (t146) {
+            const unsigned t148 = at_at_2 / 4u;
+            const float t149 = t148 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t148) * 4u + at_at_2 % 4u] : 0.0f;
+            t147 = t149;
         }
-        const float t148 = sums_sums_sums_sums_0 + t145;
-        const float t149 = 0.5f * t148 * (1.0f + erff(t148 * 0.70710677f));
-        const bool t150 = at_at_1 < out_store_shape0;
-        if (t150) {
-            const unsigned t151 = at_at_2 / 4u;
-            if (t151 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t151) * 4u + at_at_2 % 4u] = t149; }
-        }
-        const unsigned at_at_1_1 = block_origin_1 + (t142 + 1u);
-        const bool t152 = at_at_1_1 < bias_store_shape0;
-        float t153 = 0.0f;
+        const float t150 = sums_sums_sums_sums_0 + t147;
+        const float t151 = 0.5f * t150 * (1.0f + erff(t150 * 0.70710677f));
+        const bool t152 = at_at_1 < out_store_shape0;
         if (t152) {
-            const unsigned t154 = at_at_2 / 4u;
-            const float t155 = t154 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t154) * 4u + at_at_2 % 4u] : 0.0f;
-            t153 = t155;
+            const unsigned t153 = at_at_2 / 4u;
+            if (t153 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t153) * 4u + at_at_2 % 4u] = t151; }
         }
-        const float t156 = sums_sums_sums_sums_1 + t153;
-        const float t157 = 0.5f * t156 * (1.0f + erff(t156 * 0.70710677f));
-        const bool t158 = at_at_1_1 < out_store_shape0;
-        if (t158) {
-            const unsigned t159 = at_at_2 / 4u;
-            if (t159 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t159) * 4u + at_at_2 % 4u] = t157; }
+        const unsigned at_at_1_1 = block_origin_1 + (t144 + 1u);
+        const bool t154 = at_at_1_1 < bias_store_shape0;
+        float t155 = 0.0f;
+        if (t154) {
+            const unsigned t156 = at_at_2 / 4u;
+            const float t157 = t156 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t156) * 4u + at_at_2 % 4u] : 0.0f;
+            t155 = t157;
         }
-        const unsigned at_at_1_2 = block_origin_1 + (t142 + 2u);
-        const bool t160 = at_at_1_2 < bias_store_shape0;
-        float t161 = 0.0f;
+        const float t158 = sums_sums_sums_sums_1 + t155;
+        const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
+        const bool t160 = at_at_1_1 < out_store_shape0;
         if (t160) {
-            const unsigned t162 = at_at_2 / 4u;
-            const float t163 = t162 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t162) * 4u + at_at_2 % 4u] : 0.0f;
-            t161 = t163;
+            const unsigned t161 = at_at_2 / 4u;
+            if (t161 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
         }
-        const float t164 = sums_sums_sums_sums_2 + t161;
-        const float t165 = 0.5f * t164 * (1.0f + erff(t164 * 0.70710677f));
-        const bool t166 = at_at_1_2 < out_store_shape0;
-        if (t166) {
-            const unsigned t167 = at_at_2 / 4u;
-            if (t167 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t167) * 4u + at_at_2 % 4u] = t165; }
+        const unsigned at_at_1_2 = block_origin_1 + (t144 + 2u);
+        const bool t162 = at_at_1_2 < bias_store_shape0;
+        float t163 = 0.0f;
+        if (t162) {
+            const unsigned t164 = at_at_2 / 4u;
+            const float t165 = t164 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
+            t163 = t165;
         }
-        const unsigned at_at_1_3 = block_origin_1 + (t142 + 3u);
-        const bool t168 = at_at_1_3 < bias_store_shape0;
-        float t169 = 0.0f;
+        const float t166 = sums_sums_sums_sums_2 + t163;
+        const float t167 = 0.5f * t166 * (1.0f + erff(t166 * 0.70710677f));
+        const bool t168 = at_at_1_2 < out_store_shape0;
         if (t168) {
-            const unsigned t170 = at_at_2 / 4u;
-            const float t171 = t170 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t170) * 4u + at_at_2 % 4u] : 0.0f;
-            t169 = t171;
+            const unsigned t169 = at_at_2 / 4u;
+            if (t169 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t169) * 4u + at_at_2 % 4u] = t167; }
         }
-        const float t172 = sums_sums_sums_sums_3 + t169;
-        const float t173 = 0.5f * t172 * (1.0f + erff(t172 * 0.70710677f));
-        const bool t174 = at_at_1_3 < out_store_shape0;
-        if (t174) {
-            const unsigned t175 = at_at_2 / 4u;
-            if (t175 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t175) * 4u + at_at_2 % 4u] = t173; }
+        const unsigned at_at_1_3 = block_origin_1 + (t144 + 3u);
+        const bool t170 = at_at_1_3 < bias_store_shape0;
+        float t171 = 0.0f;
+        if (t170) {
+            const unsigned t172 = at_at_2 / 4u;
+            const float t173 = t172 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t172) * 4u + at_at_2 % 4u] : 0.0f;
+            t171 = t173;
         }
-        const unsigned at_at_2_1 = block_origin_2 + (t143 + 16u);
-        float t176 = 0.0f;
-        if (t144) {
-            const unsigned t177 = at_at_2_1 / 4u;
-            const float t178 = t177 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t177) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t176 = t178;
+        const float t174 = sums_sums_sums_sums_3 + t171;
+        const float t175 = 0.5f * t174 * (1.0f + erff(t174 * 0.70710677f));
+        const bool t176 = at_at_1_3 < out_store_shape0;
+        if (t176) {
+            const unsigned t177 = at_at_2 / 4u;
+            if (t177 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t177) * 4u + at_at_2 % 4u] = t175; }
         }
-        const float t179 = sums_sums_sums_sums_4 + t176;
-        const float t180 = 0.5f * t179 * (1.0f + erff(t179 * 0.70710677f));
-        if (t150) {
-            const unsigned t181 = at_at_2_1 / 4u;
-            if (t181 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t181) * 4u + at_at_2_1 % 4u] = t180; }
+        const unsigned at_at_2_1 = block_origin_2 + (t145 + 16u);
+        float t178 = 0.0f;
+        if (t146) {
+            const unsigned t179 = at_at_2_1 / 4u;
+            const float t180 = t179 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t179) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t178 = t180;
         }
-        float t182 = 0.0f;
+        const float t181 = sums_sums_sums_sums_4 + t178;
+        const float t182 = 0.5f * t181 * (1.0f + erff(t181 * 0.70710677f));
         if (t152) {
             const unsigned t183 = at_at_2_1 / 4u;
-            const float t184 = t183 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t183) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t182 = t184;
+            if (t183 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t183) * 4u + at_at_2_1 % 4u] = t182; }
         }
-        const float t185 = sums_sums_sums_sums_5 + t182;
-        const float t186 = 0.5f * t185 * (1.0f + erff(t185 * 0.70710677f));
-        if (t158) {
-            const unsigned t187 = at_at_2_1 / 4u;
-            if (t187 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t187) * 4u + at_at_2_1 % 4u] = t186; }
+        float t184 = 0.0f;
+        if (t154) {
+            const unsigned t185 = at_at_2_1 / 4u;
+            const float t186 = t185 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t185) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t184 = t186;
         }
-        float t188 = 0.0f;
+        const float t187 = sums_sums_sums_sums_5 + t184;
+        const float t188 = 0.5f * t187 * (1.0f + erff(t187 * 0.70710677f));
         if (t160) {
             const unsigned t189 = at_at_2_1 / 4u;
-            const float t190 = t189 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t189) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t188 = t190;
+            if (t189 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t189) * 4u + at_at_2_1 % 4u] = t188; }
         }
-        const float t191 = sums_sums_sums_sums_6 + t188;
-        const float t192 = 0.5f * t191 * (1.0f + erff(t191 * 0.70710677f));
-        if (t166) {
-            const unsigned t193 = at_at_2_1 / 4u;
-            if (t193 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t193) * 4u + at_at_2_1 % 4u] = t192; }
+        float t190 = 0.0f;
+        if (t162) {
+            const unsigned t191 = at_at_2_1 / 4u;
+            const float t192 = t191 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t191) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t190 = t192;
         }
-        float t194 = 0.0f;
+        const float t193 = sums_sums_sums_sums_6 + t190;
+        const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
         if (t168) {
             const unsigned t195 = at_at_2_1 / 4u;
-            const float t196 = t195 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t195) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t194 = t196;
+            if (t195 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
         }
-        const float t197 = sums_sums_sums_sums_7 + t194;
-        const float t198 = 0.5f * t197 * (1.0f + erff(t197 * 0.70710677f));
-        if (t174) {
-            const unsigned t199 = at_at_2_1 / 4u;
-            if (t199 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t199) * 4u + at_at_2_1 % 4u] = t198; }
+        float t196 = 0.0f;
+        if (t170) {
+            const unsigned t197 = at_at_2_1 / 4u;
+            const float t198 = t197 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t197) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t196 = t198;
         }
-        const unsigned at_at_1_4 = block_origin_1 + (t142 + 16u);
-        const bool t200 = at_at_1_4 < bias_store_shape0;
-        float t201 = 0.0f;
-        if (t200) {
-            const unsigned t202 = at_at_2 / 4u;
-            const float t203 = t202 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t202) * 4u + at_at_2 % 4u] : 0.0f;
-            t201 = t203;
+        const float t199 = sums_sums_sums_sums_7 + t196;
+        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
+        if (t176) {
+            const unsigned t201 = at_at_2_1 / 4u;
+            if (t201 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t201) * 4u + at_at_2_1 % 4u] = t200; }
         }
-        const float t204 = sums_sums_sums_sums_8 + t201;
-        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
-        const bool t206 = at_at_1_4 < out_store_shape0;
-        if (t206) {
-            const unsigned t207 = at_at_2 / 4u;
-            if (t207 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t207) * 4u + at_at_2 % 4u] = t205; }
+        const unsigned at_at_1_4 = block_origin_1 + (t144 + 16u);
+        const bool t202 = at_at_1_4 < bias_store_shape0;
+        float t203 = 0.0f;
+        if (t202) {
+            const unsigned t204 = at_at_2 / 4u;
+            const float t205 = t204 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t204) * 4u + at_at_2 % 4u] : 0.0f;
+            t203 = t205;
         }
-        const unsigned at_at_1_5 = block_origin_1 + (t142 + 17u);
-        const bool t208 = at_at_1_5 < bias_store_shape0;
-        float t209 = 0.0f;
+        const float t206 = sums_sums_sums_sums_8 + t203;
+        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+        const bool t208 = at_at_1_4 < out_store_shape0;
         if (t208) {
-            const unsigned t210 = at_at_2 / 4u;
-            const float t211 = t210 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t210) * 4u + at_at_2 % 4u] : 0.0f;
-            t209 = t211;
+            const unsigned t209 = at_at_2 / 4u;
+            if (t209 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t209) * 4u + at_at_2 % 4u] = t207; }
         }
-        const float t212 = sums_sums_sums_sums_9 + t209;
-        const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
-        const bool t214 = at_at_1_5 < out_store_shape0;
-        if (t214) {
-            const unsigned t215 = at_at_2 / 4u;
-            if (t215 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t215) * 4u + at_at_2 % 4u] = t213; }
+        const unsigned at_at_1_5 = block_origin_1 + (t144 + 17u);
+        const bool t210 = at_at_1_5 < bias_store_shape0;
+        float t211 = 0.0f;
+        if (t210) {
+            const unsigned t212 = at_at_2 / 4u;
+            const float t213 = t212 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
+            t211 = t213;
         }
-        const unsigned at_at_1_6 = block_origin_1 + (t142 + 18u);
-        const bool t216 = at_at_1_6 < bias_store_shape0;
-        float t217 = 0.0f;
+        const float t214 = sums_sums_sums_sums_9 + t211;
+        const float t215 = 0.5f * t214 * (1.0f + erff(t214 * 0.70710677f));
+        const bool t216 = at_at_1_5 < out_store_shape0;
         if (t216) {
-            const unsigned t218 = at_at_2 / 4u;
-            const float t219 = t218 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t218) * 4u + at_at_2 % 4u] : 0.0f;
-            t217 = t219;
+            const unsigned t217 = at_at_2 / 4u;
+            if (t217 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t217) * 4u + at_at_2 % 4u] = t215; }
         }
-        const float t220 = sums_sums_sums_sums_10 + t217;
-        const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
-        const bool t222 = at_at_1_6 < out_store_shape0;
-        if (t222) {
-            const unsigned t223 = at_at_2 / 4u;
-            if (t223 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t223) * 4u + at_at_2 % 4u] = t221; }
+        const unsigned at_at_1_6 = block_origin_1 + (t144 + 18u);
+        const bool t218 = at_at_1_6 < bias_store_shape0;
+        float t219 = 0.0f;
+        if (t218) {
+            const unsigned t220 = at_at_2 / 4u;
+            const float t221 = t220 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t220) * 4u + at_at_2 % 4u] : 0.0f;
+            t219 = t221;
         }
-        const unsigned at_at_1_7 = block_origin_1 + (t142 + 19u);
-        const bool t224 = at_at_1_7 < bias_store_shape0;
-        float t225 = 0.0f;
+        const float t222 = sums_sums_sums_sums_10 + t219;
+        const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
+        const bool t224 = at_at_1_6 < out_store_shape0;
         if (t224) {
-            const unsigned t226 = at_at_2 / 4u;
-            const float t227 = t226 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t226) * 4u + at_at_2 % 4u] : 0.0f;
-            t225 = t227;
+            const unsigned t225 = at_at_2 / 4u;
+            if (t225 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t225) * 4u + at_at_2 % 4u] = t223; }
         }
-        const float t228 = sums_sums_sums_sums_11 + t225;
-        const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
-        const bool t230 = at_at_1_7 < out_store_shape0;
-        if (t230) {
-            const unsigned t231 = at_at_2 / 4u;
-            if (t231 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t231) * 4u + at_at_2 % 4u] = t229; }
+        const unsigned at_at_1_7 = block_origin_1 + (t144 + 19u);
+        const bool t226 = at_at_1_7 < bias_store_shape0;
+        float t227 = 0.0f;
+        if (t226) {
+            const unsigned t228 = at_at_2 / 4u;
+            const float t229 = t228 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t228) * 4u + at_at_2 % 4u] : 0.0f;
+            t227 = t229;
         }
-        float t232 = 0.0f;
-        if (t200) {
-            const unsigned t233 = at_at_2_1 / 4u;
-            const float t234 = t233 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t233) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t232 = t234;
+        const float t230 = sums_sums_sums_sums_11 + t227;
+        const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
+        const bool t232 = at_at_1_7 < out_store_shape0;
+        if (t232) {
+            const unsigned t233 = at_at_2 / 4u;
+            if (t233 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t233) * 4u + at_at_2 % 4u] = t231; }
         }
-        const float t235 = sums_sums_sums_sums_12 + t232;
-        const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
-        if (t206) {
-            const unsigned t237 = at_at_2_1 / 4u;
-            if (t237 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t237) * 4u + at_at_2_1 % 4u] = t236; }
+        float t234 = 0.0f;
+        if (t202) {
+            const unsigned t235 = at_at_2_1 / 4u;
+            const float t236 = t235 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t234 = t236;
         }
-        float t238 = 0.0f;
+        const float t237 = sums_sums_sums_sums_12 + t234;
+        const float t238 = 0.5f * t237 * (1.0f + erff(t237 * 0.70710677f));
         if (t208) {
             const unsigned t239 = at_at_2_1 / 4u;
-            const float t240 = t239 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t239) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t238 = t240;
+            if (t239 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t239) * 4u + at_at_2_1 % 4u] = t238; }
         }
-        const float t241 = sums_sums_sums_sums_13 + t238;
-        const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
-        if (t214) {
-            const unsigned t243 = at_at_2_1 / 4u;
-            if (t243 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t243) * 4u + at_at_2_1 % 4u] = t242; }
+        float t240 = 0.0f;
+        if (t210) {
+            const unsigned t241 = at_at_2_1 / 4u;
+            const float t242 = t241 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t241) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t240 = t242;
         }
-        float t244 = 0.0f;
+        const float t243 = sums_sums_sums_sums_13 + t240;
+        const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
         if (t216) {
             const unsigned t245 = at_at_2_1 / 4u;
-            const float t246 = t245 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t245) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t244 = t246;
+            if (t245 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t245) * 4u + at_at_2_1 % 4u] = t244; }
         }
-        const float t247 = sums_sums_sums_sums_14 + t244;
-        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
-        if (t222) {
-            const unsigned t249 = at_at_2_1 / 4u;
-            if (t249 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t249) * 4u + at_at_2_1 % 4u] = t248; }
+        float t246 = 0.0f;
+        if (t218) {
+            const unsigned t247 = at_at_2_1 / 4u;
+            const float t248 = t247 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t247) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t246 = t248;
         }
-        float t250 = 0.0f;
+        const float t249 = sums_sums_sums_sums_14 + t246;
+        const float t250 = 0.5f * t249 * (1.0f + erff(t249 * 0.70710677f));
         if (t224) {
             const unsigned t251 = at_at_2_1 / 4u;
-            const float t252 = t251 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t251) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t250 = t252;
+            if (t251 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t251) * 4u + at_at_2_1 % 4u] = t250; }
         }
-        const float t253 = sums_sums_sums_sums_15 + t250;
-        const float t254 = 0.5f * t253 * (1.0f + erff(t253 * 0.70710677f));
-        if (t230) {
-            const unsigned t255 = at_at_2_1 / 4u;
-            if (t255 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t255) * 4u + at_at_2_1 % 4u] = t254; }
+        float t252 = 0.0f;
+        if (t226) {
+            const unsigned t253 = at_at_2_1 / 4u;
+            const float t254 = t253 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t253) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t252 = t254;
+        }
+        const float t255 = sums_sums_sums_sums_15 + t252;
+        const float t256 = 0.5f * t255 * (1.0f + erff(t255 * 0.70710677f));
+        if (t232) {
+            const unsigned t257 = at_at_2_1 / 4u;
+            if (t257 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t257) * 4u + at_at_2_1 % 4u] = t256; }
         }
     }
     t8 = false;

@@ -127,20 +127,20 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
         }
         __syncthreads();
         for (unsigned k = 0u; k < 16u; k++) {
-            const float t41 = a_stage[number / 8u * 16u + k];
-            const unsigned t42 = k * 8u;
-            const float4 t43 = b_stage[t42 + number % 8u];
-            sums_0_0 += t41 * t43.x;
-            sums_0_1 += t41 * t43.y;
-            sums_0_2 += t41 * t43.z;
-            sums_0_3 += t41 * t43.w;
-            const unsigned number_2 = number + 128u;
-            const float t44 = a_stage[number_2 / 8u * 16u + k];
-            const float4 t45 = b_stage[t42 + number_2 % 8u];
-            sums_1_0 += t44 * t45.x;
-            sums_1_1 += t44 * t45.y;
-            sums_1_2 += t44 * t45.z;
-            sums_1_3 += t44 * t45.w;
+            const unsigned t41 = number / 8u;
+            const float t42 = a_stage[t41 * 16u + k];
+            const unsigned t43 = k * 8u + number % 8u;
+            const float4 t44 = b_stage[t43];
+            sums_0_0 += t42 * t44.x;
+            sums_0_1 += t42 * t44.y;
+            sums_0_2 += t42 * t44.z;
+            sums_0_3 += t42 * t44.w;
+            const float t45 = a_stage[(t41 + 16u) * 16u + k];
+            const float4 t46 = b_stage[t43];
+            sums_1_0 += t45 * t46.x;
+            sums_1_1 += t45 * t46.y;
+            sums_1_2 += t45 * t46.z;
+            sums_1_3 += t45 * t46.w;
         }
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
@@ -148,69 +148,69 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
     const unsigned writer_matrix_offset = t1 * (out_stride0 * 4u);
-    const unsigned t46 = top + number / 8u;
-    const unsigned t47 = left + number % 8u * 4u;
-    const unsigned t48 = t46 < a_shape1 ? min(max(rhs_matrix_shape_1, t47) - t47, 4u) : 0u;
-    const unsigned t49 = writer_matrix_offset + t46 * writer_matrix_strides_0 + t47;
-    bool t50 = false;
-    if ((1u << (trailing_zeros_u32(t49 | t48 | 16u) & 31u)) % 4u == 0u) {
-        t50 = true;
+    const unsigned t47 = number / 8u;
+    const unsigned t48 = top + t47;
+    const unsigned t49 = left + number % 8u * 4u;
+    const unsigned t50 = min(max(rhs_matrix_shape_1, t49) - t49, 4u);
+    const unsigned t51 = t48 < a_shape1 ? t50 : 0u;
+    const unsigned t52 = writer_matrix_offset + t48 * writer_matrix_strides_0 + t49;
+    bool t53 = false;
+    if ((1u << (trailing_zeros_u32(t52 | t51 | 16u) & 31u)) % 4u == 0u) {
+        t53 = true;
     } else {
-        const bool t51 = 0u < t48;
-        t50 = t49 % 4u == 0u && (1u < t48) == t51 && (2u < t48) == t51 && (3u < t48) == t51;
+        const bool t54 = 0u < t51;
+        t53 = t52 % 4u == 0u && (1u < t51) == t54 && (2u < t51) == t54 && (3u < t51) == t54;
     }
-    if (!t50) {
-        const unsigned t52 = out_storage * 4u;
-        if (0u < t48 && t49 < t52) {
-            if (t49 / 4u < out_storage) { out[t49] = sums_0_0; }
+    if (!t53) {
+        const unsigned t55 = out_storage * 4u;
+        if (0u < t51 && t52 < t55) {
+            if (t52 / 4u < out_storage) { out[t52] = sums_0_0; }
         }
-        const unsigned t53 = t49 + 1u;
-        if (1u < t48 && t53 < t52) {
-            if (t53 / 4u < out_storage) { out[t53] = sums_0_1; }
+        const unsigned t56 = t52 + 1u;
+        if (1u < t51 && t56 < t55) {
+            if (t56 / 4u < out_storage) { out[t56] = sums_0_1; }
         }
-        const unsigned t54 = t49 + 2u;
-        if (2u < t48 && t54 < t52) {
-            if (t54 / 4u < out_storage) { out[t54] = sums_0_2; }
+        const unsigned t57 = t52 + 2u;
+        if (2u < t51 && t57 < t55) {
+            if (t57 / 4u < out_storage) { out[t57] = sums_0_2; }
         }
-        const unsigned t55 = t49 + 3u;
-        if (3u < t48 && t55 < t52) {
-            if (t55 / 4u < out_storage) { out[t55] = sums_0_3; }
+        const unsigned t58 = t52 + 3u;
+        if (3u < t51 && t58 < t55) {
+            if (t58 / 4u < out_storage) { out[t58] = sums_0_3; }
         }
-    } else if (0u < t48 && t49 < out_storage * 4u) {
-        ((float4*)out)[t49 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    } else if (0u < t51 && t52 < out_storage * 4u) {
+        ((float4*)out)[t52 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
     }
-    const unsigned number_3 = number + 128u;
-    const unsigned t56 = top + number_3 / 8u;
-    const unsigned t57 = left + number_3 % 8u * 4u;
-    const unsigned t58 = t56 < a_shape1 ? min(max(rhs_matrix_shape_1, t57) - t57, 4u) : 0u;
-    const unsigned t59 = writer_matrix_offset + t56 * writer_matrix_strides_0 + t57;
-    bool t60 = false;
-    if ((1u << (trailing_zeros_u32(t59 | t58 | 16u) & 31u)) % 4u == 0u) {
-        t60 = true;
+    const unsigned t59 = top + (t47 + 16u);
+    const unsigned t60 = t59 < a_shape1 ? t50 : 0u;
+    const unsigned t61 = writer_matrix_offset + t59 * writer_matrix_strides_0 + t49;
+    bool t62 = false;
+    if ((1u << (trailing_zeros_u32(t61 | t60 | 16u) & 31u)) % 4u == 0u) {
+        t62 = true;
     } else {
-        const bool t61 = 0u < t58;
-        t60 = t59 % 4u == 0u && (1u < t58) == t61 && (2u < t58) == t61 && (3u < t58) == t61;
+        const bool t63 = 0u < t60;
+        t62 = t61 % 4u == 0u && (1u < t60) == t63 && (2u < t60) == t63 && (3u < t60) == t63;
     }
-    if (!t60) {
-        const unsigned t62 = out_storage * 4u;
-        if (0u < t58 && t59 < t62) {
-            if (t59 / 4u < out_storage) { out[t59] = sums_1_0; }
+    if (!t62) {
+        const unsigned t64 = out_storage * 4u;
+        if (0u < t60 && t61 < t64) {
+            if (t61 / 4u < out_storage) { out[t61] = sums_1_0; }
         }
-        const unsigned t63 = t59 + 1u;
-        if (1u < t58 && t63 < t62) {
-            if (t63 / 4u < out_storage) { out[t63] = sums_1_1; }
+        const unsigned t65 = t61 + 1u;
+        if (1u < t60 && t65 < t64) {
+            if (t65 / 4u < out_storage) { out[t65] = sums_1_1; }
         }
-        const unsigned t64 = t59 + 2u;
-        if (2u < t58 && t64 < t62) {
-            if (t64 / 4u < out_storage) { out[t64] = sums_1_2; }
+        const unsigned t66 = t61 + 2u;
+        if (2u < t60 && t66 < t64) {
+            if (t66 / 4u < out_storage) { out[t66] = sums_1_2; }
         }
-        const unsigned t65 = t59 + 3u;
-        if (3u < t58 && t65 < t62) {
-            if (t65 / 4u < out_storage) { out[t65] = sums_1_3; }
+        const unsigned t67 = t61 + 3u;
+        if (3u < t60 && t67 < t64) {
+            if (t67 / 4u < out_storage) { out[t67] = sums_1_3; }
         }
         return;
     }
-    if (0u < t58 && t59 < out_storage * 4u) {
-        ((float4*)out)[t59 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t60 && t61 < out_storage * 4u) {
+        ((float4*)out)[t61 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

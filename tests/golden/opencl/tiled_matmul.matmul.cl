@@ -113,10 +113,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_kernel(
         }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         for (uint k = 0u; k < 16u; k++) {
-            const uint t46 = k * 8u;
-            sums_0 += (float4)(a_stage[number / 8u * 16u + k]) * b_stage[t46 + number % 8u];
-            const uint number_2 = number + 128u;
-            sums_1 += (float4)(a_stage[number_2 / 8u * 16u + k]) * b_stage[t46 + number_2 % 8u];
+            const uint t46 = number / 8u;
+            const uint t47 = k * 8u + number % 8u;
+            sums_0 += (float4)(a_stage[t46 * 16u + k]) * b_stage[t47];
+            sums_1 += (float4)(a_stage[(t46 + 16u) * 16u + k]) * b_stage[t47];
         }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         lhs_matrix_origin_1 += 16u;
@@ -124,77 +124,77 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_kernel(
     }
     const uint writer_matrix_strides_0 = out_stride1 * 4u;
     const uint writer_matrix_offset = t1 * (out_stride0 * 4u);
-    const uint t47 = top + number / 8u;
-    const uint t48 = left + number % 8u * 4u;
-    const uint t49 = t47 < a_shape1 ? min(max(rhs_matrix_shape_1, t48) - t48, 4u) : 0u;
-    const uint t50 = writer_matrix_offset + t47 * writer_matrix_strides_0 + t48;
-    bool t51 = false;
-    if ((1u << (trailing_zeros_u32(t50 | t49 | 16u) & 31u)) % 4u == 0u) {
-        t51 = true;
+    const uint t48 = number / 8u;
+    const uint t49 = top + t48;
+    const uint t50 = left + number % 8u * 4u;
+    const uint t51 = min(max(rhs_matrix_shape_1, t50) - t50, 4u);
+    const uint t52 = t49 < a_shape1 ? t51 : 0u;
+    const uint t53 = writer_matrix_offset + t49 * writer_matrix_strides_0 + t50;
+    bool t54 = false;
+    if ((1u << (trailing_zeros_u32(t53 | t52 | 16u) & 31u)) % 4u == 0u) {
+        t54 = true;
     } else {
-        const bool t52 = 0u < t49;
-        t51 = t50 % 4u == 0u && (1u < t49) == t52 && (2u < t49) == t52 && (3u < t49) == t52;
+        const bool t55 = 0u < t52;
+        t54 = t53 % 4u == 0u && (1u < t52) == t55 && (2u < t52) == t55 && (3u < t52) == t55;
     }
-    if (!t51) {
-        const uint t53 = out_storage * 4u;
-        if (0u < t49 && t50 < t53) {
-            const uint t54 = t50 / 4u;
-            if (t54 < out_storage) { out[(out_offset + t54) * 4u + t50 % 4u] = sums_0.x; }
+    if (!t54) {
+        const uint t56 = out_storage * 4u;
+        if (0u < t52 && t53 < t56) {
+            const uint t57 = t53 / 4u;
+            if (t57 < out_storage) { out[(out_offset + t57) * 4u + t53 % 4u] = sums_0.x; }
         }
-        const uint t55 = t50 + 1u;
-        if (1u < t49 && t55 < t53) {
-            const uint t56 = t55 / 4u;
-            if (t56 < out_storage) { out[(out_offset + t56) * 4u + t55 % 4u] = sums_0.y; }
+        const uint t58 = t53 + 1u;
+        if (1u < t52 && t58 < t56) {
+            const uint t59 = t58 / 4u;
+            if (t59 < out_storage) { out[(out_offset + t59) * 4u + t58 % 4u] = sums_0.y; }
         }
-        const uint t57 = t50 + 2u;
-        if (2u < t49 && t57 < t53) {
-            const uint t58 = t57 / 4u;
-            if (t58 < out_storage) { out[(out_offset + t58) * 4u + t57 % 4u] = sums_0.z; }
+        const uint t60 = t53 + 2u;
+        if (2u < t52 && t60 < t56) {
+            const uint t61 = t60 / 4u;
+            if (t61 < out_storage) { out[(out_offset + t61) * 4u + t60 % 4u] = sums_0.z; }
         }
-        const uint t59 = t50 + 3u;
-        if (3u < t49 && t59 < t53) {
-            const uint t60 = t59 / 4u;
-            if (t60 < out_storage) { out[(out_offset + t60) * 4u + t59 % 4u] = sums_0.w; }
+        const uint t62 = t53 + 3u;
+        if (3u < t52 && t62 < t56) {
+            const uint t63 = t62 / 4u;
+            if (t63 < out_storage) { out[(out_offset + t63) * 4u + t62 % 4u] = sums_0.w; }
         }
-    } else if (0u < t49 && t50 < out_storage * 4u) {
-        ((__global float4*)out)[out_offset + t50 / 4u] = sums_0;
+    } else if (0u < t52 && t53 < out_storage * 4u) {
+        ((__global float4*)out)[out_offset + t53 / 4u] = sums_0;
     }
-    const uint number_3 = number + 128u;
-    const uint t61 = top + number_3 / 8u;
-    const uint t62 = left + number_3 % 8u * 4u;
-    const uint t63 = t61 < a_shape1 ? min(max(rhs_matrix_shape_1, t62) - t62, 4u) : 0u;
-    const uint t64 = writer_matrix_offset + t61 * writer_matrix_strides_0 + t62;
-    bool t65 = false;
-    if ((1u << (trailing_zeros_u32(t64 | t63 | 16u) & 31u)) % 4u == 0u) {
-        t65 = true;
+    const uint t64 = top + (t48 + 16u);
+    const uint t65 = t64 < a_shape1 ? t51 : 0u;
+    const uint t66 = writer_matrix_offset + t64 * writer_matrix_strides_0 + t50;
+    bool t67 = false;
+    if ((1u << (trailing_zeros_u32(t66 | t65 | 16u) & 31u)) % 4u == 0u) {
+        t67 = true;
     } else {
-        const bool t66 = 0u < t63;
-        t65 = t64 % 4u == 0u && (1u < t63) == t66 && (2u < t63) == t66 && (3u < t63) == t66;
+        const bool t68 = 0u < t65;
+        t67 = t66 % 4u == 0u && (1u < t65) == t68 && (2u < t65) == t68 && (3u < t65) == t68;
     }
-    if (!t65) {
-        const uint t67 = out_storage * 4u;
-        if (0u < t63 && t64 < t67) {
-            const uint t68 = t64 / 4u;
-            if (t68 < out_storage) { out[(out_offset + t68) * 4u + t64 % 4u] = sums_1.x; }
+    if (!t67) {
+        const uint t69 = out_storage * 4u;
+        if (0u < t65 && t66 < t69) {
+            const uint t70 = t66 / 4u;
+            if (t70 < out_storage) { out[(out_offset + t70) * 4u + t66 % 4u] = sums_1.x; }
         }
-        const uint t69 = t64 + 1u;
-        if (1u < t63 && t69 < t67) {
-            const uint t70 = t69 / 4u;
-            if (t70 < out_storage) { out[(out_offset + t70) * 4u + t69 % 4u] = sums_1.y; }
-        }
-        const uint t71 = t64 + 2u;
-        if (2u < t63 && t71 < t67) {
+        const uint t71 = t66 + 1u;
+        if (1u < t65 && t71 < t69) {
             const uint t72 = t71 / 4u;
-            if (t72 < out_storage) { out[(out_offset + t72) * 4u + t71 % 4u] = sums_1.z; }
+            if (t72 < out_storage) { out[(out_offset + t72) * 4u + t71 % 4u] = sums_1.y; }
         }
-        const uint t73 = t64 + 3u;
-        if (3u < t63 && t73 < t67) {
+        const uint t73 = t66 + 2u;
+        if (2u < t65 && t73 < t69) {
             const uint t74 = t73 / 4u;
-            if (t74 < out_storage) { out[(out_offset + t74) * 4u + t73 % 4u] = sums_1.w; }
+            if (t74 < out_storage) { out[(out_offset + t74) * 4u + t73 % 4u] = sums_1.z; }
+        }
+        const uint t75 = t66 + 3u;
+        if (3u < t65 && t75 < t69) {
+            const uint t76 = t75 / 4u;
+            if (t76 < out_storage) { out[(out_offset + t76) * 4u + t75 % 4u] = sums_1.w; }
         }
         return;
     }
-    if (0u < t63 && t64 < out_storage * 4u) {
-        ((__global float4*)out)[out_offset + t64 / 4u] = sums_1;
+    if (0u < t65 && t66 < out_storage * 4u) {
+        ((__global float4*)out)[out_offset + t66 / 4u] = sums_1;
     }
 }

@@ -146,10 +146,10 @@ fn linear_gelu_kernel(
             table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t21.z);
             table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t21.w);
         }
-        let t22 = b_store[params.b_store_offset + (unit / 8u * params.b_store_stride0 + (t3 + unit % 8u * 4u) / 4u)];
-        table_0_1 = t22;
-        let t23 = unit + 64u;
-        table_1_1 = b_store[params.b_store_offset + (t23 / 8u * params.b_store_stride0 + (t3 + t23 % 8u * 4u) / 4u)];
+        let t22 = unit / 8u;
+        let t23 = (t3 + unit % 8u * 4u) / 4u;
+        table_0_1 = b_store[params.b_store_offset + (t22 * params.b_store_stride0 + t23)];
+        table_1_1 = b_store[params.b_store_offset + ((t22 + 8u) * params.b_store_stride0 + t23)];
     }
     for (var block = 0u; block < count; block++) {
         let t24 = block * 4u;
@@ -164,471 +164,463 @@ fn linear_gelu_kernel(
         var sums_sums_sums_sums_1 = t7;
         var sums_sums_sums_sums_2 = t7;
         var sums_sums_sums_sums_3 = t7;
-        let t28 = t24 + t25 - t24;
-        t10 = t28;
-        if !t8 || t28 != 0u {
+        if !t8 || t25 != 0u {
             t8 = false;
             t11 = t24;
             storageBarrier();
             workgroupBarrier();
             if t24 < t6 {
-                let t29 = min(cube.x + t24 / 4u * params.cube_count_x, 7u);
-                let t30 = t29 + (t29 % 4u * 2u + t29 / 4u - t29);
-                let t31 = t30 % 2u * 32u;
-                let t32 = t30 / 2u % 4u * 32u;
-                let t33 = t24 % 4u * 16u;
+                let t28 = min(cube.x + t24 / 4u * params.cube_count_x, 7u);
+                let t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
+                let t30 = t29 / 2u % 4u * 32u;
+                let t31 = t24 % 4u * 16u;
                 if unit < 32u {
-                    let t34 = unit / 4u * 4u;
-                    let t35 = t32 + t34;
-                    let t36 = t33 + unit % 4u * 4u / 4u * 4u;
-                    var t37 = t7;
-                    if t35 < params.a_store_shape0 {
-                        t37 = a_store[params.a_store_offset + (t35 * params.a_store_stride0 + t36 / 4u)];
+                    let t32 = unit / 4u * 4u;
+                    let t33 = t30 + t32;
+                    let t34 = t31 + unit % 4u * 4u / 4u * 4u;
+                    var t35 = t7;
+                    if t33 < params.a_store_shape0 {
+                        t35 = a_store[params.a_store_offset + (t33 * params.a_store_stride0 + t34 / 4u)];
                     }
-                    table_0 = vec4<f32>(t37.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t37.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t37.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t37.w, table_3.y, table_3.z, table_3.w);
-                    let t38 = t32 + (t34 + 1u);
+                    table_0 = vec4<f32>(t35.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t35.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t35.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t35.w, table_3.y, table_3.z, table_3.w);
+                    let t36 = t30 + (t32 + 1u);
+                    var t37 = t7;
+                    if t36 < params.a_store_shape0 {
+                        t37 = a_store[params.a_store_offset + (t36 * params.a_store_stride0 + t34 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, t37.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t37.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t37.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t37.w, table_3.z, table_3.w);
+                    let t38 = t30 + (t32 + 2u);
                     var t39 = t7;
                     if t38 < params.a_store_shape0 {
-                        t39 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t36 / 4u)];
+                        t39 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t34 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, t39.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t39.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t39.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t39.w, table_3.z, table_3.w);
-                    let t40 = t32 + (t34 + 2u);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t39.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t39.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t39.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t39.w, table_3.w);
+                    let t40 = t30 + (t32 + 3u);
                     var t41 = t7;
                     if t40 < params.a_store_shape0 {
-                        t41 = a_store[params.a_store_offset + (t40 * params.a_store_stride0 + t36 / 4u)];
+                        t41 = a_store[params.a_store_offset + (t40 * params.a_store_stride0 + t34 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t41.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t41.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t41.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t41.w, table_3.w);
-                    let t42 = t32 + (t34 + 3u);
-                    var t43 = t7;
-                    if t42 < params.a_store_shape0 {
-                        t43 = a_store[params.a_store_offset + (t42 * params.a_store_stride0 + t36 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t43.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t43.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t43.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t43.w);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t41.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t41.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t41.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t41.w);
                 }
-                let t44 = params.b_store_offset + ((t33 + unit / 8u) * params.b_store_stride0 + (t31 + unit % 8u * 4u) / 4u);
-                table_0_1 = b_store[t44];
-                let t45 = unit + 64u;
-                let t46 = b_store[params.b_store_offset + ((t33 + t45 / 8u) * params.b_store_stride0 + (t31 + t45 % 8u * 4u) / 4u)];
-                table_1_1 = t46;
+                let t42 = unit / 8u;
+                let t43 = (t29 % 2u * 32u + unit % 8u * 4u) / 4u;
+                table_0_1 = b_store[params.b_store_offset + ((t31 + t42) * params.b_store_stride0 + t43)];
+                table_1_1 = b_store[params.b_store_offset + ((t31 + (t42 + 8u)) * params.b_store_stride0 + t43)];
             }
         }
         t8 = true;
         t10 = 0u;
         for (var round_ = 0u; round_ < 4u; round_++) {
-            let t47 = t24 + round_;
-            let t48 = t47 < t6;
+            let t44 = t24 + round_;
+            let t45 = t44 < t6;
             if !t8 || t10 != round_ {
                 t8 = false;
-                t11 = t47;
+                t11 = t44;
                 storageBarrier();
                 workgroupBarrier();
-                if t48 {
-                    let t49 = min(cube.x + t47 / 4u * params.cube_count_x, 7u);
-                    let t50 = t49 + (t49 % 4u * 2u + t49 / 4u - t49);
-                    let t51 = t50 % 2u * 32u;
-                    let t52 = t50 / 2u % 4u * 32u;
-                    let t53 = t47 % 4u * 16u;
+                if t45 {
+                    let t46 = min(cube.x + t44 / 4u * params.cube_count_x, 7u);
+                    let t47 = t46 + (t46 % 4u * 2u + t46 / 4u - t46);
+                    let t48 = t47 / 2u % 4u * 32u;
+                    let t49 = t44 % 4u * 16u;
                     if unit < 32u {
-                        let t54 = unit / 4u * 4u;
-                        let t55 = t52 + t54;
-                        let t56 = t53 + unit % 4u * 4u / 4u * 4u;
-                        var t57 = t7;
-                        if t55 < params.a_store_shape0 {
-                            t57 = a_store[params.a_store_offset + (t55 * params.a_store_stride0 + t56 / 4u)];
+                        let t50 = unit / 4u * 4u;
+                        let t51 = t48 + t50;
+                        let t52 = t49 + unit % 4u * 4u / 4u * 4u;
+                        var t53 = t7;
+                        if t51 < params.a_store_shape0 {
+                            t53 = a_store[params.a_store_offset + (t51 * params.a_store_stride0 + t52 / 4u)];
                         }
-                        table_0 = vec4<f32>(t57.x, table_0.y, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(t57.y, table_1.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(t57.z, table_2.y, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(t57.w, table_3.y, table_3.z, table_3.w);
-                        let t58 = t52 + (t54 + 1u);
+                        table_0 = vec4<f32>(t53.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(t53.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(t53.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(t53.w, table_3.y, table_3.z, table_3.w);
+                        let t54 = t48 + (t50 + 1u);
+                        var t55 = t7;
+                        if t54 < params.a_store_shape0 {
+                            t55 = a_store[params.a_store_offset + (t54 * params.a_store_stride0 + t52 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, t55.x, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, t55.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, t55.z, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, t55.w, table_3.z, table_3.w);
+                        let t56 = t48 + (t50 + 2u);
+                        var t57 = t7;
+                        if t56 < params.a_store_shape0 {
+                            t57 = a_store[params.a_store_offset + (t56 * params.a_store_stride0 + t52 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, t57.x, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, t57.y, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, t57.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, t57.w, table_3.w);
+                        let t58 = t48 + (t50 + 3u);
                         var t59 = t7;
                         if t58 < params.a_store_shape0 {
-                            t59 = a_store[params.a_store_offset + (t58 * params.a_store_stride0 + t56 / 4u)];
+                            t59 = a_store[params.a_store_offset + (t58 * params.a_store_stride0 + t52 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, t59.x, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, t59.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, t59.z, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, t59.w, table_3.z, table_3.w);
-                        let t60 = t52 + (t54 + 2u);
-                        var t61 = t7;
-                        if t60 < params.a_store_shape0 {
-                            t61 = a_store[params.a_store_offset + (t60 * params.a_store_stride0 + t56 / 4u)];
-                        }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, t61.x, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, t61.y, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, t61.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, t61.w, table_3.w);
-                        let t62 = t52 + (t54 + 3u);
-                        var t63 = t7;
-                        if t62 < params.a_store_shape0 {
-                            t63 = a_store[params.a_store_offset + (t62 * params.a_store_stride0 + t56 / 4u)];
-                        }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t63.x);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t63.y);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t63.z);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t63.w);
+                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t59.x);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t59.y);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t59.z);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t59.w);
                     }
-                    let t64 = params.b_store_offset + ((t53 + unit / 8u) * params.b_store_stride0 + (t51 + unit % 8u * 4u) / 4u);
-                    table_0_1 = b_store[t64];
-                    let t65 = unit + 64u;
-                    let t66 = b_store[params.b_store_offset + ((t53 + t65 / 8u) * params.b_store_stride0 + (t51 + t65 % 8u * 4u) / 4u)];
-                    table_1_1 = t66;
+                    let t60 = unit / 8u;
+                    let t61 = (t47 % 2u * 32u + unit % 8u * 4u) / 4u;
+                    table_0_1 = b_store[params.b_store_offset + ((t49 + t60) * params.b_store_stride0 + t61)];
+                    table_1_1 = b_store[params.b_store_offset + ((t49 + (t60 + 8u)) * params.b_store_stride0 + t61)];
                 }
             }
             t8 = true;
             t10 = round_;
             t10 = round_ + 1u;
-            let t67 = t47 + 1u;
-            let t68 = (t47 - t11) % 2u * 144u;
-            let t69 = unit < 32u;
-            if t69 {
-                let t70 = unit % 4u;
-                let t71 = t70 * 4u;
-                let t72 = unit / 4u;
-                slots[t68 + (t70 * 36u + t72)] = table_0;
-                slots[t68 + ((t71 + 1u) * 9u + t72)] = table_1;
-                slots[t68 + ((t71 + 2u) * 9u + t72)] = table_2;
-                slots[t68 + ((t71 + 3u) * 9u + t72)] = table_3;
+            let t62 = t44 + 1u;
+            let t63 = (t44 - t11) % 2u * 144u;
+            let t64 = unit < 32u;
+            if t64 {
+                let t65 = unit % 4u;
+                let t66 = t65 * 4u;
+                let t67 = unit / 4u;
+                slots[t63 + (t65 * 36u + t67)] = table_0;
+                slots[t63 + ((t66 + 1u) * 9u + t67)] = table_1;
+                slots[t63 + ((t66 + 2u) * 9u + t67)] = table_2;
+                slots[t63 + ((t66 + 3u) * 9u + t67)] = table_3;
             }
-            let t73 = unit / 8u;
-            let t74 = unit % 8u;
-            slots_1[t68 + (t73 * 9u + t74)] = table_0_1;
-            let t75 = unit + 64u;
-            let t76 = t75 / 8u;
-            let t77 = t75 % 8u;
-            slots_1[t68 + (t76 * 9u + t77)] = table_1_1;
+            let t68 = unit / 8u;
+            let t69 = unit % 8u;
+            slots_1[t63 + (t68 * 9u + t69)] = table_0_1;
+            let t70 = t68 + 8u;
+            slots_1[t63 + (t70 * 9u + t69)] = table_1_1;
             storageBarrier();
             workgroupBarrier();
-            if t67 < t6 {
-                let t78 = min(cube.x + t67 / 4u * params.cube_count_x, 7u);
-                let t79 = t78 + (t78 % 4u * 2u + t78 / 4u - t78);
-                let t80 = t79 % 2u * 32u;
-                let t81 = t79 / 2u % 4u * 32u;
-                let t82 = t67 % 4u * 16u;
-                if t69 {
-                    let t83 = unit / 4u * 4u;
-                    let t84 = t81 + t83;
-                    let t85 = t82 + unit % 4u * 4u / 4u * 4u;
-                    var t86 = t7;
-                    if t84 < params.a_store_shape0 {
-                        t86 = a_store[params.a_store_offset + (t84 * params.a_store_stride0 + t85 / 4u)];
+            if t62 < t6 {
+                let t71 = min(cube.x + t62 / 4u * params.cube_count_x, 7u);
+                let t72 = t71 + (t71 % 4u * 2u + t71 / 4u - t71);
+                let t73 = t72 / 2u % 4u * 32u;
+                let t74 = t62 % 4u * 16u;
+                if t64 {
+                    let t75 = unit / 4u * 4u;
+                    let t76 = t73 + t75;
+                    let t77 = t74 + unit % 4u * 4u / 4u * 4u;
+                    var t78 = t7;
+                    if t76 < params.a_store_shape0 {
+                        t78 = a_store[params.a_store_offset + (t76 * params.a_store_stride0 + t77 / 4u)];
                     }
-                    table_0 = vec4<f32>(t86.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t86.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t86.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t86.w, table_3.y, table_3.z, table_3.w);
-                    let t87 = t81 + (t83 + 1u);
-                    var t88 = t7;
-                    if t87 < params.a_store_shape0 {
-                        t88 = a_store[params.a_store_offset + (t87 * params.a_store_stride0 + t85 / 4u)];
+                    table_0 = vec4<f32>(t78.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t78.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t78.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t78.w, table_3.y, table_3.z, table_3.w);
+                    let t79 = t73 + (t75 + 1u);
+                    var t80 = t7;
+                    if t79 < params.a_store_shape0 {
+                        t80 = a_store[params.a_store_offset + (t79 * params.a_store_stride0 + t77 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, t88.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t88.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t88.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t88.w, table_3.z, table_3.w);
-                    let t89 = t81 + (t83 + 2u);
-                    var t90 = t7;
-                    if t89 < params.a_store_shape0 {
-                        t90 = a_store[params.a_store_offset + (t89 * params.a_store_stride0 + t85 / 4u)];
+                    table_0 = vec4<f32>(table_0.x, t80.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t80.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t80.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t80.w, table_3.z, table_3.w);
+                    let t81 = t73 + (t75 + 2u);
+                    var t82 = t7;
+                    if t81 < params.a_store_shape0 {
+                        t82 = a_store[params.a_store_offset + (t81 * params.a_store_stride0 + t77 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t90.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t90.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t90.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t90.w, table_3.w);
-                    let t91 = t81 + (t83 + 3u);
-                    var t92 = t7;
-                    if t91 < params.a_store_shape0 {
-                        t92 = a_store[params.a_store_offset + (t91 * params.a_store_stride0 + t85 / 4u)];
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t82.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t82.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t82.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t82.w, table_3.w);
+                    let t83 = t73 + (t75 + 3u);
+                    var t84 = t7;
+                    if t83 < params.a_store_shape0 {
+                        t84 = a_store[params.a_store_offset + (t83 * params.a_store_stride0 + t77 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t92.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t92.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t92.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t92.w);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t84.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t84.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t84.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t84.w);
                 }
-                table_0_1 = b_store[params.b_store_offset + ((t82 + t73) * params.b_store_stride0 + (t80 + t74 * 4u) / 4u)];
-                table_1_1 = b_store[params.b_store_offset + ((t82 + t76) * params.b_store_stride0 + (t80 + t77 * 4u) / 4u)];
+                let t85 = (t72 % 2u * 32u + t69 * 4u) / 4u;
+                table_0_1 = b_store[params.b_store_offset + ((t74 + t68) * params.b_store_stride0 + t85)];
+                table_1_1 = b_store[params.b_store_offset + ((t74 + t70) * params.b_store_stride0 + t85)];
             }
-            let t93 = t74 * 4u / 4u;
-            let t94 = slots_1[t68 + t93];
-            let t95 = t73 * 4u / 4u;
-            let t96 = slots[t68 + t95];
-            sums_sums_sums_sums_0 += vec4<f32>(t96.x) * t94;
-            sums_sums_sums_sums_1 += vec4<f32>(t96.y) * t94;
-            sums_sums_sums_sums_2 += vec4<f32>(t96.z) * t94;
-            sums_sums_sums_sums_3 += vec4<f32>(t96.w) * t94;
-            let t97 = slots_1[t68 + (t93 + 9u)];
-            let t98 = slots[t68 + (t95 + 9u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t98.x) * t97;
-            sums_sums_sums_sums_1 += vec4<f32>(t98.y) * t97;
-            sums_sums_sums_sums_2 += vec4<f32>(t98.z) * t97;
-            sums_sums_sums_sums_3 += vec4<f32>(t98.w) * t97;
-            let t99 = slots_1[t68 + (t93 + 18u)];
-            let t100 = slots[t68 + (t95 + 18u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t100.x) * t99;
-            sums_sums_sums_sums_1 += vec4<f32>(t100.y) * t99;
-            sums_sums_sums_sums_2 += vec4<f32>(t100.z) * t99;
-            sums_sums_sums_sums_3 += vec4<f32>(t100.w) * t99;
-            let t101 = slots_1[t68 + (t93 + 27u)];
-            let t102 = slots[t68 + (t95 + 27u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t102.x) * t101;
-            sums_sums_sums_sums_1 += vec4<f32>(t102.y) * t101;
-            sums_sums_sums_sums_2 += vec4<f32>(t102.z) * t101;
-            sums_sums_sums_sums_3 += vec4<f32>(t102.w) * t101;
-            let t103 = slots_1[t68 + (t93 + 36u)];
-            let t104 = slots[t68 + (t95 + 36u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t104.x) * t103;
-            sums_sums_sums_sums_1 += vec4<f32>(t104.y) * t103;
-            sums_sums_sums_sums_2 += vec4<f32>(t104.z) * t103;
-            sums_sums_sums_sums_3 += vec4<f32>(t104.w) * t103;
-            let t105 = slots_1[t68 + (t93 + 45u)];
-            let t106 = slots[t68 + (t95 + 45u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t106.x) * t105;
-            sums_sums_sums_sums_1 += vec4<f32>(t106.y) * t105;
-            sums_sums_sums_sums_2 += vec4<f32>(t106.z) * t105;
-            sums_sums_sums_sums_3 += vec4<f32>(t106.w) * t105;
-            let t107 = slots_1[t68 + (t93 + 54u)];
-            let t108 = slots[t68 + (t95 + 54u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t108.x) * t107;
-            sums_sums_sums_sums_1 += vec4<f32>(t108.y) * t107;
-            sums_sums_sums_sums_2 += vec4<f32>(t108.z) * t107;
-            sums_sums_sums_sums_3 += vec4<f32>(t108.w) * t107;
-            let t109 = slots_1[t68 + (t93 + 63u)];
-            let t110 = slots[t68 + (t95 + 63u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t110.x) * t109;
-            sums_sums_sums_sums_1 += vec4<f32>(t110.y) * t109;
-            sums_sums_sums_sums_2 += vec4<f32>(t110.z) * t109;
-            sums_sums_sums_sums_3 += vec4<f32>(t110.w) * t109;
-            let t111 = slots_1[t68 + (t93 + 72u)];
-            let t112 = slots[t68 + (t95 + 72u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t112.x) * t111;
-            sums_sums_sums_sums_1 += vec4<f32>(t112.y) * t111;
-            sums_sums_sums_sums_2 += vec4<f32>(t112.z) * t111;
-            sums_sums_sums_sums_3 += vec4<f32>(t112.w) * t111;
-            let t113 = slots_1[t68 + (t93 + 81u)];
-            let t114 = slots[t68 + (t95 + 81u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t114.x) * t113;
-            sums_sums_sums_sums_1 += vec4<f32>(t114.y) * t113;
-            sums_sums_sums_sums_2 += vec4<f32>(t114.z) * t113;
-            sums_sums_sums_sums_3 += vec4<f32>(t114.w) * t113;
-            let t115 = slots_1[t68 + (t93 + 90u)];
-            let t116 = slots[t68 + (t95 + 90u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t116.x) * t115;
-            sums_sums_sums_sums_1 += vec4<f32>(t116.y) * t115;
-            sums_sums_sums_sums_2 += vec4<f32>(t116.z) * t115;
-            sums_sums_sums_sums_3 += vec4<f32>(t116.w) * t115;
-            let t117 = slots_1[t68 + (t93 + 99u)];
-            let t118 = slots[t68 + (t95 + 99u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t118.x) * t117;
-            sums_sums_sums_sums_1 += vec4<f32>(t118.y) * t117;
-            sums_sums_sums_sums_2 += vec4<f32>(t118.z) * t117;
-            sums_sums_sums_sums_3 += vec4<f32>(t118.w) * t117;
-            let t119 = slots_1[t68 + (t93 + 108u)];
-            let t120 = slots[t68 + (t95 + 108u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t120.x) * t119;
-            sums_sums_sums_sums_1 += vec4<f32>(t120.y) * t119;
-            sums_sums_sums_sums_2 += vec4<f32>(t120.z) * t119;
-            sums_sums_sums_sums_3 += vec4<f32>(t120.w) * t119;
-            let t121 = slots_1[t68 + (t93 + 117u)];
-            let t122 = slots[t68 + (t95 + 117u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t122.x) * t121;
-            sums_sums_sums_sums_1 += vec4<f32>(t122.y) * t121;
-            sums_sums_sums_sums_2 += vec4<f32>(t122.z) * t121;
-            sums_sums_sums_sums_3 += vec4<f32>(t122.w) * t121;
-            let t123 = slots_1[t68 + (t93 + 126u)];
-            let t124 = slots[t68 + (t95 + 126u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t124.x) * t123;
-            sums_sums_sums_sums_1 += vec4<f32>(t124.y) * t123;
-            sums_sums_sums_sums_2 += vec4<f32>(t124.z) * t123;
-            sums_sums_sums_sums_3 += vec4<f32>(t124.w) * t123;
-            let t125 = slots_1[t68 + (t93 + 135u)];
-            let t126 = slots[t68 + (t95 + 135u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t126.x) * t125;
-            sums_sums_sums_sums_1 += vec4<f32>(t126.y) * t125;
-            sums_sums_sums_sums_2 += vec4<f32>(t126.z) * t125;
-            sums_sums_sums_sums_3 += vec4<f32>(t126.w) * t125;
+            let t86 = t69 * 4u / 4u;
+            let t87 = slots_1[t63 + t86];
+            let t88 = t68 * 4u / 4u;
+            let t89 = slots[t63 + t88];
+            sums_sums_sums_sums_0 += vec4<f32>(t89.x) * t87;
+            sums_sums_sums_sums_1 += vec4<f32>(t89.y) * t87;
+            sums_sums_sums_sums_2 += vec4<f32>(t89.z) * t87;
+            sums_sums_sums_sums_3 += vec4<f32>(t89.w) * t87;
+            let t90 = slots_1[t63 + (t86 + 9u)];
+            let t91 = slots[t63 + (t88 + 9u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t90;
+            sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t90;
+            sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t90;
+            sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t90;
+            let t92 = slots_1[t63 + (t86 + 18u)];
+            let t93 = slots[t63 + (t88 + 18u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t93.x) * t92;
+            sums_sums_sums_sums_1 += vec4<f32>(t93.y) * t92;
+            sums_sums_sums_sums_2 += vec4<f32>(t93.z) * t92;
+            sums_sums_sums_sums_3 += vec4<f32>(t93.w) * t92;
+            let t94 = slots_1[t63 + (t86 + 27u)];
+            let t95 = slots[t63 + (t88 + 27u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t95.x) * t94;
+            sums_sums_sums_sums_1 += vec4<f32>(t95.y) * t94;
+            sums_sums_sums_sums_2 += vec4<f32>(t95.z) * t94;
+            sums_sums_sums_sums_3 += vec4<f32>(t95.w) * t94;
+            let t96 = slots_1[t63 + (t86 + 36u)];
+            let t97 = slots[t63 + (t88 + 36u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t97.x) * t96;
+            sums_sums_sums_sums_1 += vec4<f32>(t97.y) * t96;
+            sums_sums_sums_sums_2 += vec4<f32>(t97.z) * t96;
+            sums_sums_sums_sums_3 += vec4<f32>(t97.w) * t96;
+            let t98 = slots_1[t63 + (t86 + 45u)];
+            let t99 = slots[t63 + (t88 + 45u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t99.x) * t98;
+            sums_sums_sums_sums_1 += vec4<f32>(t99.y) * t98;
+            sums_sums_sums_sums_2 += vec4<f32>(t99.z) * t98;
+            sums_sums_sums_sums_3 += vec4<f32>(t99.w) * t98;
+            let t100 = slots_1[t63 + (t86 + 54u)];
+            let t101 = slots[t63 + (t88 + 54u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t101.x) * t100;
+            sums_sums_sums_sums_1 += vec4<f32>(t101.y) * t100;
+            sums_sums_sums_sums_2 += vec4<f32>(t101.z) * t100;
+            sums_sums_sums_sums_3 += vec4<f32>(t101.w) * t100;
+            let t102 = slots_1[t63 + (t86 + 63u)];
+            let t103 = slots[t63 + (t88 + 63u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t103.x) * t102;
+            sums_sums_sums_sums_1 += vec4<f32>(t103.y) * t102;
+            sums_sums_sums_sums_2 += vec4<f32>(t103.z) * t102;
+            sums_sums_sums_sums_3 += vec4<f32>(t103.w) * t102;
+            let t104 = slots_1[t63 + (t86 + 72u)];
+            let t105 = slots[t63 + (t88 + 72u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t105.x) * t104;
+            sums_sums_sums_sums_1 += vec4<f32>(t105.y) * t104;
+            sums_sums_sums_sums_2 += vec4<f32>(t105.z) * t104;
+            sums_sums_sums_sums_3 += vec4<f32>(t105.w) * t104;
+            let t106 = slots_1[t63 + (t86 + 81u)];
+            let t107 = slots[t63 + (t88 + 81u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t107.x) * t106;
+            sums_sums_sums_sums_1 += vec4<f32>(t107.y) * t106;
+            sums_sums_sums_sums_2 += vec4<f32>(t107.z) * t106;
+            sums_sums_sums_sums_3 += vec4<f32>(t107.w) * t106;
+            let t108 = slots_1[t63 + (t86 + 90u)];
+            let t109 = slots[t63 + (t88 + 90u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t109.x) * t108;
+            sums_sums_sums_sums_1 += vec4<f32>(t109.y) * t108;
+            sums_sums_sums_sums_2 += vec4<f32>(t109.z) * t108;
+            sums_sums_sums_sums_3 += vec4<f32>(t109.w) * t108;
+            let t110 = slots_1[t63 + (t86 + 99u)];
+            let t111 = slots[t63 + (t88 + 99u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t111.x) * t110;
+            sums_sums_sums_sums_1 += vec4<f32>(t111.y) * t110;
+            sums_sums_sums_sums_2 += vec4<f32>(t111.z) * t110;
+            sums_sums_sums_sums_3 += vec4<f32>(t111.w) * t110;
+            let t112 = slots_1[t63 + (t86 + 108u)];
+            let t113 = slots[t63 + (t88 + 108u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t113.x) * t112;
+            sums_sums_sums_sums_1 += vec4<f32>(t113.y) * t112;
+            sums_sums_sums_sums_2 += vec4<f32>(t113.z) * t112;
+            sums_sums_sums_sums_3 += vec4<f32>(t113.w) * t112;
+            let t114 = slots_1[t63 + (t86 + 117u)];
+            let t115 = slots[t63 + (t88 + 117u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t115.x) * t114;
+            sums_sums_sums_sums_1 += vec4<f32>(t115.y) * t114;
+            sums_sums_sums_sums_2 += vec4<f32>(t115.z) * t114;
+            sums_sums_sums_sums_3 += vec4<f32>(t115.w) * t114;
+            let t116 = slots_1[t63 + (t86 + 126u)];
+            let t117 = slots[t63 + (t88 + 126u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t117.x) * t116;
+            sums_sums_sums_sums_1 += vec4<f32>(t117.y) * t116;
+            sums_sums_sums_sums_2 += vec4<f32>(t117.z) * t116;
+            sums_sums_sums_sums_3 += vec4<f32>(t117.w) * t116;
+            let t118 = slots_1[t63 + (t86 + 135u)];
+            let t119 = slots[t63 + (t88 + 135u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t119.x) * t118;
+            sums_sums_sums_sums_1 += vec4<f32>(t119.y) * t118;
+            sums_sums_sums_sums_2 += vec4<f32>(t119.z) * t118;
+            sums_sums_sums_sums_3 += vec4<f32>(t119.w) * t118;
         }
-        let t127 = unit / 8u * 4u;
-        let t128 = unit % 8u * 4u;
-        let at_at_1 = block_origin_1 + t127;
-        let at_at_2 = block_origin_2 + t128;
-        let t129 = at_at_1 < params.bias_store_shape0;
-        var t130 = 0.0;
-        if t129 {
-            let t131 = at_at_2 / 4u;
-            let t132 = t131 < params.bias_store_lines;
-            let t133 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t131)) * 4u + at_at_2 % 4u, t132)], t132);
-            t130 = t133;
+        let t120 = unit / 8u * 4u;
+        let t121 = unit % 8u * 4u;
+        let at_at_1 = block_origin_1 + t120;
+        let at_at_2 = block_origin_2 + t121;
+        let t122 = at_at_1 < params.bias_store_shape0;
+        var t123 = 0.0;
+        if t122 {
+            let t124 = at_at_2 / 4u;
+            let t125 = t124 < params.bias_store_lines;
+            let t126 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t124)) * 4u + at_at_2 % 4u, t125)], t125);
+            t123 = t126;
         }
-        let t134 = sums_sums_sums_sums_0.x + t130;
-        let t135 = 0.5 * t134 * (1.0 + erf_f32(t134 * 0.70710677));
-        let at_at_2_1 = block_origin_2 + (t128 + 1u);
-        var t136 = 0.0;
-        if t129 {
-            let t137 = at_at_2_1 / 4u;
-            let t138 = t137 < params.bias_store_lines;
-            let t139 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t137)) * 4u + at_at_2_1 % 4u, t138)], t138);
-            t136 = t139;
+        let t127 = sums_sums_sums_sums_0.x + t123;
+        let t128 = 0.5 * t127 * (1.0 + erf_f32(t127 * 0.70710677));
+        let at_at_2_1 = block_origin_2 + (t121 + 1u);
+        var t129 = 0.0;
+        if t122 {
+            let t130 = at_at_2_1 / 4u;
+            let t131 = t130 < params.bias_store_lines;
+            let t132 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t130)) * 4u + at_at_2_1 % 4u, t131)], t131);
+            t129 = t132;
         }
-        let t140 = sums_sums_sums_sums_0.y + t136;
-        let t141 = 0.5 * t140 * (1.0 + erf_f32(t140 * 0.70710677));
-        let at_at_2_2 = block_origin_2 + (t128 + 2u);
-        var t142 = 0.0;
-        if t129 {
-            let t143 = at_at_2_2 / 4u;
-            let t144 = t143 < params.bias_store_lines;
-            let t145 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t143)) * 4u + at_at_2_2 % 4u, t144)], t144);
-            t142 = t145;
+        let t133 = sums_sums_sums_sums_0.y + t129;
+        let t134 = 0.5 * t133 * (1.0 + erf_f32(t133 * 0.70710677));
+        let at_at_2_2 = block_origin_2 + (t121 + 2u);
+        var t135 = 0.0;
+        if t122 {
+            let t136 = at_at_2_2 / 4u;
+            let t137 = t136 < params.bias_store_lines;
+            let t138 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t136)) * 4u + at_at_2_2 % 4u, t137)], t137);
+            t135 = t138;
         }
-        let t146 = sums_sums_sums_sums_0.z + t142;
-        let t147 = 0.5 * t146 * (1.0 + erf_f32(t146 * 0.70710677));
-        let at_at_2_3 = block_origin_2 + (t128 + 3u);
-        var t148 = 0.0;
-        if t129 {
-            let t149 = at_at_2_3 / 4u;
-            let t150 = t149 < params.bias_store_lines;
-            let t151 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t149)) * 4u + at_at_2_3 % 4u, t150)], t150);
-            t148 = t151;
+        let t139 = sums_sums_sums_sums_0.z + t135;
+        let t140 = 0.5 * t139 * (1.0 + erf_f32(t139 * 0.70710677));
+        let at_at_2_3 = block_origin_2 + (t121 + 3u);
+        var t141 = 0.0;
+        if t122 {
+            let t142 = at_at_2_3 / 4u;
+            let t143 = t142 < params.bias_store_lines;
+            let t144 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t142)) * 4u + at_at_2_3 % 4u, t143)], t143);
+            t141 = t144;
         }
-        let t152 = sums_sums_sums_sums_0.w + t148;
-        let t153 = 0.5 * t152 * (1.0 + erf_f32(t152 * 0.70710677));
-        let t154 = block_origin_2 + t128 / 4u * 4u;
+        let t145 = sums_sums_sums_sums_0.w + t141;
+        let t146 = 0.5 * t145 * (1.0 + erf_f32(t145 * 0.70710677));
+        let t147 = block_origin_2 + t121 / 4u * 4u;
         if at_at_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t135, t141, t147, t153);
+            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t128, t134, t140, t146);
         }
-        let at_at_1_1 = block_origin_1 + (t127 + 1u);
-        let t155 = at_at_1_1 < params.bias_store_shape0;
-        var t156 = 0.0;
-        if t155 {
-            let t157 = at_at_2 / 4u;
-            let t158 = t157 < params.bias_store_lines;
-            let t159 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t157)) * 4u + at_at_2 % 4u, t158)], t158);
-            t156 = t159;
+        let at_at_1_1 = block_origin_1 + (t120 + 1u);
+        let t148 = at_at_1_1 < params.bias_store_shape0;
+        var t149 = 0.0;
+        if t148 {
+            let t150 = at_at_2 / 4u;
+            let t151 = t150 < params.bias_store_lines;
+            let t152 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t150)) * 4u + at_at_2 % 4u, t151)], t151);
+            t149 = t152;
         }
-        let t160 = sums_sums_sums_sums_1.x + t156;
-        let t161 = 0.5 * t160 * (1.0 + erf_f32(t160 * 0.70710677));
-        var t162 = 0.0;
-        if t155 {
-            let t163 = at_at_2_1 / 4u;
-            let t164 = t163 < params.bias_store_lines;
-            let t165 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t163)) * 4u + at_at_2_1 % 4u;
-            t162 = select(0.0, bias_store[select(0u, t165, t164)], t164);
+        let t153 = sums_sums_sums_sums_1.x + t149;
+        let t154 = 0.5 * t153 * (1.0 + erf_f32(t153 * 0.70710677));
+        var t155 = 0.0;
+        if t148 {
+            let t156 = at_at_2_1 / 4u;
+            let t157 = t156 < params.bias_store_lines;
+            let t158 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t156)) * 4u + at_at_2_1 % 4u;
+            t155 = select(0.0, bias_store[select(0u, t158, t157)], t157);
         }
-        let t166 = sums_sums_sums_sums_1.y + t162;
-        let t167 = 0.5 * t166 * (1.0 + erf_f32(t166 * 0.70710677));
-        var t168 = 0.0;
-        if t155 {
-            let t169 = at_at_2_2 / 4u;
-            let t170 = t169 < params.bias_store_lines;
-            let t171 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t169)) * 4u + at_at_2_2 % 4u;
-            t168 = select(0.0, bias_store[select(0u, t171, t170)], t170);
+        let t159 = sums_sums_sums_sums_1.y + t155;
+        let t160 = 0.5 * t159 * (1.0 + erf_f32(t159 * 0.70710677));
+        var t161 = 0.0;
+        if t148 {
+            let t162 = at_at_2_2 / 4u;
+            let t163 = t162 < params.bias_store_lines;
+            let t164 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t162)) * 4u + at_at_2_2 % 4u;
+            t161 = select(0.0, bias_store[select(0u, t164, t163)], t163);
         }
-        let t172 = sums_sums_sums_sums_1.z + t168;
-        let t173 = 0.5 * t172 * (1.0 + erf_f32(t172 * 0.70710677));
-        var t174 = 0.0;
-        if t155 {
-            let t175 = at_at_2_3 / 4u;
-            let t176 = t175 < params.bias_store_lines;
-            let t177 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t175)) * 4u + at_at_2_3 % 4u;
-            t174 = select(0.0, bias_store[select(0u, t177, t176)], t176);
+        let t165 = sums_sums_sums_sums_1.z + t161;
+        let t166 = 0.5 * t165 * (1.0 + erf_f32(t165 * 0.70710677));
+        var t167 = 0.0;
+        if t148 {
+            let t168 = at_at_2_3 / 4u;
+            let t169 = t168 < params.bias_store_lines;
+            let t170 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t168)) * 4u + at_at_2_3 % 4u;
+            t167 = select(0.0, bias_store[select(0u, t170, t169)], t169);
         }
-        let t178 = sums_sums_sums_sums_1.w + t174;
-        let t179 = 0.5 * t178 * (1.0 + erf_f32(t178 * 0.70710677));
+        let t171 = sums_sums_sums_sums_1.w + t167;
+        let t172 = 0.5 * t171 * (1.0 + erf_f32(t171 * 0.70710677));
         if at_at_1_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t161, t167, t173, t179);
+            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t154, t160, t166, t172);
         }
-        let at_at_1_2 = block_origin_1 + (t127 + 2u);
-        let t180 = at_at_1_2 < params.bias_store_shape0;
-        var t181 = 0.0;
-        if t180 {
-            let t182 = at_at_2 / 4u;
-            let t183 = t182 < params.bias_store_lines;
-            let t184 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t182)) * 4u + at_at_2 % 4u, t183)], t183);
-            t181 = t184;
+        let at_at_1_2 = block_origin_1 + (t120 + 2u);
+        let t173 = at_at_1_2 < params.bias_store_shape0;
+        var t174 = 0.0;
+        if t173 {
+            let t175 = at_at_2 / 4u;
+            let t176 = t175 < params.bias_store_lines;
+            let t177 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t175)) * 4u + at_at_2 % 4u, t176)], t176);
+            t174 = t177;
         }
-        let t185 = sums_sums_sums_sums_2.x + t181;
-        let t186 = 0.5 * t185 * (1.0 + erf_f32(t185 * 0.70710677));
-        var t187 = 0.0;
-        if t180 {
-            let t188 = at_at_2_1 / 4u;
-            let t189 = t188 < params.bias_store_lines;
-            let t190 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t188)) * 4u + at_at_2_1 % 4u;
-            t187 = select(0.0, bias_store[select(0u, t190, t189)], t189);
+        let t178 = sums_sums_sums_sums_2.x + t174;
+        let t179 = 0.5 * t178 * (1.0 + erf_f32(t178 * 0.70710677));
+        var t180 = 0.0;
+        if t173 {
+            let t181 = at_at_2_1 / 4u;
+            let t182 = t181 < params.bias_store_lines;
+            let t183 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t181)) * 4u + at_at_2_1 % 4u;
+            t180 = select(0.0, bias_store[select(0u, t183, t182)], t182);
         }
-        let t191 = sums_sums_sums_sums_2.y + t187;
-        let t192 = 0.5 * t191 * (1.0 + erf_f32(t191 * 0.70710677));
-        var t193 = 0.0;
-        if t180 {
-            let t194 = at_at_2_2 / 4u;
-            let t195 = t194 < params.bias_store_lines;
-            let t196 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t194)) * 4u + at_at_2_2 % 4u;
-            t193 = select(0.0, bias_store[select(0u, t196, t195)], t195);
+        let t184 = sums_sums_sums_sums_2.y + t180;
+        let t185 = 0.5 * t184 * (1.0 + erf_f32(t184 * 0.70710677));
+        var t186 = 0.0;
+        if t173 {
+            let t187 = at_at_2_2 / 4u;
+            let t188 = t187 < params.bias_store_lines;
+            let t189 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t187)) * 4u + at_at_2_2 % 4u;
+            t186 = select(0.0, bias_store[select(0u, t189, t188)], t188);
         }
-        let t197 = sums_sums_sums_sums_2.z + t193;
-        let t198 = 0.5 * t197 * (1.0 + erf_f32(t197 * 0.70710677));
-        var t199 = 0.0;
-        if t180 {
-            let t200 = at_at_2_3 / 4u;
-            let t201 = t200 < params.bias_store_lines;
-            let t202 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t200)) * 4u + at_at_2_3 % 4u;
-            t199 = select(0.0, bias_store[select(0u, t202, t201)], t201);
+        let t190 = sums_sums_sums_sums_2.z + t186;
+        let t191 = 0.5 * t190 * (1.0 + erf_f32(t190 * 0.70710677));
+        var t192 = 0.0;
+        if t173 {
+            let t193 = at_at_2_3 / 4u;
+            let t194 = t193 < params.bias_store_lines;
+            let t195 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t193)) * 4u + at_at_2_3 % 4u;
+            t192 = select(0.0, bias_store[select(0u, t195, t194)], t194);
         }
-        let t203 = sums_sums_sums_sums_2.w + t199;
-        let t204 = 0.5 * t203 * (1.0 + erf_f32(t203 * 0.70710677));
+        let t196 = sums_sums_sums_sums_2.w + t192;
+        let t197 = 0.5 * t196 * (1.0 + erf_f32(t196 * 0.70710677));
         if at_at_1_2 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t186, t192, t198, t204);
+            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t179, t185, t191, t197);
         }
-        let at_at_1_3 = block_origin_1 + (t127 + 3u);
-        let t205 = at_at_1_3 < params.bias_store_shape0;
-        var t206 = 0.0;
-        if t205 {
-            let t207 = at_at_2 / 4u;
-            let t208 = t207 < params.bias_store_lines;
-            let t209 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t207)) * 4u + at_at_2 % 4u, t208)], t208);
-            t206 = t209;
+        let at_at_1_3 = block_origin_1 + (t120 + 3u);
+        let t198 = at_at_1_3 < params.bias_store_shape0;
+        var t199 = 0.0;
+        if t198 {
+            let t200 = at_at_2 / 4u;
+            let t201 = t200 < params.bias_store_lines;
+            let t202 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t200)) * 4u + at_at_2 % 4u, t201)], t201);
+            t199 = t202;
         }
-        let t210 = sums_sums_sums_sums_3.x + t206;
-        let t211 = 0.5 * t210 * (1.0 + erf_f32(t210 * 0.70710677));
-        var t212 = 0.0;
-        if t205 {
-            let t213 = at_at_2_1 / 4u;
-            let t214 = t213 < params.bias_store_lines;
-            let t215 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t213)) * 4u + at_at_2_1 % 4u;
-            t212 = select(0.0, bias_store[select(0u, t215, t214)], t214);
+        let t203 = sums_sums_sums_sums_3.x + t199;
+        let t204 = 0.5 * t203 * (1.0 + erf_f32(t203 * 0.70710677));
+        var t205 = 0.0;
+        if t198 {
+            let t206 = at_at_2_1 / 4u;
+            let t207 = t206 < params.bias_store_lines;
+            let t208 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t206)) * 4u + at_at_2_1 % 4u;
+            t205 = select(0.0, bias_store[select(0u, t208, t207)], t207);
         }
-        let t216 = sums_sums_sums_sums_3.y + t212;
-        let t217 = 0.5 * t216 * (1.0 + erf_f32(t216 * 0.70710677));
-        var t218 = 0.0;
-        if t205 {
-            let t219 = at_at_2_2 / 4u;
-            let t220 = t219 < params.bias_store_lines;
-            let t221 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t219)) * 4u + at_at_2_2 % 4u;
-            t218 = select(0.0, bias_store[select(0u, t221, t220)], t220);
+        let t209 = sums_sums_sums_sums_3.y + t205;
+        let t210 = 0.5 * t209 * (1.0 + erf_f32(t209 * 0.70710677));
+        var t211 = 0.0;
+        if t198 {
+            let t212 = at_at_2_2 / 4u;
+            let t213 = t212 < params.bias_store_lines;
+            let t214 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t212)) * 4u + at_at_2_2 % 4u;
+            t211 = select(0.0, bias_store[select(0u, t214, t213)], t213);
         }
-        let t222 = sums_sums_sums_sums_3.z + t218;
-        let t223 = 0.5 * t222 * (1.0 + erf_f32(t222 * 0.70710677));
-        var t224 = 0.0;
-        if t205 {
-            let t225 = at_at_2_3 / 4u;
-            let t226 = t225 < params.bias_store_lines;
-            let t227 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t225)) * 4u + at_at_2_3 % 4u;
-            t224 = select(0.0, bias_store[select(0u, t227, t226)], t226);
+        let t215 = sums_sums_sums_sums_3.z + t211;
+        let t216 = 0.5 * t215 * (1.0 + erf_f32(t215 * 0.70710677));
+        var t217 = 0.0;
+        if t198 {
+            let t218 = at_at_2_3 / 4u;
+            let t219 = t218 < params.bias_store_lines;
+            let t220 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t218)) * 4u + at_at_2_3 % 4u;
+            t217 = select(0.0, bias_store[select(0u, t220, t219)], t219);
         }
-        let t228 = sums_sums_sums_sums_3.w + t224;
-        let t229 = 0.5 * t228 * (1.0 + erf_f32(t228 * 0.70710677));
+        let t221 = sums_sums_sums_sums_3.w + t217;
+        let t222 = 0.5 * t221 * (1.0 + erf_f32(t221 * 0.70710677));
         if at_at_1_3 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t154 / 4u)] = vec4<f32>(t211, t217, t223, t229);
+            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t204, t210, t216, t222);
         }
     }
     t8 = false;

@@ -132,10 +132,10 @@ fn matmul_kernel(
         }
         workgroupBarrier();
         for (var k = 0u; k < 16u; k++) {
-            let t58 = k * 8u;
-            sums_0 += vec4<f32>(a_stage[unit / 8u * 16u + k]) * b_stage[t58 + unit % 8u];
-            let number_1 = unit + 128u;
-            sums_1 += vec4<f32>(a_stage[number_1 / 8u * 16u + k]) * b_stage[t58 + number_1 % 8u];
+            let t58 = unit / 8u;
+            let t59 = k * 8u + unit % 8u;
+            sums_0 += vec4<f32>(a_stage[t58 * 16u + k]) * b_stage[t59];
+            sums_1 += vec4<f32>(a_stage[(t58 + 16u) * 16u + k]) * b_stage[t59];
         }
         workgroupBarrier();
         lhs_matrix_origin_1 += 16u;
@@ -143,85 +143,85 @@ fn matmul_kernel(
     }
     let writer_matrix_strides_0 = params.out_stride1 * 4u;
     let writer_matrix_offset = cube.z * (params.out_stride0 * 4u);
-    let t59 = top + unit / 8u;
-    let t60 = left + unit % 8u * 4u;
-    let t61 = select(0u, min(max(rhs_matrix_shape_1, t60) - t60, 4u), t59 < params.a_shape1);
-    let t62 = writer_matrix_offset + t59 * writer_matrix_strides_0 + t60;
-    var t63 = false;
-    if (1u << (countTrailingZeros(t62 | t61 | 16u) & 31u)) % 4u == 0u {
-        t63 = true;
+    let t60 = unit / 8u;
+    let t61 = top + t60;
+    let t62 = left + unit % 8u * 4u;
+    let t63 = min(max(rhs_matrix_shape_1, t62) - t62, 4u);
+    let t64 = select(0u, t63, t61 < params.a_shape1);
+    let t65 = writer_matrix_offset + t61 * writer_matrix_strides_0 + t62;
+    var t66 = false;
+    if (1u << (countTrailingZeros(t65 | t64 | 16u) & 31u)) % 4u == 0u {
+        t66 = true;
     } else {
-        let t64 = 0u < t61;
-        t63 = t62 % 4u == 0u && (1u < t61) == t64 && (2u < t61) == t64 && (3u < t61) == t64;
+        let t67 = 0u < t64;
+        t66 = t65 % 4u == 0u && (1u < t64) == t67 && (2u < t64) == t67 && (3u < t64) == t67;
     }
-    if !t63 {
-        let t65 = params.out_storage * 4u;
-        if 0u < t61 && t62 < t65 {
-            let t66 = t62 / 4u;
-            if t66 < params.out_storage { out[(params.out_offset + t66) * 4u + t62 % 4u] = sums_0.x; }
+    if !t66 {
+        let t68 = params.out_storage * 4u;
+        if 0u < t64 && t65 < t68 {
+            let t69 = t65 / 4u;
+            if t69 < params.out_storage { out[(params.out_offset + t69) * 4u + t65 % 4u] = sums_0.x; }
         }
-        let t67 = t62 + 1u;
-        if 1u < t61 && t67 < t65 {
-            let t68 = t67 / 4u;
-            if t68 < params.out_storage { out[(params.out_offset + t68) * 4u + t67 % 4u] = sums_0.y; }
+        let t70 = t65 + 1u;
+        if 1u < t64 && t70 < t68 {
+            let t71 = t70 / 4u;
+            if t71 < params.out_storage { out[(params.out_offset + t71) * 4u + t70 % 4u] = sums_0.y; }
         }
-        let t69 = t62 + 2u;
-        if 2u < t61 && t69 < t65 {
-            let t70 = t69 / 4u;
-            if t70 < params.out_storage { out[(params.out_offset + t70) * 4u + t69 % 4u] = sums_0.z; }
+        let t72 = t65 + 2u;
+        if 2u < t64 && t72 < t68 {
+            let t73 = t72 / 4u;
+            if t73 < params.out_storage { out[(params.out_offset + t73) * 4u + t72 % 4u] = sums_0.z; }
         }
-        let t71 = t62 + 3u;
-        if 3u < t61 && t71 < t65 {
-            let t72 = t71 / 4u;
-            if t72 < params.out_storage { out[(params.out_offset + t72) * 4u + t71 % 4u] = sums_0.w; }
+        let t74 = t65 + 3u;
+        if 3u < t64 && t74 < t68 {
+            let t75 = t74 / 4u;
+            if t75 < params.out_storage { out[(params.out_offset + t75) * 4u + t74 % 4u] = sums_0.w; }
         }
-    } else if 0u < t61 && t62 < params.out_storage * 4u {
-        let t73 = (params.out_offset + t62 / 4u) * 4u;
-        out[t73] = sums_0.x;
-        out[t73 + 1u] = sums_0.y;
-        out[t73 + 2u] = sums_0.z;
-        out[t73 + 3u] = sums_0.w;
+    } else if 0u < t64 && t65 < params.out_storage * 4u {
+        let t76 = (params.out_offset + t65 / 4u) * 4u;
+        out[t76] = sums_0.x;
+        out[t76 + 1u] = sums_0.y;
+        out[t76 + 2u] = sums_0.z;
+        out[t76 + 3u] = sums_0.w;
     }
-    let number_2 = unit + 128u;
-    let t74 = top + number_2 / 8u;
-    let t75 = left + number_2 % 8u * 4u;
-    let t76 = select(0u, min(max(rhs_matrix_shape_1, t75) - t75, 4u), t74 < params.a_shape1);
-    let t77 = writer_matrix_offset + t74 * writer_matrix_strides_0 + t75;
-    var t78 = false;
-    if (1u << (countTrailingZeros(t77 | t76 | 16u) & 31u)) % 4u == 0u {
-        t78 = true;
+    let t77 = top + (t60 + 16u);
+    let t78 = select(0u, t63, t77 < params.a_shape1);
+    let t79 = writer_matrix_offset + t77 * writer_matrix_strides_0 + t62;
+    var t80 = false;
+    if (1u << (countTrailingZeros(t79 | t78 | 16u) & 31u)) % 4u == 0u {
+        t80 = true;
     } else {
-        let t79 = 0u < t76;
-        t78 = t77 % 4u == 0u && (1u < t76) == t79 && (2u < t76) == t79 && (3u < t76) == t79;
+        let t81 = 0u < t78;
+        t80 = t79 % 4u == 0u && (1u < t78) == t81 && (2u < t78) == t81 && (3u < t78) == t81;
     }
-    if !t78 {
-        let t80 = params.out_storage * 4u;
-        if 0u < t76 && t77 < t80 {
-            let t81 = t77 / 4u;
-            if t81 < params.out_storage { out[(params.out_offset + t81) * 4u + t77 % 4u] = sums_1.x; }
+    if !t80 {
+        let t82 = params.out_storage * 4u;
+        if 0u < t78 && t79 < t82 {
+            let t83 = t79 / 4u;
+            if t83 < params.out_storage { out[(params.out_offset + t83) * 4u + t79 % 4u] = sums_1.x; }
         }
-        let t82 = t77 + 1u;
-        if 1u < t76 && t82 < t80 {
-            let t83 = t82 / 4u;
-            if t83 < params.out_storage { out[(params.out_offset + t83) * 4u + t82 % 4u] = sums_1.y; }
-        }
-        let t84 = t77 + 2u;
-        if 2u < t76 && t84 < t80 {
+        let t84 = t79 + 1u;
+        if 1u < t78 && t84 < t82 {
             let t85 = t84 / 4u;
-            if t85 < params.out_storage { out[(params.out_offset + t85) * 4u + t84 % 4u] = sums_1.z; }
+            if t85 < params.out_storage { out[(params.out_offset + t85) * 4u + t84 % 4u] = sums_1.y; }
         }
-        let t86 = t77 + 3u;
-        if 3u < t76 && t86 < t80 {
+        let t86 = t79 + 2u;
+        if 2u < t78 && t86 < t82 {
             let t87 = t86 / 4u;
-            if t87 < params.out_storage { out[(params.out_offset + t87) * 4u + t86 % 4u] = sums_1.w; }
+            if t87 < params.out_storage { out[(params.out_offset + t87) * 4u + t86 % 4u] = sums_1.z; }
+        }
+        let t88 = t79 + 3u;
+        if 3u < t78 && t88 < t82 {
+            let t89 = t88 / 4u;
+            if t89 < params.out_storage { out[(params.out_offset + t89) * 4u + t88 % 4u] = sums_1.w; }
         }
         return;
     }
-    if 0u < t76 && t77 < params.out_storage * 4u {
-        let t88 = (params.out_offset + t77 / 4u) * 4u;
-        out[t88] = sums_1.x;
-        out[t88 + 1u] = sums_1.y;
-        out[t88 + 2u] = sums_1.z;
-        out[t88 + 3u] = sums_1.w;
+    if 0u < t78 && t79 < params.out_storage * 4u {
+        let t90 = (params.out_offset + t79 / 4u) * 4u;
+        out[t90] = sums_1.x;
+        out[t90 + 1u] = sums_1.y;
+        out[t90 + 2u] = sums_1.z;
+        out[t90 + 3u] = sums_1.w;
     }
 }
