@@ -22,8 +22,10 @@ from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
+from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
+from cubec.compiler.passes.share_loads import share_loads
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
 from cubec.compiler.passes.split_lines import split_lines, with_whole_lines
@@ -127,6 +129,8 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
         "unroll": lambda body: split_arrays(body, always_simplifies=True) if blocks else simplify(body, unroll=True),
         "split-arrays": split_arrays,
+        "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") and not blocks else body,
+        "share-loads": lambda body: body if blocks else share_loads(body),
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),
         "memory": lambda body: legalise_memory(body, target, span),

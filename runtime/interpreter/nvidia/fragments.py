@@ -51,6 +51,12 @@ def _subtract_pairs(strand: Strand, a: Array, b: Array) -> Array:
     return arithmetic.apply("bitcast", types.U32, pair, [arithmetic.apply("sub", pair, pair, halves)])
 
 
+@primitive("extreme_or_nan")
+def _extreme_or_nan(strand: Strand, a: Array, b: Array) -> Array:
+    extreme = arithmetic.per_lane("max" if strand.constant("is_largest") else "min", types.F32, a, b)
+    return np.where(np.isnan(a) | np.isnan(b), np.float32("nan"), extreme)
+
+
 def _words_of_rows(strand: Strand, place: Place, row: Array) -> tuple[Window, Array, Array]:
     """The cells of the rows that the units give, as (plane, matrix, row, byte), and the unit that moves each word."""
     require_full_planes(strand)

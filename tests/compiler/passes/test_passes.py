@@ -224,3 +224,31 @@ def test_work_grows_linearly(shape):
     first = limits.WGSL_DEPTH + 6 if shape == "returns" else 10
     few, more, most = calls(first), calls(first + 40), calls(first + 80)
     assert most - more < 1.05 * (more - few)
+
+
+@pytest.mark.parametrize(
+    ("between", "condition", "count", "times"),
+    [
+        ("", "near", 1, lambda at: 3 * (at < 40)),
+        ("for round in 0..n", "near", 1, lambda at: 7 * (at < 40)),
+        ("", "UNIT_POS < 50", 2, lambda at: (at < 40) + 2 * (at < 50)),
+        ("", "!near", 2, lambda at: 1 + (at >= 40)),
+    ],
+)
+def test_a_value_is_kept_for_a_later_branch_only_under_the_same_condition(device, between, condition, count, times):
+    later = f"if {condition} {{ total += exp(x[UNIT_POS]) * 2.0; }}"
+    statements = f"""let (mut total, near) = (0.0, UNIT_POS < 40);
+        if near {{ total += exp(x[UNIT_POS]); }}
+        sync_cube();
+        {between} {{ {later} }}
+        out[UNIT_POS] = total;"""
+    assert body_of(statements).count("expf(") == count
+    head = "#[launch(cubes = 1, cube_dim = 64)] kernel fn main(x: &Array<f32>, out: &mut Array<f32>, n: i32)"
+    x, out = np.linspace(0, 1, 64, dtype="f4"), np.zeros(64, "f4")
+    cubec.compile(f"{head} {{ {statements} }}", device=device).main(x, out, 3)
+    np.testing.assert_allclose(out, np.exp(x) * times(np.arange(64)), rtol=1e-6)
+
+
+def test_a_buffer_that_is_written_is_loaded_again():
+    twice = "if UNIT_POS < 40 { out[UNIT_POS] = exp(out[UNIT_POS]); } sync_cube();" * 2
+    assert body_of(twice).count("expf(") == 2

@@ -31,8 +31,14 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     const unsigned t3 = t2 % 2u * 32u;
     const unsigned t4 = t2 / 2u % 4u * 32u;
     const unsigned t5 = max(blockIdx.x, 8u) - blockIdx.x;
-    const unsigned count = t5 / cube_count_x + (unsigned)(t5 % cube_count_x != 0u);
-    const unsigned t6 = count * 4u;
+    const bool t6 = t5 <= cube_count_x;
+    unsigned t7 = 0u;
+    if (t6) {
+        t7 = min(t5, 1u);
+    } else {
+        t7 = t5 / cube_count_x + (unsigned)(t5 % cube_count_x != 0u);
+    }
+    const unsigned t8 = t7 * 4u;
     float table_0_0 = 0.0f;
     float table_0_1 = 0.0f;
     float table_0_2 = 0.0f;
@@ -57,102 +63,108 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     float table_1_1_1 = 0.0f;
     float table_1_2_1 = 0.0f;
     float table_1_3_1 = 0.0f;
-    bool t7 = true;
-    unsigned t8 = 0u;
-    unsigned t9 = 0u;
+    bool t9 = true;
     unsigned t10 = 0u;
+    unsigned t11 = 0u;
+    unsigned t12 = 0u;
     __syncthreads();
-    if (0u < t6) {
+    if (0u < t8) {
         if (threadIdx.x < 32u) {
-            const unsigned t11 = threadIdx.x / 4u * 4u;
-            const unsigned t12 = threadIdx.x % 4u * 4u / 4u * 4u;
-            const unsigned t13 = t4 + t11;
-            float t14 = 0.0f;
-            float t15 = 0.0f;
+            const unsigned t13 = threadIdx.x / 4u * 4u;
+            const unsigned t14 = threadIdx.x % 4u * 4u / 4u * 4u;
+            const unsigned t15 = t4 + t13;
             float t16 = 0.0f;
             float t17 = 0.0f;
-            if (t13 < a_store_shape0) {
-                const float4 t18 = a_store[t13 * a_store_stride0 + t12 / 4u];
-                t14 = t18.x;
-                t15 = t18.y;
-                t16 = t18.z;
-                t17 = t18.w;
+            float t18 = 0.0f;
+            float t19 = 0.0f;
+            if (t15 < a_store_shape0) {
+                const float4 t20 = a_store[t15 * a_store_stride0 + t14 / 4u];
+                t16 = t20.x;
+                t17 = t20.y;
+                t18 = t20.z;
+                t19 = t20.w;
             }
-            table_0_0 = t14;
-            table_1_0 = t15;
-            table_2_0 = t16;
-            table_3_0 = t17;
-            const unsigned t19 = t4 + (t11 + 1u);
-            float t20 = 0.0f;
-            float t21 = 0.0f;
+            table_0_0 = t16;
+            table_1_0 = t17;
+            table_2_0 = t18;
+            table_3_0 = t19;
+            const unsigned t21 = t4 + (t13 + 1u);
             float t22 = 0.0f;
             float t23 = 0.0f;
-            if (t19 < a_store_shape0) {
-                const float4 t24 = a_store[t19 * a_store_stride0 + t12 / 4u];
-                t20 = t24.x;
-                t21 = t24.y;
-                t22 = t24.z;
-                t23 = t24.w;
+            float t24 = 0.0f;
+            float t25 = 0.0f;
+            if (t21 < a_store_shape0) {
+                const float4 t26 = a_store[t21 * a_store_stride0 + t14 / 4u];
+                t22 = t26.x;
+                t23 = t26.y;
+                t24 = t26.z;
+                t25 = t26.w;
             }
-            table_0_1 = t20;
-            table_1_1 = t21;
-            table_2_1 = t22;
-            table_3_1 = t23;
-            const unsigned t25 = t4 + (t11 + 2u);
-            float t26 = 0.0f;
-            float t27 = 0.0f;
+            table_0_1 = t22;
+            table_1_1 = t23;
+            table_2_1 = t24;
+            table_3_1 = t25;
+            const unsigned t27 = t4 + (t13 + 2u);
             float t28 = 0.0f;
             float t29 = 0.0f;
-            if (t25 < a_store_shape0) {
-                const float4 t30 = a_store[t25 * a_store_stride0 + t12 / 4u];
-                t26 = t30.x;
-                t27 = t30.y;
-                t28 = t30.z;
-                t29 = t30.w;
+            float t30 = 0.0f;
+            float t31 = 0.0f;
+            if (t27 < a_store_shape0) {
+                const float4 t32 = a_store[t27 * a_store_stride0 + t14 / 4u];
+                t28 = t32.x;
+                t29 = t32.y;
+                t30 = t32.z;
+                t31 = t32.w;
             }
-            table_0_2 = t26;
-            table_1_2 = t27;
-            table_2_2 = t28;
-            table_3_2 = t29;
-            const unsigned t31 = t4 + (t11 + 3u);
-            float t32 = 0.0f;
-            float t33 = 0.0f;
+            table_0_2 = t28;
+            table_1_2 = t29;
+            table_2_2 = t30;
+            table_3_2 = t31;
+            const unsigned t33 = t4 + (t13 + 3u);
             float t34 = 0.0f;
             float t35 = 0.0f;
-            if (t31 < a_store_shape0) {
-                const float4 t36 = a_store[t31 * a_store_stride0 + t12 / 4u];
-                t32 = t36.x;
-                t33 = t36.y;
-                t34 = t36.z;
-                t35 = t36.w;
+            float t36 = 0.0f;
+            float t37 = 0.0f;
+            if (t33 < a_store_shape0) {
+                const float4 t38 = a_store[t33 * a_store_stride0 + t14 / 4u];
+                t34 = t38.x;
+                t35 = t38.y;
+                t36 = t38.z;
+                t37 = t38.w;
             }
-            table_0_3 = t32;
-            table_1_3 = t33;
-            table_2_3 = t34;
-            table_3_3 = t35;
+            table_0_3 = t34;
+            table_1_3 = t35;
+            table_2_3 = t36;
+            table_3_3 = t37;
         }
-        const unsigned t37 = threadIdx.x / 8u;
-        const unsigned t38 = (t3 + threadIdx.x % 8u * 4u) / 4u;
-        const float4 t39 = b_store[t37 * b_store_stride0 + t38];
-        table_0_0_1 = t39.x;
-        table_0_1_1 = t39.y;
-        table_0_2_1 = t39.z;
-        table_0_3_1 = t39.w;
-        const float4 t40 = b_store[(t37 + 8u) * b_store_stride0 + t38];
-        table_1_0_1 = t40.x;
-        table_1_1_1 = t40.y;
-        table_1_2_1 = t40.z;
-        table_1_3_1 = t40.w;
+        const unsigned t39 = threadIdx.x / 8u;
+        const unsigned t40 = (t3 + threadIdx.x % 8u * 4u) / 4u;
+        const float4 t41 = b_store[t39 * b_store_stride0 + t40];
+        table_0_0_1 = t41.x;
+        table_0_1_1 = t41.y;
+        table_0_2_1 = t41.z;
+        table_0_3_1 = t41.w;
+        const float4 t42 = b_store[(t39 + 8u) * b_store_stride0 + t40];
+        table_1_0_1 = t42.x;
+        table_1_1_1 = t42.y;
+        table_1_2_1 = t42.z;
+        table_1_3_1 = t42.w;
+    }
+    unsigned count = 0u;
+    if (t6) {
+        count = min(t5, 1u);
+    } else {
+        count = t5 / cube_count_x + (unsigned)(t5 % cube_count_x != 0u);
     }
     for (unsigned block = 0u; block < count; block++) {
-        const unsigned t41 = block * 4u;
-        const unsigned t42 = t8 + t9 - t41;
-        t8 = t41;
-        t9 = t42;
-        const unsigned t43 = min(blockIdx.x + block * cube_count_x, 7u);
-        const unsigned t44 = t43 + (t43 % 4u * 2u + t43 / 4u - t43);
-        const unsigned block_origin_2 = t44 % 2u * 32u;
-        const unsigned block_origin_1 = t44 / 2u % 4u * 32u;
+        const unsigned t43 = block * 4u;
+        const unsigned t44 = t10 + t11 - t43;
+        t10 = t43;
+        t11 = t44;
+        const unsigned t45 = min(blockIdx.x + block * cube_count_x, 7u);
+        const unsigned t46 = t45 + (t45 % 4u * 2u + t45 / 4u - t45);
+        const unsigned block_origin_2 = t46 % 2u * 32u;
+        const unsigned block_origin_1 = t46 / 2u % 4u * 32u;
         float sums_sums_sums_sums_0_0 = 0.0f;
         float sums_sums_sums_sums_0_1 = 0.0f;
         float sums_sums_sums_sums_0_2 = 0.0f;
@@ -169,339 +181,321 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         float sums_sums_sums_sums_3_1 = 0.0f;
         float sums_sums_sums_sums_3_2 = 0.0f;
         float sums_sums_sums_sums_3_3 = 0.0f;
-        if (!t7 || t42 != 0u) {
-            t7 = false;
-            t10 = t41;
+        if (!t9 || t44 != 0u) {
+            t9 = false;
+            t12 = t43;
             __syncthreads();
-            if (t41 < t6) {
-                const unsigned t45 = min(blockIdx.x + t41 / 4u * cube_count_x, 7u);
-                const unsigned t46 = t45 + (t45 % 4u * 2u + t45 / 4u - t45);
-                const unsigned t47 = t46 / 2u % 4u * 32u;
-                const unsigned t48 = t41 % 4u * 16u;
+            if (t43 < t8) {
+                const unsigned t47 = min(blockIdx.x + t43 / 4u * cube_count_x, 7u);
+                const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
+                const unsigned t49 = t48 / 2u % 4u * 32u;
+                const unsigned t50 = t43 % 4u * 16u;
                 if (threadIdx.x < 32u) {
-                    const unsigned t49 = threadIdx.x / 4u * 4u;
-                    const unsigned t50 = t47 + t49;
-                    const unsigned t51 = t48 + threadIdx.x % 4u * 4u / 4u * 4u;
-                    float t52 = 0.0f;
-                    float t53 = 0.0f;
+                    const unsigned t51 = threadIdx.x / 4u * 4u;
+                    const unsigned t52 = t49 + t51;
+                    const unsigned t53 = t50 + threadIdx.x % 4u * 4u / 4u * 4u;
                     float t54 = 0.0f;
                     float t55 = 0.0f;
-                    if (t50 < a_store_shape0) {
-                        const float4 t56 = a_store[t50 * a_store_stride0 + t51 / 4u];
-                        t52 = t56.x;
-                        t53 = t56.y;
-                        t54 = t56.z;
-                        t55 = t56.w;
+                    float t56 = 0.0f;
+                    float t57 = 0.0f;
+                    if (t52 < a_store_shape0) {
+                        const float4 t58 = a_store[t52 * a_store_stride0 + t53 / 4u];
+                        t54 = t58.x;
+                        t55 = t58.y;
+                        t56 = t58.z;
+                        t57 = t58.w;
                     }
-                    table_0_0 = t52;
-                    table_1_0 = t53;
-                    table_2_0 = t54;
-                    table_3_0 = t55;
-                    const unsigned t57 = t47 + (t49 + 1u);
-                    float t58 = 0.0f;
-                    float t59 = 0.0f;
+                    table_0_0 = t54;
+                    table_1_0 = t55;
+                    table_2_0 = t56;
+                    table_3_0 = t57;
+                    const unsigned t59 = t49 + (t51 + 1u);
                     float t60 = 0.0f;
                     float t61 = 0.0f;
-                    if (t57 < a_store_shape0) {
-                        const float4 t62 = a_store[t57 * a_store_stride0 + t51 / 4u];
-                        t58 = t62.x;
-                        t59 = t62.y;
-                        t60 = t62.z;
-                        t61 = t62.w;
+                    float t62 = 0.0f;
+                    float t63 = 0.0f;
+                    if (t59 < a_store_shape0) {
+                        const float4 t64 = a_store[t59 * a_store_stride0 + t53 / 4u];
+                        t60 = t64.x;
+                        t61 = t64.y;
+                        t62 = t64.z;
+                        t63 = t64.w;
                     }
-                    table_0_1 = t58;
-                    table_1_1 = t59;
-                    table_2_1 = t60;
-                    table_3_1 = t61;
-                    const unsigned t63 = t47 + (t49 + 2u);
-                    float t64 = 0.0f;
-                    float t65 = 0.0f;
+                    table_0_1 = t60;
+                    table_1_1 = t61;
+                    table_2_1 = t62;
+                    table_3_1 = t63;
+                    const unsigned t65 = t49 + (t51 + 2u);
                     float t66 = 0.0f;
                     float t67 = 0.0f;
-                    if (t63 < a_store_shape0) {
-                        const float4 t68 = a_store[t63 * a_store_stride0 + t51 / 4u];
-                        t64 = t68.x;
-                        t65 = t68.y;
-                        t66 = t68.z;
-                        t67 = t68.w;
+                    float t68 = 0.0f;
+                    float t69 = 0.0f;
+                    if (t65 < a_store_shape0) {
+                        const float4 t70 = a_store[t65 * a_store_stride0 + t53 / 4u];
+                        t66 = t70.x;
+                        t67 = t70.y;
+                        t68 = t70.z;
+                        t69 = t70.w;
                     }
-                    table_0_2 = t64;
-                    table_1_2 = t65;
-                    table_2_2 = t66;
-                    table_3_2 = t67;
-                    const unsigned t69 = t47 + (t49 + 3u);
-                    float t70 = 0.0f;
-                    float t71 = 0.0f;
+                    table_0_2 = t66;
+                    table_1_2 = t67;
+                    table_2_2 = t68;
+                    table_3_2 = t69;
+                    const unsigned t71 = t49 + (t51 + 3u);
                     float t72 = 0.0f;
                     float t73 = 0.0f;
-                    if (t69 < a_store_shape0) {
-                        const float4 t74 = a_store[t69 * a_store_stride0 + t51 / 4u];
-                        t70 = t74.x;
-                        t71 = t74.y;
-                        t72 = t74.z;
-                        t73 = t74.w;
+                    float t74 = 0.0f;
+                    float t75 = 0.0f;
+                    if (t71 < a_store_shape0) {
+                        const float4 t76 = a_store[t71 * a_store_stride0 + t53 / 4u];
+                        t72 = t76.x;
+                        t73 = t76.y;
+                        t74 = t76.z;
+                        t75 = t76.w;
                     }
-                    table_0_3 = t70;
-                    table_1_3 = t71;
-                    table_2_3 = t72;
-                    table_3_3 = t73;
+                    table_0_3 = t72;
+                    table_1_3 = t73;
+                    table_2_3 = t74;
+                    table_3_3 = t75;
                 }
-                const unsigned t75 = threadIdx.x / 8u;
-                const unsigned t76 = (t46 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
-                const float4 t77 = b_store[(t48 + t75) * b_store_stride0 + t76];
-                table_0_0_1 = t77.x;
-                table_0_1_1 = t77.y;
-                table_0_2_1 = t77.z;
-                table_0_3_1 = t77.w;
-                const float4 t78 = b_store[(t48 + (t75 + 8u)) * b_store_stride0 + t76];
-                table_1_0_1 = t78.x;
-                table_1_1_1 = t78.y;
-                table_1_2_1 = t78.z;
-                table_1_3_1 = t78.w;
+                const unsigned t77 = threadIdx.x / 8u;
+                const unsigned t78 = (t48 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
+                const float4 t79 = b_store[(t50 + t77) * b_store_stride0 + t78];
+                table_0_0_1 = t79.x;
+                table_0_1_1 = t79.y;
+                table_0_2_1 = t79.z;
+                table_0_3_1 = t79.w;
+                const float4 t80 = b_store[(t50 + (t77 + 8u)) * b_store_stride0 + t78];
+                table_1_0_1 = t80.x;
+                table_1_1_1 = t80.y;
+                table_1_2_1 = t80.z;
+                table_1_3_1 = t80.w;
             }
         }
-        t7 = true;
-        t9 = 0u;
+        t9 = true;
+        t11 = 0u;
         for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t79 = t41 + round;
-            const bool t80 = t79 < t6;
-            if (!t7 || t9 != round) {
-                t7 = false;
-                t10 = t79;
+            const unsigned t81 = t43 + round;
+            const bool t82 = t81 < t8;
+            if (!t9 || t11 != round) {
+                t9 = false;
+                t12 = t81;
                 __syncthreads();
-                if (t80) {
-                    const unsigned t81 = min(blockIdx.x + t79 / 4u * cube_count_x, 7u);
-                    const unsigned t82 = t81 + (t81 % 4u * 2u + t81 / 4u - t81);
-                    const unsigned t83 = t82 / 2u % 4u * 32u;
-                    const unsigned t84 = t79 % 4u * 16u;
+                if (t82) {
+                    const unsigned t83 = min(blockIdx.x + t81 / 4u * cube_count_x, 7u);
+                    const unsigned t84 = t83 + (t83 % 4u * 2u + t83 / 4u - t83);
+                    const unsigned t85 = t84 / 2u % 4u * 32u;
+                    const unsigned t86 = t81 % 4u * 16u;
                     if (threadIdx.x < 32u) {
-                        const unsigned t85 = threadIdx.x / 4u * 4u;
-                        const unsigned t86 = t83 + t85;
-                        const unsigned t87 = t84 + threadIdx.x % 4u * 4u / 4u * 4u;
-                        float t88 = 0.0f;
-                        float t89 = 0.0f;
+                        const unsigned t87 = threadIdx.x / 4u * 4u;
+                        const unsigned t88 = t85 + t87;
+                        const unsigned t89 = t86 + threadIdx.x % 4u * 4u / 4u * 4u;
                         float t90 = 0.0f;
                         float t91 = 0.0f;
-                        if (t86 < a_store_shape0) {
-                            const float4 t92 = a_store[t86 * a_store_stride0 + t87 / 4u];
-                            t88 = t92.x;
-                            t89 = t92.y;
-                            t90 = t92.z;
-                            t91 = t92.w;
+                        float t92 = 0.0f;
+                        float t93 = 0.0f;
+                        if (t88 < a_store_shape0) {
+                            const float4 t94 = a_store[t88 * a_store_stride0 + t89 / 4u];
+                            t90 = t94.x;
+                            t91 = t94.y;
+                            t92 = t94.z;
+                            t93 = t94.w;
                         }
-                        table_0_0 = t88;
-                        table_1_0 = t89;
-                        table_2_0 = t90;
-                        table_3_0 = t91;
-                        const unsigned t93 = t83 + (t85 + 1u);
-                        float t94 = 0.0f;
-                        float t95 = 0.0f;
+                        table_0_0 = t90;
+                        table_1_0 = t91;
+                        table_2_0 = t92;
+                        table_3_0 = t93;
+                        const unsigned t95 = t85 + (t87 + 1u);
                         float t96 = 0.0f;
                         float t97 = 0.0f;
-                        if (t93 < a_store_shape0) {
-                            const float4 t98 = a_store[t93 * a_store_stride0 + t87 / 4u];
-                            t94 = t98.x;
-                            t95 = t98.y;
-                            t96 = t98.z;
-                            t97 = t98.w;
+                        float t98 = 0.0f;
+                        float t99 = 0.0f;
+                        if (t95 < a_store_shape0) {
+                            const float4 t100 = a_store[t95 * a_store_stride0 + t89 / 4u];
+                            t96 = t100.x;
+                            t97 = t100.y;
+                            t98 = t100.z;
+                            t99 = t100.w;
                         }
-                        table_0_1 = t94;
-                        table_1_1 = t95;
-                        table_2_1 = t96;
-                        table_3_1 = t97;
-                        const unsigned t99 = t83 + (t85 + 2u);
-                        float t100 = 0.0f;
-                        float t101 = 0.0f;
+                        table_0_1 = t96;
+                        table_1_1 = t97;
+                        table_2_1 = t98;
+                        table_3_1 = t99;
+                        const unsigned t101 = t85 + (t87 + 2u);
                         float t102 = 0.0f;
                         float t103 = 0.0f;
-                        if (t99 < a_store_shape0) {
-                            const float4 t104 = a_store[t99 * a_store_stride0 + t87 / 4u];
-                            t100 = t104.x;
-                            t101 = t104.y;
-                            t102 = t104.z;
-                            t103 = t104.w;
+                        float t104 = 0.0f;
+                        float t105 = 0.0f;
+                        if (t101 < a_store_shape0) {
+                            const float4 t106 = a_store[t101 * a_store_stride0 + t89 / 4u];
+                            t102 = t106.x;
+                            t103 = t106.y;
+                            t104 = t106.z;
+                            t105 = t106.w;
                         }
-                        table_0_2 = t100;
-                        table_1_2 = t101;
-                        table_2_2 = t102;
-                        table_3_2 = t103;
-                        const unsigned t105 = t83 + (t85 + 3u);
-                        float t106 = 0.0f;
-                        float t107 = 0.0f;
+                        table_0_2 = t102;
+                        table_1_2 = t103;
+                        table_2_2 = t104;
+                        table_3_2 = t105;
+                        const unsigned t107 = t85 + (t87 + 3u);
                         float t108 = 0.0f;
                         float t109 = 0.0f;
-                        if (t105 < a_store_shape0) {
-                            const float4 t110 = a_store[t105 * a_store_stride0 + t87 / 4u];
-                            t106 = t110.x;
-                            t107 = t110.y;
-                            t108 = t110.z;
-                            t109 = t110.w;
+                        float t110 = 0.0f;
+                        float t111 = 0.0f;
+                        if (t107 < a_store_shape0) {
+                            const float4 t112 = a_store[t107 * a_store_stride0 + t89 / 4u];
+                            t108 = t112.x;
+                            t109 = t112.y;
+                            t110 = t112.z;
+                            t111 = t112.w;
                         }
-                        table_0_3 = t106;
-                        table_1_3 = t107;
-                        table_2_3 = t108;
-                        table_3_3 = t109;
+                        table_0_3 = t108;
+                        table_1_3 = t109;
+                        table_2_3 = t110;
+                        table_3_3 = t111;
                     }
-                    const unsigned t111 = threadIdx.x / 8u;
-                    const unsigned t112 = (t82 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
-                    const float4 t113 = b_store[(t84 + t111) * b_store_stride0 + t112];
-                    table_0_0_1 = t113.x;
-                    table_0_1_1 = t113.y;
-                    table_0_2_1 = t113.z;
-                    table_0_3_1 = t113.w;
-                    const float4 t114 = b_store[(t84 + (t111 + 8u)) * b_store_stride0 + t112];
-                    table_1_0_1 = t114.x;
-                    table_1_1_1 = t114.y;
-                    table_1_2_1 = t114.z;
-                    table_1_3_1 = t114.w;
+                    const unsigned t113 = threadIdx.x / 8u;
+                    const unsigned t114 = (t84 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
+                    const float4 t115 = b_store[(t86 + t113) * b_store_stride0 + t114];
+                    table_0_0_1 = t115.x;
+                    table_0_1_1 = t115.y;
+                    table_0_2_1 = t115.z;
+                    table_0_3_1 = t115.w;
+                    const float4 t116 = b_store[(t86 + (t113 + 8u)) * b_store_stride0 + t114];
+                    table_1_0_1 = t116.x;
+                    table_1_1_1 = t116.y;
+                    table_1_2_1 = t116.z;
+                    table_1_3_1 = t116.w;
                 }
             }
-            t7 = true;
-            t9 = round;
-            t9 = round + 1u;
-            const unsigned t115 = t79 + 1u;
-            const unsigned t116 = (t79 - t10) % 2u * 144u;
-            const bool t117 = threadIdx.x < 32u;
-            if (t117) {
-                const unsigned t118 = threadIdx.x % 4u;
-                const unsigned t119 = t118 * 4u;
-                const unsigned t120 = threadIdx.x / 4u;
-                slots[t116 + (t118 * 36u + t120)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
-                slots[t116 + ((t119 + 1u) * 9u + t120)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
-                slots[t116 + ((t119 + 2u) * 9u + t120)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
-                slots[t116 + ((t119 + 3u) * 9u + t120)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
+            t9 = true;
+            t11 = round;
+            t11 = round + 1u;
+            const unsigned t117 = t81 + 1u;
+            const unsigned t118 = (t81 - t12) % 2u * 144u;
+            const bool t119 = threadIdx.x < 32u;
+            if (t119) {
+                const unsigned t120 = threadIdx.x % 4u;
+                const unsigned t121 = t120 * 4u;
+                const unsigned t122 = threadIdx.x / 4u;
+                slots[t118 + (t120 * 36u + t122)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
+                slots[t118 + ((t121 + 1u) * 9u + t122)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
+                slots[t118 + ((t121 + 2u) * 9u + t122)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
+                slots[t118 + ((t121 + 3u) * 9u + t122)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
             }
-            const unsigned t121 = threadIdx.x / 8u;
-            const unsigned t122 = threadIdx.x % 8u;
-            slots_1[t116 + (t121 * 9u + t122)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
-            const unsigned t123 = t121 + 8u;
-            slots_1[t116 + (t123 * 9u + t122)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
+            const unsigned t123 = threadIdx.x / 8u;
+            const unsigned t124 = threadIdx.x % 8u;
+            slots_1[t118 + (t123 * 9u + t124)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
+            const unsigned t125 = t123 + 8u;
+            slots_1[t118 + (t125 * 9u + t124)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
             __syncthreads();
-            if (t115 < t6) {
-                const unsigned t124 = min(blockIdx.x + t115 / 4u * cube_count_x, 7u);
-                const unsigned t125 = t124 + (t124 % 4u * 2u + t124 / 4u - t124);
-                const unsigned t126 = t125 / 2u % 4u * 32u;
-                const unsigned t127 = t115 % 4u * 16u;
-                if (t117) {
-                    const unsigned t128 = threadIdx.x / 4u * 4u;
-                    const unsigned t129 = t126 + t128;
-                    const unsigned t130 = t127 + threadIdx.x % 4u * 4u / 4u * 4u;
-                    float t131 = 0.0f;
-                    float t132 = 0.0f;
+            if (t117 < t8) {
+                const unsigned t126 = min(blockIdx.x + t117 / 4u * cube_count_x, 7u);
+                const unsigned t127 = t126 + (t126 % 4u * 2u + t126 / 4u - t126);
+                const unsigned t128 = t127 / 2u % 4u * 32u;
+                const unsigned t129 = t117 % 4u * 16u;
+                if (t119) {
+                    const unsigned t130 = threadIdx.x / 4u * 4u;
+                    const unsigned t131 = t128 + t130;
+                    const unsigned t132 = t129 + threadIdx.x % 4u * 4u / 4u * 4u;
                     float t133 = 0.0f;
                     float t134 = 0.0f;
-                    if (t129 < a_store_shape0) {
-                        const float4 t135 = a_store[t129 * a_store_stride0 + t130 / 4u];
-                        t131 = t135.x;
-                        t132 = t135.y;
-                        t133 = t135.z;
-                        t134 = t135.w;
+                    float t135 = 0.0f;
+                    float t136 = 0.0f;
+                    if (t131 < a_store_shape0) {
+                        const float4 t137 = a_store[t131 * a_store_stride0 + t132 / 4u];
+                        t133 = t137.x;
+                        t134 = t137.y;
+                        t135 = t137.z;
+                        t136 = t137.w;
                     }
-                    table_0_0 = t131;
-                    table_1_0 = t132;
-                    table_2_0 = t133;
-                    table_3_0 = t134;
-                    const unsigned t136 = t126 + (t128 + 1u);
-                    float t137 = 0.0f;
-                    float t138 = 0.0f;
+                    table_0_0 = t133;
+                    table_1_0 = t134;
+                    table_2_0 = t135;
+                    table_3_0 = t136;
+                    const unsigned t138 = t128 + (t130 + 1u);
                     float t139 = 0.0f;
                     float t140 = 0.0f;
-                    if (t136 < a_store_shape0) {
-                        const float4 t141 = a_store[t136 * a_store_stride0 + t130 / 4u];
-                        t137 = t141.x;
-                        t138 = t141.y;
-                        t139 = t141.z;
-                        t140 = t141.w;
+                    float t141 = 0.0f;
+                    float t142 = 0.0f;
+                    if (t138 < a_store_shape0) {
+                        const float4 t143 = a_store[t138 * a_store_stride0 + t132 / 4u];
+                        t139 = t143.x;
+                        t140 = t143.y;
+                        t141 = t143.z;
+                        t142 = t143.w;
                     }
-                    table_0_1 = t137;
-                    table_1_1 = t138;
-                    table_2_1 = t139;
-                    table_3_1 = t140;
-                    const unsigned t142 = t126 + (t128 + 2u);
-                    float t143 = 0.0f;
-                    float t144 = 0.0f;
+                    table_0_1 = t139;
+                    table_1_1 = t140;
+                    table_2_1 = t141;
+                    table_3_1 = t142;
+                    const unsigned t144 = t128 + (t130 + 2u);
                     float t145 = 0.0f;
                     float t146 = 0.0f;
-                    if (t142 < a_store_shape0) {
-                        const float4 t147 = a_store[t142 * a_store_stride0 + t130 / 4u];
-                        t143 = t147.x;
-                        t144 = t147.y;
-                        t145 = t147.z;
-                        t146 = t147.w;
+                    float t147 = 0.0f;
+                    float t148 = 0.0f;
+                    if (t144 < a_store_shape0) {
+                        const float4 t149 = a_store[t144 * a_store_stride0 + t132 / 4u];
+                        t145 = t149.x;
+                        t146 = t149.y;
+                        t147 = t149.z;
+                        t148 = t149.w;
                     }
-                    table_0_2 = t143;
-                    table_1_2 = t144;
-                    table_2_2 = t145;
-                    table_3_2 = t146;
-                    const unsigned t148 = t126 + (t128 + 3u);
-                    float t149 = 0.0f;
-                    float t150 = 0.0f;
+                    table_0_2 = t145;
+                    table_1_2 = t146;
+                    table_2_2 = t147;
+                    table_3_2 = t148;
+                    const unsigned t150 = t128 + (t130 + 3u);
                     float t151 = 0.0f;
                     float t152 = 0.0f;
-                    if (t148 < a_store_shape0) {
-                        const float4 t153 = a_store[t148 * a_store_stride0 + t130 / 4u];
-                        t149 = t153.x;
-                        t150 = t153.y;
-                        t151 = t153.z;
-                        t152 = t153.w;
+                    float t153 = 0.0f;
+                    float t154 = 0.0f;
+                    if (t150 < a_store_shape0) {
+                        const float4 t155 = a_store[t150 * a_store_stride0 + t132 / 4u];
+                        t151 = t155.x;
+                        t152 = t155.y;
+                        t153 = t155.z;
+                        t154 = t155.w;
                     }
-                    table_0_3 = t149;
-                    table_1_3 = t150;
-                    table_2_3 = t151;
-                    table_3_3 = t152;
+                    table_0_3 = t151;
+                    table_1_3 = t152;
+                    table_2_3 = t153;
+                    table_3_3 = t154;
                 }
-                const unsigned t154 = (t125 % 2u * 32u + t122 * 4u) / 4u;
-                const float4 t155 = b_store[(t127 + t121) * b_store_stride0 + t154];
-                table_0_0_1 = t155.x;
-                table_0_1_1 = t155.y;
-                table_0_2_1 = t155.z;
-                table_0_3_1 = t155.w;
-                const float4 t156 = b_store[(t127 + t123) * b_store_stride0 + t154];
-                table_1_0_1 = t156.x;
-                table_1_1_1 = t156.y;
-                table_1_2_1 = t156.z;
-                table_1_3_1 = t156.w;
+                const unsigned t156 = (t127 % 2u * 32u + t124 * 4u) / 4u;
+                const float4 t157 = b_store[(t129 + t123) * b_store_stride0 + t156];
+                table_0_0_1 = t157.x;
+                table_0_1_1 = t157.y;
+                table_0_2_1 = t157.z;
+                table_0_3_1 = t157.w;
+                const float4 t158 = b_store[(t129 + t125) * b_store_stride0 + t156];
+                table_1_0_1 = t158.x;
+                table_1_1_1 = t158.y;
+                table_1_2_1 = t158.z;
+                table_1_3_1 = t158.w;
             }
-            const unsigned t157 = t122 * 4u / 4u;
-            const float4 t158 = slots_1[t116 + t157];
-            const unsigned t159 = t121 * 4u / 4u;
-            const float4 t160 = slots[t116 + t159];
-            sums_sums_sums_sums_0_0 += t160.x * t158.x;
-            sums_sums_sums_sums_0_1 += t160.x * t158.y;
-            sums_sums_sums_sums_0_2 += t160.x * t158.z;
-            sums_sums_sums_sums_0_3 += t160.x * t158.w;
-            sums_sums_sums_sums_1_0 += t160.y * t158.x;
-            sums_sums_sums_sums_1_1 += t160.y * t158.y;
-            sums_sums_sums_sums_1_2 += t160.y * t158.z;
-            sums_sums_sums_sums_1_3 += t160.y * t158.w;
-            sums_sums_sums_sums_2_0 += t160.z * t158.x;
-            sums_sums_sums_sums_2_1 += t160.z * t158.y;
-            sums_sums_sums_sums_2_2 += t160.z * t158.z;
-            sums_sums_sums_sums_2_3 += t160.z * t158.w;
-            sums_sums_sums_sums_3_0 += t160.w * t158.x;
-            sums_sums_sums_sums_3_1 += t160.w * t158.y;
-            sums_sums_sums_sums_3_2 += t160.w * t158.z;
-            sums_sums_sums_sums_3_3 += t160.w * t158.w;
-            const float4 t161 = slots_1[t116 + (t157 + 9u)];
-            const float4 t162 = slots[t116 + (t159 + 9u)];
-            sums_sums_sums_sums_0_0 += t162.x * t161.x;
-            sums_sums_sums_sums_0_1 += t162.x * t161.y;
-            sums_sums_sums_sums_0_2 += t162.x * t161.z;
-            sums_sums_sums_sums_0_3 += t162.x * t161.w;
-            sums_sums_sums_sums_1_0 += t162.y * t161.x;
-            sums_sums_sums_sums_1_1 += t162.y * t161.y;
-            sums_sums_sums_sums_1_2 += t162.y * t161.z;
-            sums_sums_sums_sums_1_3 += t162.y * t161.w;
-            sums_sums_sums_sums_2_0 += t162.z * t161.x;
-            sums_sums_sums_sums_2_1 += t162.z * t161.y;
-            sums_sums_sums_sums_2_2 += t162.z * t161.z;
-            sums_sums_sums_sums_2_3 += t162.z * t161.w;
-            sums_sums_sums_sums_3_0 += t162.w * t161.x;
-            sums_sums_sums_sums_3_1 += t162.w * t161.y;
-            sums_sums_sums_sums_3_2 += t162.w * t161.z;
-            sums_sums_sums_sums_3_3 += t162.w * t161.w;
-            const float4 t163 = slots_1[t116 + (t157 + 18u)];
-            const float4 t164 = slots[t116 + (t159 + 18u)];
+            const unsigned t159 = t124 * 4u / 4u;
+            const float4 t160 = slots_1[t118 + t159];
+            const unsigned t161 = t123 * 4u / 4u;
+            const float4 t162 = slots[t118 + t161];
+            sums_sums_sums_sums_0_0 += t162.x * t160.x;
+            sums_sums_sums_sums_0_1 += t162.x * t160.y;
+            sums_sums_sums_sums_0_2 += t162.x * t160.z;
+            sums_sums_sums_sums_0_3 += t162.x * t160.w;
+            sums_sums_sums_sums_1_0 += t162.y * t160.x;
+            sums_sums_sums_sums_1_1 += t162.y * t160.y;
+            sums_sums_sums_sums_1_2 += t162.y * t160.z;
+            sums_sums_sums_sums_1_3 += t162.y * t160.w;
+            sums_sums_sums_sums_2_0 += t162.z * t160.x;
+            sums_sums_sums_sums_2_1 += t162.z * t160.y;
+            sums_sums_sums_sums_2_2 += t162.z * t160.z;
+            sums_sums_sums_sums_2_3 += t162.z * t160.w;
+            sums_sums_sums_sums_3_0 += t162.w * t160.x;
+            sums_sums_sums_sums_3_1 += t162.w * t160.y;
+            sums_sums_sums_sums_3_2 += t162.w * t160.z;
+            sums_sums_sums_sums_3_3 += t162.w * t160.w;
+            const float4 t163 = slots_1[t118 + (t159 + 9u)];
+            const float4 t164 = slots[t118 + (t161 + 9u)];
             sums_sums_sums_sums_0_0 += t164.x * t163.x;
             sums_sums_sums_sums_0_1 += t164.x * t163.y;
             sums_sums_sums_sums_0_2 += t164.x * t163.z;
@@ -518,8 +512,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t164.w * t163.y;
             sums_sums_sums_sums_3_2 += t164.w * t163.z;
             sums_sums_sums_sums_3_3 += t164.w * t163.w;
-            const float4 t165 = slots_1[t116 + (t157 + 27u)];
-            const float4 t166 = slots[t116 + (t159 + 27u)];
+            const float4 t165 = slots_1[t118 + (t159 + 18u)];
+            const float4 t166 = slots[t118 + (t161 + 18u)];
             sums_sums_sums_sums_0_0 += t166.x * t165.x;
             sums_sums_sums_sums_0_1 += t166.x * t165.y;
             sums_sums_sums_sums_0_2 += t166.x * t165.z;
@@ -536,8 +530,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t166.w * t165.y;
             sums_sums_sums_sums_3_2 += t166.w * t165.z;
             sums_sums_sums_sums_3_3 += t166.w * t165.w;
-            const float4 t167 = slots_1[t116 + (t157 + 36u)];
-            const float4 t168 = slots[t116 + (t159 + 36u)];
+            const float4 t167 = slots_1[t118 + (t159 + 27u)];
+            const float4 t168 = slots[t118 + (t161 + 27u)];
             sums_sums_sums_sums_0_0 += t168.x * t167.x;
             sums_sums_sums_sums_0_1 += t168.x * t167.y;
             sums_sums_sums_sums_0_2 += t168.x * t167.z;
@@ -554,8 +548,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t168.w * t167.y;
             sums_sums_sums_sums_3_2 += t168.w * t167.z;
             sums_sums_sums_sums_3_3 += t168.w * t167.w;
-            const float4 t169 = slots_1[t116 + (t157 + 45u)];
-            const float4 t170 = slots[t116 + (t159 + 45u)];
+            const float4 t169 = slots_1[t118 + (t159 + 36u)];
+            const float4 t170 = slots[t118 + (t161 + 36u)];
             sums_sums_sums_sums_0_0 += t170.x * t169.x;
             sums_sums_sums_sums_0_1 += t170.x * t169.y;
             sums_sums_sums_sums_0_2 += t170.x * t169.z;
@@ -572,8 +566,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t170.w * t169.y;
             sums_sums_sums_sums_3_2 += t170.w * t169.z;
             sums_sums_sums_sums_3_3 += t170.w * t169.w;
-            const float4 t171 = slots_1[t116 + (t157 + 54u)];
-            const float4 t172 = slots[t116 + (t159 + 54u)];
+            const float4 t171 = slots_1[t118 + (t159 + 45u)];
+            const float4 t172 = slots[t118 + (t161 + 45u)];
             sums_sums_sums_sums_0_0 += t172.x * t171.x;
             sums_sums_sums_sums_0_1 += t172.x * t171.y;
             sums_sums_sums_sums_0_2 += t172.x * t171.z;
@@ -590,8 +584,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t172.w * t171.y;
             sums_sums_sums_sums_3_2 += t172.w * t171.z;
             sums_sums_sums_sums_3_3 += t172.w * t171.w;
-            const float4 t173 = slots_1[t116 + (t157 + 63u)];
-            const float4 t174 = slots[t116 + (t159 + 63u)];
+            const float4 t173 = slots_1[t118 + (t159 + 54u)];
+            const float4 t174 = slots[t118 + (t161 + 54u)];
             sums_sums_sums_sums_0_0 += t174.x * t173.x;
             sums_sums_sums_sums_0_1 += t174.x * t173.y;
             sums_sums_sums_sums_0_2 += t174.x * t173.z;
@@ -608,8 +602,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t174.w * t173.y;
             sums_sums_sums_sums_3_2 += t174.w * t173.z;
             sums_sums_sums_sums_3_3 += t174.w * t173.w;
-            const float4 t175 = slots_1[t116 + (t157 + 72u)];
-            const float4 t176 = slots[t116 + (t159 + 72u)];
+            const float4 t175 = slots_1[t118 + (t159 + 63u)];
+            const float4 t176 = slots[t118 + (t161 + 63u)];
             sums_sums_sums_sums_0_0 += t176.x * t175.x;
             sums_sums_sums_sums_0_1 += t176.x * t175.y;
             sums_sums_sums_sums_0_2 += t176.x * t175.z;
@@ -626,8 +620,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t176.w * t175.y;
             sums_sums_sums_sums_3_2 += t176.w * t175.z;
             sums_sums_sums_sums_3_3 += t176.w * t175.w;
-            const float4 t177 = slots_1[t116 + (t157 + 81u)];
-            const float4 t178 = slots[t116 + (t159 + 81u)];
+            const float4 t177 = slots_1[t118 + (t159 + 72u)];
+            const float4 t178 = slots[t118 + (t161 + 72u)];
             sums_sums_sums_sums_0_0 += t178.x * t177.x;
             sums_sums_sums_sums_0_1 += t178.x * t177.y;
             sums_sums_sums_sums_0_2 += t178.x * t177.z;
@@ -644,8 +638,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t178.w * t177.y;
             sums_sums_sums_sums_3_2 += t178.w * t177.z;
             sums_sums_sums_sums_3_3 += t178.w * t177.w;
-            const float4 t179 = slots_1[t116 + (t157 + 90u)];
-            const float4 t180 = slots[t116 + (t159 + 90u)];
+            const float4 t179 = slots_1[t118 + (t159 + 81u)];
+            const float4 t180 = slots[t118 + (t161 + 81u)];
             sums_sums_sums_sums_0_0 += t180.x * t179.x;
             sums_sums_sums_sums_0_1 += t180.x * t179.y;
             sums_sums_sums_sums_0_2 += t180.x * t179.z;
@@ -662,8 +656,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t180.w * t179.y;
             sums_sums_sums_sums_3_2 += t180.w * t179.z;
             sums_sums_sums_sums_3_3 += t180.w * t179.w;
-            const float4 t181 = slots_1[t116 + (t157 + 99u)];
-            const float4 t182 = slots[t116 + (t159 + 99u)];
+            const float4 t181 = slots_1[t118 + (t159 + 90u)];
+            const float4 t182 = slots[t118 + (t161 + 90u)];
             sums_sums_sums_sums_0_0 += t182.x * t181.x;
             sums_sums_sums_sums_0_1 += t182.x * t181.y;
             sums_sums_sums_sums_0_2 += t182.x * t181.z;
@@ -680,8 +674,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t182.w * t181.y;
             sums_sums_sums_sums_3_2 += t182.w * t181.z;
             sums_sums_sums_sums_3_3 += t182.w * t181.w;
-            const float4 t183 = slots_1[t116 + (t157 + 108u)];
-            const float4 t184 = slots[t116 + (t159 + 108u)];
+            const float4 t183 = slots_1[t118 + (t159 + 99u)];
+            const float4 t184 = slots[t118 + (t161 + 99u)];
             sums_sums_sums_sums_0_0 += t184.x * t183.x;
             sums_sums_sums_sums_0_1 += t184.x * t183.y;
             sums_sums_sums_sums_0_2 += t184.x * t183.z;
@@ -698,8 +692,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t184.w * t183.y;
             sums_sums_sums_sums_3_2 += t184.w * t183.z;
             sums_sums_sums_sums_3_3 += t184.w * t183.w;
-            const float4 t185 = slots_1[t116 + (t157 + 117u)];
-            const float4 t186 = slots[t116 + (t159 + 117u)];
+            const float4 t185 = slots_1[t118 + (t159 + 108u)];
+            const float4 t186 = slots[t118 + (t161 + 108u)];
             sums_sums_sums_sums_0_0 += t186.x * t185.x;
             sums_sums_sums_sums_0_1 += t186.x * t185.y;
             sums_sums_sums_sums_0_2 += t186.x * t185.z;
@@ -716,8 +710,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t186.w * t185.y;
             sums_sums_sums_sums_3_2 += t186.w * t185.z;
             sums_sums_sums_sums_3_3 += t186.w * t185.w;
-            const float4 t187 = slots_1[t116 + (t157 + 126u)];
-            const float4 t188 = slots[t116 + (t159 + 126u)];
+            const float4 t187 = slots_1[t118 + (t159 + 117u)];
+            const float4 t188 = slots[t118 + (t161 + 117u)];
             sums_sums_sums_sums_0_0 += t188.x * t187.x;
             sums_sums_sums_sums_0_1 += t188.x * t187.y;
             sums_sums_sums_sums_0_2 += t188.x * t187.z;
@@ -734,8 +728,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t188.w * t187.y;
             sums_sums_sums_sums_3_2 += t188.w * t187.z;
             sums_sums_sums_sums_3_3 += t188.w * t187.w;
-            const float4 t189 = slots_1[t116 + (t157 + 135u)];
-            const float4 t190 = slots[t116 + (t159 + 135u)];
+            const float4 t189 = slots_1[t118 + (t159 + 126u)];
+            const float4 t190 = slots[t118 + (t161 + 126u)];
             sums_sums_sums_sums_0_0 += t190.x * t189.x;
             sums_sums_sums_sums_0_1 += t190.x * t189.y;
             sums_sums_sums_sums_0_2 += t190.x * t189.z;
@@ -752,162 +746,180 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t190.w * t189.y;
             sums_sums_sums_sums_3_2 += t190.w * t189.z;
             sums_sums_sums_sums_3_3 += t190.w * t189.w;
+            const float4 t191 = slots_1[t118 + (t159 + 135u)];
+            const float4 t192 = slots[t118 + (t161 + 135u)];
+            sums_sums_sums_sums_0_0 += t192.x * t191.x;
+            sums_sums_sums_sums_0_1 += t192.x * t191.y;
+            sums_sums_sums_sums_0_2 += t192.x * t191.z;
+            sums_sums_sums_sums_0_3 += t192.x * t191.w;
+            sums_sums_sums_sums_1_0 += t192.y * t191.x;
+            sums_sums_sums_sums_1_1 += t192.y * t191.y;
+            sums_sums_sums_sums_1_2 += t192.y * t191.z;
+            sums_sums_sums_sums_1_3 += t192.y * t191.w;
+            sums_sums_sums_sums_2_0 += t192.z * t191.x;
+            sums_sums_sums_sums_2_1 += t192.z * t191.y;
+            sums_sums_sums_sums_2_2 += t192.z * t191.z;
+            sums_sums_sums_sums_2_3 += t192.z * t191.w;
+            sums_sums_sums_sums_3_0 += t192.w * t191.x;
+            sums_sums_sums_sums_3_1 += t192.w * t191.y;
+            sums_sums_sums_sums_3_2 += t192.w * t191.z;
+            sums_sums_sums_sums_3_3 += t192.w * t191.w;
         }
-        const unsigned t191 = threadIdx.x / 8u * 4u;
-        const unsigned t192 = threadIdx.x % 8u * 4u;
-        const unsigned at_at_1 = block_origin_1 + t191;
-        const unsigned at_at_2 = block_origin_2 + t192;
-        const bool t193 = at_at_1 < bias_store_shape0;
-        float t194 = 0.0f;
-        if (t193) {
-            const unsigned t195 = at_at_2 / 4u;
-            const float t196 = t195 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t195) * 4u + at_at_2 % 4u] : 0.0f;
-            t194 = t196;
+        const unsigned t193 = threadIdx.x / 8u * 4u;
+        const unsigned t194 = threadIdx.x % 8u * 4u;
+        const unsigned at_at_1 = block_origin_1 + t193;
+        const unsigned at_at_2 = block_origin_2 + t194;
+        const bool t195 = at_at_1 < bias_store_shape0;
+        float t196 = 0.0f;
+        if (t195) {
+            const unsigned t197 = at_at_2 / 4u;
+            const float t198 = t197 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
+            t196 = t198;
         }
-        const float t197 = sums_sums_sums_sums_0_0 + t194;
-        const float t198 = 0.5f * t197 * (1.0f + erff(t197 * 0.70710677f));
-        const unsigned at_at_2_1 = block_origin_2 + (t192 + 1u);
-        float t199 = 0.0f;
-        if (t193) {
-            const unsigned t200 = at_at_2_1 / 4u;
-            const float t201 = t200 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t200) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t199 = t201;
+        const float t199 = sums_sums_sums_sums_0_0 + t196;
+        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
+        const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
+        float t201 = 0.0f;
+        if (t195) {
+            const unsigned t202 = at_at_2_1 / 4u;
+            const float t203 = t202 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t202) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t201 = t203;
         }
-        const float t202 = sums_sums_sums_sums_0_1 + t199;
-        const float t203 = 0.5f * t202 * (1.0f + erff(t202 * 0.70710677f));
-        const unsigned at_at_2_2 = block_origin_2 + (t192 + 2u);
-        float t204 = 0.0f;
-        if (t193) {
-            const unsigned t205 = at_at_2_2 / 4u;
-            const float t206 = t205 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t205) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t204 = t206;
+        const float t204 = sums_sums_sums_sums_0_1 + t201;
+        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
+        const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
+        float t206 = 0.0f;
+        if (t195) {
+            const unsigned t207 = at_at_2_2 / 4u;
+            const float t208 = t207 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t206 = t208;
         }
-        const float t207 = sums_sums_sums_sums_0_2 + t204;
-        const float t208 = 0.5f * t207 * (1.0f + erff(t207 * 0.70710677f));
-        const unsigned at_at_2_3 = block_origin_2 + (t192 + 3u);
-        float t209 = 0.0f;
-        if (t193) {
-            const unsigned t210 = at_at_2_3 / 4u;
-            const float t211 = t210 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t210) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t209 = t211;
+        const float t209 = sums_sums_sums_sums_0_2 + t206;
+        const float t210 = 0.5f * t209 * (1.0f + erff(t209 * 0.70710677f));
+        const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
+        float t211 = 0.0f;
+        if (t195) {
+            const unsigned t212 = at_at_2_3 / 4u;
+            const float t213 = t212 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t212) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t211 = t213;
         }
-        const float t212 = sums_sums_sums_sums_0_3 + t209;
-        const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
-        const unsigned t214 = block_origin_2 + t192 / 4u * 4u;
+        const float t214 = sums_sums_sums_sums_0_3 + t211;
+        const float t215 = 0.5f * t214 * (1.0f + erff(t214 * 0.70710677f));
+        const unsigned t216 = block_origin_2 + t194 / 4u * 4u;
         if (at_at_1 < out_store_shape0) {
-            out_store[at_at_1 * out_store_stride0 + t214 / 4u] = make_float4(t198, t203, t208, t213);
+            out_store[at_at_1 * out_store_stride0 + t216 / 4u] = make_float4(t200, t205, t210, t215);
         }
-        const unsigned at_at_1_1 = block_origin_1 + (t191 + 1u);
-        const bool t215 = at_at_1_1 < bias_store_shape0;
-        float t216 = 0.0f;
-        if (t215) {
-            const unsigned t217 = at_at_2 / 4u;
-            const float t218 = t217 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t217) * 4u + at_at_2 % 4u] : 0.0f;
-            t216 = t218;
+        const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
+        const bool t217 = at_at_1_1 < bias_store_shape0;
+        float t218 = 0.0f;
+        if (t217) {
+            const unsigned t219 = at_at_2 / 4u;
+            const float t220 = t219 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t219) * 4u + at_at_2 % 4u] : 0.0f;
+            t218 = t220;
         }
-        const float t219 = sums_sums_sums_sums_1_0 + t216;
-        const float t220 = 0.5f * t219 * (1.0f + erff(t219 * 0.70710677f));
-        float t221 = 0.0f;
-        if (t215) {
-            const unsigned t222 = at_at_2_1 / 4u;
-            const float t223 = t222 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t222) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t221 = t223;
+        const float t221 = sums_sums_sums_sums_1_0 + t218;
+        const float t222 = 0.5f * t221 * (1.0f + erff(t221 * 0.70710677f));
+        float t223 = 0.0f;
+        if (t217) {
+            const unsigned t224 = at_at_2_1 / 4u;
+            const float t225 = t224 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t224) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t223 = t225;
         }
-        const float t224 = sums_sums_sums_sums_1_1 + t221;
-        const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
-        float t226 = 0.0f;
-        if (t215) {
-            const unsigned t227 = at_at_2_2 / 4u;
-            const float t228 = t227 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t227) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t226 = t228;
+        const float t226 = sums_sums_sums_sums_1_1 + t223;
+        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
+        float t228 = 0.0f;
+        if (t217) {
+            const unsigned t229 = at_at_2_2 / 4u;
+            const float t230 = t229 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t229) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t228 = t230;
         }
-        const float t229 = sums_sums_sums_sums_1_2 + t226;
-        const float t230 = 0.5f * t229 * (1.0f + erff(t229 * 0.70710677f));
-        float t231 = 0.0f;
-        if (t215) {
-            const unsigned t232 = at_at_2_3 / 4u;
-            const float t233 = t232 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t232) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t231 = t233;
+        const float t231 = sums_sums_sums_sums_1_2 + t228;
+        const float t232 = 0.5f * t231 * (1.0f + erff(t231 * 0.70710677f));
+        float t233 = 0.0f;
+        if (t217) {
+            const unsigned t234 = at_at_2_3 / 4u;
+            const float t235 = t234 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t234) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t233 = t235;
         }
-        const float t234 = sums_sums_sums_sums_1_3 + t231;
-        const float t235 = 0.5f * t234 * (1.0f + erff(t234 * 0.70710677f));
+        const float t236 = sums_sums_sums_sums_1_3 + t233;
+        const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
         if (at_at_1_1 < out_store_shape0) {
-            out_store[at_at_1_1 * out_store_stride0 + t214 / 4u] = make_float4(t220, t225, t230, t235);
+            out_store[at_at_1_1 * out_store_stride0 + t216 / 4u] = make_float4(t222, t227, t232, t237);
         }
-        const unsigned at_at_1_2 = block_origin_1 + (t191 + 2u);
-        const bool t236 = at_at_1_2 < bias_store_shape0;
-        float t237 = 0.0f;
-        if (t236) {
-            const unsigned t238 = at_at_2 / 4u;
-            const float t239 = t238 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t238) * 4u + at_at_2 % 4u] : 0.0f;
-            t237 = t239;
+        const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
+        const bool t238 = at_at_1_2 < bias_store_shape0;
+        float t239 = 0.0f;
+        if (t238) {
+            const unsigned t240 = at_at_2 / 4u;
+            const float t241 = t240 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t240) * 4u + at_at_2 % 4u] : 0.0f;
+            t239 = t241;
         }
-        const float t240 = sums_sums_sums_sums_2_0 + t237;
-        const float t241 = 0.5f * t240 * (1.0f + erff(t240 * 0.70710677f));
-        float t242 = 0.0f;
-        if (t236) {
-            const unsigned t243 = at_at_2_1 / 4u;
-            const float t244 = t243 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t243) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t242 = t244;
+        const float t242 = sums_sums_sums_sums_2_0 + t239;
+        const float t243 = 0.5f * t242 * (1.0f + erff(t242 * 0.70710677f));
+        float t244 = 0.0f;
+        if (t238) {
+            const unsigned t245 = at_at_2_1 / 4u;
+            const float t246 = t245 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t245) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t244 = t246;
         }
-        const float t245 = sums_sums_sums_sums_2_1 + t242;
-        const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
-        float t247 = 0.0f;
-        if (t236) {
-            const unsigned t248 = at_at_2_2 / 4u;
-            const float t249 = t248 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t248) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t247 = t249;
+        const float t247 = sums_sums_sums_sums_2_1 + t244;
+        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+        float t249 = 0.0f;
+        if (t238) {
+            const unsigned t250 = at_at_2_2 / 4u;
+            const float t251 = t250 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t250) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t249 = t251;
         }
-        const float t250 = sums_sums_sums_sums_2_2 + t247;
-        const float t251 = 0.5f * t250 * (1.0f + erff(t250 * 0.70710677f));
-        float t252 = 0.0f;
-        if (t236) {
-            const unsigned t253 = at_at_2_3 / 4u;
-            const float t254 = t253 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t253) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t252 = t254;
+        const float t252 = sums_sums_sums_sums_2_2 + t249;
+        const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
+        float t254 = 0.0f;
+        if (t238) {
+            const unsigned t255 = at_at_2_3 / 4u;
+            const float t256 = t255 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t255) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t254 = t256;
         }
-        const float t255 = sums_sums_sums_sums_2_3 + t252;
-        const float t256 = 0.5f * t255 * (1.0f + erff(t255 * 0.70710677f));
+        const float t257 = sums_sums_sums_sums_2_3 + t254;
+        const float t258 = 0.5f * t257 * (1.0f + erff(t257 * 0.70710677f));
         if (at_at_1_2 < out_store_shape0) {
-            out_store[at_at_1_2 * out_store_stride0 + t214 / 4u] = make_float4(t241, t246, t251, t256);
+            out_store[at_at_1_2 * out_store_stride0 + t216 / 4u] = make_float4(t243, t248, t253, t258);
         }
-        const unsigned at_at_1_3 = block_origin_1 + (t191 + 3u);
-        const bool t257 = at_at_1_3 < bias_store_shape0;
-        float t258 = 0.0f;
-        if (t257) {
-            const unsigned t259 = at_at_2 / 4u;
-            const float t260 = t259 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t259) * 4u + at_at_2 % 4u] : 0.0f;
-            t258 = t260;
+        const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
+        const bool t259 = at_at_1_3 < bias_store_shape0;
+        float t260 = 0.0f;
+        if (t259) {
+            const unsigned t261 = at_at_2 / 4u;
+            const float t262 = t261 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t261) * 4u + at_at_2 % 4u] : 0.0f;
+            t260 = t262;
         }
-        const float t261 = sums_sums_sums_sums_3_0 + t258;
-        const float t262 = 0.5f * t261 * (1.0f + erff(t261 * 0.70710677f));
-        float t263 = 0.0f;
-        if (t257) {
-            const unsigned t264 = at_at_2_1 / 4u;
-            const float t265 = t264 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t264) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t263 = t265;
+        const float t263 = sums_sums_sums_sums_3_0 + t260;
+        const float t264 = 0.5f * t263 * (1.0f + erff(t263 * 0.70710677f));
+        float t265 = 0.0f;
+        if (t259) {
+            const unsigned t266 = at_at_2_1 / 4u;
+            const float t267 = t266 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t266) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t265 = t267;
         }
-        const float t266 = sums_sums_sums_sums_3_1 + t263;
-        const float t267 = 0.5f * t266 * (1.0f + erff(t266 * 0.70710677f));
-        float t268 = 0.0f;
-        if (t257) {
-            const unsigned t269 = at_at_2_2 / 4u;
-            const float t270 = t269 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t269) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t268 = t270;
+        const float t268 = sums_sums_sums_sums_3_1 + t265;
+        const float t269 = 0.5f * t268 * (1.0f + erff(t268 * 0.70710677f));
+        float t270 = 0.0f;
+        if (t259) {
+            const unsigned t271 = at_at_2_2 / 4u;
+            const float t272 = t271 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t271) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t270 = t272;
         }
-        const float t271 = sums_sums_sums_sums_3_2 + t268;
-        const float t272 = 0.5f * t271 * (1.0f + erff(t271 * 0.70710677f));
-        float t273 = 0.0f;
-        if (t257) {
-            const unsigned t274 = at_at_2_3 / 4u;
-            const float t275 = t274 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t274) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t273 = t275;
+        const float t273 = sums_sums_sums_sums_3_2 + t270;
+        const float t274 = 0.5f * t273 * (1.0f + erff(t273 * 0.70710677f));
+        float t275 = 0.0f;
+        if (t259) {
+            const unsigned t276 = at_at_2_3 / 4u;
+            const float t277 = t276 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t276) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t275 = t277;
         }
-        const float t276 = sums_sums_sums_sums_3_3 + t273;
-        const float t277 = 0.5f * t276 * (1.0f + erff(t276 * 0.70710677f));
+        const float t278 = sums_sums_sums_sums_3_3 + t275;
+        const float t279 = 0.5f * t278 * (1.0f + erff(t278 * 0.70710677f));
         if (at_at_1_3 < out_store_shape0) {
-            out_store[at_at_1_3 * out_store_stride0 + t214 / 4u] = make_float4(t262, t267, t272, t277);
+            out_store[at_at_1_3 * out_store_stride0 + t216 / 4u] = make_float4(t264, t269, t274, t279);
         }
     }
-    t7 = false;
+    t9 = false;
 }

@@ -37,8 +37,14 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     const unsigned t5 = t4 % 2u * 32u;
     const unsigned t6 = t4 / 2u % 4u * 32u;
     const unsigned t7 = max(t1, 8u) - t1;
-    const unsigned count = t7 / cube_count_x + (unsigned)(t7 % cube_count_x != 0u);
-    const unsigned t8 = count * 4u;
+    const bool t8 = t7 <= cube_count_x;
+    unsigned t9 = 0u;
+    if (t8) {
+        t9 = min(t7, 1u);
+    } else {
+        t9 = t7 / cube_count_x + (unsigned)(t7 % cube_count_x != 0u);
+    }
+    const unsigned t10 = t9 * 4u;
     float table_0_0 = 0.0f;
     float table_0_1 = 0.0f;
     float table_0_2 = 0.0f;
@@ -63,102 +69,108 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     float table_1_1_1 = 0.0f;
     float table_1_2_1 = 0.0f;
     float table_1_3_1 = 0.0f;
-    bool t9 = true;
-    unsigned t10 = 0u;
-    unsigned t11 = 0u;
+    bool t11 = true;
     unsigned t12 = 0u;
+    unsigned t13 = 0u;
+    unsigned t14 = 0u;
     __syncthreads();
-    if (0u < t8) {
+    if (0u < t10) {
         if (t2 < 32u) {
-            const unsigned t13 = t2 / 4u * 4u;
-            const unsigned t14 = t2 % 4u * 4u / 4u * 4u;
-            const unsigned t15 = t6 + t13;
-            float t16 = 0.0f;
-            float t17 = 0.0f;
+            const unsigned t15 = t2 / 4u * 4u;
+            const unsigned t16 = t2 % 4u * 4u / 4u * 4u;
+            const unsigned t17 = t6 + t15;
             float t18 = 0.0f;
             float t19 = 0.0f;
-            if (t15 < a_store_shape0) {
-                const float4 t20 = a_store[t15 * a_store_stride0 + t14 / 4u];
-                t16 = t20.x;
-                t17 = t20.y;
-                t18 = t20.z;
-                t19 = t20.w;
+            float t20 = 0.0f;
+            float t21 = 0.0f;
+            if (t17 < a_store_shape0) {
+                const float4 t22 = a_store[t17 * a_store_stride0 + t16 / 4u];
+                t18 = t22.x;
+                t19 = t22.y;
+                t20 = t22.z;
+                t21 = t22.w;
             }
-            table_0_0 = t16;
-            table_1_0 = t17;
-            table_2_0 = t18;
-            table_3_0 = t19;
-            const unsigned t21 = t6 + (t13 + 1u);
-            float t22 = 0.0f;
-            float t23 = 0.0f;
+            table_0_0 = t18;
+            table_1_0 = t19;
+            table_2_0 = t20;
+            table_3_0 = t21;
+            const unsigned t23 = t6 + (t15 + 1u);
             float t24 = 0.0f;
             float t25 = 0.0f;
-            if (t21 < a_store_shape0) {
-                const float4 t26 = a_store[t21 * a_store_stride0 + t14 / 4u];
-                t22 = t26.x;
-                t23 = t26.y;
-                t24 = t26.z;
-                t25 = t26.w;
+            float t26 = 0.0f;
+            float t27 = 0.0f;
+            if (t23 < a_store_shape0) {
+                const float4 t28 = a_store[t23 * a_store_stride0 + t16 / 4u];
+                t24 = t28.x;
+                t25 = t28.y;
+                t26 = t28.z;
+                t27 = t28.w;
             }
-            table_0_1 = t22;
-            table_1_1 = t23;
-            table_2_1 = t24;
-            table_3_1 = t25;
-            const unsigned t27 = t6 + (t13 + 2u);
-            float t28 = 0.0f;
-            float t29 = 0.0f;
+            table_0_1 = t24;
+            table_1_1 = t25;
+            table_2_1 = t26;
+            table_3_1 = t27;
+            const unsigned t29 = t6 + (t15 + 2u);
             float t30 = 0.0f;
             float t31 = 0.0f;
-            if (t27 < a_store_shape0) {
-                const float4 t32 = a_store[t27 * a_store_stride0 + t14 / 4u];
-                t28 = t32.x;
-                t29 = t32.y;
-                t30 = t32.z;
-                t31 = t32.w;
+            float t32 = 0.0f;
+            float t33 = 0.0f;
+            if (t29 < a_store_shape0) {
+                const float4 t34 = a_store[t29 * a_store_stride0 + t16 / 4u];
+                t30 = t34.x;
+                t31 = t34.y;
+                t32 = t34.z;
+                t33 = t34.w;
             }
-            table_0_2 = t28;
-            table_1_2 = t29;
-            table_2_2 = t30;
-            table_3_2 = t31;
-            const unsigned t33 = t6 + (t13 + 3u);
-            float t34 = 0.0f;
-            float t35 = 0.0f;
+            table_0_2 = t30;
+            table_1_2 = t31;
+            table_2_2 = t32;
+            table_3_2 = t33;
+            const unsigned t35 = t6 + (t15 + 3u);
             float t36 = 0.0f;
             float t37 = 0.0f;
-            if (t33 < a_store_shape0) {
-                const float4 t38 = a_store[t33 * a_store_stride0 + t14 / 4u];
-                t34 = t38.x;
-                t35 = t38.y;
-                t36 = t38.z;
-                t37 = t38.w;
+            float t38 = 0.0f;
+            float t39 = 0.0f;
+            if (t35 < a_store_shape0) {
+                const float4 t40 = a_store[t35 * a_store_stride0 + t16 / 4u];
+                t36 = t40.x;
+                t37 = t40.y;
+                t38 = t40.z;
+                t39 = t40.w;
             }
-            table_0_3 = t34;
-            table_1_3 = t35;
-            table_2_3 = t36;
-            table_3_3 = t37;
+            table_0_3 = t36;
+            table_1_3 = t37;
+            table_2_3 = t38;
+            table_3_3 = t39;
         }
-        const unsigned t39 = t2 / 8u;
-        const unsigned t40 = (t5 + t2 % 8u * 4u) / 4u;
-        const float4 t41 = b_store[t39 * b_store_stride0 + t40];
-        table_0_0_1 = t41.x;
-        table_0_1_1 = t41.y;
-        table_0_2_1 = t41.z;
-        table_0_3_1 = t41.w;
-        const float4 t42 = b_store[(t39 + 8u) * b_store_stride0 + t40];
-        table_1_0_1 = t42.x;
-        table_1_1_1 = t42.y;
-        table_1_2_1 = t42.z;
-        table_1_3_1 = t42.w;
+        const unsigned t41 = t2 / 8u;
+        const unsigned t42 = (t5 + t2 % 8u * 4u) / 4u;
+        const float4 t43 = b_store[t41 * b_store_stride0 + t42];
+        table_0_0_1 = t43.x;
+        table_0_1_1 = t43.y;
+        table_0_2_1 = t43.z;
+        table_0_3_1 = t43.w;
+        const float4 t44 = b_store[(t41 + 8u) * b_store_stride0 + t42];
+        table_1_0_1 = t44.x;
+        table_1_1_1 = t44.y;
+        table_1_2_1 = t44.z;
+        table_1_3_1 = t44.w;
+    }
+    unsigned count = 0u;
+    if (t8) {
+        count = min(t7, 1u);
+    } else {
+        count = t7 / cube_count_x + (unsigned)(t7 % cube_count_x != 0u);
     }
     for (unsigned block = 0u; block < count; block++) {
-        const unsigned t43 = block * 4u;
-        const unsigned t44 = t10 + t11 - t43;
-        t10 = t43;
-        t11 = t44;
-        const unsigned t45 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t46 = t45 + (t45 % 4u * 2u + t45 / 4u - t45);
-        const unsigned block_origin_2 = t46 % 2u * 32u;
-        const unsigned block_origin_1 = t46 / 2u % 4u * 32u;
+        const unsigned t45 = block * 4u;
+        const unsigned t46 = t12 + t13 - t45;
+        t12 = t45;
+        t13 = t46;
+        const unsigned t47 = min(t1 + block * cube_count_x, 7u);
+        const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
+        const unsigned block_origin_2 = t48 % 2u * 32u;
+        const unsigned block_origin_1 = t48 / 2u % 4u * 32u;
         float sums_sums_sums_sums_0_0 = 0.0f;
         float sums_sums_sums_sums_0_1 = 0.0f;
         float sums_sums_sums_sums_0_2 = 0.0f;
@@ -175,339 +187,321 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         float sums_sums_sums_sums_3_1 = 0.0f;
         float sums_sums_sums_sums_3_2 = 0.0f;
         float sums_sums_sums_sums_3_3 = 0.0f;
-        if (!t9 || t44 != 0u) {
-            t9 = false;
-            t12 = t43;
+        if (!t11 || t46 != 0u) {
+            t11 = false;
+            t14 = t45;
             __syncthreads();
-            if (t43 < t8) {
-                const unsigned t47 = min(t1 + t43 / 4u * cube_count_x, 7u);
-                const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
-                const unsigned t49 = t48 / 2u % 4u * 32u;
-                const unsigned t50 = t43 % 4u * 16u;
+            if (t45 < t10) {
+                const unsigned t49 = min(t1 + t45 / 4u * cube_count_x, 7u);
+                const unsigned t50 = t49 + (t49 % 4u * 2u + t49 / 4u - t49);
+                const unsigned t51 = t50 / 2u % 4u * 32u;
+                const unsigned t52 = t45 % 4u * 16u;
                 if (t2 < 32u) {
-                    const unsigned t51 = t2 / 4u * 4u;
-                    const unsigned t52 = t49 + t51;
-                    const unsigned t53 = t50 + t2 % 4u * 4u / 4u * 4u;
-                    float t54 = 0.0f;
-                    float t55 = 0.0f;
+                    const unsigned t53 = t2 / 4u * 4u;
+                    const unsigned t54 = t51 + t53;
+                    const unsigned t55 = t52 + t2 % 4u * 4u / 4u * 4u;
                     float t56 = 0.0f;
                     float t57 = 0.0f;
-                    if (t52 < a_store_shape0) {
-                        const float4 t58 = a_store[t52 * a_store_stride0 + t53 / 4u];
-                        t54 = t58.x;
-                        t55 = t58.y;
-                        t56 = t58.z;
-                        t57 = t58.w;
+                    float t58 = 0.0f;
+                    float t59 = 0.0f;
+                    if (t54 < a_store_shape0) {
+                        const float4 t60 = a_store[t54 * a_store_stride0 + t55 / 4u];
+                        t56 = t60.x;
+                        t57 = t60.y;
+                        t58 = t60.z;
+                        t59 = t60.w;
                     }
-                    table_0_0 = t54;
-                    table_1_0 = t55;
-                    table_2_0 = t56;
-                    table_3_0 = t57;
-                    const unsigned t59 = t49 + (t51 + 1u);
-                    float t60 = 0.0f;
-                    float t61 = 0.0f;
+                    table_0_0 = t56;
+                    table_1_0 = t57;
+                    table_2_0 = t58;
+                    table_3_0 = t59;
+                    const unsigned t61 = t51 + (t53 + 1u);
                     float t62 = 0.0f;
                     float t63 = 0.0f;
-                    if (t59 < a_store_shape0) {
-                        const float4 t64 = a_store[t59 * a_store_stride0 + t53 / 4u];
-                        t60 = t64.x;
-                        t61 = t64.y;
-                        t62 = t64.z;
-                        t63 = t64.w;
+                    float t64 = 0.0f;
+                    float t65 = 0.0f;
+                    if (t61 < a_store_shape0) {
+                        const float4 t66 = a_store[t61 * a_store_stride0 + t55 / 4u];
+                        t62 = t66.x;
+                        t63 = t66.y;
+                        t64 = t66.z;
+                        t65 = t66.w;
                     }
-                    table_0_1 = t60;
-                    table_1_1 = t61;
-                    table_2_1 = t62;
-                    table_3_1 = t63;
-                    const unsigned t65 = t49 + (t51 + 2u);
-                    float t66 = 0.0f;
-                    float t67 = 0.0f;
+                    table_0_1 = t62;
+                    table_1_1 = t63;
+                    table_2_1 = t64;
+                    table_3_1 = t65;
+                    const unsigned t67 = t51 + (t53 + 2u);
                     float t68 = 0.0f;
                     float t69 = 0.0f;
-                    if (t65 < a_store_shape0) {
-                        const float4 t70 = a_store[t65 * a_store_stride0 + t53 / 4u];
-                        t66 = t70.x;
-                        t67 = t70.y;
-                        t68 = t70.z;
-                        t69 = t70.w;
+                    float t70 = 0.0f;
+                    float t71 = 0.0f;
+                    if (t67 < a_store_shape0) {
+                        const float4 t72 = a_store[t67 * a_store_stride0 + t55 / 4u];
+                        t68 = t72.x;
+                        t69 = t72.y;
+                        t70 = t72.z;
+                        t71 = t72.w;
                     }
-                    table_0_2 = t66;
-                    table_1_2 = t67;
-                    table_2_2 = t68;
-                    table_3_2 = t69;
-                    const unsigned t71 = t49 + (t51 + 3u);
-                    float t72 = 0.0f;
-                    float t73 = 0.0f;
+                    table_0_2 = t68;
+                    table_1_2 = t69;
+                    table_2_2 = t70;
+                    table_3_2 = t71;
+                    const unsigned t73 = t51 + (t53 + 3u);
                     float t74 = 0.0f;
                     float t75 = 0.0f;
-                    if (t71 < a_store_shape0) {
-                        const float4 t76 = a_store[t71 * a_store_stride0 + t53 / 4u];
-                        t72 = t76.x;
-                        t73 = t76.y;
-                        t74 = t76.z;
-                        t75 = t76.w;
+                    float t76 = 0.0f;
+                    float t77 = 0.0f;
+                    if (t73 < a_store_shape0) {
+                        const float4 t78 = a_store[t73 * a_store_stride0 + t55 / 4u];
+                        t74 = t78.x;
+                        t75 = t78.y;
+                        t76 = t78.z;
+                        t77 = t78.w;
                     }
-                    table_0_3 = t72;
-                    table_1_3 = t73;
-                    table_2_3 = t74;
-                    table_3_3 = t75;
+                    table_0_3 = t74;
+                    table_1_3 = t75;
+                    table_2_3 = t76;
+                    table_3_3 = t77;
                 }
-                const unsigned t77 = t2 / 8u;
-                const unsigned t78 = (t48 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                const float4 t79 = b_store[(t50 + t77) * b_store_stride0 + t78];
-                table_0_0_1 = t79.x;
-                table_0_1_1 = t79.y;
-                table_0_2_1 = t79.z;
-                table_0_3_1 = t79.w;
-                const float4 t80 = b_store[(t50 + (t77 + 8u)) * b_store_stride0 + t78];
-                table_1_0_1 = t80.x;
-                table_1_1_1 = t80.y;
-                table_1_2_1 = t80.z;
-                table_1_3_1 = t80.w;
+                const unsigned t79 = t2 / 8u;
+                const unsigned t80 = (t50 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                const float4 t81 = b_store[(t52 + t79) * b_store_stride0 + t80];
+                table_0_0_1 = t81.x;
+                table_0_1_1 = t81.y;
+                table_0_2_1 = t81.z;
+                table_0_3_1 = t81.w;
+                const float4 t82 = b_store[(t52 + (t79 + 8u)) * b_store_stride0 + t80];
+                table_1_0_1 = t82.x;
+                table_1_1_1 = t82.y;
+                table_1_2_1 = t82.z;
+                table_1_3_1 = t82.w;
             }
         }
-        t9 = true;
-        t11 = 0u;
+        t11 = true;
+        t13 = 0u;
         for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t81 = t43 + round;
-            const bool t82 = t81 < t8;
-            if (!t9 || t11 != round) {
-                t9 = false;
-                t12 = t81;
+            const unsigned t83 = t45 + round;
+            const bool t84 = t83 < t10;
+            if (!t11 || t13 != round) {
+                t11 = false;
+                t14 = t83;
                 __syncthreads();
-                if (t82) {
-                    const unsigned t83 = min(t1 + t81 / 4u * cube_count_x, 7u);
-                    const unsigned t84 = t83 + (t83 % 4u * 2u + t83 / 4u - t83);
-                    const unsigned t85 = t84 / 2u % 4u * 32u;
-                    const unsigned t86 = t81 % 4u * 16u;
+                if (t84) {
+                    const unsigned t85 = min(t1 + t83 / 4u * cube_count_x, 7u);
+                    const unsigned t86 = t85 + (t85 % 4u * 2u + t85 / 4u - t85);
+                    const unsigned t87 = t86 / 2u % 4u * 32u;
+                    const unsigned t88 = t83 % 4u * 16u;
                     if (t2 < 32u) {
-                        const unsigned t87 = t2 / 4u * 4u;
-                        const unsigned t88 = t85 + t87;
-                        const unsigned t89 = t86 + t2 % 4u * 4u / 4u * 4u;
-                        float t90 = 0.0f;
-                        float t91 = 0.0f;
+                        const unsigned t89 = t2 / 4u * 4u;
+                        const unsigned t90 = t87 + t89;
+                        const unsigned t91 = t88 + t2 % 4u * 4u / 4u * 4u;
                         float t92 = 0.0f;
                         float t93 = 0.0f;
-                        if (t88 < a_store_shape0) {
-                            const float4 t94 = a_store[t88 * a_store_stride0 + t89 / 4u];
-                            t90 = t94.x;
-                            t91 = t94.y;
-                            t92 = t94.z;
-                            t93 = t94.w;
+                        float t94 = 0.0f;
+                        float t95 = 0.0f;
+                        if (t90 < a_store_shape0) {
+                            const float4 t96 = a_store[t90 * a_store_stride0 + t91 / 4u];
+                            t92 = t96.x;
+                            t93 = t96.y;
+                            t94 = t96.z;
+                            t95 = t96.w;
                         }
-                        table_0_0 = t90;
-                        table_1_0 = t91;
-                        table_2_0 = t92;
-                        table_3_0 = t93;
-                        const unsigned t95 = t85 + (t87 + 1u);
-                        float t96 = 0.0f;
-                        float t97 = 0.0f;
+                        table_0_0 = t92;
+                        table_1_0 = t93;
+                        table_2_0 = t94;
+                        table_3_0 = t95;
+                        const unsigned t97 = t87 + (t89 + 1u);
                         float t98 = 0.0f;
                         float t99 = 0.0f;
-                        if (t95 < a_store_shape0) {
-                            const float4 t100 = a_store[t95 * a_store_stride0 + t89 / 4u];
-                            t96 = t100.x;
-                            t97 = t100.y;
-                            t98 = t100.z;
-                            t99 = t100.w;
+                        float t100 = 0.0f;
+                        float t101 = 0.0f;
+                        if (t97 < a_store_shape0) {
+                            const float4 t102 = a_store[t97 * a_store_stride0 + t91 / 4u];
+                            t98 = t102.x;
+                            t99 = t102.y;
+                            t100 = t102.z;
+                            t101 = t102.w;
                         }
-                        table_0_1 = t96;
-                        table_1_1 = t97;
-                        table_2_1 = t98;
-                        table_3_1 = t99;
-                        const unsigned t101 = t85 + (t87 + 2u);
-                        float t102 = 0.0f;
-                        float t103 = 0.0f;
+                        table_0_1 = t98;
+                        table_1_1 = t99;
+                        table_2_1 = t100;
+                        table_3_1 = t101;
+                        const unsigned t103 = t87 + (t89 + 2u);
                         float t104 = 0.0f;
                         float t105 = 0.0f;
-                        if (t101 < a_store_shape0) {
-                            const float4 t106 = a_store[t101 * a_store_stride0 + t89 / 4u];
-                            t102 = t106.x;
-                            t103 = t106.y;
-                            t104 = t106.z;
-                            t105 = t106.w;
+                        float t106 = 0.0f;
+                        float t107 = 0.0f;
+                        if (t103 < a_store_shape0) {
+                            const float4 t108 = a_store[t103 * a_store_stride0 + t91 / 4u];
+                            t104 = t108.x;
+                            t105 = t108.y;
+                            t106 = t108.z;
+                            t107 = t108.w;
                         }
-                        table_0_2 = t102;
-                        table_1_2 = t103;
-                        table_2_2 = t104;
-                        table_3_2 = t105;
-                        const unsigned t107 = t85 + (t87 + 3u);
-                        float t108 = 0.0f;
-                        float t109 = 0.0f;
+                        table_0_2 = t104;
+                        table_1_2 = t105;
+                        table_2_2 = t106;
+                        table_3_2 = t107;
+                        const unsigned t109 = t87 + (t89 + 3u);
                         float t110 = 0.0f;
                         float t111 = 0.0f;
-                        if (t107 < a_store_shape0) {
-                            const float4 t112 = a_store[t107 * a_store_stride0 + t89 / 4u];
-                            t108 = t112.x;
-                            t109 = t112.y;
-                            t110 = t112.z;
-                            t111 = t112.w;
+                        float t112 = 0.0f;
+                        float t113 = 0.0f;
+                        if (t109 < a_store_shape0) {
+                            const float4 t114 = a_store[t109 * a_store_stride0 + t91 / 4u];
+                            t110 = t114.x;
+                            t111 = t114.y;
+                            t112 = t114.z;
+                            t113 = t114.w;
                         }
-                        table_0_3 = t108;
-                        table_1_3 = t109;
-                        table_2_3 = t110;
-                        table_3_3 = t111;
+                        table_0_3 = t110;
+                        table_1_3 = t111;
+                        table_2_3 = t112;
+                        table_3_3 = t113;
                     }
-                    const unsigned t113 = t2 / 8u;
-                    const unsigned t114 = (t84 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    const float4 t115 = b_store[(t86 + t113) * b_store_stride0 + t114];
-                    table_0_0_1 = t115.x;
-                    table_0_1_1 = t115.y;
-                    table_0_2_1 = t115.z;
-                    table_0_3_1 = t115.w;
-                    const float4 t116 = b_store[(t86 + (t113 + 8u)) * b_store_stride0 + t114];
-                    table_1_0_1 = t116.x;
-                    table_1_1_1 = t116.y;
-                    table_1_2_1 = t116.z;
-                    table_1_3_1 = t116.w;
+                    const unsigned t115 = t2 / 8u;
+                    const unsigned t116 = (t86 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                    const float4 t117 = b_store[(t88 + t115) * b_store_stride0 + t116];
+                    table_0_0_1 = t117.x;
+                    table_0_1_1 = t117.y;
+                    table_0_2_1 = t117.z;
+                    table_0_3_1 = t117.w;
+                    const float4 t118 = b_store[(t88 + (t115 + 8u)) * b_store_stride0 + t116];
+                    table_1_0_1 = t118.x;
+                    table_1_1_1 = t118.y;
+                    table_1_2_1 = t118.z;
+                    table_1_3_1 = t118.w;
                 }
             }
-            t9 = true;
-            t11 = round;
-            t11 = round + 1u;
-            const unsigned t117 = t81 + 1u;
-            const unsigned t118 = (t81 - t12) % 2u * 144u;
-            const bool t119 = t2 < 32u;
-            if (t119) {
-                const unsigned t120 = t2 % 4u;
-                const unsigned t121 = t120 * 4u;
-                const unsigned t122 = t2 / 4u;
-                slots[t118 + (t120 * 36u + t122)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
-                slots[t118 + ((t121 + 1u) * 9u + t122)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
-                slots[t118 + ((t121 + 2u) * 9u + t122)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
-                slots[t118 + ((t121 + 3u) * 9u + t122)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
+            t11 = true;
+            t13 = round;
+            t13 = round + 1u;
+            const unsigned t119 = t83 + 1u;
+            const unsigned t120 = (t83 - t14) % 2u * 144u;
+            const bool t121 = t2 < 32u;
+            if (t121) {
+                const unsigned t122 = t2 % 4u;
+                const unsigned t123 = t122 * 4u;
+                const unsigned t124 = t2 / 4u;
+                slots[t120 + (t122 * 36u + t124)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
+                slots[t120 + ((t123 + 1u) * 9u + t124)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
+                slots[t120 + ((t123 + 2u) * 9u + t124)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
+                slots[t120 + ((t123 + 3u) * 9u + t124)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
             }
-            const unsigned t123 = t2 / 8u;
-            const unsigned t124 = t2 % 8u;
-            slots_1[t118 + (t123 * 9u + t124)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
-            const unsigned t125 = t123 + 8u;
-            slots_1[t118 + (t125 * 9u + t124)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
+            const unsigned t125 = t2 / 8u;
+            const unsigned t126 = t2 % 8u;
+            slots_1[t120 + (t125 * 9u + t126)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
+            const unsigned t127 = t125 + 8u;
+            slots_1[t120 + (t127 * 9u + t126)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
             __syncthreads();
-            if (t117 < t8) {
-                const unsigned t126 = min(t1 + t117 / 4u * cube_count_x, 7u);
-                const unsigned t127 = t126 + (t126 % 4u * 2u + t126 / 4u - t126);
-                const unsigned t128 = t127 / 2u % 4u * 32u;
-                const unsigned t129 = t117 % 4u * 16u;
-                if (t119) {
-                    const unsigned t130 = t2 / 4u * 4u;
-                    const unsigned t131 = t128 + t130;
-                    const unsigned t132 = t129 + t2 % 4u * 4u / 4u * 4u;
-                    float t133 = 0.0f;
-                    float t134 = 0.0f;
+            if (t119 < t10) {
+                const unsigned t128 = min(t1 + t119 / 4u * cube_count_x, 7u);
+                const unsigned t129 = t128 + (t128 % 4u * 2u + t128 / 4u - t128);
+                const unsigned t130 = t129 / 2u % 4u * 32u;
+                const unsigned t131 = t119 % 4u * 16u;
+                if (t121) {
+                    const unsigned t132 = t2 / 4u * 4u;
+                    const unsigned t133 = t130 + t132;
+                    const unsigned t134 = t131 + t2 % 4u * 4u / 4u * 4u;
                     float t135 = 0.0f;
                     float t136 = 0.0f;
-                    if (t131 < a_store_shape0) {
-                        const float4 t137 = a_store[t131 * a_store_stride0 + t132 / 4u];
-                        t133 = t137.x;
-                        t134 = t137.y;
-                        t135 = t137.z;
-                        t136 = t137.w;
+                    float t137 = 0.0f;
+                    float t138 = 0.0f;
+                    if (t133 < a_store_shape0) {
+                        const float4 t139 = a_store[t133 * a_store_stride0 + t134 / 4u];
+                        t135 = t139.x;
+                        t136 = t139.y;
+                        t137 = t139.z;
+                        t138 = t139.w;
                     }
-                    table_0_0 = t133;
-                    table_1_0 = t134;
-                    table_2_0 = t135;
-                    table_3_0 = t136;
-                    const unsigned t138 = t128 + (t130 + 1u);
-                    float t139 = 0.0f;
-                    float t140 = 0.0f;
+                    table_0_0 = t135;
+                    table_1_0 = t136;
+                    table_2_0 = t137;
+                    table_3_0 = t138;
+                    const unsigned t140 = t130 + (t132 + 1u);
                     float t141 = 0.0f;
                     float t142 = 0.0f;
-                    if (t138 < a_store_shape0) {
-                        const float4 t143 = a_store[t138 * a_store_stride0 + t132 / 4u];
-                        t139 = t143.x;
-                        t140 = t143.y;
-                        t141 = t143.z;
-                        t142 = t143.w;
+                    float t143 = 0.0f;
+                    float t144 = 0.0f;
+                    if (t140 < a_store_shape0) {
+                        const float4 t145 = a_store[t140 * a_store_stride0 + t134 / 4u];
+                        t141 = t145.x;
+                        t142 = t145.y;
+                        t143 = t145.z;
+                        t144 = t145.w;
                     }
-                    table_0_1 = t139;
-                    table_1_1 = t140;
-                    table_2_1 = t141;
-                    table_3_1 = t142;
-                    const unsigned t144 = t128 + (t130 + 2u);
-                    float t145 = 0.0f;
-                    float t146 = 0.0f;
+                    table_0_1 = t141;
+                    table_1_1 = t142;
+                    table_2_1 = t143;
+                    table_3_1 = t144;
+                    const unsigned t146 = t130 + (t132 + 2u);
                     float t147 = 0.0f;
                     float t148 = 0.0f;
-                    if (t144 < a_store_shape0) {
-                        const float4 t149 = a_store[t144 * a_store_stride0 + t132 / 4u];
-                        t145 = t149.x;
-                        t146 = t149.y;
-                        t147 = t149.z;
-                        t148 = t149.w;
+                    float t149 = 0.0f;
+                    float t150 = 0.0f;
+                    if (t146 < a_store_shape0) {
+                        const float4 t151 = a_store[t146 * a_store_stride0 + t134 / 4u];
+                        t147 = t151.x;
+                        t148 = t151.y;
+                        t149 = t151.z;
+                        t150 = t151.w;
                     }
-                    table_0_2 = t145;
-                    table_1_2 = t146;
-                    table_2_2 = t147;
-                    table_3_2 = t148;
-                    const unsigned t150 = t128 + (t130 + 3u);
-                    float t151 = 0.0f;
-                    float t152 = 0.0f;
+                    table_0_2 = t147;
+                    table_1_2 = t148;
+                    table_2_2 = t149;
+                    table_3_2 = t150;
+                    const unsigned t152 = t130 + (t132 + 3u);
                     float t153 = 0.0f;
                     float t154 = 0.0f;
-                    if (t150 < a_store_shape0) {
-                        const float4 t155 = a_store[t150 * a_store_stride0 + t132 / 4u];
-                        t151 = t155.x;
-                        t152 = t155.y;
-                        t153 = t155.z;
-                        t154 = t155.w;
+                    float t155 = 0.0f;
+                    float t156 = 0.0f;
+                    if (t152 < a_store_shape0) {
+                        const float4 t157 = a_store[t152 * a_store_stride0 + t134 / 4u];
+                        t153 = t157.x;
+                        t154 = t157.y;
+                        t155 = t157.z;
+                        t156 = t157.w;
                     }
-                    table_0_3 = t151;
-                    table_1_3 = t152;
-                    table_2_3 = t153;
-                    table_3_3 = t154;
+                    table_0_3 = t153;
+                    table_1_3 = t154;
+                    table_2_3 = t155;
+                    table_3_3 = t156;
                 }
-                const unsigned t156 = (t127 % 2u * 32u + t124 * 4u) / 4u;
-                const float4 t157 = b_store[(t129 + t123) * b_store_stride0 + t156];
-                table_0_0_1 = t157.x;
-                table_0_1_1 = t157.y;
-                table_0_2_1 = t157.z;
-                table_0_3_1 = t157.w;
-                const float4 t158 = b_store[(t129 + t125) * b_store_stride0 + t156];
-                table_1_0_1 = t158.x;
-                table_1_1_1 = t158.y;
-                table_1_2_1 = t158.z;
-                table_1_3_1 = t158.w;
+                const unsigned t158 = (t129 % 2u * 32u + t126 * 4u) / 4u;
+                const float4 t159 = b_store[(t131 + t125) * b_store_stride0 + t158];
+                table_0_0_1 = t159.x;
+                table_0_1_1 = t159.y;
+                table_0_2_1 = t159.z;
+                table_0_3_1 = t159.w;
+                const float4 t160 = b_store[(t131 + t127) * b_store_stride0 + t158];
+                table_1_0_1 = t160.x;
+                table_1_1_1 = t160.y;
+                table_1_2_1 = t160.z;
+                table_1_3_1 = t160.w;
             }
-            const unsigned t159 = t124 * 4u / 4u;
-            const float4 t160 = slots_1[t118 + t159];
-            const unsigned t161 = t123 * 4u / 4u;
-            const float4 t162 = slots[t118 + t161];
-            sums_sums_sums_sums_0_0 += t162.x * t160.x;
-            sums_sums_sums_sums_0_1 += t162.x * t160.y;
-            sums_sums_sums_sums_0_2 += t162.x * t160.z;
-            sums_sums_sums_sums_0_3 += t162.x * t160.w;
-            sums_sums_sums_sums_1_0 += t162.y * t160.x;
-            sums_sums_sums_sums_1_1 += t162.y * t160.y;
-            sums_sums_sums_sums_1_2 += t162.y * t160.z;
-            sums_sums_sums_sums_1_3 += t162.y * t160.w;
-            sums_sums_sums_sums_2_0 += t162.z * t160.x;
-            sums_sums_sums_sums_2_1 += t162.z * t160.y;
-            sums_sums_sums_sums_2_2 += t162.z * t160.z;
-            sums_sums_sums_sums_2_3 += t162.z * t160.w;
-            sums_sums_sums_sums_3_0 += t162.w * t160.x;
-            sums_sums_sums_sums_3_1 += t162.w * t160.y;
-            sums_sums_sums_sums_3_2 += t162.w * t160.z;
-            sums_sums_sums_sums_3_3 += t162.w * t160.w;
-            const float4 t163 = slots_1[t118 + (t159 + 9u)];
-            const float4 t164 = slots[t118 + (t161 + 9u)];
-            sums_sums_sums_sums_0_0 += t164.x * t163.x;
-            sums_sums_sums_sums_0_1 += t164.x * t163.y;
-            sums_sums_sums_sums_0_2 += t164.x * t163.z;
-            sums_sums_sums_sums_0_3 += t164.x * t163.w;
-            sums_sums_sums_sums_1_0 += t164.y * t163.x;
-            sums_sums_sums_sums_1_1 += t164.y * t163.y;
-            sums_sums_sums_sums_1_2 += t164.y * t163.z;
-            sums_sums_sums_sums_1_3 += t164.y * t163.w;
-            sums_sums_sums_sums_2_0 += t164.z * t163.x;
-            sums_sums_sums_sums_2_1 += t164.z * t163.y;
-            sums_sums_sums_sums_2_2 += t164.z * t163.z;
-            sums_sums_sums_sums_2_3 += t164.z * t163.w;
-            sums_sums_sums_sums_3_0 += t164.w * t163.x;
-            sums_sums_sums_sums_3_1 += t164.w * t163.y;
-            sums_sums_sums_sums_3_2 += t164.w * t163.z;
-            sums_sums_sums_sums_3_3 += t164.w * t163.w;
-            const float4 t165 = slots_1[t118 + (t159 + 18u)];
-            const float4 t166 = slots[t118 + (t161 + 18u)];
+            const unsigned t161 = t126 * 4u / 4u;
+            const float4 t162 = slots_1[t120 + t161];
+            const unsigned t163 = t125 * 4u / 4u;
+            const float4 t164 = slots[t120 + t163];
+            sums_sums_sums_sums_0_0 += t164.x * t162.x;
+            sums_sums_sums_sums_0_1 += t164.x * t162.y;
+            sums_sums_sums_sums_0_2 += t164.x * t162.z;
+            sums_sums_sums_sums_0_3 += t164.x * t162.w;
+            sums_sums_sums_sums_1_0 += t164.y * t162.x;
+            sums_sums_sums_sums_1_1 += t164.y * t162.y;
+            sums_sums_sums_sums_1_2 += t164.y * t162.z;
+            sums_sums_sums_sums_1_3 += t164.y * t162.w;
+            sums_sums_sums_sums_2_0 += t164.z * t162.x;
+            sums_sums_sums_sums_2_1 += t164.z * t162.y;
+            sums_sums_sums_sums_2_2 += t164.z * t162.z;
+            sums_sums_sums_sums_2_3 += t164.z * t162.w;
+            sums_sums_sums_sums_3_0 += t164.w * t162.x;
+            sums_sums_sums_sums_3_1 += t164.w * t162.y;
+            sums_sums_sums_sums_3_2 += t164.w * t162.z;
+            sums_sums_sums_sums_3_3 += t164.w * t162.w;
+            const float4 t165 = slots_1[t120 + (t161 + 9u)];
+            const float4 t166 = slots[t120 + (t163 + 9u)];
             sums_sums_sums_sums_0_0 += t166.x * t165.x;
             sums_sums_sums_sums_0_1 += t166.x * t165.y;
             sums_sums_sums_sums_0_2 += t166.x * t165.z;
@@ -524,8 +518,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t166.w * t165.y;
             sums_sums_sums_sums_3_2 += t166.w * t165.z;
             sums_sums_sums_sums_3_3 += t166.w * t165.w;
-            const float4 t167 = slots_1[t118 + (t159 + 27u)];
-            const float4 t168 = slots[t118 + (t161 + 27u)];
+            const float4 t167 = slots_1[t120 + (t161 + 18u)];
+            const float4 t168 = slots[t120 + (t163 + 18u)];
             sums_sums_sums_sums_0_0 += t168.x * t167.x;
             sums_sums_sums_sums_0_1 += t168.x * t167.y;
             sums_sums_sums_sums_0_2 += t168.x * t167.z;
@@ -542,8 +536,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t168.w * t167.y;
             sums_sums_sums_sums_3_2 += t168.w * t167.z;
             sums_sums_sums_sums_3_3 += t168.w * t167.w;
-            const float4 t169 = slots_1[t118 + (t159 + 36u)];
-            const float4 t170 = slots[t118 + (t161 + 36u)];
+            const float4 t169 = slots_1[t120 + (t161 + 27u)];
+            const float4 t170 = slots[t120 + (t163 + 27u)];
             sums_sums_sums_sums_0_0 += t170.x * t169.x;
             sums_sums_sums_sums_0_1 += t170.x * t169.y;
             sums_sums_sums_sums_0_2 += t170.x * t169.z;
@@ -560,8 +554,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t170.w * t169.y;
             sums_sums_sums_sums_3_2 += t170.w * t169.z;
             sums_sums_sums_sums_3_3 += t170.w * t169.w;
-            const float4 t171 = slots_1[t118 + (t159 + 45u)];
-            const float4 t172 = slots[t118 + (t161 + 45u)];
+            const float4 t171 = slots_1[t120 + (t161 + 36u)];
+            const float4 t172 = slots[t120 + (t163 + 36u)];
             sums_sums_sums_sums_0_0 += t172.x * t171.x;
             sums_sums_sums_sums_0_1 += t172.x * t171.y;
             sums_sums_sums_sums_0_2 += t172.x * t171.z;
@@ -578,8 +572,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t172.w * t171.y;
             sums_sums_sums_sums_3_2 += t172.w * t171.z;
             sums_sums_sums_sums_3_3 += t172.w * t171.w;
-            const float4 t173 = slots_1[t118 + (t159 + 54u)];
-            const float4 t174 = slots[t118 + (t161 + 54u)];
+            const float4 t173 = slots_1[t120 + (t161 + 45u)];
+            const float4 t174 = slots[t120 + (t163 + 45u)];
             sums_sums_sums_sums_0_0 += t174.x * t173.x;
             sums_sums_sums_sums_0_1 += t174.x * t173.y;
             sums_sums_sums_sums_0_2 += t174.x * t173.z;
@@ -596,8 +590,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t174.w * t173.y;
             sums_sums_sums_sums_3_2 += t174.w * t173.z;
             sums_sums_sums_sums_3_3 += t174.w * t173.w;
-            const float4 t175 = slots_1[t118 + (t159 + 63u)];
-            const float4 t176 = slots[t118 + (t161 + 63u)];
+            const float4 t175 = slots_1[t120 + (t161 + 54u)];
+            const float4 t176 = slots[t120 + (t163 + 54u)];
             sums_sums_sums_sums_0_0 += t176.x * t175.x;
             sums_sums_sums_sums_0_1 += t176.x * t175.y;
             sums_sums_sums_sums_0_2 += t176.x * t175.z;
@@ -614,8 +608,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t176.w * t175.y;
             sums_sums_sums_sums_3_2 += t176.w * t175.z;
             sums_sums_sums_sums_3_3 += t176.w * t175.w;
-            const float4 t177 = slots_1[t118 + (t159 + 72u)];
-            const float4 t178 = slots[t118 + (t161 + 72u)];
+            const float4 t177 = slots_1[t120 + (t161 + 63u)];
+            const float4 t178 = slots[t120 + (t163 + 63u)];
             sums_sums_sums_sums_0_0 += t178.x * t177.x;
             sums_sums_sums_sums_0_1 += t178.x * t177.y;
             sums_sums_sums_sums_0_2 += t178.x * t177.z;
@@ -632,8 +626,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t178.w * t177.y;
             sums_sums_sums_sums_3_2 += t178.w * t177.z;
             sums_sums_sums_sums_3_3 += t178.w * t177.w;
-            const float4 t179 = slots_1[t118 + (t159 + 81u)];
-            const float4 t180 = slots[t118 + (t161 + 81u)];
+            const float4 t179 = slots_1[t120 + (t161 + 72u)];
+            const float4 t180 = slots[t120 + (t163 + 72u)];
             sums_sums_sums_sums_0_0 += t180.x * t179.x;
             sums_sums_sums_sums_0_1 += t180.x * t179.y;
             sums_sums_sums_sums_0_2 += t180.x * t179.z;
@@ -650,8 +644,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t180.w * t179.y;
             sums_sums_sums_sums_3_2 += t180.w * t179.z;
             sums_sums_sums_sums_3_3 += t180.w * t179.w;
-            const float4 t181 = slots_1[t118 + (t159 + 90u)];
-            const float4 t182 = slots[t118 + (t161 + 90u)];
+            const float4 t181 = slots_1[t120 + (t161 + 81u)];
+            const float4 t182 = slots[t120 + (t163 + 81u)];
             sums_sums_sums_sums_0_0 += t182.x * t181.x;
             sums_sums_sums_sums_0_1 += t182.x * t181.y;
             sums_sums_sums_sums_0_2 += t182.x * t181.z;
@@ -668,8 +662,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t182.w * t181.y;
             sums_sums_sums_sums_3_2 += t182.w * t181.z;
             sums_sums_sums_sums_3_3 += t182.w * t181.w;
-            const float4 t183 = slots_1[t118 + (t159 + 99u)];
-            const float4 t184 = slots[t118 + (t161 + 99u)];
+            const float4 t183 = slots_1[t120 + (t161 + 90u)];
+            const float4 t184 = slots[t120 + (t163 + 90u)];
             sums_sums_sums_sums_0_0 += t184.x * t183.x;
             sums_sums_sums_sums_0_1 += t184.x * t183.y;
             sums_sums_sums_sums_0_2 += t184.x * t183.z;
@@ -686,8 +680,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t184.w * t183.y;
             sums_sums_sums_sums_3_2 += t184.w * t183.z;
             sums_sums_sums_sums_3_3 += t184.w * t183.w;
-            const float4 t185 = slots_1[t118 + (t159 + 108u)];
-            const float4 t186 = slots[t118 + (t161 + 108u)];
+            const float4 t185 = slots_1[t120 + (t161 + 99u)];
+            const float4 t186 = slots[t120 + (t163 + 99u)];
             sums_sums_sums_sums_0_0 += t186.x * t185.x;
             sums_sums_sums_sums_0_1 += t186.x * t185.y;
             sums_sums_sums_sums_0_2 += t186.x * t185.z;
@@ -704,8 +698,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t186.w * t185.y;
             sums_sums_sums_sums_3_2 += t186.w * t185.z;
             sums_sums_sums_sums_3_3 += t186.w * t185.w;
-            const float4 t187 = slots_1[t118 + (t159 + 117u)];
-            const float4 t188 = slots[t118 + (t161 + 117u)];
+            const float4 t187 = slots_1[t120 + (t161 + 108u)];
+            const float4 t188 = slots[t120 + (t163 + 108u)];
             sums_sums_sums_sums_0_0 += t188.x * t187.x;
             sums_sums_sums_sums_0_1 += t188.x * t187.y;
             sums_sums_sums_sums_0_2 += t188.x * t187.z;
@@ -722,8 +716,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t188.w * t187.y;
             sums_sums_sums_sums_3_2 += t188.w * t187.z;
             sums_sums_sums_sums_3_3 += t188.w * t187.w;
-            const float4 t189 = slots_1[t118 + (t159 + 126u)];
-            const float4 t190 = slots[t118 + (t161 + 126u)];
+            const float4 t189 = slots_1[t120 + (t161 + 117u)];
+            const float4 t190 = slots[t120 + (t163 + 117u)];
             sums_sums_sums_sums_0_0 += t190.x * t189.x;
             sums_sums_sums_sums_0_1 += t190.x * t189.y;
             sums_sums_sums_sums_0_2 += t190.x * t189.z;
@@ -740,8 +734,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t190.w * t189.y;
             sums_sums_sums_sums_3_2 += t190.w * t189.z;
             sums_sums_sums_sums_3_3 += t190.w * t189.w;
-            const float4 t191 = slots_1[t118 + (t159 + 135u)];
-            const float4 t192 = slots[t118 + (t161 + 135u)];
+            const float4 t191 = slots_1[t120 + (t161 + 126u)];
+            const float4 t192 = slots[t120 + (t163 + 126u)];
             sums_sums_sums_sums_0_0 += t192.x * t191.x;
             sums_sums_sums_sums_0_1 += t192.x * t191.y;
             sums_sums_sums_sums_0_2 += t192.x * t191.z;
@@ -758,162 +752,180 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             sums_sums_sums_sums_3_1 += t192.w * t191.y;
             sums_sums_sums_sums_3_2 += t192.w * t191.z;
             sums_sums_sums_sums_3_3 += t192.w * t191.w;
+            const float4 t193 = slots_1[t120 + (t161 + 135u)];
+            const float4 t194 = slots[t120 + (t163 + 135u)];
+            sums_sums_sums_sums_0_0 += t194.x * t193.x;
+            sums_sums_sums_sums_0_1 += t194.x * t193.y;
+            sums_sums_sums_sums_0_2 += t194.x * t193.z;
+            sums_sums_sums_sums_0_3 += t194.x * t193.w;
+            sums_sums_sums_sums_1_0 += t194.y * t193.x;
+            sums_sums_sums_sums_1_1 += t194.y * t193.y;
+            sums_sums_sums_sums_1_2 += t194.y * t193.z;
+            sums_sums_sums_sums_1_3 += t194.y * t193.w;
+            sums_sums_sums_sums_2_0 += t194.z * t193.x;
+            sums_sums_sums_sums_2_1 += t194.z * t193.y;
+            sums_sums_sums_sums_2_2 += t194.z * t193.z;
+            sums_sums_sums_sums_2_3 += t194.z * t193.w;
+            sums_sums_sums_sums_3_0 += t194.w * t193.x;
+            sums_sums_sums_sums_3_1 += t194.w * t193.y;
+            sums_sums_sums_sums_3_2 += t194.w * t193.z;
+            sums_sums_sums_sums_3_3 += t194.w * t193.w;
         }
-        const unsigned t193 = t2 / 8u * 4u;
-        const unsigned t194 = t2 % 8u * 4u;
-        const unsigned at_at_1 = block_origin_1 + t193;
-        const unsigned at_at_2 = block_origin_2 + t194;
-        const bool t195 = at_at_1 < bias_store_shape0;
-        float t196 = 0.0f;
-        if (t195) {
-            const unsigned t197 = at_at_2 / 4u;
-            const float t198 = t197 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
-            t196 = t198;
+        const unsigned t195 = t2 / 8u * 4u;
+        const unsigned t196 = t2 % 8u * 4u;
+        const unsigned at_at_1 = block_origin_1 + t195;
+        const unsigned at_at_2 = block_origin_2 + t196;
+        const bool t197 = at_at_1 < bias_store_shape0;
+        float t198 = 0.0f;
+        if (t197) {
+            const unsigned t199 = at_at_2 / 4u;
+            const float t200 = t199 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
+            t198 = t200;
         }
-        const float t199 = sums_sums_sums_sums_0_0 + t196;
-        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
-        const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
-        float t201 = 0.0f;
-        if (t195) {
-            const unsigned t202 = at_at_2_1 / 4u;
-            const float t203 = t202 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t202) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t201 = t203;
+        const float t201 = sums_sums_sums_sums_0_0 + t198;
+        const float t202 = 0.5f * t201 * (1.0f + erff(t201 * 0.70710677f));
+        const unsigned at_at_2_1 = block_origin_2 + (t196 + 1u);
+        float t203 = 0.0f;
+        if (t197) {
+            const unsigned t204 = at_at_2_1 / 4u;
+            const float t205 = t204 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t204) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t203 = t205;
         }
-        const float t204 = sums_sums_sums_sums_0_1 + t201;
-        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
-        const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
-        float t206 = 0.0f;
-        if (t195) {
-            const unsigned t207 = at_at_2_2 / 4u;
-            const float t208 = t207 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t206 = t208;
+        const float t206 = sums_sums_sums_sums_0_1 + t203;
+        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+        const unsigned at_at_2_2 = block_origin_2 + (t196 + 2u);
+        float t208 = 0.0f;
+        if (t197) {
+            const unsigned t209 = at_at_2_2 / 4u;
+            const float t210 = t209 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t209) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t208 = t210;
         }
-        const float t209 = sums_sums_sums_sums_0_2 + t206;
-        const float t210 = 0.5f * t209 * (1.0f + erff(t209 * 0.70710677f));
-        const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
-        float t211 = 0.0f;
-        if (t195) {
-            const unsigned t212 = at_at_2_3 / 4u;
-            const float t213 = t212 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t212) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t211 = t213;
+        const float t211 = sums_sums_sums_sums_0_2 + t208;
+        const float t212 = 0.5f * t211 * (1.0f + erff(t211 * 0.70710677f));
+        const unsigned at_at_2_3 = block_origin_2 + (t196 + 3u);
+        float t213 = 0.0f;
+        if (t197) {
+            const unsigned t214 = at_at_2_3 / 4u;
+            const float t215 = t214 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t214) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t213 = t215;
         }
-        const float t214 = sums_sums_sums_sums_0_3 + t211;
-        const float t215 = 0.5f * t214 * (1.0f + erff(t214 * 0.70710677f));
-        const unsigned t216 = block_origin_2 + t194 / 4u * 4u;
+        const float t216 = sums_sums_sums_sums_0_3 + t213;
+        const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
+        const unsigned t218 = block_origin_2 + t196 / 4u * 4u;
         if (at_at_1 < out_store_shape0) {
-            out_store[at_at_1 * out_store_stride0 + t216 / 4u] = make_float4(t200, t205, t210, t215);
+            out_store[at_at_1 * out_store_stride0 + t218 / 4u] = make_float4(t202, t207, t212, t217);
         }
-        const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
-        const bool t217 = at_at_1_1 < bias_store_shape0;
-        float t218 = 0.0f;
-        if (t217) {
-            const unsigned t219 = at_at_2 / 4u;
-            const float t220 = t219 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t219) * 4u + at_at_2 % 4u] : 0.0f;
-            t218 = t220;
+        const unsigned at_at_1_1 = block_origin_1 + (t195 + 1u);
+        const bool t219 = at_at_1_1 < bias_store_shape0;
+        float t220 = 0.0f;
+        if (t219) {
+            const unsigned t221 = at_at_2 / 4u;
+            const float t222 = t221 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t221) * 4u + at_at_2 % 4u] : 0.0f;
+            t220 = t222;
         }
-        const float t221 = sums_sums_sums_sums_1_0 + t218;
-        const float t222 = 0.5f * t221 * (1.0f + erff(t221 * 0.70710677f));
-        float t223 = 0.0f;
-        if (t217) {
-            const unsigned t224 = at_at_2_1 / 4u;
-            const float t225 = t224 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t224) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t223 = t225;
+        const float t223 = sums_sums_sums_sums_1_0 + t220;
+        const float t224 = 0.5f * t223 * (1.0f + erff(t223 * 0.70710677f));
+        float t225 = 0.0f;
+        if (t219) {
+            const unsigned t226 = at_at_2_1 / 4u;
+            const float t227 = t226 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t226) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t225 = t227;
         }
-        const float t226 = sums_sums_sums_sums_1_1 + t223;
-        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
-        float t228 = 0.0f;
-        if (t217) {
-            const unsigned t229 = at_at_2_2 / 4u;
-            const float t230 = t229 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t229) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t228 = t230;
+        const float t228 = sums_sums_sums_sums_1_1 + t225;
+        const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
+        float t230 = 0.0f;
+        if (t219) {
+            const unsigned t231 = at_at_2_2 / 4u;
+            const float t232 = t231 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t231) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t230 = t232;
         }
-        const float t231 = sums_sums_sums_sums_1_2 + t228;
-        const float t232 = 0.5f * t231 * (1.0f + erff(t231 * 0.70710677f));
-        float t233 = 0.0f;
-        if (t217) {
-            const unsigned t234 = at_at_2_3 / 4u;
-            const float t235 = t234 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t234) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t233 = t235;
+        const float t233 = sums_sums_sums_sums_1_2 + t230;
+        const float t234 = 0.5f * t233 * (1.0f + erff(t233 * 0.70710677f));
+        float t235 = 0.0f;
+        if (t219) {
+            const unsigned t236 = at_at_2_3 / 4u;
+            const float t237 = t236 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t236) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t235 = t237;
         }
-        const float t236 = sums_sums_sums_sums_1_3 + t233;
-        const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
+        const float t238 = sums_sums_sums_sums_1_3 + t235;
+        const float t239 = 0.5f * t238 * (1.0f + erff(t238 * 0.70710677f));
         if (at_at_1_1 < out_store_shape0) {
-            out_store[at_at_1_1 * out_store_stride0 + t216 / 4u] = make_float4(t222, t227, t232, t237);
+            out_store[at_at_1_1 * out_store_stride0 + t218 / 4u] = make_float4(t224, t229, t234, t239);
         }
-        const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
-        const bool t238 = at_at_1_2 < bias_store_shape0;
-        float t239 = 0.0f;
-        if (t238) {
-            const unsigned t240 = at_at_2 / 4u;
-            const float t241 = t240 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t240) * 4u + at_at_2 % 4u] : 0.0f;
-            t239 = t241;
+        const unsigned at_at_1_2 = block_origin_1 + (t195 + 2u);
+        const bool t240 = at_at_1_2 < bias_store_shape0;
+        float t241 = 0.0f;
+        if (t240) {
+            const unsigned t242 = at_at_2 / 4u;
+            const float t243 = t242 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t242) * 4u + at_at_2 % 4u] : 0.0f;
+            t241 = t243;
         }
-        const float t242 = sums_sums_sums_sums_2_0 + t239;
-        const float t243 = 0.5f * t242 * (1.0f + erff(t242 * 0.70710677f));
-        float t244 = 0.0f;
-        if (t238) {
-            const unsigned t245 = at_at_2_1 / 4u;
-            const float t246 = t245 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t245) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t244 = t246;
+        const float t244 = sums_sums_sums_sums_2_0 + t241;
+        const float t245 = 0.5f * t244 * (1.0f + erff(t244 * 0.70710677f));
+        float t246 = 0.0f;
+        if (t240) {
+            const unsigned t247 = at_at_2_1 / 4u;
+            const float t248 = t247 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t247) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t246 = t248;
         }
-        const float t247 = sums_sums_sums_sums_2_1 + t244;
-        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
-        float t249 = 0.0f;
-        if (t238) {
-            const unsigned t250 = at_at_2_2 / 4u;
-            const float t251 = t250 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t250) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t249 = t251;
+        const float t249 = sums_sums_sums_sums_2_1 + t246;
+        const float t250 = 0.5f * t249 * (1.0f + erff(t249 * 0.70710677f));
+        float t251 = 0.0f;
+        if (t240) {
+            const unsigned t252 = at_at_2_2 / 4u;
+            const float t253 = t252 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t252) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t251 = t253;
         }
-        const float t252 = sums_sums_sums_sums_2_2 + t249;
-        const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
-        float t254 = 0.0f;
-        if (t238) {
-            const unsigned t255 = at_at_2_3 / 4u;
-            const float t256 = t255 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t255) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t254 = t256;
+        const float t254 = sums_sums_sums_sums_2_2 + t251;
+        const float t255 = 0.5f * t254 * (1.0f + erff(t254 * 0.70710677f));
+        float t256 = 0.0f;
+        if (t240) {
+            const unsigned t257 = at_at_2_3 / 4u;
+            const float t258 = t257 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t257) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t256 = t258;
         }
-        const float t257 = sums_sums_sums_sums_2_3 + t254;
-        const float t258 = 0.5f * t257 * (1.0f + erff(t257 * 0.70710677f));
+        const float t259 = sums_sums_sums_sums_2_3 + t256;
+        const float t260 = 0.5f * t259 * (1.0f + erff(t259 * 0.70710677f));
         if (at_at_1_2 < out_store_shape0) {
-            out_store[at_at_1_2 * out_store_stride0 + t216 / 4u] = make_float4(t243, t248, t253, t258);
+            out_store[at_at_1_2 * out_store_stride0 + t218 / 4u] = make_float4(t245, t250, t255, t260);
         }
-        const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
-        const bool t259 = at_at_1_3 < bias_store_shape0;
-        float t260 = 0.0f;
-        if (t259) {
-            const unsigned t261 = at_at_2 / 4u;
-            const float t262 = t261 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t261) * 4u + at_at_2 % 4u] : 0.0f;
-            t260 = t262;
+        const unsigned at_at_1_3 = block_origin_1 + (t195 + 3u);
+        const bool t261 = at_at_1_3 < bias_store_shape0;
+        float t262 = 0.0f;
+        if (t261) {
+            const unsigned t263 = at_at_2 / 4u;
+            const float t264 = t263 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t263) * 4u + at_at_2 % 4u] : 0.0f;
+            t262 = t264;
         }
-        const float t263 = sums_sums_sums_sums_3_0 + t260;
-        const float t264 = 0.5f * t263 * (1.0f + erff(t263 * 0.70710677f));
-        float t265 = 0.0f;
-        if (t259) {
-            const unsigned t266 = at_at_2_1 / 4u;
-            const float t267 = t266 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t266) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t265 = t267;
+        const float t265 = sums_sums_sums_sums_3_0 + t262;
+        const float t266 = 0.5f * t265 * (1.0f + erff(t265 * 0.70710677f));
+        float t267 = 0.0f;
+        if (t261) {
+            const unsigned t268 = at_at_2_1 / 4u;
+            const float t269 = t268 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t268) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t267 = t269;
         }
-        const float t268 = sums_sums_sums_sums_3_1 + t265;
-        const float t269 = 0.5f * t268 * (1.0f + erff(t268 * 0.70710677f));
-        float t270 = 0.0f;
-        if (t259) {
-            const unsigned t271 = at_at_2_2 / 4u;
-            const float t272 = t271 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t271) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t270 = t272;
+        const float t270 = sums_sums_sums_sums_3_1 + t267;
+        const float t271 = 0.5f * t270 * (1.0f + erff(t270 * 0.70710677f));
+        float t272 = 0.0f;
+        if (t261) {
+            const unsigned t273 = at_at_2_2 / 4u;
+            const float t274 = t273 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t273) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t272 = t274;
         }
-        const float t273 = sums_sums_sums_sums_3_2 + t270;
-        const float t274 = 0.5f * t273 * (1.0f + erff(t273 * 0.70710677f));
-        float t275 = 0.0f;
-        if (t259) {
-            const unsigned t276 = at_at_2_3 / 4u;
-            const float t277 = t276 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t276) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t275 = t277;
+        const float t275 = sums_sums_sums_sums_3_2 + t272;
+        const float t276 = 0.5f * t275 * (1.0f + erff(t275 * 0.70710677f));
+        float t277 = 0.0f;
+        if (t261) {
+            const unsigned t278 = at_at_2_3 / 4u;
+            const float t279 = t278 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t278) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t277 = t279;
         }
-        const float t278 = sums_sums_sums_sums_3_3 + t275;
-        const float t279 = 0.5f * t278 * (1.0f + erff(t278 * 0.70710677f));
+        const float t280 = sums_sums_sums_sums_3_3 + t277;
+        const float t281 = 0.5f * t280 * (1.0f + erff(t280 * 0.70710677f));
         if (at_at_1_3 < out_store_shape0) {
-            out_store[at_at_1_3 * out_store_stride0 + t216 / 4u] = make_float4(t264, t269, t274, t279);
+            out_store[at_at_1_3 * out_store_stride0 + t218 / 4u] = make_float4(t266, t271, t276, t281);
         }
     }
-    t9 = false;
+    t11 = false;
 }

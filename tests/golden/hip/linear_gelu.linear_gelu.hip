@@ -38,8 +38,14 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     const unsigned t4 = t3 % 2u * 32u;
     const unsigned t5 = t3 / 2u % 4u * 32u;
     const unsigned t6 = max(t1, 8u) - t1;
-    const unsigned count = t6 / cube_count_x + (unsigned)(t6 % cube_count_x != 0u);
-    const unsigned t7 = count * 4u;
+    const bool t7 = t6 <= cube_count_x;
+    unsigned t8 = 0u;
+    if (t7) {
+        t8 = min(t6, 1u);
+    } else {
+        t8 = t6 / cube_count_x + (unsigned)(t6 % cube_count_x != 0u);
+    }
+    const unsigned t9 = t8 * 4u;
     float table_0 = 0.0f;
     float table_1 = 0.0f;
     float table_2 = 0.0f;
@@ -56,68 +62,74 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     float table_5_1 = 0.0f;
     float table_6_1 = 0.0f;
     float table_7_1 = 0.0f;
-    bool t8 = true;
-    unsigned t9 = 0u;
-    unsigned t10 = 0u;
+    bool t10 = true;
     unsigned t11 = 0u;
+    unsigned t12 = 0u;
+    unsigned t13 = 0u;
     __syncthreads();
-    if (0u < t7) {
-        const unsigned t12 = unit_pos_plane / 4u;
-        const unsigned t13 = unit_pos_plane % 4u * 4u / 4u * 4u;
-        const unsigned t14 = t5 + t12;
-        float t15 = 0.0f;
-        float t16 = 0.0f;
+    if (0u < t9) {
+        const unsigned t14 = unit_pos_plane / 4u;
+        const unsigned t15 = unit_pos_plane % 4u * 4u / 4u * 4u;
+        const unsigned t16 = t5 + t14;
         float t17 = 0.0f;
         float t18 = 0.0f;
-        if (t14 < a_store_shape0) {
-            const float4 t19 = a_store[t14 * a_store_stride0 + t13 / 4u];
-            t15 = t19.x;
-            t16 = t19.y;
-            t17 = t19.z;
-            t18 = t19.w;
+        float t19 = 0.0f;
+        float t20 = 0.0f;
+        if (t16 < a_store_shape0) {
+            const float4 t21 = a_store[t16 * a_store_stride0 + t15 / 4u];
+            t17 = t21.x;
+            t18 = t21.y;
+            t19 = t21.z;
+            t20 = t21.w;
         }
-        table_0 = t15;
-        table_1 = t16;
-        table_2 = t17;
-        table_3 = t18;
-        const unsigned t20 = t5 + (t12 + 16u);
-        float t21 = 0.0f;
-        float t22 = 0.0f;
+        table_0 = t17;
+        table_1 = t18;
+        table_2 = t19;
+        table_3 = t20;
+        const unsigned t22 = t5 + (t14 + 16u);
         float t23 = 0.0f;
         float t24 = 0.0f;
-        if (t20 < a_store_shape0) {
-            const float4 t25 = a_store[t20 * a_store_stride0 + t13 / 4u];
-            t21 = t25.x;
-            t22 = t25.y;
-            t23 = t25.z;
-            t24 = t25.w;
+        float t25 = 0.0f;
+        float t26 = 0.0f;
+        if (t22 < a_store_shape0) {
+            const float4 t27 = a_store[t22 * a_store_stride0 + t15 / 4u];
+            t23 = t27.x;
+            t24 = t27.y;
+            t25 = t27.z;
+            t26 = t27.w;
         }
-        table_4 = t21;
-        table_5 = t22;
-        table_6 = t23;
-        table_7 = t24;
-        const unsigned t26 = unit_pos_plane / 8u;
-        const unsigned t27 = (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-        const float4 t28 = b_store[t26 * b_store_stride0 + t27];
-        table_0_1 = t28.x;
-        table_1_1 = t28.y;
-        table_2_1 = t28.z;
-        table_3_1 = t28.w;
-        const float4 t29 = b_store[(t26 + 8u) * b_store_stride0 + t27];
-        table_4_1 = t29.x;
-        table_5_1 = t29.y;
-        table_6_1 = t29.z;
-        table_7_1 = t29.w;
+        table_4 = t23;
+        table_5 = t24;
+        table_6 = t25;
+        table_7 = t26;
+        const unsigned t28 = unit_pos_plane / 8u;
+        const unsigned t29 = (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+        const float4 t30 = b_store[t28 * b_store_stride0 + t29];
+        table_0_1 = t30.x;
+        table_1_1 = t30.y;
+        table_2_1 = t30.z;
+        table_3_1 = t30.w;
+        const float4 t31 = b_store[(t28 + 8u) * b_store_stride0 + t29];
+        table_4_1 = t31.x;
+        table_5_1 = t31.y;
+        table_6_1 = t31.z;
+        table_7_1 = t31.w;
+    }
+    unsigned count = 0u;
+    if (t7) {
+        count = min(t6, 1u);
+    } else {
+        count = t6 / cube_count_x + (unsigned)(t6 % cube_count_x != 0u);
     }
     for (unsigned block = 0u; block < count; block++) {
-        const unsigned t30 = block * 4u;
-        const unsigned t31 = t9 + t10 - t30;
-        t9 = t30;
-        t10 = t31;
-        const unsigned t32 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
-        const unsigned block_origin_2 = t33 % 2u * 32u;
-        const unsigned block_origin_1 = t33 / 2u % 4u * 32u;
+        const unsigned t32 = block * 4u;
+        const unsigned t33 = t11 + t12 - t32;
+        t11 = t32;
+        t12 = t33;
+        const unsigned t34 = min(t1 + block * cube_count_x, 7u);
+        const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
+        const unsigned block_origin_2 = t35 % 2u * 32u;
+        const unsigned block_origin_1 = t35 / 2u % 4u * 32u;
         float sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3,
             sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7,
             sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11,
@@ -138,226 +150,226 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         sums_sums_sums_sums_13 = 0.0f;
         sums_sums_sums_sums_14 = 0.0f;
         sums_sums_sums_sums_15 = 0.0f;
-        if (!t8 || t31 != 0u) {
-            t8 = false;
-            t11 = t30;
+        if (!t10 || t33 != 0u) {
+            t10 = false;
+            t13 = t32;
             __syncthreads();
-            if (t30 < t7) {
-                const unsigned t34 = min(t1 + t30 / 4u * cube_count_x, 7u);
-                const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
-                const unsigned t36 = t35 / 2u % 4u * 32u;
-                const unsigned t37 = t30 % 4u * 16u;
-                const unsigned t38 = unit_pos_plane / 4u;
-                const unsigned t39 = t36 + t38;
-                const unsigned t40 = t37 + unit_pos_plane % 4u * 4u / 4u * 4u;
-                float t41 = 0.0f;
-                float t42 = 0.0f;
+            if (t32 < t9) {
+                const unsigned t36 = min(t1 + t32 / 4u * cube_count_x, 7u);
+                const unsigned t37 = t36 + (t36 % 4u * 2u + t36 / 4u - t36);
+                const unsigned t38 = t37 / 2u % 4u * 32u;
+                const unsigned t39 = t32 % 4u * 16u;
+                const unsigned t40 = unit_pos_plane / 4u;
+                const unsigned t41 = t38 + t40;
+                const unsigned t42 = t39 + unit_pos_plane % 4u * 4u / 4u * 4u;
                 float t43 = 0.0f;
                 float t44 = 0.0f;
-                if (t39 < a_store_shape0) {
-                    const float4 t45 = a_store[t39 * a_store_stride0 + t40 / 4u];
-                    t41 = t45.x;
-                    t42 = t45.y;
-                    t43 = t45.z;
-                    t44 = t45.w;
+                float t45 = 0.0f;
+                float t46 = 0.0f;
+                if (t41 < a_store_shape0) {
+                    const float4 t47 = a_store[t41 * a_store_stride0 + t42 / 4u];
+                    t43 = t47.x;
+                    t44 = t47.y;
+                    t45 = t47.z;
+                    t46 = t47.w;
                 }
-                table_0 = t41;
-                table_1 = t42;
-                table_2 = t43;
-                table_3 = t44;
-                const unsigned t46 = t36 + (t38 + 16u);
-                float t47 = 0.0f;
-                float t48 = 0.0f;
+                table_0 = t43;
+                table_1 = t44;
+                table_2 = t45;
+                table_3 = t46;
+                const unsigned t48 = t38 + (t40 + 16u);
                 float t49 = 0.0f;
                 float t50 = 0.0f;
-                if (t46 < a_store_shape0) {
-                    const float4 t51 = a_store[t46 * a_store_stride0 + t40 / 4u];
-                    t47 = t51.x;
-                    t48 = t51.y;
-                    t49 = t51.z;
-                    t50 = t51.w;
+                float t51 = 0.0f;
+                float t52 = 0.0f;
+                if (t48 < a_store_shape0) {
+                    const float4 t53 = a_store[t48 * a_store_stride0 + t42 / 4u];
+                    t49 = t53.x;
+                    t50 = t53.y;
+                    t51 = t53.z;
+                    t52 = t53.w;
                 }
-                table_4 = t47;
-                table_5 = t48;
-                table_6 = t49;
-                table_7 = t50;
-                const unsigned t52 = unit_pos_plane / 8u;
-                const unsigned t53 = (t35 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                const float4 t54 = b_store[(t37 + t52) * b_store_stride0 + t53];
-                table_0_1 = t54.x;
-                table_1_1 = t54.y;
-                table_2_1 = t54.z;
-                table_3_1 = t54.w;
-                const float4 t55 = b_store[(t37 + (t52 + 8u)) * b_store_stride0 + t53];
-                table_4_1 = t55.x;
-                table_5_1 = t55.y;
-                table_6_1 = t55.z;
-                table_7_1 = t55.w;
+                table_4 = t49;
+                table_5 = t50;
+                table_6 = t51;
+                table_7 = t52;
+                const unsigned t54 = unit_pos_plane / 8u;
+                const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                const float4 t56 = b_store[(t39 + t54) * b_store_stride0 + t55];
+                table_0_1 = t56.x;
+                table_1_1 = t56.y;
+                table_2_1 = t56.z;
+                table_3_1 = t56.w;
+                const float4 t57 = b_store[(t39 + (t54 + 8u)) * b_store_stride0 + t55];
+                table_4_1 = t57.x;
+                table_5_1 = t57.y;
+                table_6_1 = t57.z;
+                table_7_1 = t57.w;
             }
         }
-        t8 = true;
-        t10 = 0u;
+        t10 = true;
+        t12 = 0u;
         for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t56 = t30 + round;
-            const bool t57 = t56 < t7;
-            if (!t8 || t10 != round) {
-                t8 = false;
-                t11 = t56;
+            const unsigned t58 = t32 + round;
+            const bool t59 = t58 < t9;
+            if (!t10 || t12 != round) {
+                t10 = false;
+                t13 = t58;
                 __syncthreads();
-                if (t57) {
-                    const unsigned t58 = min(t1 + t56 / 4u * cube_count_x, 7u);
-                    const unsigned t59 = t58 + (t58 % 4u * 2u + t58 / 4u - t58);
-                    const unsigned t60 = t59 / 2u % 4u * 32u;
-                    const unsigned t61 = t56 % 4u * 16u;
-                    const unsigned t62 = unit_pos_plane / 4u;
-                    const unsigned t63 = t60 + t62;
-                    const unsigned t64 = t61 + unit_pos_plane % 4u * 4u / 4u * 4u;
-                    float t65 = 0.0f;
-                    float t66 = 0.0f;
+                if (t59) {
+                    const unsigned t60 = min(t1 + t58 / 4u * cube_count_x, 7u);
+                    const unsigned t61 = t60 + (t60 % 4u * 2u + t60 / 4u - t60);
+                    const unsigned t62 = t61 / 2u % 4u * 32u;
+                    const unsigned t63 = t58 % 4u * 16u;
+                    const unsigned t64 = unit_pos_plane / 4u;
+                    const unsigned t65 = t62 + t64;
+                    const unsigned t66 = t63 + unit_pos_plane % 4u * 4u / 4u * 4u;
                     float t67 = 0.0f;
                     float t68 = 0.0f;
-                    if (t63 < a_store_shape0) {
-                        const float4 t69 = a_store[t63 * a_store_stride0 + t64 / 4u];
-                        t65 = t69.x;
-                        t66 = t69.y;
-                        t67 = t69.z;
-                        t68 = t69.w;
+                    float t69 = 0.0f;
+                    float t70 = 0.0f;
+                    if (t65 < a_store_shape0) {
+                        const float4 t71 = a_store[t65 * a_store_stride0 + t66 / 4u];
+                        t67 = t71.x;
+                        t68 = t71.y;
+                        t69 = t71.z;
+                        t70 = t71.w;
                     }
-                    table_0 = t65;
-                    table_1 = t66;
-                    table_2 = t67;
-                    table_3 = t68;
-                    const unsigned t70 = t60 + (t62 + 16u);
-                    float t71 = 0.0f;
-                    float t72 = 0.0f;
+                    table_0 = t67;
+                    table_1 = t68;
+                    table_2 = t69;
+                    table_3 = t70;
+                    const unsigned t72 = t62 + (t64 + 16u);
                     float t73 = 0.0f;
                     float t74 = 0.0f;
-                    if (t70 < a_store_shape0) {
-                        const float4 t75 = a_store[t70 * a_store_stride0 + t64 / 4u];
-                        t71 = t75.x;
-                        t72 = t75.y;
-                        t73 = t75.z;
-                        t74 = t75.w;
+                    float t75 = 0.0f;
+                    float t76 = 0.0f;
+                    if (t72 < a_store_shape0) {
+                        const float4 t77 = a_store[t72 * a_store_stride0 + t66 / 4u];
+                        t73 = t77.x;
+                        t74 = t77.y;
+                        t75 = t77.z;
+                        t76 = t77.w;
                     }
-                    table_4 = t71;
-                    table_5 = t72;
-                    table_6 = t73;
-                    table_7 = t74;
-                    const unsigned t76 = unit_pos_plane / 8u;
-                    const unsigned t77 = (t59 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                    const float4 t78 = b_store[(t61 + t76) * b_store_stride0 + t77];
-                    table_0_1 = t78.x;
-                    table_1_1 = t78.y;
-                    table_2_1 = t78.z;
-                    table_3_1 = t78.w;
-                    const float4 t79 = b_store[(t61 + (t76 + 8u)) * b_store_stride0 + t77];
-                    table_4_1 = t79.x;
-                    table_5_1 = t79.y;
-                    table_6_1 = t79.z;
-                    table_7_1 = t79.w;
+                    table_4 = t73;
+                    table_5 = t74;
+                    table_6 = t75;
+                    table_7 = t76;
+                    const unsigned t78 = unit_pos_plane / 8u;
+                    const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                    const float4 t80 = b_store[(t63 + t78) * b_store_stride0 + t79];
+                    table_0_1 = t80.x;
+                    table_1_1 = t80.y;
+                    table_2_1 = t80.z;
+                    table_3_1 = t80.w;
+                    const float4 t81 = b_store[(t63 + (t78 + 8u)) * b_store_stride0 + t79];
+                    table_4_1 = t81.x;
+                    table_5_1 = t81.y;
+                    table_6_1 = t81.z;
+                    table_7_1 = t81.w;
                 }
             }
-            t8 = true;
-            t10 = round;
-            t10 = round + 1u;
-            const unsigned t80 = t56 + 1u;
-            const unsigned t81 = (t56 - t11) % 2u * 544u;
-            const unsigned t82 = unit_pos_plane / 4u;
-            const unsigned t83 = unit_pos_plane % 4u * 4u;
-            const unsigned t84 = t82 * 17u;
-            slots[t81 + (t84 + t83)] = table_0;
-            const unsigned t85 = t83 + 1u;
-            slots[t81 + (t84 + t85)] = table_1;
-            const unsigned t86 = t83 + 2u;
-            slots[t81 + (t84 + t86)] = table_2;
-            const unsigned t87 = t83 + 3u;
-            slots[t81 + (t84 + t87)] = table_3;
-            const unsigned t88 = t82 + 16u;
-            const unsigned t89 = t88 * 17u;
-            slots[t81 + (t89 + t83)] = table_4;
-            slots[t81 + (t89 + t85)] = table_5;
-            slots[t81 + (t89 + t86)] = table_6;
-            slots[t81 + (t89 + t87)] = table_7;
-            const unsigned t90 = unit_pos_plane % 8u;
-            const unsigned t91 = t90 * 4u;
-            const unsigned t92 = unit_pos_plane / 8u;
-            const unsigned t93 = t90 * 68u;
-            slots_1[t81 + (t93 + t92)] = table_0_1;
-            const unsigned t94 = (t91 + 1u) * 17u;
-            slots_1[t81 + (t94 + t92)] = table_1_1;
-            const unsigned t95 = (t91 + 2u) * 17u;
-            slots_1[t81 + (t95 + t92)] = table_2_1;
-            const unsigned t96 = (t91 + 3u) * 17u;
-            slots_1[t81 + (t96 + t92)] = table_3_1;
-            const unsigned t97 = t92 + 8u;
-            slots_1[t81 + (t93 + t97)] = table_4_1;
-            slots_1[t81 + (t94 + t97)] = table_5_1;
-            slots_1[t81 + (t95 + t97)] = table_6_1;
-            slots_1[t81 + (t96 + t97)] = table_7_1;
+            t10 = true;
+            t12 = round;
+            t12 = round + 1u;
+            const unsigned t82 = t58 + 1u;
+            const unsigned t83 = (t58 - t13) % 2u * 544u;
+            const unsigned t84 = unit_pos_plane / 4u;
+            const unsigned t85 = unit_pos_plane % 4u * 4u;
+            const unsigned t86 = t84 * 17u;
+            slots[t83 + (t86 + t85)] = table_0;
+            const unsigned t87 = t85 + 1u;
+            slots[t83 + (t86 + t87)] = table_1;
+            const unsigned t88 = t85 + 2u;
+            slots[t83 + (t86 + t88)] = table_2;
+            const unsigned t89 = t85 + 3u;
+            slots[t83 + (t86 + t89)] = table_3;
+            const unsigned t90 = t84 + 16u;
+            const unsigned t91 = t90 * 17u;
+            slots[t83 + (t91 + t85)] = table_4;
+            slots[t83 + (t91 + t87)] = table_5;
+            slots[t83 + (t91 + t88)] = table_6;
+            slots[t83 + (t91 + t89)] = table_7;
+            const unsigned t92 = unit_pos_plane % 8u;
+            const unsigned t93 = t92 * 4u;
+            const unsigned t94 = unit_pos_plane / 8u;
+            const unsigned t95 = t92 * 68u;
+            slots_1[t83 + (t95 + t94)] = table_0_1;
+            const unsigned t96 = (t93 + 1u) * 17u;
+            slots_1[t83 + (t96 + t94)] = table_1_1;
+            const unsigned t97 = (t93 + 2u) * 17u;
+            slots_1[t83 + (t97 + t94)] = table_2_1;
+            const unsigned t98 = (t93 + 3u) * 17u;
+            slots_1[t83 + (t98 + t94)] = table_3_1;
+            const unsigned t99 = t94 + 8u;
+            slots_1[t83 + (t95 + t99)] = table_4_1;
+            slots_1[t83 + (t96 + t99)] = table_5_1;
+            slots_1[t83 + (t97 + t99)] = table_6_1;
+            slots_1[t83 + (t98 + t99)] = table_7_1;
             __syncthreads();
-            if (t80 < t7) {
-                const unsigned t98 = min(t1 + t80 / 4u * cube_count_x, 7u);
-                const unsigned t99 = t98 + (t98 % 4u * 2u + t98 / 4u - t98);
-                const unsigned t100 = t99 / 2u % 4u * 32u;
-                const unsigned t101 = t80 % 4u * 16u;
-                const unsigned t102 = t100 + t82;
-                const unsigned t103 = t101 + t83 / 4u * 4u;
-                float t104 = 0.0f;
-                float t105 = 0.0f;
+            if (t82 < t9) {
+                const unsigned t100 = min(t1 + t82 / 4u * cube_count_x, 7u);
+                const unsigned t101 = t100 + (t100 % 4u * 2u + t100 / 4u - t100);
+                const unsigned t102 = t101 / 2u % 4u * 32u;
+                const unsigned t103 = t82 % 4u * 16u;
+                const unsigned t104 = t102 + t84;
+                const unsigned t105 = t103 + t85 / 4u * 4u;
                 float t106 = 0.0f;
                 float t107 = 0.0f;
-                if (t102 < a_store_shape0) {
-                    const float4 t108 = a_store[t102 * a_store_stride0 + t103 / 4u];
-                    t104 = t108.x;
-                    t105 = t108.y;
-                    t106 = t108.z;
-                    t107 = t108.w;
+                float t108 = 0.0f;
+                float t109 = 0.0f;
+                if (t104 < a_store_shape0) {
+                    const float4 t110 = a_store[t104 * a_store_stride0 + t105 / 4u];
+                    t106 = t110.x;
+                    t107 = t110.y;
+                    t108 = t110.z;
+                    t109 = t110.w;
                 }
-                table_0 = t104;
-                table_1 = t105;
-                table_2 = t106;
-                table_3 = t107;
-                const unsigned t109 = t100 + t88;
-                float t110 = 0.0f;
-                float t111 = 0.0f;
+                table_0 = t106;
+                table_1 = t107;
+                table_2 = t108;
+                table_3 = t109;
+                const unsigned t111 = t102 + t90;
                 float t112 = 0.0f;
                 float t113 = 0.0f;
-                if (t109 < a_store_shape0) {
-                    const float4 t114 = a_store[t109 * a_store_stride0 + t103 / 4u];
-                    t110 = t114.x;
-                    t111 = t114.y;
-                    t112 = t114.z;
-                    t113 = t114.w;
+                float t114 = 0.0f;
+                float t115 = 0.0f;
+                if (t111 < a_store_shape0) {
+                    const float4 t116 = a_store[t111 * a_store_stride0 + t105 / 4u];
+                    t112 = t116.x;
+                    t113 = t116.y;
+                    t114 = t116.z;
+                    t115 = t116.w;
                 }
-                table_4 = t110;
-                table_5 = t111;
-                table_6 = t112;
-                table_7 = t113;
-                const unsigned t115 = (t99 % 2u * 32u + t91 / 4u * 4u) / 4u;
-                const float4 t116 = b_store[(t101 + t92) * b_store_stride0 + t115];
-                table_0_1 = t116.x;
-                table_1_1 = t116.y;
-                table_2_1 = t116.z;
-                table_3_1 = t116.w;
-                const float4 t117 = b_store[(t101 + t97) * b_store_stride0 + t115];
-                table_4_1 = t117.x;
-                table_5_1 = t117.y;
-                table_6_1 = t117.z;
-                table_7_1 = t117.w;
+                table_4 = t112;
+                table_5 = t113;
+                table_6 = t114;
+                table_7 = t115;
+                const unsigned t117 = (t101 % 2u * 32u + t93 / 4u * 4u) / 4u;
+                const float4 t118 = b_store[(t103 + t94) * b_store_stride0 + t117];
+                table_0_1 = t118.x;
+                table_1_1 = t118.y;
+                table_2_1 = t118.z;
+                table_3_1 = t118.w;
+                const float4 t119 = b_store[(t103 + t99) * b_store_stride0 + t117];
+                table_4_1 = t119.x;
+                table_5_1 = t119.y;
+                table_6_1 = t119.z;
+                table_7_1 = t119.w;
             }
-            const unsigned t118 = unit_pos_plane % 16u * 17u;
-            const unsigned t119 = unit_pos_plane / 16u;
-            const unsigned t120 = t81 + (t118 + t119);
-            const unsigned t121 = __float_as_uint(slots_1[t120]);
-            const unsigned t122 = t81 + (t118 + 272u + t119);
+            const unsigned t120 = unit_pos_plane % 16u * 17u;
+            const unsigned t121 = unit_pos_plane / 16u;
+            const unsigned t122 = t83 + (t120 + t121);
             const unsigned t123 = __float_as_uint(slots_1[t122]);
-            const unsigned t124 = __float_as_uint(slots[t120]);
+            const unsigned t124 = t83 + (t120 + 272u + t121);
+            const unsigned t125 = __float_as_uint(slots_1[t124]);
+            const unsigned t126 = __float_as_uint(slots[t122]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t124}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -365,16 +377,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t124}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t125 = __float_as_uint(slots[t122]);
+            const unsigned t127 = __float_as_uint(slots[t124]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t125}), __builtin_bit_cast(Operand, unsigned{t121}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -382,20 +394,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t125}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t126 = t81 + (t118 + 4u + t119);
-            const unsigned t127 = __float_as_uint(slots_1[t126]);
-            const unsigned t128 = t81 + (t118 + 276u + t119);
+            const unsigned t128 = t83 + (t120 + 4u + t121);
             const unsigned t129 = __float_as_uint(slots_1[t128]);
-            const unsigned t130 = __float_as_uint(slots[t126]);
+            const unsigned t130 = t83 + (t120 + 276u + t121);
+            const unsigned t131 = __float_as_uint(slots_1[t130]);
+            const unsigned t132 = __float_as_uint(slots[t128]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t130}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -403,16 +415,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t130}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t131 = __float_as_uint(slots[t128]);
+            const unsigned t133 = __float_as_uint(slots[t130]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t131}), __builtin_bit_cast(Operand, unsigned{t127}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -420,20 +432,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t131}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t132 = t81 + (t118 + 8u + t119);
-            const unsigned t133 = __float_as_uint(slots_1[t132]);
-            const unsigned t134 = t81 + (t118 + 280u + t119);
+            const unsigned t134 = t83 + (t120 + 8u + t121);
             const unsigned t135 = __float_as_uint(slots_1[t134]);
-            const unsigned t136 = __float_as_uint(slots[t132]);
+            const unsigned t136 = t83 + (t120 + 280u + t121);
+            const unsigned t137 = __float_as_uint(slots_1[t136]);
+            const unsigned t138 = __float_as_uint(slots[t134]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t136}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -441,16 +453,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t136}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t137 = __float_as_uint(slots[t134]);
+            const unsigned t139 = __float_as_uint(slots[t136]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t137}), __builtin_bit_cast(Operand, unsigned{t133}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -458,20 +470,20 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t137}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
-            const unsigned t138 = t81 + (t118 + 12u + t119);
-            const unsigned t139 = __float_as_uint(slots_1[t138]);
-            const unsigned t140 = t81 + (t118 + 284u + t119);
+            const unsigned t140 = t83 + (t120 + 12u + t121);
             const unsigned t141 = __float_as_uint(slots_1[t140]);
-            const unsigned t142 = __float_as_uint(slots[t138]);
+            const unsigned t142 = t83 + (t120 + 284u + t121);
+            const unsigned t143 = __float_as_uint(slots_1[t142]);
+            const unsigned t144 = __float_as_uint(slots[t140]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t142}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
             }
             {
@@ -479,16 +491,16 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t142}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
             }
-            const unsigned t143 = __float_as_uint(slots[t140]);
+            const unsigned t145 = __float_as_uint(slots[t142]);
             {
                 typedef unsigned __attribute__((ext_vector_type(2))) Words;
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t143}), __builtin_bit_cast(Operand, unsigned{t139}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
             }
             {
@@ -496,230 +508,230 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 typedef float Operand;
                 typedef float __attribute__((ext_vector_type(4))) Sums;
                 const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t143}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
                 [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
             }
         }
-        const unsigned t144 = unit_pos_plane / 16u * 4u;
-        const unsigned t145 = unit_pos_plane % 16u;
-        const unsigned at_at_1 = block_origin_1 + t144;
-        const unsigned at_at_2 = block_origin_2 + t145;
-        const bool t146 = at_at_1 < bias_store_shape0;
-        float t147 = 0.0f;
-        if (t146) {
-            const unsigned t148 = at_at_2 / 4u;
-            const float t149 = t148 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t148) * 4u + at_at_2 % 4u] : 0.0f;
-            t147 = t149;
+        const unsigned t146 = unit_pos_plane / 16u * 4u;
+        const unsigned t147 = unit_pos_plane % 16u;
+        const unsigned at_at_1 = block_origin_1 + t146;
+        const unsigned at_at_2 = block_origin_2 + t147;
+        const bool t148 = at_at_1 < bias_store_shape0;
+        float t149 = 0.0f;
+        if (t148) {
+            const unsigned t150 = at_at_2 / 4u;
+            const float t151 = t150 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t150) * 4u + at_at_2 % 4u] : 0.0f;
+            t149 = t151;
         }
-        const float t150 = sums_sums_sums_sums_0 + t147;
-        const float t151 = 0.5f * t150 * (1.0f + erff(t150 * 0.70710677f));
-        const bool t152 = at_at_1 < out_store_shape0;
-        if (t152) {
-            const unsigned t153 = at_at_2 / 4u;
-            if (t153 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t153) * 4u + at_at_2 % 4u] = t151; }
-        }
-        const unsigned at_at_1_1 = block_origin_1 + (t144 + 1u);
-        const bool t154 = at_at_1_1 < bias_store_shape0;
-        float t155 = 0.0f;
+        const float t152 = sums_sums_sums_sums_0 + t149;
+        const float t153 = 0.5f * t152 * (1.0f + erff(t152 * 0.70710677f));
+        const bool t154 = at_at_1 < out_store_shape0;
         if (t154) {
-            const unsigned t156 = at_at_2 / 4u;
-            const float t157 = t156 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t156) * 4u + at_at_2 % 4u] : 0.0f;
-            t155 = t157;
+            const unsigned t155 = at_at_2 / 4u;
+            if (t155 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t155) * 4u + at_at_2 % 4u] = t153; }
         }
-        const float t158 = sums_sums_sums_sums_1 + t155;
-        const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
-        const bool t160 = at_at_1_1 < out_store_shape0;
-        if (t160) {
-            const unsigned t161 = at_at_2 / 4u;
-            if (t161 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
+        const unsigned at_at_1_1 = block_origin_1 + (t146 + 1u);
+        const bool t156 = at_at_1_1 < bias_store_shape0;
+        float t157 = 0.0f;
+        if (t156) {
+            const unsigned t158 = at_at_2 / 4u;
+            const float t159 = t158 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t158) * 4u + at_at_2 % 4u] : 0.0f;
+            t157 = t159;
         }
-        const unsigned at_at_1_2 = block_origin_1 + (t144 + 2u);
-        const bool t162 = at_at_1_2 < bias_store_shape0;
-        float t163 = 0.0f;
+        const float t160 = sums_sums_sums_sums_1 + t157;
+        const float t161 = 0.5f * t160 * (1.0f + erff(t160 * 0.70710677f));
+        const bool t162 = at_at_1_1 < out_store_shape0;
         if (t162) {
-            const unsigned t164 = at_at_2 / 4u;
-            const float t165 = t164 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
-            t163 = t165;
+            const unsigned t163 = at_at_2 / 4u;
+            if (t163 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t163) * 4u + at_at_2 % 4u] = t161; }
         }
-        const float t166 = sums_sums_sums_sums_2 + t163;
-        const float t167 = 0.5f * t166 * (1.0f + erff(t166 * 0.70710677f));
-        const bool t168 = at_at_1_2 < out_store_shape0;
-        if (t168) {
-            const unsigned t169 = at_at_2 / 4u;
-            if (t169 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t169) * 4u + at_at_2 % 4u] = t167; }
+        const unsigned at_at_1_2 = block_origin_1 + (t146 + 2u);
+        const bool t164 = at_at_1_2 < bias_store_shape0;
+        float t165 = 0.0f;
+        if (t164) {
+            const unsigned t166 = at_at_2 / 4u;
+            const float t167 = t166 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t166) * 4u + at_at_2 % 4u] : 0.0f;
+            t165 = t167;
         }
-        const unsigned at_at_1_3 = block_origin_1 + (t144 + 3u);
-        const bool t170 = at_at_1_3 < bias_store_shape0;
-        float t171 = 0.0f;
+        const float t168 = sums_sums_sums_sums_2 + t165;
+        const float t169 = 0.5f * t168 * (1.0f + erff(t168 * 0.70710677f));
+        const bool t170 = at_at_1_2 < out_store_shape0;
         if (t170) {
-            const unsigned t172 = at_at_2 / 4u;
-            const float t173 = t172 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t172) * 4u + at_at_2 % 4u] : 0.0f;
-            t171 = t173;
+            const unsigned t171 = at_at_2 / 4u;
+            if (t171 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t171) * 4u + at_at_2 % 4u] = t169; }
         }
-        const float t174 = sums_sums_sums_sums_3 + t171;
-        const float t175 = 0.5f * t174 * (1.0f + erff(t174 * 0.70710677f));
-        const bool t176 = at_at_1_3 < out_store_shape0;
-        if (t176) {
-            const unsigned t177 = at_at_2 / 4u;
-            if (t177 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t177) * 4u + at_at_2 % 4u] = t175; }
+        const unsigned at_at_1_3 = block_origin_1 + (t146 + 3u);
+        const bool t172 = at_at_1_3 < bias_store_shape0;
+        float t173 = 0.0f;
+        if (t172) {
+            const unsigned t174 = at_at_2 / 4u;
+            const float t175 = t174 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t174) * 4u + at_at_2 % 4u] : 0.0f;
+            t173 = t175;
         }
-        const unsigned at_at_2_1 = block_origin_2 + (t145 + 16u);
-        float t178 = 0.0f;
-        if (t146) {
-            const unsigned t179 = at_at_2_1 / 4u;
-            const float t180 = t179 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t179) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t178 = t180;
+        const float t176 = sums_sums_sums_sums_3 + t173;
+        const float t177 = 0.5f * t176 * (1.0f + erff(t176 * 0.70710677f));
+        const bool t178 = at_at_1_3 < out_store_shape0;
+        if (t178) {
+            const unsigned t179 = at_at_2 / 4u;
+            if (t179 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t179) * 4u + at_at_2 % 4u] = t177; }
         }
-        const float t181 = sums_sums_sums_sums_4 + t178;
-        const float t182 = 0.5f * t181 * (1.0f + erff(t181 * 0.70710677f));
-        if (t152) {
-            const unsigned t183 = at_at_2_1 / 4u;
-            if (t183 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t183) * 4u + at_at_2_1 % 4u] = t182; }
+        const unsigned at_at_2_1 = block_origin_2 + (t147 + 16u);
+        float t180 = 0.0f;
+        if (t148) {
+            const unsigned t181 = at_at_2_1 / 4u;
+            const float t182 = t181 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t181) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t180 = t182;
         }
-        float t184 = 0.0f;
+        const float t183 = sums_sums_sums_sums_4 + t180;
+        const float t184 = 0.5f * t183 * (1.0f + erff(t183 * 0.70710677f));
         if (t154) {
             const unsigned t185 = at_at_2_1 / 4u;
-            const float t186 = t185 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t185) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t184 = t186;
+            if (t185 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t185) * 4u + at_at_2_1 % 4u] = t184; }
         }
-        const float t187 = sums_sums_sums_sums_5 + t184;
-        const float t188 = 0.5f * t187 * (1.0f + erff(t187 * 0.70710677f));
-        if (t160) {
-            const unsigned t189 = at_at_2_1 / 4u;
-            if (t189 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t189) * 4u + at_at_2_1 % 4u] = t188; }
+        float t186 = 0.0f;
+        if (t156) {
+            const unsigned t187 = at_at_2_1 / 4u;
+            const float t188 = t187 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t187) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t186 = t188;
         }
-        float t190 = 0.0f;
+        const float t189 = sums_sums_sums_sums_5 + t186;
+        const float t190 = 0.5f * t189 * (1.0f + erff(t189 * 0.70710677f));
         if (t162) {
             const unsigned t191 = at_at_2_1 / 4u;
-            const float t192 = t191 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t191) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t190 = t192;
+            if (t191 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t191) * 4u + at_at_2_1 % 4u] = t190; }
         }
-        const float t193 = sums_sums_sums_sums_6 + t190;
-        const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
-        if (t168) {
-            const unsigned t195 = at_at_2_1 / 4u;
-            if (t195 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
+        float t192 = 0.0f;
+        if (t164) {
+            const unsigned t193 = at_at_2_1 / 4u;
+            const float t194 = t193 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t193) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t192 = t194;
         }
-        float t196 = 0.0f;
+        const float t195 = sums_sums_sums_sums_6 + t192;
+        const float t196 = 0.5f * t195 * (1.0f + erff(t195 * 0.70710677f));
         if (t170) {
             const unsigned t197 = at_at_2_1 / 4u;
-            const float t198 = t197 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t197) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t196 = t198;
+            if (t197 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t197) * 4u + at_at_2_1 % 4u] = t196; }
         }
-        const float t199 = sums_sums_sums_sums_7 + t196;
-        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
-        if (t176) {
-            const unsigned t201 = at_at_2_1 / 4u;
-            if (t201 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t201) * 4u + at_at_2_1 % 4u] = t200; }
+        float t198 = 0.0f;
+        if (t172) {
+            const unsigned t199 = at_at_2_1 / 4u;
+            const float t200 = t199 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t199) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t198 = t200;
         }
-        const unsigned at_at_1_4 = block_origin_1 + (t144 + 16u);
-        const bool t202 = at_at_1_4 < bias_store_shape0;
-        float t203 = 0.0f;
-        if (t202) {
-            const unsigned t204 = at_at_2 / 4u;
-            const float t205 = t204 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t204) * 4u + at_at_2 % 4u] : 0.0f;
-            t203 = t205;
+        const float t201 = sums_sums_sums_sums_7 + t198;
+        const float t202 = 0.5f * t201 * (1.0f + erff(t201 * 0.70710677f));
+        if (t178) {
+            const unsigned t203 = at_at_2_1 / 4u;
+            if (t203 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t203) * 4u + at_at_2_1 % 4u] = t202; }
         }
-        const float t206 = sums_sums_sums_sums_8 + t203;
-        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
-        const bool t208 = at_at_1_4 < out_store_shape0;
-        if (t208) {
-            const unsigned t209 = at_at_2 / 4u;
-            if (t209 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t209) * 4u + at_at_2 % 4u] = t207; }
+        const unsigned at_at_1_4 = block_origin_1 + (t146 + 16u);
+        const bool t204 = at_at_1_4 < bias_store_shape0;
+        float t205 = 0.0f;
+        if (t204) {
+            const unsigned t206 = at_at_2 / 4u;
+            const float t207 = t206 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t206) * 4u + at_at_2 % 4u] : 0.0f;
+            t205 = t207;
         }
-        const unsigned at_at_1_5 = block_origin_1 + (t144 + 17u);
-        const bool t210 = at_at_1_5 < bias_store_shape0;
-        float t211 = 0.0f;
+        const float t208 = sums_sums_sums_sums_8 + t205;
+        const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
+        const bool t210 = at_at_1_4 < out_store_shape0;
         if (t210) {
-            const unsigned t212 = at_at_2 / 4u;
-            const float t213 = t212 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
-            t211 = t213;
+            const unsigned t211 = at_at_2 / 4u;
+            if (t211 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t211) * 4u + at_at_2 % 4u] = t209; }
         }
-        const float t214 = sums_sums_sums_sums_9 + t211;
-        const float t215 = 0.5f * t214 * (1.0f + erff(t214 * 0.70710677f));
-        const bool t216 = at_at_1_5 < out_store_shape0;
-        if (t216) {
-            const unsigned t217 = at_at_2 / 4u;
-            if (t217 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t217) * 4u + at_at_2 % 4u] = t215; }
+        const unsigned at_at_1_5 = block_origin_1 + (t146 + 17u);
+        const bool t212 = at_at_1_5 < bias_store_shape0;
+        float t213 = 0.0f;
+        if (t212) {
+            const unsigned t214 = at_at_2 / 4u;
+            const float t215 = t214 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t214) * 4u + at_at_2 % 4u] : 0.0f;
+            t213 = t215;
         }
-        const unsigned at_at_1_6 = block_origin_1 + (t144 + 18u);
-        const bool t218 = at_at_1_6 < bias_store_shape0;
-        float t219 = 0.0f;
+        const float t216 = sums_sums_sums_sums_9 + t213;
+        const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
+        const bool t218 = at_at_1_5 < out_store_shape0;
         if (t218) {
-            const unsigned t220 = at_at_2 / 4u;
-            const float t221 = t220 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t220) * 4u + at_at_2 % 4u] : 0.0f;
-            t219 = t221;
+            const unsigned t219 = at_at_2 / 4u;
+            if (t219 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t219) * 4u + at_at_2 % 4u] = t217; }
         }
-        const float t222 = sums_sums_sums_sums_10 + t219;
-        const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
-        const bool t224 = at_at_1_6 < out_store_shape0;
-        if (t224) {
-            const unsigned t225 = at_at_2 / 4u;
-            if (t225 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t225) * 4u + at_at_2 % 4u] = t223; }
+        const unsigned at_at_1_6 = block_origin_1 + (t146 + 18u);
+        const bool t220 = at_at_1_6 < bias_store_shape0;
+        float t221 = 0.0f;
+        if (t220) {
+            const unsigned t222 = at_at_2 / 4u;
+            const float t223 = t222 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t222) * 4u + at_at_2 % 4u] : 0.0f;
+            t221 = t223;
         }
-        const unsigned at_at_1_7 = block_origin_1 + (t144 + 19u);
-        const bool t226 = at_at_1_7 < bias_store_shape0;
-        float t227 = 0.0f;
+        const float t224 = sums_sums_sums_sums_10 + t221;
+        const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
+        const bool t226 = at_at_1_6 < out_store_shape0;
         if (t226) {
-            const unsigned t228 = at_at_2 / 4u;
-            const float t229 = t228 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t228) * 4u + at_at_2 % 4u] : 0.0f;
-            t227 = t229;
+            const unsigned t227 = at_at_2 / 4u;
+            if (t227 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t227) * 4u + at_at_2 % 4u] = t225; }
         }
-        const float t230 = sums_sums_sums_sums_11 + t227;
-        const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
-        const bool t232 = at_at_1_7 < out_store_shape0;
-        if (t232) {
-            const unsigned t233 = at_at_2 / 4u;
-            if (t233 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t233) * 4u + at_at_2 % 4u] = t231; }
+        const unsigned at_at_1_7 = block_origin_1 + (t146 + 19u);
+        const bool t228 = at_at_1_7 < bias_store_shape0;
+        float t229 = 0.0f;
+        if (t228) {
+            const unsigned t230 = at_at_2 / 4u;
+            const float t231 = t230 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t230) * 4u + at_at_2 % 4u] : 0.0f;
+            t229 = t231;
         }
-        float t234 = 0.0f;
-        if (t202) {
-            const unsigned t235 = at_at_2_1 / 4u;
-            const float t236 = t235 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t234 = t236;
+        const float t232 = sums_sums_sums_sums_11 + t229;
+        const float t233 = 0.5f * t232 * (1.0f + erff(t232 * 0.70710677f));
+        const bool t234 = at_at_1_7 < out_store_shape0;
+        if (t234) {
+            const unsigned t235 = at_at_2 / 4u;
+            if (t235 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t235) * 4u + at_at_2 % 4u] = t233; }
         }
-        const float t237 = sums_sums_sums_sums_12 + t234;
-        const float t238 = 0.5f * t237 * (1.0f + erff(t237 * 0.70710677f));
-        if (t208) {
-            const unsigned t239 = at_at_2_1 / 4u;
-            if (t239 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t239) * 4u + at_at_2_1 % 4u] = t238; }
+        float t236 = 0.0f;
+        if (t204) {
+            const unsigned t237 = at_at_2_1 / 4u;
+            const float t238 = t237 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t237) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t236 = t238;
         }
-        float t240 = 0.0f;
+        const float t239 = sums_sums_sums_sums_12 + t236;
+        const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
         if (t210) {
             const unsigned t241 = at_at_2_1 / 4u;
-            const float t242 = t241 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t241) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t240 = t242;
+            if (t241 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t241) * 4u + at_at_2_1 % 4u] = t240; }
         }
-        const float t243 = sums_sums_sums_sums_13 + t240;
-        const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
-        if (t216) {
-            const unsigned t245 = at_at_2_1 / 4u;
-            if (t245 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t245) * 4u + at_at_2_1 % 4u] = t244; }
+        float t242 = 0.0f;
+        if (t212) {
+            const unsigned t243 = at_at_2_1 / 4u;
+            const float t244 = t243 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t243) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t242 = t244;
         }
-        float t246 = 0.0f;
+        const float t245 = sums_sums_sums_sums_13 + t242;
+        const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
         if (t218) {
             const unsigned t247 = at_at_2_1 / 4u;
-            const float t248 = t247 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t247) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t246 = t248;
+            if (t247 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t247) * 4u + at_at_2_1 % 4u] = t246; }
         }
-        const float t249 = sums_sums_sums_sums_14 + t246;
-        const float t250 = 0.5f * t249 * (1.0f + erff(t249 * 0.70710677f));
-        if (t224) {
-            const unsigned t251 = at_at_2_1 / 4u;
-            if (t251 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t251) * 4u + at_at_2_1 % 4u] = t250; }
+        float t248 = 0.0f;
+        if (t220) {
+            const unsigned t249 = at_at_2_1 / 4u;
+            const float t250 = t249 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t249) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t248 = t250;
         }
-        float t252 = 0.0f;
+        const float t251 = sums_sums_sums_sums_14 + t248;
+        const float t252 = 0.5f * t251 * (1.0f + erff(t251 * 0.70710677f));
         if (t226) {
             const unsigned t253 = at_at_2_1 / 4u;
-            const float t254 = t253 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t253) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t252 = t254;
+            if (t253 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t253) * 4u + at_at_2_1 % 4u] = t252; }
         }
-        const float t255 = sums_sums_sums_sums_15 + t252;
-        const float t256 = 0.5f * t255 * (1.0f + erff(t255 * 0.70710677f));
-        if (t232) {
-            const unsigned t257 = at_at_2_1 / 4u;
-            if (t257 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t257) * 4u + at_at_2_1 % 4u] = t256; }
+        float t254 = 0.0f;
+        if (t228) {
+            const unsigned t255 = at_at_2_1 / 4u;
+            const float t256 = t255 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t254 = t256;
+        }
+        const float t257 = sums_sums_sums_sums_15 + t254;
+        const float t258 = 0.5f * t257 * (1.0f + erff(t257 * 0.70710677f));
+        if (t234) {
+            const unsigned t259 = at_at_2_1 / 4u;
+            if (t259 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t259) * 4u + at_at_2_1 % 4u] = t258; }
         }
     }
-    t8 = false;
+    t10 = false;
 }

@@ -42,518 +42,530 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
     const uint t5 = t4 % 2u * 32u;
     const uint t6 = t4 / 2u % 4u * 32u;
     const uint t7 = max(t1, 8u) - t1;
-    const uint count = t7 / cube_count_x + (uint)(t7 % cube_count_x != 0u);
-    const uint t8 = count * 4u;
-    const float4 t9 = (float4)(0.0f);
-    float4 table_0 = t9;
-    float4 table_1 = t9;
-    float4 table_2 = t9;
-    float4 table_3 = t9;
-    float4 table_0_1 = t9;
-    float4 table_1_1 = t9;
-    bool t10 = true;
-    uint t11 = 0u;
-    uint t12 = 0u;
+    const bool t8 = t7 <= cube_count_x;
+    uint t9 = 0u;
+    if (t8) {
+        t9 = min(t7, 1u);
+    } else {
+        t9 = t7 / cube_count_x + (uint)(t7 % cube_count_x != 0u);
+    }
+    const uint t10 = t9 * 4u;
+    const float4 t11 = (float4)(0.0f);
+    float4 table_0 = t11;
+    float4 table_1 = t11;
+    float4 table_2 = t11;
+    float4 table_3 = t11;
+    float4 table_0_1 = t11;
+    float4 table_1_1 = t11;
+    bool t12 = true;
     uint t13 = 0u;
+    uint t14 = 0u;
+    uint t15 = 0u;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (0u < t8) {
+    if (0u < t10) {
         if (t2 < 32u) {
-            const uint t14 = t2 / 4u * 4u;
-            const uint t15 = t2 % 4u * 4u / 4u * 4u;
-            const uint t16 = t6 + t14;
-            float4 t17 = t9;
-            if (t16 < a_store_shape0) {
-                t17 = a_store[a_store_offset + (t16 * a_store_stride0 + t15 / 4u)];
-            }
-            table_0 = (float4)(t17.x, table_0.y, table_0.z, table_0.w);
-            table_1 = (float4)(t17.y, table_1.y, table_1.z, table_1.w);
-            table_2 = (float4)(t17.z, table_2.y, table_2.z, table_2.w);
-            table_3 = (float4)(t17.w, table_3.y, table_3.z, table_3.w);
-            const uint t18 = t6 + (t14 + 1u);
-            float4 t19 = t9;
+            const uint t16 = t2 / 4u * 4u;
+            const uint t17 = t2 % 4u * 4u / 4u * 4u;
+            const uint t18 = t6 + t16;
+            float4 t19 = t11;
             if (t18 < a_store_shape0) {
-                t19 = a_store[a_store_offset + (t18 * a_store_stride0 + t15 / 4u)];
+                t19 = a_store[a_store_offset + (t18 * a_store_stride0 + t17 / 4u)];
             }
-            table_0 = (float4)(table_0.x, t19.x, table_0.z, table_0.w);
-            table_1 = (float4)(table_1.x, t19.y, table_1.z, table_1.w);
-            table_2 = (float4)(table_2.x, t19.z, table_2.z, table_2.w);
-            table_3 = (float4)(table_3.x, t19.w, table_3.z, table_3.w);
-            const uint t20 = t6 + (t14 + 2u);
-            float4 t21 = t9;
+            table_0 = (float4)(t19.x, table_0.y, table_0.z, table_0.w);
+            table_1 = (float4)(t19.y, table_1.y, table_1.z, table_1.w);
+            table_2 = (float4)(t19.z, table_2.y, table_2.z, table_2.w);
+            table_3 = (float4)(t19.w, table_3.y, table_3.z, table_3.w);
+            const uint t20 = t6 + (t16 + 1u);
+            float4 t21 = t11;
             if (t20 < a_store_shape0) {
-                t21 = a_store[a_store_offset + (t20 * a_store_stride0 + t15 / 4u)];
+                t21 = a_store[a_store_offset + (t20 * a_store_stride0 + t17 / 4u)];
             }
-            table_0 = (float4)(table_0.x, table_0.y, t21.x, table_0.w);
-            table_1 = (float4)(table_1.x, table_1.y, t21.y, table_1.w);
-            table_2 = (float4)(table_2.x, table_2.y, t21.z, table_2.w);
-            table_3 = (float4)(table_3.x, table_3.y, t21.w, table_3.w);
-            const uint t22 = t6 + (t14 + 3u);
-            float4 t23 = t9;
+            table_0 = (float4)(table_0.x, t21.x, table_0.z, table_0.w);
+            table_1 = (float4)(table_1.x, t21.y, table_1.z, table_1.w);
+            table_2 = (float4)(table_2.x, t21.z, table_2.z, table_2.w);
+            table_3 = (float4)(table_3.x, t21.w, table_3.z, table_3.w);
+            const uint t22 = t6 + (t16 + 2u);
+            float4 t23 = t11;
             if (t22 < a_store_shape0) {
-                t23 = a_store[a_store_offset + (t22 * a_store_stride0 + t15 / 4u)];
+                t23 = a_store[a_store_offset + (t22 * a_store_stride0 + t17 / 4u)];
             }
-            table_0 = (float4)(table_0.x, table_0.y, table_0.z, t23.x);
-            table_1 = (float4)(table_1.x, table_1.y, table_1.z, t23.y);
-            table_2 = (float4)(table_2.x, table_2.y, table_2.z, t23.z);
-            table_3 = (float4)(table_3.x, table_3.y, table_3.z, t23.w);
+            table_0 = (float4)(table_0.x, table_0.y, t23.x, table_0.w);
+            table_1 = (float4)(table_1.x, table_1.y, t23.y, table_1.w);
+            table_2 = (float4)(table_2.x, table_2.y, t23.z, table_2.w);
+            table_3 = (float4)(table_3.x, table_3.y, t23.w, table_3.w);
+            const uint t24 = t6 + (t16 + 3u);
+            float4 t25 = t11;
+            if (t24 < a_store_shape0) {
+                t25 = a_store[a_store_offset + (t24 * a_store_stride0 + t17 / 4u)];
+            }
+            table_0 = (float4)(table_0.x, table_0.y, table_0.z, t25.x);
+            table_1 = (float4)(table_1.x, table_1.y, table_1.z, t25.y);
+            table_2 = (float4)(table_2.x, table_2.y, table_2.z, t25.z);
+            table_3 = (float4)(table_3.x, table_3.y, table_3.z, t25.w);
         }
-        const uint t24 = t2 / 8u;
-        const uint t25 = (t5 + t2 % 8u * 4u) / 4u;
-        table_0_1 = b_store[b_store_offset + (t24 * b_store_stride0 + t25)];
-        table_1_1 = b_store[b_store_offset + ((t24 + 8u) * b_store_stride0 + t25)];
+        const uint t26 = t2 / 8u;
+        const uint t27 = (t5 + t2 % 8u * 4u) / 4u;
+        table_0_1 = b_store[b_store_offset + (t26 * b_store_stride0 + t27)];
+        table_1_1 = b_store[b_store_offset + ((t26 + 8u) * b_store_stride0 + t27)];
+    }
+    uint count = 0u;
+    if (t8) {
+        count = min(t7, 1u);
+    } else {
+        count = t7 / cube_count_x + (uint)(t7 % cube_count_x != 0u);
     }
     for (uint block = 0u; block < count; block++) {
-        const uint t26 = block * 4u;
-        const uint t27 = t11 + t12 - t26;
-        t11 = t26;
-        t12 = t27;
-        const uint t28 = min(t1 + block * cube_count_x, 7u);
-        const uint t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
-        const uint block_origin_2 = t29 % 2u * 32u;
-        const uint block_origin_1 = t29 / 2u % 4u * 32u;
-        float4 sums_sums_sums_sums_0 = t9;
-        float4 sums_sums_sums_sums_1 = t9;
-        float4 sums_sums_sums_sums_2 = t9;
-        float4 sums_sums_sums_sums_3 = t9;
-        if (!t10 || t27 != 0u) {
-            t10 = false;
-            t13 = t26;
+        const uint t28 = block * 4u;
+        const uint t29 = t13 + t14 - t28;
+        t13 = t28;
+        t14 = t29;
+        const uint t30 = min(t1 + block * cube_count_x, 7u);
+        const uint t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
+        const uint block_origin_2 = t31 % 2u * 32u;
+        const uint block_origin_1 = t31 / 2u % 4u * 32u;
+        float4 sums_sums_sums_sums_0 = t11;
+        float4 sums_sums_sums_sums_1 = t11;
+        float4 sums_sums_sums_sums_2 = t11;
+        float4 sums_sums_sums_sums_3 = t11;
+        if (!t12 || t29 != 0u) {
+            t12 = false;
+            t15 = t28;
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (t26 < t8) {
-                const uint t30 = min(t1 + t26 / 4u * cube_count_x, 7u);
-                const uint t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
-                const uint t32 = t31 / 2u % 4u * 32u;
-                const uint t33 = t26 % 4u * 16u;
+            if (t28 < t10) {
+                const uint t32 = min(t1 + t28 / 4u * cube_count_x, 7u);
+                const uint t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
+                const uint t34 = t33 / 2u % 4u * 32u;
+                const uint t35 = t28 % 4u * 16u;
                 if (t2 < 32u) {
-                    const uint t34 = t2 / 4u * 4u;
-                    const uint t35 = t32 + t34;
-                    const uint t36 = t33 + t2 % 4u * 4u / 4u * 4u;
-                    float4 t37 = t9;
-                    if (t35 < a_store_shape0) {
-                        t37 = a_store[a_store_offset + (t35 * a_store_stride0 + t36 / 4u)];
+                    const uint t36 = t2 / 4u * 4u;
+                    const uint t37 = t34 + t36;
+                    const uint t38 = t35 + t2 % 4u * 4u / 4u * 4u;
+                    float4 t39 = t11;
+                    if (t37 < a_store_shape0) {
+                        t39 = a_store[a_store_offset + (t37 * a_store_stride0 + t38 / 4u)];
                     }
-                    table_0 = (float4)(t37.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = (float4)(t37.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = (float4)(t37.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = (float4)(t37.w, table_3.y, table_3.z, table_3.w);
-                    const uint t38 = t32 + (t34 + 1u);
-                    float4 t39 = t9;
-                    if (t38 < a_store_shape0) {
-                        t39 = a_store[a_store_offset + (t38 * a_store_stride0 + t36 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, t39.x, table_0.z, table_0.w);
-                    table_1 = (float4)(table_1.x, t39.y, table_1.z, table_1.w);
-                    table_2 = (float4)(table_2.x, t39.z, table_2.z, table_2.w);
-                    table_3 = (float4)(table_3.x, t39.w, table_3.z, table_3.w);
-                    const uint t40 = t32 + (t34 + 2u);
-                    float4 t41 = t9;
+                    table_0 = (float4)(t39.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = (float4)(t39.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = (float4)(t39.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = (float4)(t39.w, table_3.y, table_3.z, table_3.w);
+                    const uint t40 = t34 + (t36 + 1u);
+                    float4 t41 = t11;
                     if (t40 < a_store_shape0) {
-                        t41 = a_store[a_store_offset + (t40 * a_store_stride0 + t36 / 4u)];
+                        t41 = a_store[a_store_offset + (t40 * a_store_stride0 + t38 / 4u)];
                     }
-                    table_0 = (float4)(table_0.x, table_0.y, t41.x, table_0.w);
-                    table_1 = (float4)(table_1.x, table_1.y, t41.y, table_1.w);
-                    table_2 = (float4)(table_2.x, table_2.y, t41.z, table_2.w);
-                    table_3 = (float4)(table_3.x, table_3.y, t41.w, table_3.w);
-                    const uint t42 = t32 + (t34 + 3u);
-                    float4 t43 = t9;
+                    table_0 = (float4)(table_0.x, t41.x, table_0.z, table_0.w);
+                    table_1 = (float4)(table_1.x, t41.y, table_1.z, table_1.w);
+                    table_2 = (float4)(table_2.x, t41.z, table_2.z, table_2.w);
+                    table_3 = (float4)(table_3.x, t41.w, table_3.z, table_3.w);
+                    const uint t42 = t34 + (t36 + 2u);
+                    float4 t43 = t11;
                     if (t42 < a_store_shape0) {
-                        t43 = a_store[a_store_offset + (t42 * a_store_stride0 + t36 / 4u)];
+                        t43 = a_store[a_store_offset + (t42 * a_store_stride0 + t38 / 4u)];
                     }
-                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t43.x);
-                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t43.y);
-                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t43.z);
-                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t43.w);
+                    table_0 = (float4)(table_0.x, table_0.y, t43.x, table_0.w);
+                    table_1 = (float4)(table_1.x, table_1.y, t43.y, table_1.w);
+                    table_2 = (float4)(table_2.x, table_2.y, t43.z, table_2.w);
+                    table_3 = (float4)(table_3.x, table_3.y, t43.w, table_3.w);
+                    const uint t44 = t34 + (t36 + 3u);
+                    float4 t45 = t11;
+                    if (t44 < a_store_shape0) {
+                        t45 = a_store[a_store_offset + (t44 * a_store_stride0 + t38 / 4u)];
+                    }
+                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t45.x);
+                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t45.y);
+                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t45.z);
+                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t45.w);
                 }
-                const uint t44 = t2 / 8u;
-                const uint t45 = (t31 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                table_0_1 = b_store[b_store_offset + ((t33 + t44) * b_store_stride0 + t45)];
-                table_1_1 = b_store[b_store_offset + ((t33 + (t44 + 8u)) * b_store_stride0 + t45)];
+                const uint t46 = t2 / 8u;
+                const uint t47 = (t33 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                table_0_1 = b_store[b_store_offset + ((t35 + t46) * b_store_stride0 + t47)];
+                table_1_1 = b_store[b_store_offset + ((t35 + (t46 + 8u)) * b_store_stride0 + t47)];
             }
         }
-        t10 = true;
-        t12 = 0u;
+        t12 = true;
+        t14 = 0u;
         for (uint round = 0u; round < 4u; round++) {
-            const uint t46 = t26 + round;
-            const bool t47 = t46 < t8;
-            if (!t10 || t12 != round) {
-                t10 = false;
-                t13 = t46;
+            const uint t48 = t28 + round;
+            const bool t49 = t48 < t10;
+            if (!t12 || t14 != round) {
+                t12 = false;
+                t15 = t48;
                 barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-                if (t47) {
-                    const uint t48 = min(t1 + t46 / 4u * cube_count_x, 7u);
-                    const uint t49 = t48 + (t48 % 4u * 2u + t48 / 4u - t48);
-                    const uint t50 = t49 / 2u % 4u * 32u;
-                    const uint t51 = t46 % 4u * 16u;
+                if (t49) {
+                    const uint t50 = min(t1 + t48 / 4u * cube_count_x, 7u);
+                    const uint t51 = t50 + (t50 % 4u * 2u + t50 / 4u - t50);
+                    const uint t52 = t51 / 2u % 4u * 32u;
+                    const uint t53 = t48 % 4u * 16u;
                     if (t2 < 32u) {
-                        const uint t52 = t2 / 4u * 4u;
-                        const uint t53 = t50 + t52;
-                        const uint t54 = t51 + t2 % 4u * 4u / 4u * 4u;
-                        float4 t55 = t9;
-                        if (t53 < a_store_shape0) {
-                            t55 = a_store[a_store_offset + (t53 * a_store_stride0 + t54 / 4u)];
+                        const uint t54 = t2 / 4u * 4u;
+                        const uint t55 = t52 + t54;
+                        const uint t56 = t53 + t2 % 4u * 4u / 4u * 4u;
+                        float4 t57 = t11;
+                        if (t55 < a_store_shape0) {
+                            t57 = a_store[a_store_offset + (t55 * a_store_stride0 + t56 / 4u)];
                         }
-                        table_0 = (float4)(t55.x, table_0.y, table_0.z, table_0.w);
-                        table_1 = (float4)(t55.y, table_1.y, table_1.z, table_1.w);
-                        table_2 = (float4)(t55.z, table_2.y, table_2.z, table_2.w);
-                        table_3 = (float4)(t55.w, table_3.y, table_3.z, table_3.w);
-                        const uint t56 = t50 + (t52 + 1u);
-                        float4 t57 = t9;
-                        if (t56 < a_store_shape0) {
-                            t57 = a_store[a_store_offset + (t56 * a_store_stride0 + t54 / 4u)];
-                        }
-                        table_0 = (float4)(table_0.x, t57.x, table_0.z, table_0.w);
-                        table_1 = (float4)(table_1.x, t57.y, table_1.z, table_1.w);
-                        table_2 = (float4)(table_2.x, t57.z, table_2.z, table_2.w);
-                        table_3 = (float4)(table_3.x, t57.w, table_3.z, table_3.w);
-                        const uint t58 = t50 + (t52 + 2u);
-                        float4 t59 = t9;
+                        table_0 = (float4)(t57.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = (float4)(t57.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = (float4)(t57.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = (float4)(t57.w, table_3.y, table_3.z, table_3.w);
+                        const uint t58 = t52 + (t54 + 1u);
+                        float4 t59 = t11;
                         if (t58 < a_store_shape0) {
-                            t59 = a_store[a_store_offset + (t58 * a_store_stride0 + t54 / 4u)];
+                            t59 = a_store[a_store_offset + (t58 * a_store_stride0 + t56 / 4u)];
                         }
-                        table_0 = (float4)(table_0.x, table_0.y, t59.x, table_0.w);
-                        table_1 = (float4)(table_1.x, table_1.y, t59.y, table_1.w);
-                        table_2 = (float4)(table_2.x, table_2.y, t59.z, table_2.w);
-                        table_3 = (float4)(table_3.x, table_3.y, t59.w, table_3.w);
-                        const uint t60 = t50 + (t52 + 3u);
-                        float4 t61 = t9;
+                        table_0 = (float4)(table_0.x, t59.x, table_0.z, table_0.w);
+                        table_1 = (float4)(table_1.x, t59.y, table_1.z, table_1.w);
+                        table_2 = (float4)(table_2.x, t59.z, table_2.z, table_2.w);
+                        table_3 = (float4)(table_3.x, t59.w, table_3.z, table_3.w);
+                        const uint t60 = t52 + (t54 + 2u);
+                        float4 t61 = t11;
                         if (t60 < a_store_shape0) {
-                            t61 = a_store[a_store_offset + (t60 * a_store_stride0 + t54 / 4u)];
+                            t61 = a_store[a_store_offset + (t60 * a_store_stride0 + t56 / 4u)];
                         }
-                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t61.x);
-                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t61.y);
-                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t61.z);
-                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t61.w);
+                        table_0 = (float4)(table_0.x, table_0.y, t61.x, table_0.w);
+                        table_1 = (float4)(table_1.x, table_1.y, t61.y, table_1.w);
+                        table_2 = (float4)(table_2.x, table_2.y, t61.z, table_2.w);
+                        table_3 = (float4)(table_3.x, table_3.y, t61.w, table_3.w);
+                        const uint t62 = t52 + (t54 + 3u);
+                        float4 t63 = t11;
+                        if (t62 < a_store_shape0) {
+                            t63 = a_store[a_store_offset + (t62 * a_store_stride0 + t56 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t63.x);
+                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t63.y);
+                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t63.z);
+                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t63.w);
                     }
-                    const uint t62 = t2 / 8u;
-                    const uint t63 = (t49 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    table_0_1 = b_store[b_store_offset + ((t51 + t62) * b_store_stride0 + t63)];
-                    table_1_1 = b_store[b_store_offset + ((t51 + (t62 + 8u)) * b_store_stride0 + t63)];
+                    const uint t64 = t2 / 8u;
+                    const uint t65 = (t51 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                    table_0_1 = b_store[b_store_offset + ((t53 + t64) * b_store_stride0 + t65)];
+                    table_1_1 = b_store[b_store_offset + ((t53 + (t64 + 8u)) * b_store_stride0 + t65)];
                 }
             }
-            t10 = true;
-            t12 = round;
-            t12 = round + 1u;
-            const uint t64 = t46 + 1u;
-            const uint t65 = (t46 - t13) % 2u * 144u;
-            const bool t66 = t2 < 32u;
-            if (t66) {
-                const uint t67 = t2 % 4u;
-                const uint t68 = t67 * 4u;
-                const uint t69 = t2 / 4u;
-                slots[t65 + (t67 * 36u + t69)] = table_0;
-                slots[t65 + ((t68 + 1u) * 9u + t69)] = table_1;
-                slots[t65 + ((t68 + 2u) * 9u + t69)] = table_2;
-                slots[t65 + ((t68 + 3u) * 9u + t69)] = table_3;
+            t12 = true;
+            t14 = round;
+            t14 = round + 1u;
+            const uint t66 = t48 + 1u;
+            const uint t67 = (t48 - t15) % 2u * 144u;
+            const bool t68 = t2 < 32u;
+            if (t68) {
+                const uint t69 = t2 % 4u;
+                const uint t70 = t69 * 4u;
+                const uint t71 = t2 / 4u;
+                slots[t67 + (t69 * 36u + t71)] = table_0;
+                slots[t67 + ((t70 + 1u) * 9u + t71)] = table_1;
+                slots[t67 + ((t70 + 2u) * 9u + t71)] = table_2;
+                slots[t67 + ((t70 + 3u) * 9u + t71)] = table_3;
             }
-            const uint t70 = t2 / 8u;
-            const uint t71 = t2 % 8u;
-            slots_1[t65 + (t70 * 9u + t71)] = table_0_1;
-            const uint t72 = t70 + 8u;
-            slots_1[t65 + (t72 * 9u + t71)] = table_1_1;
+            const uint t72 = t2 / 8u;
+            const uint t73 = t2 % 8u;
+            slots_1[t67 + (t72 * 9u + t73)] = table_0_1;
+            const uint t74 = t72 + 8u;
+            slots_1[t67 + (t74 * 9u + t73)] = table_1_1;
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (t64 < t8) {
-                const uint t73 = min(t1 + t64 / 4u * cube_count_x, 7u);
-                const uint t74 = t73 + (t73 % 4u * 2u + t73 / 4u - t73);
-                const uint t75 = t74 / 2u % 4u * 32u;
-                const uint t76 = t64 % 4u * 16u;
-                if (t66) {
-                    const uint t77 = t2 / 4u * 4u;
-                    const uint t78 = t75 + t77;
-                    const uint t79 = t76 + t2 % 4u * 4u / 4u * 4u;
-                    float4 t80 = t9;
-                    if (t78 < a_store_shape0) {
-                        t80 = a_store[a_store_offset + (t78 * a_store_stride0 + t79 / 4u)];
+            if (t66 < t10) {
+                const uint t75 = min(t1 + t66 / 4u * cube_count_x, 7u);
+                const uint t76 = t75 + (t75 % 4u * 2u + t75 / 4u - t75);
+                const uint t77 = t76 / 2u % 4u * 32u;
+                const uint t78 = t66 % 4u * 16u;
+                if (t68) {
+                    const uint t79 = t2 / 4u * 4u;
+                    const uint t80 = t77 + t79;
+                    const uint t81 = t78 + t2 % 4u * 4u / 4u * 4u;
+                    float4 t82 = t11;
+                    if (t80 < a_store_shape0) {
+                        t82 = a_store[a_store_offset + (t80 * a_store_stride0 + t81 / 4u)];
                     }
-                    table_0 = (float4)(t80.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = (float4)(t80.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = (float4)(t80.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = (float4)(t80.w, table_3.y, table_3.z, table_3.w);
-                    const uint t81 = t75 + (t77 + 1u);
-                    float4 t82 = t9;
-                    if (t81 < a_store_shape0) {
-                        t82 = a_store[a_store_offset + (t81 * a_store_stride0 + t79 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, t82.x, table_0.z, table_0.w);
-                    table_1 = (float4)(table_1.x, t82.y, table_1.z, table_1.w);
-                    table_2 = (float4)(table_2.x, t82.z, table_2.z, table_2.w);
-                    table_3 = (float4)(table_3.x, t82.w, table_3.z, table_3.w);
-                    const uint t83 = t75 + (t77 + 2u);
-                    float4 t84 = t9;
+                    table_0 = (float4)(t82.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = (float4)(t82.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = (float4)(t82.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = (float4)(t82.w, table_3.y, table_3.z, table_3.w);
+                    const uint t83 = t77 + (t79 + 1u);
+                    float4 t84 = t11;
                     if (t83 < a_store_shape0) {
-                        t84 = a_store[a_store_offset + (t83 * a_store_stride0 + t79 / 4u)];
+                        t84 = a_store[a_store_offset + (t83 * a_store_stride0 + t81 / 4u)];
                     }
-                    table_0 = (float4)(table_0.x, table_0.y, t84.x, table_0.w);
-                    table_1 = (float4)(table_1.x, table_1.y, t84.y, table_1.w);
-                    table_2 = (float4)(table_2.x, table_2.y, t84.z, table_2.w);
-                    table_3 = (float4)(table_3.x, table_3.y, t84.w, table_3.w);
-                    const uint t85 = t75 + (t77 + 3u);
-                    float4 t86 = t9;
+                    table_0 = (float4)(table_0.x, t84.x, table_0.z, table_0.w);
+                    table_1 = (float4)(table_1.x, t84.y, table_1.z, table_1.w);
+                    table_2 = (float4)(table_2.x, t84.z, table_2.z, table_2.w);
+                    table_3 = (float4)(table_3.x, t84.w, table_3.z, table_3.w);
+                    const uint t85 = t77 + (t79 + 2u);
+                    float4 t86 = t11;
                     if (t85 < a_store_shape0) {
-                        t86 = a_store[a_store_offset + (t85 * a_store_stride0 + t79 / 4u)];
+                        t86 = a_store[a_store_offset + (t85 * a_store_stride0 + t81 / 4u)];
                     }
-                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t86.x);
-                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t86.y);
-                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t86.z);
-                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t86.w);
+                    table_0 = (float4)(table_0.x, table_0.y, t86.x, table_0.w);
+                    table_1 = (float4)(table_1.x, table_1.y, t86.y, table_1.w);
+                    table_2 = (float4)(table_2.x, table_2.y, t86.z, table_2.w);
+                    table_3 = (float4)(table_3.x, table_3.y, t86.w, table_3.w);
+                    const uint t87 = t77 + (t79 + 3u);
+                    float4 t88 = t11;
+                    if (t87 < a_store_shape0) {
+                        t88 = a_store[a_store_offset + (t87 * a_store_stride0 + t81 / 4u)];
+                    }
+                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t88.x);
+                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t88.y);
+                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t88.z);
+                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t88.w);
                 }
-                const uint t87 = (t74 % 2u * 32u + t71 * 4u) / 4u;
-                table_0_1 = b_store[b_store_offset + ((t76 + t70) * b_store_stride0 + t87)];
-                table_1_1 = b_store[b_store_offset + ((t76 + t72) * b_store_stride0 + t87)];
+                const uint t89 = (t76 % 2u * 32u + t73 * 4u) / 4u;
+                table_0_1 = b_store[b_store_offset + ((t78 + t72) * b_store_stride0 + t89)];
+                table_1_1 = b_store[b_store_offset + ((t78 + t74) * b_store_stride0 + t89)];
             }
-            const uint t88 = t71 * 4u / 4u;
-            const float4 t89 = slots_1[t65 + t88];
-            const uint t90 = t70 * 4u / 4u;
-            const float4 t91 = slots[t65 + t90];
-            sums_sums_sums_sums_0 += (float4)(t91.x) * t89;
-            sums_sums_sums_sums_1 += (float4)(t91.y) * t89;
-            sums_sums_sums_sums_2 += (float4)(t91.z) * t89;
-            sums_sums_sums_sums_3 += (float4)(t91.w) * t89;
-            const float4 t92 = slots_1[t65 + (t88 + 9u)];
-            const float4 t93 = slots[t65 + (t90 + 9u)];
-            sums_sums_sums_sums_0 += (float4)(t93.x) * t92;
-            sums_sums_sums_sums_1 += (float4)(t93.y) * t92;
-            sums_sums_sums_sums_2 += (float4)(t93.z) * t92;
-            sums_sums_sums_sums_3 += (float4)(t93.w) * t92;
-            const float4 t94 = slots_1[t65 + (t88 + 18u)];
-            const float4 t95 = slots[t65 + (t90 + 18u)];
+            const uint t90 = t73 * 4u / 4u;
+            const float4 t91 = slots_1[t67 + t90];
+            const uint t92 = t72 * 4u / 4u;
+            const float4 t93 = slots[t67 + t92];
+            sums_sums_sums_sums_0 += (float4)(t93.x) * t91;
+            sums_sums_sums_sums_1 += (float4)(t93.y) * t91;
+            sums_sums_sums_sums_2 += (float4)(t93.z) * t91;
+            sums_sums_sums_sums_3 += (float4)(t93.w) * t91;
+            const float4 t94 = slots_1[t67 + (t90 + 9u)];
+            const float4 t95 = slots[t67 + (t92 + 9u)];
             sums_sums_sums_sums_0 += (float4)(t95.x) * t94;
             sums_sums_sums_sums_1 += (float4)(t95.y) * t94;
             sums_sums_sums_sums_2 += (float4)(t95.z) * t94;
             sums_sums_sums_sums_3 += (float4)(t95.w) * t94;
-            const float4 t96 = slots_1[t65 + (t88 + 27u)];
-            const float4 t97 = slots[t65 + (t90 + 27u)];
+            const float4 t96 = slots_1[t67 + (t90 + 18u)];
+            const float4 t97 = slots[t67 + (t92 + 18u)];
             sums_sums_sums_sums_0 += (float4)(t97.x) * t96;
             sums_sums_sums_sums_1 += (float4)(t97.y) * t96;
             sums_sums_sums_sums_2 += (float4)(t97.z) * t96;
             sums_sums_sums_sums_3 += (float4)(t97.w) * t96;
-            const float4 t98 = slots_1[t65 + (t88 + 36u)];
-            const float4 t99 = slots[t65 + (t90 + 36u)];
+            const float4 t98 = slots_1[t67 + (t90 + 27u)];
+            const float4 t99 = slots[t67 + (t92 + 27u)];
             sums_sums_sums_sums_0 += (float4)(t99.x) * t98;
             sums_sums_sums_sums_1 += (float4)(t99.y) * t98;
             sums_sums_sums_sums_2 += (float4)(t99.z) * t98;
             sums_sums_sums_sums_3 += (float4)(t99.w) * t98;
-            const float4 t100 = slots_1[t65 + (t88 + 45u)];
-            const float4 t101 = slots[t65 + (t90 + 45u)];
+            const float4 t100 = slots_1[t67 + (t90 + 36u)];
+            const float4 t101 = slots[t67 + (t92 + 36u)];
             sums_sums_sums_sums_0 += (float4)(t101.x) * t100;
             sums_sums_sums_sums_1 += (float4)(t101.y) * t100;
             sums_sums_sums_sums_2 += (float4)(t101.z) * t100;
             sums_sums_sums_sums_3 += (float4)(t101.w) * t100;
-            const float4 t102 = slots_1[t65 + (t88 + 54u)];
-            const float4 t103 = slots[t65 + (t90 + 54u)];
+            const float4 t102 = slots_1[t67 + (t90 + 45u)];
+            const float4 t103 = slots[t67 + (t92 + 45u)];
             sums_sums_sums_sums_0 += (float4)(t103.x) * t102;
             sums_sums_sums_sums_1 += (float4)(t103.y) * t102;
             sums_sums_sums_sums_2 += (float4)(t103.z) * t102;
             sums_sums_sums_sums_3 += (float4)(t103.w) * t102;
-            const float4 t104 = slots_1[t65 + (t88 + 63u)];
-            const float4 t105 = slots[t65 + (t90 + 63u)];
+            const float4 t104 = slots_1[t67 + (t90 + 54u)];
+            const float4 t105 = slots[t67 + (t92 + 54u)];
             sums_sums_sums_sums_0 += (float4)(t105.x) * t104;
             sums_sums_sums_sums_1 += (float4)(t105.y) * t104;
             sums_sums_sums_sums_2 += (float4)(t105.z) * t104;
             sums_sums_sums_sums_3 += (float4)(t105.w) * t104;
-            const float4 t106 = slots_1[t65 + (t88 + 72u)];
-            const float4 t107 = slots[t65 + (t90 + 72u)];
+            const float4 t106 = slots_1[t67 + (t90 + 63u)];
+            const float4 t107 = slots[t67 + (t92 + 63u)];
             sums_sums_sums_sums_0 += (float4)(t107.x) * t106;
             sums_sums_sums_sums_1 += (float4)(t107.y) * t106;
             sums_sums_sums_sums_2 += (float4)(t107.z) * t106;
             sums_sums_sums_sums_3 += (float4)(t107.w) * t106;
-            const float4 t108 = slots_1[t65 + (t88 + 81u)];
-            const float4 t109 = slots[t65 + (t90 + 81u)];
+            const float4 t108 = slots_1[t67 + (t90 + 72u)];
+            const float4 t109 = slots[t67 + (t92 + 72u)];
             sums_sums_sums_sums_0 += (float4)(t109.x) * t108;
             sums_sums_sums_sums_1 += (float4)(t109.y) * t108;
             sums_sums_sums_sums_2 += (float4)(t109.z) * t108;
             sums_sums_sums_sums_3 += (float4)(t109.w) * t108;
-            const float4 t110 = slots_1[t65 + (t88 + 90u)];
-            const float4 t111 = slots[t65 + (t90 + 90u)];
+            const float4 t110 = slots_1[t67 + (t90 + 81u)];
+            const float4 t111 = slots[t67 + (t92 + 81u)];
             sums_sums_sums_sums_0 += (float4)(t111.x) * t110;
             sums_sums_sums_sums_1 += (float4)(t111.y) * t110;
             sums_sums_sums_sums_2 += (float4)(t111.z) * t110;
             sums_sums_sums_sums_3 += (float4)(t111.w) * t110;
-            const float4 t112 = slots_1[t65 + (t88 + 99u)];
-            const float4 t113 = slots[t65 + (t90 + 99u)];
+            const float4 t112 = slots_1[t67 + (t90 + 90u)];
+            const float4 t113 = slots[t67 + (t92 + 90u)];
             sums_sums_sums_sums_0 += (float4)(t113.x) * t112;
             sums_sums_sums_sums_1 += (float4)(t113.y) * t112;
             sums_sums_sums_sums_2 += (float4)(t113.z) * t112;
             sums_sums_sums_sums_3 += (float4)(t113.w) * t112;
-            const float4 t114 = slots_1[t65 + (t88 + 108u)];
-            const float4 t115 = slots[t65 + (t90 + 108u)];
+            const float4 t114 = slots_1[t67 + (t90 + 99u)];
+            const float4 t115 = slots[t67 + (t92 + 99u)];
             sums_sums_sums_sums_0 += (float4)(t115.x) * t114;
             sums_sums_sums_sums_1 += (float4)(t115.y) * t114;
             sums_sums_sums_sums_2 += (float4)(t115.z) * t114;
             sums_sums_sums_sums_3 += (float4)(t115.w) * t114;
-            const float4 t116 = slots_1[t65 + (t88 + 117u)];
-            const float4 t117 = slots[t65 + (t90 + 117u)];
+            const float4 t116 = slots_1[t67 + (t90 + 108u)];
+            const float4 t117 = slots[t67 + (t92 + 108u)];
             sums_sums_sums_sums_0 += (float4)(t117.x) * t116;
             sums_sums_sums_sums_1 += (float4)(t117.y) * t116;
             sums_sums_sums_sums_2 += (float4)(t117.z) * t116;
             sums_sums_sums_sums_3 += (float4)(t117.w) * t116;
-            const float4 t118 = slots_1[t65 + (t88 + 126u)];
-            const float4 t119 = slots[t65 + (t90 + 126u)];
+            const float4 t118 = slots_1[t67 + (t90 + 117u)];
+            const float4 t119 = slots[t67 + (t92 + 117u)];
             sums_sums_sums_sums_0 += (float4)(t119.x) * t118;
             sums_sums_sums_sums_1 += (float4)(t119.y) * t118;
             sums_sums_sums_sums_2 += (float4)(t119.z) * t118;
             sums_sums_sums_sums_3 += (float4)(t119.w) * t118;
-            const float4 t120 = slots_1[t65 + (t88 + 135u)];
-            const float4 t121 = slots[t65 + (t90 + 135u)];
+            const float4 t120 = slots_1[t67 + (t90 + 126u)];
+            const float4 t121 = slots[t67 + (t92 + 126u)];
             sums_sums_sums_sums_0 += (float4)(t121.x) * t120;
             sums_sums_sums_sums_1 += (float4)(t121.y) * t120;
             sums_sums_sums_sums_2 += (float4)(t121.z) * t120;
             sums_sums_sums_sums_3 += (float4)(t121.w) * t120;
+            const float4 t122 = slots_1[t67 + (t90 + 135u)];
+            const float4 t123 = slots[t67 + (t92 + 135u)];
+            sums_sums_sums_sums_0 += (float4)(t123.x) * t122;
+            sums_sums_sums_sums_1 += (float4)(t123.y) * t122;
+            sums_sums_sums_sums_2 += (float4)(t123.z) * t122;
+            sums_sums_sums_sums_3 += (float4)(t123.w) * t122;
         }
-        const uint t122 = t2 / 8u * 4u;
-        const uint t123 = t2 % 8u * 4u;
-        const uint at_at_1 = block_origin_1 + t122;
-        const uint at_at_2 = block_origin_2 + t123;
-        const bool t124 = at_at_1 < bias_store_shape0;
-        float t125 = 0.0f;
-        if (t124) {
-            const uint t126 = at_at_2 / 4u;
-            const float t127 = t126 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t126)) * 4u + at_at_2 % 4u] : 0.0f;
-            t125 = t127;
+        const uint t124 = t2 / 8u * 4u;
+        const uint t125 = t2 % 8u * 4u;
+        const uint at_at_1 = block_origin_1 + t124;
+        const uint at_at_2 = block_origin_2 + t125;
+        const bool t126 = at_at_1 < bias_store_shape0;
+        float t127 = 0.0f;
+        if (t126) {
+            const uint t128 = at_at_2 / 4u;
+            const float t129 = t128 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
+            t127 = t129;
         }
-        const float t128 = sums_sums_sums_sums_0.x + t125;
-        const float t129 = 0.5f * t128 * (1.0f + erf_f32(t128 * 0.70710677f));
-        const uint at_at_2_1 = block_origin_2 + (t123 + 1u);
-        float t130 = 0.0f;
-        if (t124) {
-            const uint t131 = at_at_2_1 / 4u;
-            const float t132 = t131 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t131)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t130 = t132;
+        const float t130 = sums_sums_sums_sums_0.x + t127;
+        const float t131 = 0.5f * t130 * (1.0f + erf_f32(t130 * 0.70710677f));
+        const uint at_at_2_1 = block_origin_2 + (t125 + 1u);
+        float t132 = 0.0f;
+        if (t126) {
+            const uint t133 = at_at_2_1 / 4u;
+            const float t134 = t133 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t132 = t134;
         }
-        const float t133 = sums_sums_sums_sums_0.y + t130;
-        const float t134 = 0.5f * t133 * (1.0f + erf_f32(t133 * 0.70710677f));
-        const uint at_at_2_2 = block_origin_2 + (t123 + 2u);
-        float t135 = 0.0f;
-        if (t124) {
-            const uint t136 = at_at_2_2 / 4u;
-            const float t137 = t136 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t136)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t135 = t137;
+        const float t135 = sums_sums_sums_sums_0.y + t132;
+        const float t136 = 0.5f * t135 * (1.0f + erf_f32(t135 * 0.70710677f));
+        const uint at_at_2_2 = block_origin_2 + (t125 + 2u);
+        float t137 = 0.0f;
+        if (t126) {
+            const uint t138 = at_at_2_2 / 4u;
+            const float t139 = t138 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t137 = t139;
         }
-        const float t138 = sums_sums_sums_sums_0.z + t135;
-        const float t139 = 0.5f * t138 * (1.0f + erf_f32(t138 * 0.70710677f));
-        const uint at_at_2_3 = block_origin_2 + (t123 + 3u);
-        float t140 = 0.0f;
-        if (t124) {
-            const uint t141 = at_at_2_3 / 4u;
-            const float t142 = t141 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t141)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t140 = t142;
+        const float t140 = sums_sums_sums_sums_0.z + t137;
+        const float t141 = 0.5f * t140 * (1.0f + erf_f32(t140 * 0.70710677f));
+        const uint at_at_2_3 = block_origin_2 + (t125 + 3u);
+        float t142 = 0.0f;
+        if (t126) {
+            const uint t143 = at_at_2_3 / 4u;
+            const float t144 = t143 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t142 = t144;
         }
-        const float t143 = sums_sums_sums_sums_0.w + t140;
-        const float t144 = 0.5f * t143 * (1.0f + erf_f32(t143 * 0.70710677f));
-        const uint t145 = block_origin_2 + t123 / 4u * 4u;
+        const float t145 = sums_sums_sums_sums_0.w + t142;
+        const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
+        const uint t147 = block_origin_2 + t125 / 4u * 4u;
         if (at_at_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1 * out_store_stride0 + t145 / 4u)] = (float4)(t129, t134, t139, t144);
+            out_store[out_store_offset + (at_at_1 * out_store_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
         }
-        const uint at_at_1_1 = block_origin_1 + (t122 + 1u);
-        const bool t146 = at_at_1_1 < bias_store_shape0;
-        float t147 = 0.0f;
-        if (t146) {
-            const uint t148 = at_at_2 / 4u;
-            const float t149 = t148 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t148)) * 4u + at_at_2 % 4u] : 0.0f;
-            t147 = t149;
+        const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
+        const bool t148 = at_at_1_1 < bias_store_shape0;
+        float t149 = 0.0f;
+        if (t148) {
+            const uint t150 = at_at_2 / 4u;
+            const float t151 = t150 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
+            t149 = t151;
         }
-        const float t150 = sums_sums_sums_sums_1.x + t147;
-        const float t151 = 0.5f * t150 * (1.0f + erf_f32(t150 * 0.70710677f));
-        float t152 = 0.0f;
-        if (t146) {
-            const uint t153 = at_at_2_1 / 4u;
-            const float t154 = t153 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t153)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t152 = t154;
+        const float t152 = sums_sums_sums_sums_1.x + t149;
+        const float t153 = 0.5f * t152 * (1.0f + erf_f32(t152 * 0.70710677f));
+        float t154 = 0.0f;
+        if (t148) {
+            const uint t155 = at_at_2_1 / 4u;
+            const float t156 = t155 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t154 = t156;
         }
-        const float t155 = sums_sums_sums_sums_1.y + t152;
-        const float t156 = 0.5f * t155 * (1.0f + erf_f32(t155 * 0.70710677f));
-        float t157 = 0.0f;
-        if (t146) {
-            const uint t158 = at_at_2_2 / 4u;
-            const float t159 = t158 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t158)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t157 = t159;
+        const float t157 = sums_sums_sums_sums_1.y + t154;
+        const float t158 = 0.5f * t157 * (1.0f + erf_f32(t157 * 0.70710677f));
+        float t159 = 0.0f;
+        if (t148) {
+            const uint t160 = at_at_2_2 / 4u;
+            const float t161 = t160 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t159 = t161;
         }
-        const float t160 = sums_sums_sums_sums_1.z + t157;
-        const float t161 = 0.5f * t160 * (1.0f + erf_f32(t160 * 0.70710677f));
-        float t162 = 0.0f;
-        if (t146) {
-            const uint t163 = at_at_2_3 / 4u;
-            const float t164 = t163 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t163)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t162 = t164;
+        const float t162 = sums_sums_sums_sums_1.z + t159;
+        const float t163 = 0.5f * t162 * (1.0f + erf_f32(t162 * 0.70710677f));
+        float t164 = 0.0f;
+        if (t148) {
+            const uint t165 = at_at_2_3 / 4u;
+            const float t166 = t165 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t164 = t166;
         }
-        const float t165 = sums_sums_sums_sums_1.w + t162;
-        const float t166 = 0.5f * t165 * (1.0f + erf_f32(t165 * 0.70710677f));
+        const float t167 = sums_sums_sums_sums_1.w + t164;
+        const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
         if (at_at_1_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_1 * out_store_stride0 + t145 / 4u)] = (float4)(t151, t156, t161, t166);
+            out_store[out_store_offset + (at_at_1_1 * out_store_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
         }
-        const uint at_at_1_2 = block_origin_1 + (t122 + 2u);
-        const bool t167 = at_at_1_2 < bias_store_shape0;
-        float t168 = 0.0f;
-        if (t167) {
-            const uint t169 = at_at_2 / 4u;
-            const float t170 = t169 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t169)) * 4u + at_at_2 % 4u] : 0.0f;
-            t168 = t170;
+        const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
+        const bool t169 = at_at_1_2 < bias_store_shape0;
+        float t170 = 0.0f;
+        if (t169) {
+            const uint t171 = at_at_2 / 4u;
+            const float t172 = t171 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
+            t170 = t172;
         }
-        const float t171 = sums_sums_sums_sums_2.x + t168;
-        const float t172 = 0.5f * t171 * (1.0f + erf_f32(t171 * 0.70710677f));
-        float t173 = 0.0f;
-        if (t167) {
-            const uint t174 = at_at_2_1 / 4u;
-            const float t175 = t174 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t174)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t173 = t175;
+        const float t173 = sums_sums_sums_sums_2.x + t170;
+        const float t174 = 0.5f * t173 * (1.0f + erf_f32(t173 * 0.70710677f));
+        float t175 = 0.0f;
+        if (t169) {
+            const uint t176 = at_at_2_1 / 4u;
+            const float t177 = t176 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t175 = t177;
         }
-        const float t176 = sums_sums_sums_sums_2.y + t173;
-        const float t177 = 0.5f * t176 * (1.0f + erf_f32(t176 * 0.70710677f));
-        float t178 = 0.0f;
-        if (t167) {
-            const uint t179 = at_at_2_2 / 4u;
-            const float t180 = t179 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t179)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t178 = t180;
+        const float t178 = sums_sums_sums_sums_2.y + t175;
+        const float t179 = 0.5f * t178 * (1.0f + erf_f32(t178 * 0.70710677f));
+        float t180 = 0.0f;
+        if (t169) {
+            const uint t181 = at_at_2_2 / 4u;
+            const float t182 = t181 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t180 = t182;
         }
-        const float t181 = sums_sums_sums_sums_2.z + t178;
-        const float t182 = 0.5f * t181 * (1.0f + erf_f32(t181 * 0.70710677f));
-        float t183 = 0.0f;
-        if (t167) {
-            const uint t184 = at_at_2_3 / 4u;
-            const float t185 = t184 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t184)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t183 = t185;
+        const float t183 = sums_sums_sums_sums_2.z + t180;
+        const float t184 = 0.5f * t183 * (1.0f + erf_f32(t183 * 0.70710677f));
+        float t185 = 0.0f;
+        if (t169) {
+            const uint t186 = at_at_2_3 / 4u;
+            const float t187 = t186 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t185 = t187;
         }
-        const float t186 = sums_sums_sums_sums_2.w + t183;
-        const float t187 = 0.5f * t186 * (1.0f + erf_f32(t186 * 0.70710677f));
+        const float t188 = sums_sums_sums_sums_2.w + t185;
+        const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
         if (at_at_1_2 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_2 * out_store_stride0 + t145 / 4u)] = (float4)(t172, t177, t182, t187);
+            out_store[out_store_offset + (at_at_1_2 * out_store_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
         }
-        const uint at_at_1_3 = block_origin_1 + (t122 + 3u);
-        const bool t188 = at_at_1_3 < bias_store_shape0;
-        float t189 = 0.0f;
-        if (t188) {
-            const uint t190 = at_at_2 / 4u;
-            const float t191 = t190 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t190)) * 4u + at_at_2 % 4u] : 0.0f;
-            t189 = t191;
+        const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
+        const bool t190 = at_at_1_3 < bias_store_shape0;
+        float t191 = 0.0f;
+        if (t190) {
+            const uint t192 = at_at_2 / 4u;
+            const float t193 = t192 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
+            t191 = t193;
         }
-        const float t192 = sums_sums_sums_sums_3.x + t189;
-        const float t193 = 0.5f * t192 * (1.0f + erf_f32(t192 * 0.70710677f));
-        float t194 = 0.0f;
-        if (t188) {
-            const uint t195 = at_at_2_1 / 4u;
-            const float t196 = t195 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t195)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t194 = t196;
+        const float t194 = sums_sums_sums_sums_3.x + t191;
+        const float t195 = 0.5f * t194 * (1.0f + erf_f32(t194 * 0.70710677f));
+        float t196 = 0.0f;
+        if (t190) {
+            const uint t197 = at_at_2_1 / 4u;
+            const float t198 = t197 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            t196 = t198;
         }
-        const float t197 = sums_sums_sums_sums_3.y + t194;
-        const float t198 = 0.5f * t197 * (1.0f + erf_f32(t197 * 0.70710677f));
-        float t199 = 0.0f;
-        if (t188) {
-            const uint t200 = at_at_2_2 / 4u;
-            const float t201 = t200 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t200)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t199 = t201;
+        const float t199 = sums_sums_sums_sums_3.y + t196;
+        const float t200 = 0.5f * t199 * (1.0f + erf_f32(t199 * 0.70710677f));
+        float t201 = 0.0f;
+        if (t190) {
+            const uint t202 = at_at_2_2 / 4u;
+            const float t203 = t202 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            t201 = t203;
         }
-        const float t202 = sums_sums_sums_sums_3.z + t199;
-        const float t203 = 0.5f * t202 * (1.0f + erf_f32(t202 * 0.70710677f));
-        float t204 = 0.0f;
-        if (t188) {
-            const uint t205 = at_at_2_3 / 4u;
-            const float t206 = t205 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t205)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t204 = t206;
+        const float t204 = sums_sums_sums_sums_3.z + t201;
+        const float t205 = 0.5f * t204 * (1.0f + erf_f32(t204 * 0.70710677f));
+        float t206 = 0.0f;
+        if (t190) {
+            const uint t207 = at_at_2_3 / 4u;
+            const float t208 = t207 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            t206 = t208;
         }
-        const float t207 = sums_sums_sums_sums_3.w + t204;
-        const float t208 = 0.5f * t207 * (1.0f + erf_f32(t207 * 0.70710677f));
+        const float t209 = sums_sums_sums_sums_3.w + t206;
+        const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
         if (at_at_1_3 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_3 * out_store_stride0 + t145 / 4u)] = (float4)(t193, t198, t203, t208);
+            out_store[out_store_offset + (at_at_1_3 * out_store_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
         }
     }
-    t10 = false;
+    t12 = false;
 }

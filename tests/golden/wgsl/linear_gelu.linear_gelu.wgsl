@@ -91,537 +91,549 @@ fn linear_gelu_kernel(
     let t3 = t2 % 2u * 32u;
     let t4 = t2 / 2u % 4u * 32u;
     let t5 = max(cube.x, 8u) - cube.x;
-    let count = t5 / params.cube_count_x + u32(t5 % params.cube_count_x != 0u);
-    let t6 = count * 4u;
-    let t7 = vec4<f32>(0.0);
-    var table_0 = t7;
-    var table_1 = t7;
-    var table_2 = t7;
-    var table_3 = t7;
-    var table_0_1 = t7;
-    var table_1_1 = t7;
-    var t8 = true;
-    var t9 = 0u;
-    var t10 = 0u;
+    let t6 = t5 <= params.cube_count_x;
+    var t7 = 0u;
+    if t6 {
+        t7 = min(t5, 1u);
+    } else {
+        t7 = t5 / params.cube_count_x + u32(t5 % params.cube_count_x != 0u);
+    }
+    let t8 = t7 * 4u;
+    let t9 = vec4<f32>(0.0);
+    var table_0 = t9;
+    var table_1 = t9;
+    var table_2 = t9;
+    var table_3 = t9;
+    var table_0_1 = t9;
+    var table_1_1 = t9;
+    var t10 = true;
     var t11 = 0u;
+    var t12 = 0u;
+    var t13 = 0u;
     workgroupBarrier();
-    if 0u < t6 {
+    if 0u < t8 {
         if unit < 32u {
-            let t12 = unit / 4u * 4u;
-            let t13 = unit % 4u * 4u / 4u * 4u;
-            let t14 = t4 + t12;
-            var t15 = t7;
-            if t14 < params.a_store_shape0 {
-                t15 = a_store[params.a_store_offset + (t14 * params.a_store_stride0 + t13 / 4u)];
-            }
-            table_0 = vec4<f32>(t15.x, table_0.y, table_0.z, table_0.w);
-            table_1 = vec4<f32>(t15.y, table_1.y, table_1.z, table_1.w);
-            table_2 = vec4<f32>(t15.z, table_2.y, table_2.z, table_2.w);
-            table_3 = vec4<f32>(t15.w, table_3.y, table_3.z, table_3.w);
-            let t16 = t4 + (t12 + 1u);
-            var t17 = t7;
+            let t14 = unit / 4u * 4u;
+            let t15 = unit % 4u * 4u / 4u * 4u;
+            let t16 = t4 + t14;
+            var t17 = t9;
             if t16 < params.a_store_shape0 {
-                t17 = a_store[params.a_store_offset + (t16 * params.a_store_stride0 + t13 / 4u)];
+                t17 = a_store[params.a_store_offset + (t16 * params.a_store_stride0 + t15 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, t17.x, table_0.z, table_0.w);
-            table_1 = vec4<f32>(table_1.x, t17.y, table_1.z, table_1.w);
-            table_2 = vec4<f32>(table_2.x, t17.z, table_2.z, table_2.w);
-            table_3 = vec4<f32>(table_3.x, t17.w, table_3.z, table_3.w);
-            let t18 = t4 + (t12 + 2u);
-            var t19 = t7;
+            table_0 = vec4<f32>(t17.x, table_0.y, table_0.z, table_0.w);
+            table_1 = vec4<f32>(t17.y, table_1.y, table_1.z, table_1.w);
+            table_2 = vec4<f32>(t17.z, table_2.y, table_2.z, table_2.w);
+            table_3 = vec4<f32>(t17.w, table_3.y, table_3.z, table_3.w);
+            let t18 = t4 + (t14 + 1u);
+            var t19 = t9;
             if t18 < params.a_store_shape0 {
-                t19 = a_store[params.a_store_offset + (t18 * params.a_store_stride0 + t13 / 4u)];
+                t19 = a_store[params.a_store_offset + (t18 * params.a_store_stride0 + t15 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, table_0.y, t19.x, table_0.w);
-            table_1 = vec4<f32>(table_1.x, table_1.y, t19.y, table_1.w);
-            table_2 = vec4<f32>(table_2.x, table_2.y, t19.z, table_2.w);
-            table_3 = vec4<f32>(table_3.x, table_3.y, t19.w, table_3.w);
-            let t20 = t4 + (t12 + 3u);
-            var t21 = t7;
+            table_0 = vec4<f32>(table_0.x, t19.x, table_0.z, table_0.w);
+            table_1 = vec4<f32>(table_1.x, t19.y, table_1.z, table_1.w);
+            table_2 = vec4<f32>(table_2.x, t19.z, table_2.z, table_2.w);
+            table_3 = vec4<f32>(table_3.x, t19.w, table_3.z, table_3.w);
+            let t20 = t4 + (t14 + 2u);
+            var t21 = t9;
             if t20 < params.a_store_shape0 {
-                t21 = a_store[params.a_store_offset + (t20 * params.a_store_stride0 + t13 / 4u)];
+                t21 = a_store[params.a_store_offset + (t20 * params.a_store_stride0 + t15 / 4u)];
             }
-            table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t21.x);
-            table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t21.y);
-            table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t21.z);
-            table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t21.w);
+            table_0 = vec4<f32>(table_0.x, table_0.y, t21.x, table_0.w);
+            table_1 = vec4<f32>(table_1.x, table_1.y, t21.y, table_1.w);
+            table_2 = vec4<f32>(table_2.x, table_2.y, t21.z, table_2.w);
+            table_3 = vec4<f32>(table_3.x, table_3.y, t21.w, table_3.w);
+            let t22 = t4 + (t14 + 3u);
+            var t23 = t9;
+            if t22 < params.a_store_shape0 {
+                t23 = a_store[params.a_store_offset + (t22 * params.a_store_stride0 + t15 / 4u)];
+            }
+            table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t23.x);
+            table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t23.y);
+            table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t23.z);
+            table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t23.w);
         }
-        let t22 = unit / 8u;
-        let t23 = (t3 + unit % 8u * 4u) / 4u;
-        table_0_1 = b_store[params.b_store_offset + (t22 * params.b_store_stride0 + t23)];
-        table_1_1 = b_store[params.b_store_offset + ((t22 + 8u) * params.b_store_stride0 + t23)];
+        let t24 = unit / 8u;
+        let t25 = (t3 + unit % 8u * 4u) / 4u;
+        table_0_1 = b_store[params.b_store_offset + (t24 * params.b_store_stride0 + t25)];
+        table_1_1 = b_store[params.b_store_offset + ((t24 + 8u) * params.b_store_stride0 + t25)];
+    }
+    var count = 0u;
+    if t6 {
+        count = min(t5, 1u);
+    } else {
+        count = t5 / params.cube_count_x + u32(t5 % params.cube_count_x != 0u);
     }
     for (var block = 0u; block < count; block++) {
-        let t24 = block * 4u;
-        let t25 = t9 + t10 - t24;
-        t9 = t24;
-        t10 = t25;
-        let t26 = min(cube.x + block * params.cube_count_x, 7u);
-        let t27 = t26 + (t26 % 4u * 2u + t26 / 4u - t26);
-        let block_origin_2 = t27 % 2u * 32u;
-        let block_origin_1 = t27 / 2u % 4u * 32u;
-        var sums_sums_sums_sums_0 = t7;
-        var sums_sums_sums_sums_1 = t7;
-        var sums_sums_sums_sums_2 = t7;
-        var sums_sums_sums_sums_3 = t7;
-        if !t8 || t25 != 0u {
-            t8 = false;
-            t11 = t24;
+        let t26 = block * 4u;
+        let t27 = t11 + t12 - t26;
+        t11 = t26;
+        t12 = t27;
+        let t28 = min(cube.x + block * params.cube_count_x, 7u);
+        let t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
+        let block_origin_2 = t29 % 2u * 32u;
+        let block_origin_1 = t29 / 2u % 4u * 32u;
+        var sums_sums_sums_sums_0 = t9;
+        var sums_sums_sums_sums_1 = t9;
+        var sums_sums_sums_sums_2 = t9;
+        var sums_sums_sums_sums_3 = t9;
+        if !t10 || t27 != 0u {
+            t10 = false;
+            t13 = t26;
             storageBarrier();
             workgroupBarrier();
-            if t24 < t6 {
-                let t28 = min(cube.x + t24 / 4u * params.cube_count_x, 7u);
-                let t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
-                let t30 = t29 / 2u % 4u * 32u;
-                let t31 = t24 % 4u * 16u;
+            if t26 < t8 {
+                let t30 = min(cube.x + t26 / 4u * params.cube_count_x, 7u);
+                let t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
+                let t32 = t31 / 2u % 4u * 32u;
+                let t33 = t26 % 4u * 16u;
                 if unit < 32u {
-                    let t32 = unit / 4u * 4u;
-                    let t33 = t30 + t32;
-                    let t34 = t31 + unit % 4u * 4u / 4u * 4u;
-                    var t35 = t7;
-                    if t33 < params.a_store_shape0 {
-                        t35 = a_store[params.a_store_offset + (t33 * params.a_store_stride0 + t34 / 4u)];
+                    let t34 = unit / 4u * 4u;
+                    let t35 = t32 + t34;
+                    let t36 = t33 + unit % 4u * 4u / 4u * 4u;
+                    var t37 = t9;
+                    if t35 < params.a_store_shape0 {
+                        t37 = a_store[params.a_store_offset + (t35 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    table_0 = vec4<f32>(t35.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t35.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t35.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t35.w, table_3.y, table_3.z, table_3.w);
-                    let t36 = t30 + (t32 + 1u);
-                    var t37 = t7;
-                    if t36 < params.a_store_shape0 {
-                        t37 = a_store[params.a_store_offset + (t36 * params.a_store_stride0 + t34 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, t37.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t37.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t37.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t37.w, table_3.z, table_3.w);
-                    let t38 = t30 + (t32 + 2u);
-                    var t39 = t7;
+                    table_0 = vec4<f32>(t37.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t37.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t37.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t37.w, table_3.y, table_3.z, table_3.w);
+                    let t38 = t32 + (t34 + 1u);
+                    var t39 = t9;
                     if t38 < params.a_store_shape0 {
-                        t39 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t34 / 4u)];
+                        t39 = a_store[params.a_store_offset + (t38 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t39.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t39.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t39.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t39.w, table_3.w);
-                    let t40 = t30 + (t32 + 3u);
-                    var t41 = t7;
+                    table_0 = vec4<f32>(table_0.x, t39.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t39.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t39.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t39.w, table_3.z, table_3.w);
+                    let t40 = t32 + (t34 + 2u);
+                    var t41 = t9;
                     if t40 < params.a_store_shape0 {
-                        t41 = a_store[params.a_store_offset + (t40 * params.a_store_stride0 + t34 / 4u)];
+                        t41 = a_store[params.a_store_offset + (t40 * params.a_store_stride0 + t36 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t41.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t41.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t41.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t41.w);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t41.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t41.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t41.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t41.w, table_3.w);
+                    let t42 = t32 + (t34 + 3u);
+                    var t43 = t9;
+                    if t42 < params.a_store_shape0 {
+                        t43 = a_store[params.a_store_offset + (t42 * params.a_store_stride0 + t36 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t43.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t43.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t43.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t43.w);
                 }
-                let t42 = unit / 8u;
-                let t43 = (t29 % 2u * 32u + unit % 8u * 4u) / 4u;
-                table_0_1 = b_store[params.b_store_offset + ((t31 + t42) * params.b_store_stride0 + t43)];
-                table_1_1 = b_store[params.b_store_offset + ((t31 + (t42 + 8u)) * params.b_store_stride0 + t43)];
+                let t44 = unit / 8u;
+                let t45 = (t31 % 2u * 32u + unit % 8u * 4u) / 4u;
+                table_0_1 = b_store[params.b_store_offset + ((t33 + t44) * params.b_store_stride0 + t45)];
+                table_1_1 = b_store[params.b_store_offset + ((t33 + (t44 + 8u)) * params.b_store_stride0 + t45)];
             }
         }
-        t8 = true;
-        t10 = 0u;
+        t10 = true;
+        t12 = 0u;
         for (var round_ = 0u; round_ < 4u; round_++) {
-            let t44 = t24 + round_;
-            let t45 = t44 < t6;
-            if !t8 || t10 != round_ {
-                t8 = false;
-                t11 = t44;
+            let t46 = t26 + round_;
+            let t47 = t46 < t8;
+            if !t10 || t12 != round_ {
+                t10 = false;
+                t13 = t46;
                 storageBarrier();
                 workgroupBarrier();
-                if t45 {
-                    let t46 = min(cube.x + t44 / 4u * params.cube_count_x, 7u);
-                    let t47 = t46 + (t46 % 4u * 2u + t46 / 4u - t46);
-                    let t48 = t47 / 2u % 4u * 32u;
-                    let t49 = t44 % 4u * 16u;
+                if t47 {
+                    let t48 = min(cube.x + t46 / 4u * params.cube_count_x, 7u);
+                    let t49 = t48 + (t48 % 4u * 2u + t48 / 4u - t48);
+                    let t50 = t49 / 2u % 4u * 32u;
+                    let t51 = t46 % 4u * 16u;
                     if unit < 32u {
-                        let t50 = unit / 4u * 4u;
-                        let t51 = t48 + t50;
-                        let t52 = t49 + unit % 4u * 4u / 4u * 4u;
-                        var t53 = t7;
-                        if t51 < params.a_store_shape0 {
-                            t53 = a_store[params.a_store_offset + (t51 * params.a_store_stride0 + t52 / 4u)];
+                        let t52 = unit / 4u * 4u;
+                        let t53 = t50 + t52;
+                        let t54 = t51 + unit % 4u * 4u / 4u * 4u;
+                        var t55 = t9;
+                        if t53 < params.a_store_shape0 {
+                            t55 = a_store[params.a_store_offset + (t53 * params.a_store_stride0 + t54 / 4u)];
                         }
-                        table_0 = vec4<f32>(t53.x, table_0.y, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(t53.y, table_1.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(t53.z, table_2.y, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(t53.w, table_3.y, table_3.z, table_3.w);
-                        let t54 = t48 + (t50 + 1u);
-                        var t55 = t7;
-                        if t54 < params.a_store_shape0 {
-                            t55 = a_store[params.a_store_offset + (t54 * params.a_store_stride0 + t52 / 4u)];
-                        }
-                        table_0 = vec4<f32>(table_0.x, t55.x, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, t55.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, t55.z, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, t55.w, table_3.z, table_3.w);
-                        let t56 = t48 + (t50 + 2u);
-                        var t57 = t7;
+                        table_0 = vec4<f32>(t55.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(t55.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(t55.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(t55.w, table_3.y, table_3.z, table_3.w);
+                        let t56 = t50 + (t52 + 1u);
+                        var t57 = t9;
                         if t56 < params.a_store_shape0 {
-                            t57 = a_store[params.a_store_offset + (t56 * params.a_store_stride0 + t52 / 4u)];
+                            t57 = a_store[params.a_store_offset + (t56 * params.a_store_stride0 + t54 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, t57.x, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, t57.y, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, t57.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, t57.w, table_3.w);
-                        let t58 = t48 + (t50 + 3u);
-                        var t59 = t7;
+                        table_0 = vec4<f32>(table_0.x, t57.x, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, t57.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, t57.z, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, t57.w, table_3.z, table_3.w);
+                        let t58 = t50 + (t52 + 2u);
+                        var t59 = t9;
                         if t58 < params.a_store_shape0 {
-                            t59 = a_store[params.a_store_offset + (t58 * params.a_store_stride0 + t52 / 4u)];
+                            t59 = a_store[params.a_store_offset + (t58 * params.a_store_stride0 + t54 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t59.x);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t59.y);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t59.z);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t59.w);
+                        table_0 = vec4<f32>(table_0.x, table_0.y, t59.x, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, t59.y, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, t59.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, t59.w, table_3.w);
+                        let t60 = t50 + (t52 + 3u);
+                        var t61 = t9;
+                        if t60 < params.a_store_shape0 {
+                            t61 = a_store[params.a_store_offset + (t60 * params.a_store_stride0 + t54 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t61.x);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t61.y);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t61.z);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t61.w);
                     }
-                    let t60 = unit / 8u;
-                    let t61 = (t47 % 2u * 32u + unit % 8u * 4u) / 4u;
-                    table_0_1 = b_store[params.b_store_offset + ((t49 + t60) * params.b_store_stride0 + t61)];
-                    table_1_1 = b_store[params.b_store_offset + ((t49 + (t60 + 8u)) * params.b_store_stride0 + t61)];
+                    let t62 = unit / 8u;
+                    let t63 = (t49 % 2u * 32u + unit % 8u * 4u) / 4u;
+                    table_0_1 = b_store[params.b_store_offset + ((t51 + t62) * params.b_store_stride0 + t63)];
+                    table_1_1 = b_store[params.b_store_offset + ((t51 + (t62 + 8u)) * params.b_store_stride0 + t63)];
                 }
             }
-            t8 = true;
-            t10 = round_;
-            t10 = round_ + 1u;
-            let t62 = t44 + 1u;
-            let t63 = (t44 - t11) % 2u * 144u;
-            let t64 = unit < 32u;
-            if t64 {
-                let t65 = unit % 4u;
-                let t66 = t65 * 4u;
-                let t67 = unit / 4u;
-                slots[t63 + (t65 * 36u + t67)] = table_0;
-                slots[t63 + ((t66 + 1u) * 9u + t67)] = table_1;
-                slots[t63 + ((t66 + 2u) * 9u + t67)] = table_2;
-                slots[t63 + ((t66 + 3u) * 9u + t67)] = table_3;
+            t10 = true;
+            t12 = round_;
+            t12 = round_ + 1u;
+            let t64 = t46 + 1u;
+            let t65 = (t46 - t13) % 2u * 144u;
+            let t66 = unit < 32u;
+            if t66 {
+                let t67 = unit % 4u;
+                let t68 = t67 * 4u;
+                let t69 = unit / 4u;
+                slots[t65 + (t67 * 36u + t69)] = table_0;
+                slots[t65 + ((t68 + 1u) * 9u + t69)] = table_1;
+                slots[t65 + ((t68 + 2u) * 9u + t69)] = table_2;
+                slots[t65 + ((t68 + 3u) * 9u + t69)] = table_3;
             }
-            let t68 = unit / 8u;
-            let t69 = unit % 8u;
-            slots_1[t63 + (t68 * 9u + t69)] = table_0_1;
-            let t70 = t68 + 8u;
-            slots_1[t63 + (t70 * 9u + t69)] = table_1_1;
+            let t70 = unit / 8u;
+            let t71 = unit % 8u;
+            slots_1[t65 + (t70 * 9u + t71)] = table_0_1;
+            let t72 = t70 + 8u;
+            slots_1[t65 + (t72 * 9u + t71)] = table_1_1;
             storageBarrier();
             workgroupBarrier();
-            if t62 < t6 {
-                let t71 = min(cube.x + t62 / 4u * params.cube_count_x, 7u);
-                let t72 = t71 + (t71 % 4u * 2u + t71 / 4u - t71);
-                let t73 = t72 / 2u % 4u * 32u;
-                let t74 = t62 % 4u * 16u;
-                if t64 {
-                    let t75 = unit / 4u * 4u;
-                    let t76 = t73 + t75;
-                    let t77 = t74 + unit % 4u * 4u / 4u * 4u;
-                    var t78 = t7;
-                    if t76 < params.a_store_shape0 {
-                        t78 = a_store[params.a_store_offset + (t76 * params.a_store_stride0 + t77 / 4u)];
+            if t64 < t8 {
+                let t73 = min(cube.x + t64 / 4u * params.cube_count_x, 7u);
+                let t74 = t73 + (t73 % 4u * 2u + t73 / 4u - t73);
+                let t75 = t74 / 2u % 4u * 32u;
+                let t76 = t64 % 4u * 16u;
+                if t66 {
+                    let t77 = unit / 4u * 4u;
+                    let t78 = t75 + t77;
+                    let t79 = t76 + unit % 4u * 4u / 4u * 4u;
+                    var t80 = t9;
+                    if t78 < params.a_store_shape0 {
+                        t80 = a_store[params.a_store_offset + (t78 * params.a_store_stride0 + t79 / 4u)];
                     }
-                    table_0 = vec4<f32>(t78.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t78.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t78.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t78.w, table_3.y, table_3.z, table_3.w);
-                    let t79 = t73 + (t75 + 1u);
-                    var t80 = t7;
-                    if t79 < params.a_store_shape0 {
-                        t80 = a_store[params.a_store_offset + (t79 * params.a_store_stride0 + t77 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, t80.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t80.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t80.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t80.w, table_3.z, table_3.w);
-                    let t81 = t73 + (t75 + 2u);
-                    var t82 = t7;
+                    table_0 = vec4<f32>(t80.x, table_0.y, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(t80.y, table_1.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(t80.z, table_2.y, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(t80.w, table_3.y, table_3.z, table_3.w);
+                    let t81 = t75 + (t77 + 1u);
+                    var t82 = t9;
                     if t81 < params.a_store_shape0 {
-                        t82 = a_store[params.a_store_offset + (t81 * params.a_store_stride0 + t77 / 4u)];
+                        t82 = a_store[params.a_store_offset + (t81 * params.a_store_stride0 + t79 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t82.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t82.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t82.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t82.w, table_3.w);
-                    let t83 = t73 + (t75 + 3u);
-                    var t84 = t7;
+                    table_0 = vec4<f32>(table_0.x, t82.x, table_0.z, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, t82.y, table_1.z, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, t82.z, table_2.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, t82.w, table_3.z, table_3.w);
+                    let t83 = t75 + (t77 + 2u);
+                    var t84 = t9;
                     if t83 < params.a_store_shape0 {
-                        t84 = a_store[params.a_store_offset + (t83 * params.a_store_stride0 + t77 / 4u)];
+                        t84 = a_store[params.a_store_offset + (t83 * params.a_store_stride0 + t79 / 4u)];
                     }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t84.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t84.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t84.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t84.w);
+                    table_0 = vec4<f32>(table_0.x, table_0.y, t84.x, table_0.w);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, t84.y, table_1.w);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, t84.z, table_2.w);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, t84.w, table_3.w);
+                    let t85 = t75 + (t77 + 3u);
+                    var t86 = t9;
+                    if t85 < params.a_store_shape0 {
+                        t86 = a_store[params.a_store_offset + (t85 * params.a_store_stride0 + t79 / 4u)];
+                    }
+                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t86.x);
+                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t86.y);
+                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t86.z);
+                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t86.w);
                 }
-                let t85 = (t72 % 2u * 32u + t69 * 4u) / 4u;
-                table_0_1 = b_store[params.b_store_offset + ((t74 + t68) * params.b_store_stride0 + t85)];
-                table_1_1 = b_store[params.b_store_offset + ((t74 + t70) * params.b_store_stride0 + t85)];
+                let t87 = (t74 % 2u * 32u + t71 * 4u) / 4u;
+                table_0_1 = b_store[params.b_store_offset + ((t76 + t70) * params.b_store_stride0 + t87)];
+                table_1_1 = b_store[params.b_store_offset + ((t76 + t72) * params.b_store_stride0 + t87)];
             }
-            let t86 = t69 * 4u / 4u;
-            let t87 = slots_1[t63 + t86];
-            let t88 = t68 * 4u / 4u;
-            let t89 = slots[t63 + t88];
-            sums_sums_sums_sums_0 += vec4<f32>(t89.x) * t87;
-            sums_sums_sums_sums_1 += vec4<f32>(t89.y) * t87;
-            sums_sums_sums_sums_2 += vec4<f32>(t89.z) * t87;
-            sums_sums_sums_sums_3 += vec4<f32>(t89.w) * t87;
-            let t90 = slots_1[t63 + (t86 + 9u)];
-            let t91 = slots[t63 + (t88 + 9u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t90;
-            sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t90;
-            sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t90;
-            sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t90;
-            let t92 = slots_1[t63 + (t86 + 18u)];
-            let t93 = slots[t63 + (t88 + 18u)];
+            let t88 = t71 * 4u / 4u;
+            let t89 = slots_1[t65 + t88];
+            let t90 = t70 * 4u / 4u;
+            let t91 = slots[t65 + t90];
+            sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t89;
+            sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t89;
+            sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t89;
+            sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t89;
+            let t92 = slots_1[t65 + (t88 + 9u)];
+            let t93 = slots[t65 + (t90 + 9u)];
             sums_sums_sums_sums_0 += vec4<f32>(t93.x) * t92;
             sums_sums_sums_sums_1 += vec4<f32>(t93.y) * t92;
             sums_sums_sums_sums_2 += vec4<f32>(t93.z) * t92;
             sums_sums_sums_sums_3 += vec4<f32>(t93.w) * t92;
-            let t94 = slots_1[t63 + (t86 + 27u)];
-            let t95 = slots[t63 + (t88 + 27u)];
+            let t94 = slots_1[t65 + (t88 + 18u)];
+            let t95 = slots[t65 + (t90 + 18u)];
             sums_sums_sums_sums_0 += vec4<f32>(t95.x) * t94;
             sums_sums_sums_sums_1 += vec4<f32>(t95.y) * t94;
             sums_sums_sums_sums_2 += vec4<f32>(t95.z) * t94;
             sums_sums_sums_sums_3 += vec4<f32>(t95.w) * t94;
-            let t96 = slots_1[t63 + (t86 + 36u)];
-            let t97 = slots[t63 + (t88 + 36u)];
+            let t96 = slots_1[t65 + (t88 + 27u)];
+            let t97 = slots[t65 + (t90 + 27u)];
             sums_sums_sums_sums_0 += vec4<f32>(t97.x) * t96;
             sums_sums_sums_sums_1 += vec4<f32>(t97.y) * t96;
             sums_sums_sums_sums_2 += vec4<f32>(t97.z) * t96;
             sums_sums_sums_sums_3 += vec4<f32>(t97.w) * t96;
-            let t98 = slots_1[t63 + (t86 + 45u)];
-            let t99 = slots[t63 + (t88 + 45u)];
+            let t98 = slots_1[t65 + (t88 + 36u)];
+            let t99 = slots[t65 + (t90 + 36u)];
             sums_sums_sums_sums_0 += vec4<f32>(t99.x) * t98;
             sums_sums_sums_sums_1 += vec4<f32>(t99.y) * t98;
             sums_sums_sums_sums_2 += vec4<f32>(t99.z) * t98;
             sums_sums_sums_sums_3 += vec4<f32>(t99.w) * t98;
-            let t100 = slots_1[t63 + (t86 + 54u)];
-            let t101 = slots[t63 + (t88 + 54u)];
+            let t100 = slots_1[t65 + (t88 + 45u)];
+            let t101 = slots[t65 + (t90 + 45u)];
             sums_sums_sums_sums_0 += vec4<f32>(t101.x) * t100;
             sums_sums_sums_sums_1 += vec4<f32>(t101.y) * t100;
             sums_sums_sums_sums_2 += vec4<f32>(t101.z) * t100;
             sums_sums_sums_sums_3 += vec4<f32>(t101.w) * t100;
-            let t102 = slots_1[t63 + (t86 + 63u)];
-            let t103 = slots[t63 + (t88 + 63u)];
+            let t102 = slots_1[t65 + (t88 + 54u)];
+            let t103 = slots[t65 + (t90 + 54u)];
             sums_sums_sums_sums_0 += vec4<f32>(t103.x) * t102;
             sums_sums_sums_sums_1 += vec4<f32>(t103.y) * t102;
             sums_sums_sums_sums_2 += vec4<f32>(t103.z) * t102;
             sums_sums_sums_sums_3 += vec4<f32>(t103.w) * t102;
-            let t104 = slots_1[t63 + (t86 + 72u)];
-            let t105 = slots[t63 + (t88 + 72u)];
+            let t104 = slots_1[t65 + (t88 + 63u)];
+            let t105 = slots[t65 + (t90 + 63u)];
             sums_sums_sums_sums_0 += vec4<f32>(t105.x) * t104;
             sums_sums_sums_sums_1 += vec4<f32>(t105.y) * t104;
             sums_sums_sums_sums_2 += vec4<f32>(t105.z) * t104;
             sums_sums_sums_sums_3 += vec4<f32>(t105.w) * t104;
-            let t106 = slots_1[t63 + (t86 + 81u)];
-            let t107 = slots[t63 + (t88 + 81u)];
+            let t106 = slots_1[t65 + (t88 + 72u)];
+            let t107 = slots[t65 + (t90 + 72u)];
             sums_sums_sums_sums_0 += vec4<f32>(t107.x) * t106;
             sums_sums_sums_sums_1 += vec4<f32>(t107.y) * t106;
             sums_sums_sums_sums_2 += vec4<f32>(t107.z) * t106;
             sums_sums_sums_sums_3 += vec4<f32>(t107.w) * t106;
-            let t108 = slots_1[t63 + (t86 + 90u)];
-            let t109 = slots[t63 + (t88 + 90u)];
+            let t108 = slots_1[t65 + (t88 + 81u)];
+            let t109 = slots[t65 + (t90 + 81u)];
             sums_sums_sums_sums_0 += vec4<f32>(t109.x) * t108;
             sums_sums_sums_sums_1 += vec4<f32>(t109.y) * t108;
             sums_sums_sums_sums_2 += vec4<f32>(t109.z) * t108;
             sums_sums_sums_sums_3 += vec4<f32>(t109.w) * t108;
-            let t110 = slots_1[t63 + (t86 + 99u)];
-            let t111 = slots[t63 + (t88 + 99u)];
+            let t110 = slots_1[t65 + (t88 + 90u)];
+            let t111 = slots[t65 + (t90 + 90u)];
             sums_sums_sums_sums_0 += vec4<f32>(t111.x) * t110;
             sums_sums_sums_sums_1 += vec4<f32>(t111.y) * t110;
             sums_sums_sums_sums_2 += vec4<f32>(t111.z) * t110;
             sums_sums_sums_sums_3 += vec4<f32>(t111.w) * t110;
-            let t112 = slots_1[t63 + (t86 + 108u)];
-            let t113 = slots[t63 + (t88 + 108u)];
+            let t112 = slots_1[t65 + (t88 + 99u)];
+            let t113 = slots[t65 + (t90 + 99u)];
             sums_sums_sums_sums_0 += vec4<f32>(t113.x) * t112;
             sums_sums_sums_sums_1 += vec4<f32>(t113.y) * t112;
             sums_sums_sums_sums_2 += vec4<f32>(t113.z) * t112;
             sums_sums_sums_sums_3 += vec4<f32>(t113.w) * t112;
-            let t114 = slots_1[t63 + (t86 + 117u)];
-            let t115 = slots[t63 + (t88 + 117u)];
+            let t114 = slots_1[t65 + (t88 + 108u)];
+            let t115 = slots[t65 + (t90 + 108u)];
             sums_sums_sums_sums_0 += vec4<f32>(t115.x) * t114;
             sums_sums_sums_sums_1 += vec4<f32>(t115.y) * t114;
             sums_sums_sums_sums_2 += vec4<f32>(t115.z) * t114;
             sums_sums_sums_sums_3 += vec4<f32>(t115.w) * t114;
-            let t116 = slots_1[t63 + (t86 + 126u)];
-            let t117 = slots[t63 + (t88 + 126u)];
+            let t116 = slots_1[t65 + (t88 + 117u)];
+            let t117 = slots[t65 + (t90 + 117u)];
             sums_sums_sums_sums_0 += vec4<f32>(t117.x) * t116;
             sums_sums_sums_sums_1 += vec4<f32>(t117.y) * t116;
             sums_sums_sums_sums_2 += vec4<f32>(t117.z) * t116;
             sums_sums_sums_sums_3 += vec4<f32>(t117.w) * t116;
-            let t118 = slots_1[t63 + (t86 + 135u)];
-            let t119 = slots[t63 + (t88 + 135u)];
+            let t118 = slots_1[t65 + (t88 + 126u)];
+            let t119 = slots[t65 + (t90 + 126u)];
             sums_sums_sums_sums_0 += vec4<f32>(t119.x) * t118;
             sums_sums_sums_sums_1 += vec4<f32>(t119.y) * t118;
             sums_sums_sums_sums_2 += vec4<f32>(t119.z) * t118;
             sums_sums_sums_sums_3 += vec4<f32>(t119.w) * t118;
+            let t120 = slots_1[t65 + (t88 + 135u)];
+            let t121 = slots[t65 + (t90 + 135u)];
+            sums_sums_sums_sums_0 += vec4<f32>(t121.x) * t120;
+            sums_sums_sums_sums_1 += vec4<f32>(t121.y) * t120;
+            sums_sums_sums_sums_2 += vec4<f32>(t121.z) * t120;
+            sums_sums_sums_sums_3 += vec4<f32>(t121.w) * t120;
         }
-        let t120 = unit / 8u * 4u;
-        let t121 = unit % 8u * 4u;
-        let at_at_1 = block_origin_1 + t120;
-        let at_at_2 = block_origin_2 + t121;
-        let t122 = at_at_1 < params.bias_store_shape0;
-        var t123 = 0.0;
-        if t122 {
-            let t124 = at_at_2 / 4u;
-            let t125 = t124 < params.bias_store_lines;
-            let t126 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t124)) * 4u + at_at_2 % 4u, t125)], t125);
-            t123 = t126;
+        let t122 = unit / 8u * 4u;
+        let t123 = unit % 8u * 4u;
+        let at_at_1 = block_origin_1 + t122;
+        let at_at_2 = block_origin_2 + t123;
+        let t124 = at_at_1 < params.bias_store_shape0;
+        var t125 = 0.0;
+        if t124 {
+            let t126 = at_at_2 / 4u;
+            let t127 = t126 < params.bias_store_lines;
+            let t128 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t126)) * 4u + at_at_2 % 4u, t127)], t127);
+            t125 = t128;
         }
-        let t127 = sums_sums_sums_sums_0.x + t123;
-        let t128 = 0.5 * t127 * (1.0 + erf_f32(t127 * 0.70710677));
-        let at_at_2_1 = block_origin_2 + (t121 + 1u);
-        var t129 = 0.0;
-        if t122 {
-            let t130 = at_at_2_1 / 4u;
-            let t131 = t130 < params.bias_store_lines;
-            let t132 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t130)) * 4u + at_at_2_1 % 4u, t131)], t131);
-            t129 = t132;
+        let t129 = sums_sums_sums_sums_0.x + t125;
+        let t130 = 0.5 * t129 * (1.0 + erf_f32(t129 * 0.70710677));
+        let at_at_2_1 = block_origin_2 + (t123 + 1u);
+        var t131 = 0.0;
+        if t124 {
+            let t132 = at_at_2_1 / 4u;
+            let t133 = t132 < params.bias_store_lines;
+            let t134 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t132)) * 4u + at_at_2_1 % 4u, t133)], t133);
+            t131 = t134;
         }
-        let t133 = sums_sums_sums_sums_0.y + t129;
-        let t134 = 0.5 * t133 * (1.0 + erf_f32(t133 * 0.70710677));
-        let at_at_2_2 = block_origin_2 + (t121 + 2u);
-        var t135 = 0.0;
-        if t122 {
-            let t136 = at_at_2_2 / 4u;
-            let t137 = t136 < params.bias_store_lines;
-            let t138 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t136)) * 4u + at_at_2_2 % 4u, t137)], t137);
-            t135 = t138;
+        let t135 = sums_sums_sums_sums_0.y + t131;
+        let t136 = 0.5 * t135 * (1.0 + erf_f32(t135 * 0.70710677));
+        let at_at_2_2 = block_origin_2 + (t123 + 2u);
+        var t137 = 0.0;
+        if t124 {
+            let t138 = at_at_2_2 / 4u;
+            let t139 = t138 < params.bias_store_lines;
+            let t140 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t138)) * 4u + at_at_2_2 % 4u, t139)], t139);
+            t137 = t140;
         }
-        let t139 = sums_sums_sums_sums_0.z + t135;
-        let t140 = 0.5 * t139 * (1.0 + erf_f32(t139 * 0.70710677));
-        let at_at_2_3 = block_origin_2 + (t121 + 3u);
-        var t141 = 0.0;
-        if t122 {
-            let t142 = at_at_2_3 / 4u;
-            let t143 = t142 < params.bias_store_lines;
-            let t144 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t142)) * 4u + at_at_2_3 % 4u, t143)], t143);
-            t141 = t144;
+        let t141 = sums_sums_sums_sums_0.z + t137;
+        let t142 = 0.5 * t141 * (1.0 + erf_f32(t141 * 0.70710677));
+        let at_at_2_3 = block_origin_2 + (t123 + 3u);
+        var t143 = 0.0;
+        if t124 {
+            let t144 = at_at_2_3 / 4u;
+            let t145 = t144 < params.bias_store_lines;
+            let t146 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1 * params.bias_store_stride0 + t144)) * 4u + at_at_2_3 % 4u, t145)], t145);
+            t143 = t146;
         }
-        let t145 = sums_sums_sums_sums_0.w + t141;
-        let t146 = 0.5 * t145 * (1.0 + erf_f32(t145 * 0.70710677));
-        let t147 = block_origin_2 + t121 / 4u * 4u;
+        let t147 = sums_sums_sums_sums_0.w + t143;
+        let t148 = 0.5 * t147 * (1.0 + erf_f32(t147 * 0.70710677));
+        let t149 = block_origin_2 + t123 / 4u * 4u;
         if at_at_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t128, t134, t140, t146);
+            out_store[params.out_store_offset + (at_at_1 * params.out_store_stride0 + t149 / 4u)] = vec4<f32>(t130, t136, t142, t148);
         }
-        let at_at_1_1 = block_origin_1 + (t120 + 1u);
-        let t148 = at_at_1_1 < params.bias_store_shape0;
-        var t149 = 0.0;
-        if t148 {
-            let t150 = at_at_2 / 4u;
-            let t151 = t150 < params.bias_store_lines;
-            let t152 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t150)) * 4u + at_at_2 % 4u, t151)], t151);
-            t149 = t152;
+        let at_at_1_1 = block_origin_1 + (t122 + 1u);
+        let t150 = at_at_1_1 < params.bias_store_shape0;
+        var t151 = 0.0;
+        if t150 {
+            let t152 = at_at_2 / 4u;
+            let t153 = t152 < params.bias_store_lines;
+            let t154 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t152)) * 4u + at_at_2 % 4u, t153)], t153);
+            t151 = t154;
         }
-        let t153 = sums_sums_sums_sums_1.x + t149;
-        let t154 = 0.5 * t153 * (1.0 + erf_f32(t153 * 0.70710677));
-        var t155 = 0.0;
-        if t148 {
-            let t156 = at_at_2_1 / 4u;
-            let t157 = t156 < params.bias_store_lines;
-            let t158 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t156)) * 4u + at_at_2_1 % 4u;
-            t155 = select(0.0, bias_store[select(0u, t158, t157)], t157);
+        let t155 = sums_sums_sums_sums_1.x + t151;
+        let t156 = 0.5 * t155 * (1.0 + erf_f32(t155 * 0.70710677));
+        var t157 = 0.0;
+        if t150 {
+            let t158 = at_at_2_1 / 4u;
+            let t159 = t158 < params.bias_store_lines;
+            let t160 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t158)) * 4u + at_at_2_1 % 4u;
+            t157 = select(0.0, bias_store[select(0u, t160, t159)], t159);
         }
-        let t159 = sums_sums_sums_sums_1.y + t155;
-        let t160 = 0.5 * t159 * (1.0 + erf_f32(t159 * 0.70710677));
-        var t161 = 0.0;
-        if t148 {
-            let t162 = at_at_2_2 / 4u;
-            let t163 = t162 < params.bias_store_lines;
-            let t164 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t162)) * 4u + at_at_2_2 % 4u;
-            t161 = select(0.0, bias_store[select(0u, t164, t163)], t163);
+        let t161 = sums_sums_sums_sums_1.y + t157;
+        let t162 = 0.5 * t161 * (1.0 + erf_f32(t161 * 0.70710677));
+        var t163 = 0.0;
+        if t150 {
+            let t164 = at_at_2_2 / 4u;
+            let t165 = t164 < params.bias_store_lines;
+            let t166 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t164)) * 4u + at_at_2_2 % 4u;
+            t163 = select(0.0, bias_store[select(0u, t166, t165)], t165);
         }
-        let t165 = sums_sums_sums_sums_1.z + t161;
-        let t166 = 0.5 * t165 * (1.0 + erf_f32(t165 * 0.70710677));
-        var t167 = 0.0;
-        if t148 {
-            let t168 = at_at_2_3 / 4u;
-            let t169 = t168 < params.bias_store_lines;
-            let t170 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t168)) * 4u + at_at_2_3 % 4u;
-            t167 = select(0.0, bias_store[select(0u, t170, t169)], t169);
+        let t167 = sums_sums_sums_sums_1.z + t163;
+        let t168 = 0.5 * t167 * (1.0 + erf_f32(t167 * 0.70710677));
+        var t169 = 0.0;
+        if t150 {
+            let t170 = at_at_2_3 / 4u;
+            let t171 = t170 < params.bias_store_lines;
+            let t172 = (params.bias_store_offset + (at_at_1_1 * params.bias_store_stride0 + t170)) * 4u + at_at_2_3 % 4u;
+            t169 = select(0.0, bias_store[select(0u, t172, t171)], t171);
         }
-        let t171 = sums_sums_sums_sums_1.w + t167;
-        let t172 = 0.5 * t171 * (1.0 + erf_f32(t171 * 0.70710677));
+        let t173 = sums_sums_sums_sums_1.w + t169;
+        let t174 = 0.5 * t173 * (1.0 + erf_f32(t173 * 0.70710677));
         if at_at_1_1 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t154, t160, t166, t172);
+            out_store[params.out_store_offset + (at_at_1_1 * params.out_store_stride0 + t149 / 4u)] = vec4<f32>(t156, t162, t168, t174);
         }
-        let at_at_1_2 = block_origin_1 + (t120 + 2u);
-        let t173 = at_at_1_2 < params.bias_store_shape0;
-        var t174 = 0.0;
-        if t173 {
-            let t175 = at_at_2 / 4u;
-            let t176 = t175 < params.bias_store_lines;
-            let t177 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t175)) * 4u + at_at_2 % 4u, t176)], t176);
-            t174 = t177;
+        let at_at_1_2 = block_origin_1 + (t122 + 2u);
+        let t175 = at_at_1_2 < params.bias_store_shape0;
+        var t176 = 0.0;
+        if t175 {
+            let t177 = at_at_2 / 4u;
+            let t178 = t177 < params.bias_store_lines;
+            let t179 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t177)) * 4u + at_at_2 % 4u, t178)], t178);
+            t176 = t179;
         }
-        let t178 = sums_sums_sums_sums_2.x + t174;
-        let t179 = 0.5 * t178 * (1.0 + erf_f32(t178 * 0.70710677));
-        var t180 = 0.0;
-        if t173 {
-            let t181 = at_at_2_1 / 4u;
-            let t182 = t181 < params.bias_store_lines;
-            let t183 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t181)) * 4u + at_at_2_1 % 4u;
-            t180 = select(0.0, bias_store[select(0u, t183, t182)], t182);
+        let t180 = sums_sums_sums_sums_2.x + t176;
+        let t181 = 0.5 * t180 * (1.0 + erf_f32(t180 * 0.70710677));
+        var t182 = 0.0;
+        if t175 {
+            let t183 = at_at_2_1 / 4u;
+            let t184 = t183 < params.bias_store_lines;
+            let t185 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t183)) * 4u + at_at_2_1 % 4u;
+            t182 = select(0.0, bias_store[select(0u, t185, t184)], t184);
         }
-        let t184 = sums_sums_sums_sums_2.y + t180;
-        let t185 = 0.5 * t184 * (1.0 + erf_f32(t184 * 0.70710677));
-        var t186 = 0.0;
-        if t173 {
-            let t187 = at_at_2_2 / 4u;
-            let t188 = t187 < params.bias_store_lines;
-            let t189 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t187)) * 4u + at_at_2_2 % 4u;
-            t186 = select(0.0, bias_store[select(0u, t189, t188)], t188);
+        let t186 = sums_sums_sums_sums_2.y + t182;
+        let t187 = 0.5 * t186 * (1.0 + erf_f32(t186 * 0.70710677));
+        var t188 = 0.0;
+        if t175 {
+            let t189 = at_at_2_2 / 4u;
+            let t190 = t189 < params.bias_store_lines;
+            let t191 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t189)) * 4u + at_at_2_2 % 4u;
+            t188 = select(0.0, bias_store[select(0u, t191, t190)], t190);
         }
-        let t190 = sums_sums_sums_sums_2.z + t186;
-        let t191 = 0.5 * t190 * (1.0 + erf_f32(t190 * 0.70710677));
-        var t192 = 0.0;
-        if t173 {
-            let t193 = at_at_2_3 / 4u;
-            let t194 = t193 < params.bias_store_lines;
-            let t195 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t193)) * 4u + at_at_2_3 % 4u;
-            t192 = select(0.0, bias_store[select(0u, t195, t194)], t194);
+        let t192 = sums_sums_sums_sums_2.z + t188;
+        let t193 = 0.5 * t192 * (1.0 + erf_f32(t192 * 0.70710677));
+        var t194 = 0.0;
+        if t175 {
+            let t195 = at_at_2_3 / 4u;
+            let t196 = t195 < params.bias_store_lines;
+            let t197 = (params.bias_store_offset + (at_at_1_2 * params.bias_store_stride0 + t195)) * 4u + at_at_2_3 % 4u;
+            t194 = select(0.0, bias_store[select(0u, t197, t196)], t196);
         }
-        let t196 = sums_sums_sums_sums_2.w + t192;
-        let t197 = 0.5 * t196 * (1.0 + erf_f32(t196 * 0.70710677));
+        let t198 = sums_sums_sums_sums_2.w + t194;
+        let t199 = 0.5 * t198 * (1.0 + erf_f32(t198 * 0.70710677));
         if at_at_1_2 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t179, t185, t191, t197);
+            out_store[params.out_store_offset + (at_at_1_2 * params.out_store_stride0 + t149 / 4u)] = vec4<f32>(t181, t187, t193, t199);
         }
-        let at_at_1_3 = block_origin_1 + (t120 + 3u);
-        let t198 = at_at_1_3 < params.bias_store_shape0;
-        var t199 = 0.0;
-        if t198 {
-            let t200 = at_at_2 / 4u;
-            let t201 = t200 < params.bias_store_lines;
-            let t202 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t200)) * 4u + at_at_2 % 4u, t201)], t201);
-            t199 = t202;
+        let at_at_1_3 = block_origin_1 + (t122 + 3u);
+        let t200 = at_at_1_3 < params.bias_store_shape0;
+        var t201 = 0.0;
+        if t200 {
+            let t202 = at_at_2 / 4u;
+            let t203 = t202 < params.bias_store_lines;
+            let t204 = select(0.0, bias_store[select(0u, (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t202)) * 4u + at_at_2 % 4u, t203)], t203);
+            t201 = t204;
         }
-        let t203 = sums_sums_sums_sums_3.x + t199;
-        let t204 = 0.5 * t203 * (1.0 + erf_f32(t203 * 0.70710677));
-        var t205 = 0.0;
-        if t198 {
-            let t206 = at_at_2_1 / 4u;
-            let t207 = t206 < params.bias_store_lines;
-            let t208 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t206)) * 4u + at_at_2_1 % 4u;
-            t205 = select(0.0, bias_store[select(0u, t208, t207)], t207);
+        let t205 = sums_sums_sums_sums_3.x + t201;
+        let t206 = 0.5 * t205 * (1.0 + erf_f32(t205 * 0.70710677));
+        var t207 = 0.0;
+        if t200 {
+            let t208 = at_at_2_1 / 4u;
+            let t209 = t208 < params.bias_store_lines;
+            let t210 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t208)) * 4u + at_at_2_1 % 4u;
+            t207 = select(0.0, bias_store[select(0u, t210, t209)], t209);
         }
-        let t209 = sums_sums_sums_sums_3.y + t205;
-        let t210 = 0.5 * t209 * (1.0 + erf_f32(t209 * 0.70710677));
-        var t211 = 0.0;
-        if t198 {
-            let t212 = at_at_2_2 / 4u;
-            let t213 = t212 < params.bias_store_lines;
-            let t214 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t212)) * 4u + at_at_2_2 % 4u;
-            t211 = select(0.0, bias_store[select(0u, t214, t213)], t213);
+        let t211 = sums_sums_sums_sums_3.y + t207;
+        let t212 = 0.5 * t211 * (1.0 + erf_f32(t211 * 0.70710677));
+        var t213 = 0.0;
+        if t200 {
+            let t214 = at_at_2_2 / 4u;
+            let t215 = t214 < params.bias_store_lines;
+            let t216 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t214)) * 4u + at_at_2_2 % 4u;
+            t213 = select(0.0, bias_store[select(0u, t216, t215)], t215);
         }
-        let t215 = sums_sums_sums_sums_3.z + t211;
-        let t216 = 0.5 * t215 * (1.0 + erf_f32(t215 * 0.70710677));
-        var t217 = 0.0;
-        if t198 {
-            let t218 = at_at_2_3 / 4u;
-            let t219 = t218 < params.bias_store_lines;
-            let t220 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t218)) * 4u + at_at_2_3 % 4u;
-            t217 = select(0.0, bias_store[select(0u, t220, t219)], t219);
+        let t217 = sums_sums_sums_sums_3.z + t213;
+        let t218 = 0.5 * t217 * (1.0 + erf_f32(t217 * 0.70710677));
+        var t219 = 0.0;
+        if t200 {
+            let t220 = at_at_2_3 / 4u;
+            let t221 = t220 < params.bias_store_lines;
+            let t222 = (params.bias_store_offset + (at_at_1_3 * params.bias_store_stride0 + t220)) * 4u + at_at_2_3 % 4u;
+            t219 = select(0.0, bias_store[select(0u, t222, t221)], t221);
         }
-        let t221 = sums_sums_sums_sums_3.w + t217;
-        let t222 = 0.5 * t221 * (1.0 + erf_f32(t221 * 0.70710677));
+        let t223 = sums_sums_sums_sums_3.w + t219;
+        let t224 = 0.5 * t223 * (1.0 + erf_f32(t223 * 0.70710677));
         if at_at_1_3 < params.out_store_shape0 {
-            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t147 / 4u)] = vec4<f32>(t204, t210, t216, t222);
+            out_store[params.out_store_offset + (at_at_1_3 * params.out_store_stride0 + t149 / 4u)] = vec4<f32>(t206, t212, t218, t224);
         }
     }
-    t8 = false;
+    t10 = false;
 }

@@ -138,6 +138,12 @@ def test_the_last_plane_of_a_cube_may_be_short(device, units):
     assert_array_equal(out[1:], [totals, np.concatenate([each.cumsum() - each for each in planes]), totals])
 
 
+@pytest.mark.parametrize("units", [3, 44, 96])
+def test_a_cube_of_any_size_is_reduced(device, units):
+    out = launched(device, units, "cube_reduce(Sum, x), cube_reduce(Sum, 2 * x), 0")
+    assert_array_equal(out[1:3], np.repeat([[1], [2]], units, 1) * units * (units + 1) // 2)
+
+
 @at_each_plane_width
 def test_teams_may_divide_a_cube_that_is_no_power_of_two(plane_dim):
     values = "team_reduce(Sum, x, Teams { size: 16, apart: 1 }), team_scan(x, 16).0, team_scan(x, 16).1"
@@ -148,7 +154,6 @@ def test_teams_may_divide_a_cube_that_is_no_power_of_two(plane_dim):
 @pytest.mark.parametrize(
     "value",
     [
-        "cube_reduce(Sum, x)",
         "cube_scan(x).0",
         "team_scan(x, 12).0",
         "team_scan(x, 32).0",
