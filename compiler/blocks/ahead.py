@@ -73,22 +73,26 @@ def prefetch(values: Evaluator, library: Library, loop: ir.For, counter: ir.Valu
 class Ahead:
     """A ring that the units fill themselves. Each step fills the stage that the step before it read.
 
-    A step is a round of the loop, or one part of k in a round.
+    A step is a round of the loop, or one part of k in a round. If a step's product `overlaps` the next, the stage
+    is that of two steps before.
     """
 
     def __init__(
-        self, stager: Stager, loop: ir.For, memories: dict[Tile, ir.Memory], start: ir.Value, end: ir.Value
-    ) -> None:
+        self, stager: Stager, loop: ir.For, memories: dict[Tile, ir.Memory], start: ir.Value, end: ir.Value,
+        overlaps: bool,
+    ) -> None:  # fmt: skip
         self.stager, self.values, self.units, self.build = stager, stager.values, stager.units, stager.build
         self.loop, self.memories, self.end = loop, memories, end
         self.stages, self.parts = next((tile.stages, tile.parts) for tile in memories)
+        # How many steps ahead it fills.
+        self.depth = self.stages - 1 - overlaps
         self.slot = self.build.declare("stage", self.units.number(0))
         self.copies = "async_copy" in self.units.target.features
 
         def first_steps() -> None:
             for memory in memories.values():
                 self.units.touch(memory, "write")
-            for number in range(self.stages - 1):
+            for number in range(self.depth):
                 for write in self._begin(start, self.units.number(number), number):
                     write()
 
@@ -122,7 +126,7 @@ class Ahead:
     @contextmanager
     def step(self, part: Index = 0) -> Iterator[dict[Tile, Stage]]:
         """Gives the stages that are ready."""
-        units, build, depth = self.units, self.build, self.stages - 1
+        units, build, depth = self.units, self.build, self.depth
         if self.copies:
             self.stager.library.call("ampere", "wait_for_copies", depth - 1)
         self.stager.publish(max(self.memories, key=lambda tile: tile.swizzle))

@@ -111,9 +111,9 @@ class Multiplier(Evaluator):
             for tile, memory in self.tile_memories.items()
             if tile.filling == "ahead" and parent[tile.value] is loop
         }
-        if early:
-            self.aheads[loop] = Ahead(self.stager, loop, early, start, end)
         overlapped = [each for each, plan in self.schedule.products.items() if plan.overlaps and parent[each] is loop]
+        if early:
+            self.aheads[loop] = Ahead(self.stager, loop, early, start, end, bool(overlapped))
         if overlapped:
             self.owed = {
                 tile: build.declare("owed", self.units.number(0)) for tile in self.rings if parent[tile.value] is loop
@@ -149,6 +149,8 @@ class Multiplier(Evaluator):
                 self._sums_of(product).wait()
             self._pay()
             self.owed = {}
+            for memory in early.values():
+                self.units.touch(memory, "read", is_settled=True)
 
     @contextmanager
     def _step(self, loop: ir.Statement | None, part: Index | None) -> Iterator[None]:

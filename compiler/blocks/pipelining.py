@@ -73,7 +73,11 @@ def _wgmmas(facts: Facts, plans: Plans, loop: ir.Statement | None) -> list[block
 
 
 def _outlasts_a_round(facts: Facts, tile: Tile | None, loop: ir.For) -> bool:
-    return tile is not None and ((tile.filling == "stream" and tile.stages > 1) or loop not in facts.loops(tile.value))
+    if tile is None:
+        return False
+    # Units that fill a ring themselves need a stage for that, beside those of this round and the one before.
+    fewest = {"stream": 2, "ahead": 3}.get(tile.filling)
+    return (fewest is not None and tile.stages >= fewest) or loop not in facts.loops(tile.value)
 
 
 def _uses_of_sums(facts: Facts, plan: Multiplication, loop: ir.For) -> list[ir.Statement]:
@@ -88,7 +92,7 @@ def _uses_of_sums(facts: Facts, plan: Multiplication, loop: ir.For) -> list[ir.S
 
 
 def overlapping(facts: Facts, plans: Plans, loop: ir.Statement | None) -> list[blocks.Product]:
-    """Where a loop only adds products of streamed tiles to variables, one batch of wgmma is always under way."""
+    """Where a loop only adds products of tiles in rings to variables, one batch of wgmma is always under way."""
     found = _wgmmas(facts, plans, loop)
     for product in found:
         assert isinstance(loop, ir.For)
