@@ -162,7 +162,7 @@ class Accessor:
             self.units.when(guard, lambda: build.write(held, self._packed(load())))
             return build.read(held)
         loaded = self._packed(build.load(vector(self.element, lanes), self.wide, index, guard))
-        if isinstance(fill, ir.Constant) and repr(fill.value) in ("0", "0.0", "False"):
+        if blocks.is_zero(fill):
             return loaded
         return build.select(guard, loaded, self._packed(self.units.splat(fill, lanes)))
 

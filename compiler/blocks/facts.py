@@ -176,7 +176,8 @@ class Facts:
         return gcd(self.steps.factor(value, axis, group), MOST_MULTIPLE)
 
     def _run_of(self, access: blocks.BlockAccess) -> Run | None:
-        for group, axis in product((None, *_GROUPS), (1, 0)):
+        # A piece of a whole run may be read past the block's edge, and for that the buffer's end must be known.
+        for group, axis in product(_GROUPS if ir.is_constant(access.end, 0) else (None, *_GROUPS), (1, 0)):
             followed = followed_axis([self.steps.step(index, axis, group) for index in access.indices])
             if followed is not None and ir.is_constant(access.strides[followed], 1):
                 return Run(axis, followed, group)

@@ -14,11 +14,21 @@ from cubec.compiler.ir.blocks import element_of
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
 
 _FLAT = ir.Operation | ir.Declare | ir.Write | ir.Read | ir.If | ir.Scope | ir.Leave | ir.SourceLine
+_WRAPPING = "splat", "line", "lane"
+# The operations that compute nothing with the value that they give.
+PASSING = "select", "cast", *_WRAPPING
 
 
 def can_flatten(statement: ir.Statement) -> bool:
-    values = (each for each in (statement, *statement.inputs) if isinstance(each, ir.Value))
-    return isinstance(statement, _FLAT) and all(isinstance(each.type, types.Scalar) for each in values)
+    return isinstance(statement, _FLAT) and is_on_scalars(statement)
+
+
+def is_on_scalars(statement: ir.Statement) -> bool:
+    """A line of one lane counts as one, if it is only passed on."""
+    kinds = [each.type for each in (statement, *statement.inputs) if isinstance(each, ir.Value)]
+    if isinstance(statement, ir.Operation) and statement.operation not in PASSING:
+        return all(isinstance(each, types.Scalar) for each in kinds)
+    return all(isinstance(each, types.Scalar | types.Line) and types.lanes_of(each) == 1 for each in kinds)
 
 
 class Path(NamedTuple):
@@ -39,12 +49,20 @@ class Flattener(ABC):
     @abstractmethod
     def operation(self, name: str, element: types.Scalar, *operands: ir.Value) -> ir.Value: ...
 
-    def value(self, old: ir.Value) -> ir.Value:
-        return self.values.get(old) or self.outer(old)
+    def access(self, old: ir.Load | ir.Store, path: Path) -> None:
+        raise AssertionError("it cannot reach memory")
 
-    def run(self, node: blocks.Each, arguments: Sequence[ir.Value]) -> ir.Value:
+    def value(self, old: ir.Value) -> ir.Value:
+        value = self.values.get(old) or self.outer(old)
+        is_wrapped = isinstance(value.type, types.Line) and value.type.lanes == 1
+        return self.build.lane(value, 0) if is_wrapped else value
+
+    def run(self, node: blocks.Each, arguments: Sequence[ir.Value]) -> None:
         self.values.update(zip(node.parameters, arguments, strict=True))
         self._block(node.body, Path((), {}))
+
+    def result(self, node: blocks.Each, arguments: Sequence[ir.Value]) -> ir.Value:
+        self.run(node, arguments)
         return self.value(node.results[0])
 
     def _block(self, block: ir.Block, path: Path) -> Path | None:
@@ -52,6 +70,8 @@ class Flattener(ABC):
         for statement in block:
             ends: list[Path | None] = [path]
             match statement:
+                case ir.Operation(_, name, operands) if name in _WRAPPING:
+                    self.values[statement] = self.value(operands[0])
                 case ir.Operation(_, name, operands):
                     self.build.fast_math = statement.fast_math
                     self.values[statement] = self.operation(name, element_of(statement), *map(self.value, operands))
@@ -59,6 +79,8 @@ class Flattener(ABC):
                     path.variables[variable] = self.value(value)
                 case ir.Read(_, variable):
                     self.values[statement] = path.variables.get(variable) or self.outer(statement)
+                case ir.Load() | ir.Store():
+                    self.access(statement, path)
                 case ir.If(condition, then, otherwise):
                     ends = [
                         self._block(side, Path((*path.taken, (self.value(condition), holds)), dict(path.variables)))

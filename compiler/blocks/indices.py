@@ -7,7 +7,6 @@ from functools import partial
 
 from cubec.compiler import types
 from cubec.compiler.blocks.facts import Facts, sources_of
-from cubec.compiler.blocks.flattening import Flattener, can_flatten
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
@@ -15,72 +14,37 @@ from cubec.compiler.ir.blocks import element_of, is_block, shape_of
 from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.ir.simplifying import SimplifyingBuilder
 from cubec.compiler.passes.simplify import simplify
-from cubec.compiler.passes.split_arrays import split_arrays
 
-# A longer function, such as a hash, has no steps to find.
-_MOST_STATEMENTS = 400
 # An index of only these shows its steps as it is.
 _LINEAR = frozenset({"add", "sub", "mul", "splat", "cast"})
 
 
-def spread(body: ir.Block, sizes: tuple[int, ...]) -> ir.Block:
-    """A mapped function of integers that gives an index from positions becomes operations on blocks."""
-    if not any(isinstance(each, blocks.Each) for each in _under_indices(body)):
-        return body
-    # A position may be a small array.
-    body = split_arrays(body)
-    return simplify(_Spreader(Facts(body, sizes), _under_indices(body)).run(body))
-
-
 def straighten(body: ir.Block, sizes: tuple[int, ...]) -> ir.Block:
     """An index that steps evenly only because of where its block lies becomes its first element plus those steps."""
-    operations = (each for each in _under_indices(body) if isinstance(each, ir.Operation) and is_block(each))
+    operations = (each for each in under_indices(body) if isinstance(each, ir.Operation) and is_block(each))
     if all(each.operation in _LINEAR for each in operations):
         return body
     return simplify(_Straightener(Facts(body, sizes)).run(body))
 
 
-def _under_indices(body: ir.Block) -> set[Hashable]:
+def under_indices(body: ir.Block) -> set[Hashable]:
     return sources_of(index for each in ir.walk(body) if isinstance(each, blocks.BlockAccess) for index in each.indices)
 
 
-def _apply(build: SimplifyingBuilder, name: str, element: types.Scalar, *operands: ir.Value) -> ir.Value:
-    """At the smallest shape that the operands broadcast to."""
+def smallest(build: SimplifyingBuilder, name: str, element: types.Scalar, *operands: ir.Value) -> ir.Value:
+    """An operation, at the smallest shape that the operands broadcast to."""
     if name == "select" and isinstance(operands[0], ir.Constant):
         return operands[1 if operands[0].value else 2]
+    if name == "cast" and element_of(operands[0]) is element:
+        return operands[0]
     type_ = types.Block(element, *shape_of(*operands)) if any(map(is_block, operands)) else element
     return build.once(
         (name, type_, operands, build.fast_math, "spread"), partial(build.operation, name, type_, operands)
     )
 
 
-def _broadcast(build: SimplifyingBuilder, value: ir.Value, type_: types.Type) -> ir.Value:
+def broadcast(build: SimplifyingBuilder, value: ir.Value, type_: types.Type) -> ir.Value:
     return value if value.type == type_ else build.operation("splat", type_, (value,))
-
-
-class _OnBlocks(Flattener):
-    def operation(self, name: str, element: types.Scalar, *operands: ir.Value) -> ir.Value:
-        return _apply(self.build, name, element, *operands)
-
-
-class _Spreader(Rewriter):
-    def __init__(self, facts: Facts, wanted: set[Hashable]) -> None:
-        super().__init__()
-        self.facts, self.wanted = facts, wanted
-
-    def each(self, old: blocks.Each) -> ir.Value | None:
-        inner, operands = list(ir.walk(old.body)), self.all(old.operands)
-        is_plain = len(inner) <= _MOST_STATEMENTS and all(map(can_flatten, inner))
-        is_plain = is_plain and not any(element_of(each).is_float for each in inner if isinstance(each, ir.Value))
-        has_positions = any(is_block(each) and self.facts.is_positional(each) for each in operands)
-        if not (old in self.wanted and is_plain and has_positions):
-            return super().each(old)
-        return _broadcast(self.build, _OnBlocks(self.build, self._outer).run(old, operands), old.type)
-
-    def _outer(self, old: ir.Value) -> ir.Value:
-        if isinstance(old, ir.Read) and old not in self.values:
-            return self.build.read(self.variables[old.variable])
-        return self.value(old)
 
 
 class _Straightener(Rewriter):
@@ -96,8 +60,8 @@ class _Straightener(Rewriter):
             outside = self._outside(inside, old.span) if tests else new
             for test, holds in reversed(tests):
                 sides = (new, outside) if holds else (outside, new)
-                new = _apply(self.build, "select", element_of(index), self._straight(test, old.span), *sides)
-            indices.append(_broadcast(self.build, new, index.type))
+                new = smallest(self.build, "select", element_of(index), self._straight(test, old.span), *sides)
+            indices.append(broadcast(self.build, new, index.type))
         return self.copy(old, indices=tuple(indices))
 
     gather = scatter = _access
@@ -120,12 +84,12 @@ class _Straightener(Rewriter):
         for axis, step in steps.items():
             if step:
                 iota = self._iota(element, (1, shape[1]) if axis else (shape[0], 1), step, span)
-                first = _apply(build, "add", element, first, iota)
+                first = smallest(build, "add", element, first, iota)
         return first
 
     def _iota(self, element: types.Scalar, shape: tuple[int, int], step: int, span: Span) -> ir.Value:
         iota = self.build.emit(blocks.Iota(types.Block(element, *shape), span))
-        return iota if step == 1 else _apply(self.build, "mul", element, iota, self.build.constant(element, step))
+        return iota if step == 1 else smallest(self.build, "mul", element, iota, self.build.constant(element, step))
 
     def _first(self, old: ir.Value, axes: frozenset[int]) -> ir.Value:
         """Its elements that come first along these axes, along which its steps are known."""
@@ -147,7 +111,7 @@ class _Straightener(Rewriter):
         assert isinstance(old, ir.Operation)
         operands = [self._first(each, axes) for each in old.operands]
         build.fast_math = old.fast_math
-        return operands[0] if old.operation == "splat" else _apply(build, old.operation, element, *operands)
+        return operands[0] if old.operation == "splat" else smallest(build, old.operation, element, *operands)
 
 
 def _guards(index: ir.Value, index_bits: int) -> tuple[list[tuple[ir.Value, bool]], ir.Value]:

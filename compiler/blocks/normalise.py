@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 
 from cubec.compiler import types
-from cubec.compiler.blocks import indices
+from cubec.compiler.blocks import indices, spreading
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
@@ -19,7 +19,7 @@ def normalise(body: ir.Block, sizes: tuple[int, ...], span: Span) -> ir.Block:
     body = simplify(body, unroll=True)
     if any(isinstance(each.element, types.Block) for each in ir.memories(body)):
         body = simplify(_ArraySplitter(span).run(body))
-    body = indices.straighten(indices.spread(body, sizes), sizes)
+    body = indices.straighten(spreading.spread(body, sizes), sizes)
     if any(isinstance(each, blocks.Product) for each in ir.walk(body)):
         body = simplify(_Products(body).run(body))
     return body

@@ -343,7 +343,7 @@ class Schedule:
         value = tile.value
         if not (isinstance(value, blocks.Gather) and self.facts.is_pure(value) and element_of(value) is tile.element):
             return False
-        return isinstance(value.fill, ir.Constant) and repr(value.fill.value) in ("0", "0.0")
+        return blocks.is_zero(value.fill)
 
     def _is_copied_early(self, tile: Tile) -> bool:
         """Whether `cp.async` is likely to fill it, so that no registers hold it on the way."""

@@ -186,7 +186,8 @@ class Evaluator(Rewriter):
         is_counted = any(self.facts.slope(each, frame.line_axis) == 1 for each in node.operands)
         if units.target.is_cpu and frame.lanes > 1 and not is_counted and lifting.can_lift(node):
             return lambda i, j, lane: units.lane(
-                lifting.Lifter(units, frame.lanes, self.value).run(node, [each(i, j, None) for each in operands]), lane
+                lifting.Lifter(units, frame.lanes, self.value).result(node, [each(i, j, None) for each in operands]),
+                lane,
             )
         operands = [self._counted(*pair, frame) for pair in zip(node.operands, operands, strict=True)]
 

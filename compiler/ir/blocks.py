@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cubec.compiler import types
 from cubec.compiler.errors import Span
-from cubec.compiler.ir.nodes import Block, Counter, Memory, Value
+from cubec.compiler.ir.nodes import Block, Constant, Counter, Memory, Value
 from cubec.compiler.specialisation import BufferForm
 
 
@@ -61,7 +61,10 @@ class Described(NamedTuple):
 
 
 class BlockAccess(BlockOperation):
-    """To a buffer. `offset`, `shape` and `strides` count elements, and none of its own lies at or past `end`."""
+    """To a buffer. `offset`, `shape` and `strides` count elements, and none of its own lies at or past `end`.
+
+    That is 0 where it is not known.
+    """
 
     memory: Memory
     offset: Value
@@ -92,6 +95,11 @@ class Each(BlockOperation):
 
 def is_block(value: Value) -> bool:
     return isinstance(value.type, types.Block)
+
+
+def is_zero(value: Value) -> bool:
+    """Whether it is a constant with no bit set, which -0.0 is not."""
+    return isinstance(value, Constant) and repr(value.value) in ("0", "0.0", "False")
 
 
 def shape_of(*values: Value) -> tuple[int, int]:
