@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import cubec
@@ -92,3 +93,110 @@ def test_an_operand(name, device_as):
     assert f"filled by {filling}" in line_of(kernel.explain("cuda:sm_90a", a, b, c, 2), "left, `a`")
     kernel(a, b, c, 2)
     assert_array_equal(c, gathered(a, *expected(*np.ogrid[:70, :192])).astype("f4") @ b)
+
+
+CONVOLUTION = """
+    fn row(m: usize, k: usize) -> usize { m / 6 % 7 + k / 72 - 1 }
+    fn column(m: usize, k: usize) -> usize { m % 6 + k / 24 % 3 - 1 }
+    fn channel(k: usize) -> usize { select(k < 9 * 24, k % 24, usize::MAX) }
+
+    #[launch(over = 2 * 7 * 6, block = 64)]
+    kernel fn k(x: &Tensor<f16>, w: &Tensor<f16>, y: &mut Tensor<f32>, width: usize) {
+        let (m, n) = (POS + iota::<64, 1>(), iota::<1, 32>());
+        let mut sums = Block::<f32, 64, 32>::splat(0.0);
+        for start in (0..w.shape(0)).step_by(32) {
+            let k = start + iota::<1, 32>();
+            sums += x[m / 42, map(row, m, k), map(column, m, k), map(channel, k)] @ w.load::<32, 32>((start, 0));
+        }
+        y[m / 42, n / 8, m % 42, n % 8] = sums;
+    }"""
+
+
+def convolution():
+    x, w = whole_numbers(2, 7, 6, 24), whole_numbers(9 * 24, 32)
+    patches = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    y = np.einsum("npqcrs,rscbk->nbpqk", patches.astype("f4"), w.reshape(3, 3, 24, 4, 8)).reshape(2, 4, 42, 8)
+    return x, w, np.ascontiguousarray(y)
+
+
+def test_a_convolution(build):
+    x, w, expected = convolution()
+    build(CONVOLUTION).k(x, w, y := np.zeros_like(expected), 0)
+    assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(("stages", "width"), [(2, 0), (3, 0), (4, 1 << 33)])
+def test_a_convolution_copies_its_input_under_the_products(device_as, stages, width):
+    """A `width` past 32 bits gives every `usize` 64."""
+    (x, w, expected), kernel = convolution(), cubec.compile(CONVOLUTION, device=device_as("sm_90a", "tma")).k
+    kernel, y = kernel.using(stages=stages), np.zeros_like(expected)
+    kernel(x, w, y, width)
+    assert_array_equal(y, expected)
+    report = kernel.explain("cuda:sm_90a", x, w, y, width)
+    assert ("left under way" in line_of(report, "by wgmma")) == (stages > 2)
+    assert "filled by cp.async" in line_of(report, "left, `x`") and "filled by TMA" in line_of(report, "right, `w`")
+    assert line_of(report, "load from `x`").endswith("16 bytes at a time") and "stored along its rows" in report
+    assert line_of(report, "store to `y`").endswith("16 bytes at a time")
+
+
+COPY = """
+    #[launch(over = y.shape(), block = (4, 192))]
+    kernel fn k(x: &Tensor<f32>, y: &mut Tensor<f32>) {
+        let (m, k) = (POS.0 + iota::<4, 1>(), POS.1 + iota::<1, 192>());
+        y.store(x[INDICES], POS);
+    }"""
+ROWS = {
+    "m, k / 12, k % 12": (16, lambda m, k: (m, k // 12, k % 12)),
+    "m, k / 6, k % 6": (8, lambda m, k: (m, k // 6, k % 6)),
+    "m, (k + 1) / 12, (k + 1) % 12": (4, lambda m, k: (m, (k + 1) // 12, (k + 1) % 12)),
+    # Below zero, a multiple of 192 is no longer one of 3.
+    "m, (k - 192) / 192 % 32, (k - 192) % 192": (16, lambda m, k: (m, wrapped(k) // 192 % 32, wrapped(k) % 192)),
+    # A quotient of integers with a sign is rounded toward zero.
+    "m, (k as i32 - 8) / 8 + 1, k % 8": (4, lambda m, k: (m, np.trunc((k - 8) / 8).astype(int) + 1, k % 8)),
+}
+
+
+def wrapped(k):
+    return (k - 192) % 2**32
+
+
+@pytest.mark.parametrize("indices", ROWS)
+def test_runs_within_a_row(indices, build):
+    (size, expected), kernel = ROWS[indices], build(COPY.replace("INDICES", indices)).k
+    x, y = whole_numbers(5, 30, 192, dtype="f4"), np.ones((6, 380), "f4")
+    kernel(x, y)
+    assert_array_equal(y, gathered(x, *expected(*np.ogrid[:6, :380])))
+    assert f" {size} bytes at a time" in line_of(kernel.explain("cuda:sm_90a", x, y), "load from `x`")
+
+
+def test_a_layout_that_keeps_pieces_whole(build):
+    module = build("""
+        struct Tiles { rows: usize }
+        impl Layout for Tiles {
+            type Coords = (usize, usize);
+            type Source = usize;
+            fn to_source(&self, pos: (usize, usize)) -> usize { (pos.1 / 8 * self.rows + pos.0) * 8 + pos.1 % 8 }
+            fn shape(&self) -> (usize, usize) { (self.rows, 40) }
+        }
+        #[launch(over = y.shape(), block = (32, 32))]
+        kernel fn k(x: &View<f32, (usize, usize)>, y: &mut View<f32, (usize, usize)>) {
+            y.store(x.load_or::<32, 32>((POS.0 - 1, POS.1 + 4), 9.0), POS);
+        }""")
+    x, y = whole_numbers(5, 37, 8, dtype="f4"), np.ones((5, 37, 8), "f4")
+    views = [cubec.view(each.ravel(), module.Tiles(rows=37)) for each in (x, y)]
+    module.k(*views)
+    expected = np.pad(np.hstack(x)[:-1, 4:], [(1, 0), (0, 4)], constant_values=9)
+    assert_array_equal(np.hstack(y), expected)
+    assert module.k.explain("cuda:sm_90a", *views).count("16 bytes at a time") == 2
+
+
+def test_an_index_that_uses_each_value_twice_compiles(build):
+    kernel = build("""
+        fn mixed(mut at: usize) -> usize { comptime for _ in 0..40 { at = at ^ at >> 1; } at }
+        #[launch(over = 1, block = 1)]
+        kernel fn k(x: &Array<f32>, y: &mut Array<f32>) { y.store(x[map(mixed, iota::<1, 32>())], 0); }""").k
+    at, y = np.arange(32), np.zeros(32, "f4")
+    kernel(at.astype("f4"), y)
+    for _ in range(40):
+        at ^= at >> 1
+    assert_array_equal(y, at)

@@ -9,9 +9,10 @@ from math import isqrt, prod
 from random import Random
 from typing import NamedTuple
 
-from cubec.compiler.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I32, U32, Scalar
+from cubec.compiler.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I32, I64, U32, Scalar
 
 from ..tree import Code, code, joined, replaceable
+from .digits import Digits
 from .memory import Memories, Memory, Position, Shape, all_elements, listed
 
 # Whole numbers up to these are exact. A matrix instruction may keep fewer bits than `f32`, so it has some to spare.
@@ -26,6 +27,13 @@ _FUNCTIONS = {
     "one_of": "fn one_of<T>(a: T, b: T, at: i32) -> T { let items = [a, b, a]; items[at & 3] }",
     "either": "fn either<B>(is_first: bool, a: B, b: B) -> B { if is_first { return a; } b }",
     "add_to": "fn add_to<B>(total: &mut B, more: B) { *total += more; }",
+    "Rows": """struct Rows<const R: usize, const C: usize, const PITCH: usize> { me: usize }
+impl<const R: usize, const C: usize, const PITCH: usize> Layout for Rows<R, C, PITCH> {
+type Coords = (usize, usize);
+type Source = usize;
+fn to_source(&self, pos: (usize, usize)) -> usize { (self.me * R + pos.0) * PITCH + pos.1 }
+fn shape(&self) -> (usize, usize) { (R, C) }
+}""",
     "Pair": "struct Pair<A, B> { a: A, b: B }",
 }
 
@@ -287,6 +295,27 @@ class Expressions(Memories):
         at = joined(", ", [each.text for each in leading] + [each.code for each in indices])
         return self.made(f"{memory.name}[$]", Value("", element, shape, 1), memory.bound, at)
 
+    def _by_digits(self, element: Scalar, shape: Shape) -> Value:
+        digits, bound = Digits(self, shape, I64 in self.all_elements, may_repeat=True), min(limit_of(element), 3)
+        memory = self.memory(self.fresh("x"), element, digits.extents, bound, f"&Tensor<{element}>")
+        lets, indices = digits.written(self.functions)
+        return self.made(f"({{ {lets} {memory.name}[{indices}] }})", Value("", element, shape, 1), bound)
+
+    def flat_view(self, element: Scalar, shape: Shape, is_written: bool) -> tuple[str, str]:
+        """A view of an array whose layout is known at compile time, with a matrix for each block, and an origin."""
+        origin = self.origin(shape, 2)
+        rows, columns = self.reach(origin, shape)
+        pitch = columns + self.pick([-columns % 16] * 3 + [0, -columns % 2])
+        length = max((self.me.most + 1) * rows * pitch - self.pick([0, 0, 16, 3]), 0)
+        type_ = f"&{'mut ' * is_written}Array<{element}>"
+        memory = self.memory(self.fresh("x"), element, [length], min(limit_of(element), 3), type_)
+        return f"{memory.name}.view({self.function('Rows')}::<{rows}, {columns}, {pitch}> {{ me }})", listed(origin)
+
+    def _through_layout(self, element: Scalar, shape: Shape) -> Value:
+        (view, origin), fill = self.flat_view(element, shape, False), self.literal(element, self.pick([0, 0, 0, 2]))
+        text = f"{view}.load_or::<{shape[0]}, {shape[1]}>({origin}, {fill.code})"
+        return self.made(text, Value("", element, shape, 1), min(limit_of(element), 3))
+
     def _positions(self, shape: Shape, axis: int) -> str:
         iota = f"iota::<1, {shape[1]}>()" if axis else f"iota::<{shape[0]}, 1>()"
         start = self.pick([*self.launch, *self.counters * 2, Position(str(self.below(40)), 0)])
@@ -436,8 +465,8 @@ class Expressions(Memories):
     def _factor(self, element: Scalar, shape: Shape) -> Value:
         self.fuel -= 1
         if self.is_pipelined and not self.one_in(20 if self.is_chained else 3):
-            return self.first_that_fits(_FACTORS[:2], element, shape)
-        return self.first_that_fits(_FACTORS if self.fuel > 0 else _FACTORS[:3], element, shape)
+            return self.first_that_fits(_FACTORS[:4], element, shape)
+        return self.first_that_fits(_FACTORS if self.fuel > 0 else _FACTORS[:5], element, shape)
 
     def _rounded_sums(self, element: Scalar, shape: Shape) -> Value:
         """As attention has them between its two products."""
@@ -512,6 +541,8 @@ _LEAVES = [
     (2, Expressions._turned_load),
     (10, Expressions._variable),
     (1, Expressions._gather),
+    (2, Expressions._by_digits),
+    (1, Expressions._through_layout),
     (1, Expressions._filled),
     (1, Expressions._positional),
 ]
@@ -533,6 +564,8 @@ _OPERATIONS = [
 _FACTORS = [
     (8, Expressions.load),
     (5, Expressions._turned_load),
+    (4, Expressions._by_digits),
+    (1, Expressions._through_layout),
     (4, Expressions._variable),
     (1, Expressions._gather),
     (1, Expressions._map),

@@ -10,6 +10,7 @@ from cubec.compiler.types import BOOL, F32, I32, I64, U32, Scalar
 
 from ..compare import by_features
 from ..tree import Code, code, joined, replaceable
+from .digits import Digits
 from .expressions import Expressions, Scope, Value, Variable, has_arithmetic, limit_of
 from .kernel import BlockKernel
 from .memory import STYLES, Memory, Position, Shape, listed
@@ -238,8 +239,24 @@ class _Statements(Expressions):
             value = self.cast(value, self.element(lambda each: each is not BOOL))
         if self.one_in(8):
             value = self.transposed(value)
+        if self.one_in(6):
+            return self._store_by_digits(value) if self.below(3) else self._store_through_layout(value)
         memory, origin = self.output(value.element, value.shape, 3)
         self.say(f"{memory.name}.store($, {listed(origin)});", value.code)
+        return True
+
+    def _store_by_digits(self, value: Value) -> bool:
+        assert value.shape
+        digits, type_ = Digits(self, value.shape, I64 in self.all_elements, False), f"&mut Tensor<{value.element}>"
+        memory = self.memory(self.fresh("y"), value.element, [self.me.most + 1, *digits.extents], 3, type_)
+        lets, indices = digits.written(self.functions)
+        self.say(f"{{ {lets} {memory.name}[me, {indices}] = $; }}", value.code)
+        return True
+
+    def _store_through_layout(self, value: Value) -> bool:
+        assert value.shape
+        view, origin = self.flat_view(value.element, value.shape, True)
+        self.say(f"{view}.store($, {origin});", value.code)
         return True
 
     def _overwrite(self, memory: Memory, shape: Shape) -> None:
