@@ -53,7 +53,8 @@ class _Spreader(Rewriter):
             return super().each(old)
         if old.results:
             return broadcast(self.build, function.result(old, operands), old.type)
-        return function.run(old, operands)
+        function.run(old, operands)
+        return None
 
     def _outer(self, old: ir.Value) -> ir.Value:
         if isinstance(old, ir.Read) and old not in self.values:
