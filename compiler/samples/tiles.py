@@ -81,7 +81,10 @@ class TileSamples:
             even_depths=0, pitch=0, runs=(0,) * len(names), is_plain=has_memory, is_storable=False,
             writes=tiles.Writes.distinct(len(names)),
         )  # fmt: skip
-        order = tiles.Order.of(tuple(map(names.index, labels)), len(names), (0,) * len(labels))
+        # A block's position may have more axes, which the tile is broadcast along.
+        rank = min(max(self.picks.rank(name), 1), len(names)) if self.checker.knows_blocks else 0
+        positions = [*[0] * rank, *map(names.index, labels)][len(labels) :]
+        order = tiles.Order.of(tuple(positions), len(names), (0,) * len(labels))
         item = types.Line(element, width)
         view = library_type(self.checker, "view", "View", item, sizes_type(self.checker, len(labels)))
         view = replace(view, items=(types.Reference(types.Tensor(item, len(labels)), mutable),))

@@ -20,6 +20,7 @@ from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
 from cubec.runtime.arguments import conversion
+from cubec.runtime.arguments.tile import unbound
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.values import Constructor, LibraryStruct, NamedType, Record, plain_type
 from cubec.runtime.arguments.view_types import ViewTypes
@@ -98,7 +99,7 @@ class Signature:
             is_host_array = isinstance(adapted[name], Region) and adapted[name].host is not None
             if is_host_array and not isinstance(self.written_types.get(name), tree.ReferenceType):
                 keys.append((name, adapted[name].shape))
-        return adapted, tuple(keys)
+        return adapted, (*keys, unbound.deliveries(adapted.values()))
 
     def match(self, given: dict[str, Any], key: Hashable, target: Target, line_size: int = 1) -> Match:
         """`line_size` is only for the defaults that read the arguments."""

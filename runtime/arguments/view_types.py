@@ -22,6 +22,7 @@ class Matcher(Protocol):
 
     checker: Checker
     kernel: Definition
+    given: dict[str, Any]
 
     def type_of(self, name: str, value: Any) -> Type: ...
     def concrete(self, name: str, type_: Type, value: Any) -> Type: ...

@@ -12,7 +12,7 @@ from cubec.library.ops.geometry import lanes_up_to
 from cubec.library.ops.matmul.contraction_launches import Multiplication, Step, step_of
 from cubec.library.ops.operands import described, kernels
 from cubec.runtime.arguments import views
-from cubec.runtime.arguments.tile.builder import unpermuted
+from cubec.runtime.arguments.views import unpermuted
 from cubec.runtime.arrays.memory import Region
 
 # Past these, staging the weights in shared memory pays.

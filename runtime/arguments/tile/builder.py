@@ -93,23 +93,9 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def unpermuted(view: Any) -> tuple[Any, tuple[int, ...]]:
-    """What lies under a view's outermost transposes, and which of its axes each of the view's is."""
-    order = tuple(range(len(view.shape)))
-    while isinstance(layout := getattr(view, "layout", None), views.LibraryLayout):
-        axes = dict(layout._constants).get("AXES")
-        shape = views.shape_of(view.source)
-        if not (isinstance(axes, tuple) and shape and len(shape) == len(axes)):
-            break
-        if layout.shape != tuple(shape[axis] for axis in axes) or not isinstance(view.source, views.View):
-            break
-        view, order = view.source, tuple(axes[axis] for axis in order)
-    return view, order
-
-
 def _memory_of_view(view: Any, dtype: types.Scalar | None) -> Memory:
     """Strides that tell its order. They are multiples of any width, since a view has its own limit."""
-    source, order = unpermuted(view)
+    source, order = views.unpermuted(view)
     widest = types.LINE_SIZES[-1]
     strides = tuple(widest ** (len(order) - 1 - axis) for axis in order)
     lanes = gcd(widest, (source.scheme.block or (0,))[-1]) if isinstance(source, views.Quantized) else 1
@@ -189,7 +175,7 @@ class Arg:
         spec = spec_for(statement)
         if self._region:
             return over(spec, buffer, self._region)
-        source, order = unpermuted(buffer)
+        source, order = views.unpermuted(buffer)
         bound = [order[each.source or 0] for each in spec.dimensions]
         return Operand.of(spec, source if bound == sorted(bound) else views.view(source, permuted(source.shape, bound)))
 

@@ -10,6 +10,7 @@ from cubec.compiler import types
 from cubec.compiler.check import kernels, tiles
 from cubec.compiler.check.views import library_type
 from cubec.compiler.host.tracing import maximum, minimum
+from cubec.runtime.arguments.tile import unbound
 from cubec.runtime.arguments.tile.derivation import Derivation
 from cubec.runtime.arguments.tile.plan import Plan
 from cubec.runtime.arguments.tile.space import Axis
@@ -20,7 +21,7 @@ from cubec.runtime.arguments.view_types import Matcher, ViewTypes
 from cubec.runtime.arguments.views import FORMATS
 
 TILE = LibraryStruct("tile::operand", "Tile")
-BOUND, _SPACE = LibraryStruct("tile::bound", "Bound"), LibraryStruct("tile::space", "Space")
+BOUND, _SPACE = unbound.BOUND, LibraryStruct("tile::space", "Space")
 
 
 def _spec(derivation: Derivation) -> tiles.Spec:
@@ -139,7 +140,7 @@ def space_record(derivation: Derivation) -> Record:
 def tile_type(matcher: Matcher, name: str, element: types.Scalar, tile: Record, mutable: bool) -> types.Type:
     checker, (bound, space) = matcher.checker, tile._items
     constants = dict(bound._constants + space._constants)
-    spec, views = constants["spec"], ViewTypes(matcher, name)
+    spec, views = unbound.spec_among(bound, matcher.given.values()), ViewTypes(matcher, name)
     # These depend on dynamic extents, so an operand that is only read goes without, and keeps one type for all sizes.
     if mutable or isinstance(bound.view, tuple):
         spec = spec._replace(writes=constants["writes"])

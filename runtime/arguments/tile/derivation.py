@@ -258,7 +258,9 @@ class Derivation:
 
         # A step along a merged axis carries from one part to the next.
         is_linear = all(name in cut.window or cut.window[self.space.wholes[name]] == 1 for name in self.named)
-        return bool(digits) and is_linear and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
+        return (
+            bool(digits) and is_linear and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
+        )
 
     @property
     def runs(self) -> tuple[int, ...]:
