@@ -159,6 +159,7 @@ def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression
         element = item(typed.Constant(counting.start.type, written.span, value))
         with body.nested(loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
             rounds.append(_round(body, written.body, _bind_known_parts(body, written.pattern, element)))
+        following.require_no_skips(body, rounds[-1])
     return rounds
 
 

@@ -68,17 +68,19 @@ def _names(node: typed.Expression, user: typed.Expression) -> bool:
     return any(isinstance(part, typed.Local) and part.variable is user.variable for part in typed.walk(node))
 
 
-def _walks_followed(root: typed.Expression, user: typed.Expression) -> Iterator[typed.Expression]:
+def _walks_followed(
+    root: typed.Expression, user: typed.Expression, callers: tuple[typed.Function, ...] = ()
+) -> Iterator[typed.Expression]:
     """By this variable, here or in the functions that get it."""
     for call in typed.walk(root):
-        if not (isinstance(call, typed.Call) and hasattr(call.function, "body")):
+        if not (isinstance(call, typed.Call) and hasattr(call.function, "body")) or call.function in callers:
             continue
         for parameter, argument in zip(call.function.parameters, call.arguments, strict=True):
             if argument.type.holds_scoped and _names(argument, user):
                 if argument.type.is_scoped and call.function.span.in_library and call.function.name == _FOLLOW:
                     yield call.arguments[1]
                 else:
-                    yield from _walks_followed(call.function.body, places.local(parameter))
+                    yield from _walks_followed(call.function.body, places.local(parameter), (*callers, call.function))
 
 
 def _gets_through(node: typed.Expression, user: typed.Expression, reached: set[typed.Label]) -> bool:

@@ -137,6 +137,7 @@ SOME_ORDERS = [
         ("sm_90a", ("tma", "tma"), 3, True, False),
         ("sm_90a", ("async", "tma"), 3, True, True),
         ("sm_90a", ("tma", "tma"), 1, False, True),
+        ("sm_90a", ("tma", "tma"), 2, False, True),
         ("sm_90a", ("tma", "registers"), 2, False, False),
         ("sm_80", ("async", "async"), 3, False, True),
         ("sm_80", ("async", "registers"), 2, False, False),
@@ -206,8 +207,13 @@ def test_a_ring_gives_the_steps_of_each_form_of_loop(name):
     [
         (f"for k in 0..5 {{ if k == at {{ continue; }} {ADD} }}", "loop with `for step in region.walk"),
         (f"let mut k = 0; while k < 5 {{ if k != at {{ {ADD} }} k += 1; }}", "some rounds of this loop skip `ring`"),
+        (f"comptime for k in 0..5 {{ if k == at {{ continue; }} {ADD} }}", "some rounds of this loop skip `ring`"),
         ("for _ in block.walk() { add_all(ring, &mut sums, block, 0); }", "make the ring inside the outer loop"),
         (f"for _ in block.walk().zip(block.walk().skip(1)) {{ {ADD} }}", "two places of one level"),
+        (
+            "fn again(ring: Ring) { again(ring); } for _ in block.walk() { again(ring); }",
+            "calls itself",
+        ),
         ("let pair = (ring_of(block, a, b), if at == 0 { return; });", "in a `let` of its own"),
     ],
 )
