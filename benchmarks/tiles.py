@@ -3,20 +3,27 @@
 Needs a Hopper GPU, PyTorch and Triton.
 """
 
+import itertools
+import re
 from functools import partial
 from math import prod
 
 import figures
 import torch
 import triton_peers
-from common import check, cold_times, report_operations
-from figures import example, report
+from block_cases import SOFTMAX, load_twin
+from common import check, cold_times, device_times, report_operations
+from figures import ROOT, example, report
 from matmul import operands, order_of_b
 
 import cubec
 from cubec import ops, tile
 from cubec.runtime import timing
 
+SIZE = 4096
+# The outer and the inner tile of twice-tiled storage.
+WIDE_TILES = [((256, 256), (64, 64)), ((512, 512), (256, 64)), ((256, 128), (16, 64))]
+NARROW_TILES = [((256, 64), (32, 32)), ((256, 64), (16, 16)), ((256, 64), (8, 8))]
 CONTIGUOUS = [
     ("mk,kn->mn", {"m": 4096, "n": 4096, "k": 4096}),
     ("bhqd,bhkd->bhqk", {"b": 8, "h": 16, "q": 1024, "k": 1024, "d": 128}),
@@ -47,11 +54,14 @@ kernel fn plain(a: &Tensor<f32>, b: &Tensor<f32>, out: &mut Tensor<f32>) { out[P
 """
 
 
+def hopper_plan():
+    levels = [tile.cubes(m=128, n=256), tile.loop(k=64).in_ring(4)]
+    return tile.Launcher(tile.Space(m=SIZE, n=SIZE, k=SIZE), levels, "cuda", 256, cubec.device("cuda").processors)
+
+
 def linear_gelu():
     """Triton's kernel has no epilogue, and the example has its bias and GELU."""
-    size, kernel = 4096, example("linear_gelu")
-    levels = [tile.cubes(m=128, n=256), tile.loop(k=64).in_ring(4)]
-    plan = tile.Launcher(tile.Space(m=size, n=size, k=size), levels, "cuda", 256, cubec.device("cuda").processors)
+    size, kernel, plan = SIZE, example("linear_gelu"), hopper_plan()
     for k_major in False, True:
         a, b = operands(size, size, size, torch.bfloat16, k_major)
         b, bias = b / 64, torch.randn(size, device="cuda").bfloat16()
@@ -65,6 +75,85 @@ def linear_gelu():
         check(ours, torch.nn.functional.gelu(product + bias), 3e-3)
         check(theirs, product, 3e-3)
         report_operations(f"linear_gelu.cube, {order_of_b(k_major)}", 2 * size**3, times, {"Triton": 1.0})
+
+
+def tiled_storage():
+    """The example with A, B and the result all twice tiled, against itself on strided ones."""
+    kernel, plan = example("linear_gelu"), hopper_plan()
+    a, b = operands(SIZE, SIZE, SIZE, torch.bfloat16, False)
+    b, out = b / 64, torch.empty_like(a)
+    bias = plan.arg(torch.randn(SIZE, device="cuda").bfloat16()).axes("n").vectorize(1).build()
+    labelled = (a, "mk"), (b, "kn"), (out, "mn")
+    left, right, result = (plan.arg(each).axes(*axes).build() for each, axes in labelled)
+    strided = partial(kernel, left, right, bias, result)
+    for name, tilings in ("rows of 128 bytes", WIDE_TILES), ("narrower rows", NARROW_TILES):
+        for (height, width), (rows, columns) in tilings:
+            shape = SIZE // height, height // rows, rows, SIZE // width, width // columns, columns
+            stored = [each.view(shape).permute(0, 3, 1, 4, 2, 5).contiguous() for each, _ in labelled]
+            stored[2].fill_(torch.nan)
+            bound = [
+                plan.arg(it).axes(*axes).tiled(*axes * 2).build()
+                for it, (_, axes) in zip(stored, labelled, strict=True)
+            ]
+            times = cold_times({"ours": partial(kernel, *bound[:2], bias, bound[2]), "strided": strided})
+            check(stored[2].permute(0, 2, 4, 1, 3, 5).reshape(out.shape), out, 0)
+            detail = f"{rows} x {columns} in {height} x {width}"
+            report_operations(f"Twice-tiled storage, {name}", 2 * SIZE**3, times, {"strided": 0.95}, detail=detail)
+
+
+def softmax():
+    """The kernel of docs/tiles.md, with a cube to each row, against the best of Triton's configurations."""
+    source = re.search(r"// softmax.cube\n(.*?)```", (ROOT / "docs/tiles.md").read_text(encoding="utf-8"), re.S)[1]
+    kernel, twin = cubec.compile(source).softmax, load_twin(SOFTMAX)
+    for columns, dtype in itertools.product((5000, 5001), (torch.float32, torch.bfloat16)):
+        x = torch.randn(32768, columns, device="cuda").to(dtype)
+        ours, theirs = torch.empty_like(x), torch.empty_like(x)
+        plan = tile.Launcher(tile.Space(row=len(x), column=columns), [tile.cubes(row=1), tile.loop(row=1)], "cuda")
+        bound = [plan.arg(each).axes("row", "column").build() for each in (x, ours)]
+        works = {at: partial(twin.softmax, x, theirs, config) for at, config in enumerate(twin.CONFIGS)}
+        times = device_times(works | {"ours": partial(kernel, *bound)})
+        for result in ours, theirs:
+            check(result, torch.softmax(x.float(), 1), 4 * torch.finfo(dtype).eps)
+        rates = 2 * x.nbytes / times.pop("ours") / 1e9, 2 * x.nbytes / min(times.values()) / 1e9
+        report(f"Softmax of rows of {columns:,}", "GB/s", rates[0], "Triton", rates[1], 0.95, str(dtype))
+
+
+def contract():
+    """The one block kernel of examples/contract, bound three ways."""
+    kernel, functional = example("contract"), torch.nn.functional
+
+    def compare(name, space, bind, out, peer, theirs, **sizes):
+        plan = tile.Launcher(space, device="cuda")
+        works = {"ours": partial(kernel, *(each.build() for each in bind(plan)), **sizes), peer: theirs}
+        times, operations = cold_times(works), 2 * prod(axis.extent for axis in space.axes)
+        check(out, theirs(), 4e-3)
+        report_operations(f"contract.cube as {name}", operations, times, {peer: None})
+
+    def labelled(*given, batches=()):
+        return lambda plan: [plan.arg(each).axes(*axes).batches(*batches).in_stride_order() for each, axes in given]
+
+    def random(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    a, b, out = (random(SIZE, SIZE) for _ in range(3))
+    space, bind = tile.Space(b=1, m=SIZE, n=SIZE, k=SIZE), labelled((a, "mk"), (b, "kn"), (out, "mn"), batches="b")
+    compare("a matmul", space, bind, out, "cuBLAS", partial(torch.matmul, a, b), n=256)
+
+    a, b, out = random(8, 1024, 16, 128), random(8, 1024, 16, 128), random(8, 16, 1024, 1024)
+    space = tile.Space(b=8, h=16, q=1024, k=1024, d=128).merged(heads=["b", "h"])
+    bind = labelled((a, "bqhd"), (b.permute(0, 2, 3, 1), "bhdk"), (out, "bhqk"))
+    compare("bqhd,bkhd->bhqk", space, bind, out, "torch.einsum", partial(torch.einsum, "bqhd,bkhd->bhqk", a, b), n=256)
+
+    x, w, out = random(64, 56, 56, 256), random(256, 3, 3, 256), random(64, 28, 28, 256)
+    space = tile.Space(g=1, n=64, p=28, q=28, o=256, r=3, s=3, c=256).merged(m=[*"npq"], k=[*"rsc"])
+    taps = "g", "n", 2 * tile.axis("p") + "r" - 1, 2 * tile.axis("q") + "s" - 1, "c"
+
+    def convolved(plan):
+        others = labelled((w.permute(1, 2, 3, 0), "rsco"), (out, "npqo"), batches="g")
+        return [plan.arg(x[None]).gathered(*taps), *others(plan)]
+
+    cudnn = partial(functional.conv2d, x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), stride=2, padding=1)
+    compare("a 3 x 3 convolution at stride 2", space, convolved, out.permute(0, 3, 1, 2), "cuDNN", cudnn, n=256)
 
 
 def einsum():
@@ -109,4 +198,4 @@ def rebound():
 
 
 if __name__ == "__main__":
-    figures.main(__doc__, linear_gelu, einsum, rebound)
+    figures.main(__doc__, linear_gelu, tiled_storage, softmax, contract, einsum, rebound)
