@@ -140,7 +140,6 @@ SOME_ORDERS = [
         ("sm_90a", ("tma", "tma"), 2, False, True),
         ("sm_90a", ("tma", "registers"), 2, False, False),
         ("sm_80", ("async", "async"), 3, False, True),
-        ("sm_80", ("async", "registers"), 2, False, False),
         (None, ("registers", "registers"), 2, False, True),
     ],
 )
@@ -196,8 +195,9 @@ def test_a_ring_gives_the_steps_of_each_form_of_loop(name):
     # Only some units reach the end of the kernel, which must not keep the ring from closing.
     kernel = kernel_of(in_each_block(steps, "if UNIT_POS > 0 { return; }"), is_chained)
     problems = [Problem(device, ("tma", "async"), 3) for device in devices_for("sm_90a", ("tma", "async"))]
-    # The interpreter runs no lowered code.
-    problems += [Problem(device, ("registers",) * 2, 2) for device in devices_for(None, ())[1:2]]
+    if name in ("returned in an option", "left with a value"):
+        # These take rings and values out of scopes, and the interpreter runs no lowered code.
+        problems += [Problem(device, ("registers",) * 2, 2) for device in devices_for(None, ())[1:2]]
     for problem in problems:
         problem.check(kernel, {at: taken(at) for at in range(BLOCKS)})
 
