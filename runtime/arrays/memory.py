@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -40,8 +39,6 @@ class Block:
     exported: bool = False
     # Whether it is a caller's memory, which no pool holds.
     is_foreign: bool = False
-    # Once it has been viewed as another type: the allocation that each type's regions share.
-    by_type: WeakValueDictionary[types.Scalar, Allocation] | None = None
 
 
 class Allocation:
@@ -49,13 +46,6 @@ class Allocation:
 
     def __init__(self, block: Block, owner: Any) -> None:
         self.block, self.owner = block, owner
-
-    def retyped(self, own: types.Scalar, other: types.Scalar) -> Allocation:
-        """The one for another type. The interpreter takes an allocation for one array, with one record of races."""
-        if self.block.by_type is None:
-            self.block.by_type = WeakValueDictionary()
-        self.block.by_type.setdefault(own, self)
-        return self.block.by_type.setdefault(other, Allocation(self.block, self))
 
 
 class _Pooled(Allocation):

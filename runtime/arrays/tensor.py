@@ -108,13 +108,9 @@ class Tensor:
             if problem := self._why_not_in_elements_of(new):
                 raise TensorValueError(f"a tensor of {region.dtype} cannot be viewed as {scalar}: {problem}")
             shape, strides = (*shape[:-1], shape[-1] * old // new), (*(each * old // new for each in strides[:-1]), 1)
-        assert region.allocation
-        allocation = region.allocation.retyped(region.dtype, scalar)
         # Only an empty tensor moves.
         address = region.address - region.address % new
-        return Tensor(
-            replace(region, dtype=scalar, shape=shape, strides=strides, address=address, allocation=allocation)
-        )
+        return Tensor(replace(region, dtype=scalar, shape=shape, strides=strides, address=address))
 
     def _why_not_in_elements_of(self, size: int) -> str | None:
         own, advice = self.region.dtype.size, "`ops.contiguous` makes a copy that can be"

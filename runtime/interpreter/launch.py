@@ -32,19 +32,23 @@ class Program:
     constants: dict[typed.Expression, values.Value] = field(default_factory=dict)
 
 
+def _key(region: Region) -> object:
+    """Arguments that share memory share its record. A launch lets no written byte be seen as two types."""
+    return region.allocation, region.dtype
+
+
 def _memories(launch: Launch) -> dict[object, Memory]:
-    """By allocation, so that arguments that share memory share its record."""
     users: dict[object, list[Buffer[Region]]] = {}
     for buffer in launch.buffers:
-        users.setdefault(buffer.region.allocation, []).append(buffer)
+        users.setdefault(_key(buffer.region), []).append(buffer)
     memories = {}
-    for allocation, buffers in users.items():
+    for key, buffers in users.items():
         region = buffers[0].region
         assert region.allocation
         data = region.allocation.block.handle.view(values.dtype_of(region.dtype))
         is_written = any(buffer.type.mutable for buffer in buffers)
         can_race = is_written and not all(isinstance(buffer.element, types.Atomic) for buffer in buffers)
-        memories[allocation] = Memory(data, Record(len(data), is_shared=False) if can_race else None)
+        memories[key] = Memory(data, Record(len(data), is_shared=False) if can_race else None)
     return memories
 
 
@@ -81,7 +85,7 @@ class _Arguments:
         region, element = buffer.region, container.parts[0]
         axes = (length, int(element.lanes)) if isinstance(element, types.Line) else (length,)
         origin, tensor = region.address // region.dtype.size, region if rank else None
-        window = Window(buffer.name, self.memories[region.allocation], origin, axes, tensor=tensor)
+        window = Window(buffer.name, self.memories[_key(region)], origin, axes, tensor=tensor)
         return places.Place(window, 1, length=np.array([length], np.int64), shape=shape, strides=strides)
 
 
@@ -100,10 +104,10 @@ def _by_source(
     if source == "tensor":
         rank = len(region.shape)
         tensor = region.transposed([*range(rank - 2), rank - 1, rank - 2]) if forms[at].transposed else region
-        return places.Place(Window(name, memories[region.allocation], first, (high,), tensor=tensor), 1)
+        return places.Place(Window(name, memories[_key(region)], first, (high,), tensor=tensor), 1)
     length = (high - low) // types.lanes_of(item)
     axes = (length, item.lanes) if isinstance(item, types.Line) else (length,)
-    return places.Place(Window(name, memories[region.allocation], first + low, axes), 1, length=np.array([length]))
+    return places.Place(Window(name, memories[_key(region)], first + low, axes), 1, length=np.array([length]))
 
 
 def _batches(program: Program, grid: Grid) -> Iterator[values.Array]:

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.devices import DEVICES, GPUS
 
 import cubec
 from cubec import ops
@@ -33,7 +34,7 @@ def memory(gpu):
     return Memory(gpu)
 
 
-@pytest.mark.parametrize("name", ["interp", "opencl", "wgpu"])
+@pytest.mark.parametrize("name", [name for name in DEVICES if name not in GPUS])
 def test_a_device_without_addresses_refuses(named_device, name):
     host = np.zeros(4, "f4")
     with pytest.raises(cubec.UnsupportedError, match=f"{name} has no addresses"):
