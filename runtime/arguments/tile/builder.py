@@ -19,6 +19,7 @@ from cubec.runtime.arguments.tile.operand import Operand, memory_of_array, over,
 from cubec.runtime.arguments.tile.plan import planned
 from cubec.runtime.arguments.tile.refusal import Reason, Refusal, listed, one_of, text, whole_number
 from cubec.runtime.arguments.tile.space import Level, Projection, Space
+from cubec.runtime.arguments.tile.stand_in import StandIn
 from cubec.runtime.arguments.tile.statement import Memory, Statement
 from cubec.runtime.arguments.view_layouts import permuted
 from cubec.runtime.arrays import dtypes
@@ -61,7 +62,7 @@ class Launcher:
         region = region_of(views.memory_of(array.values) if isinstance(array, views.Quantized) else array, name, None)
         if region is None:
             raise Refusal(Reason.BAD_VALUE, f"`{name}` must be an array or a view, not a {type(buffer).__name__}")
-        if region.device not in (None, self.device):
+        if region.device not in (None, self.device) and not isinstance(self.device, StandIn):
             problem = f"`{name}` is on {region.device and region.device.name}, and the plan is for {self.device.name}"
             raise Refusal(Reason.DEVICE, f"{problem}; give the launcher that device")
         if is_view:

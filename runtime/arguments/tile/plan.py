@@ -106,7 +106,8 @@ class Plan:
         if has_planes and self.units % target.max_plane_dim:
             problem = f"a cube of {self.units} units is not whole planes on {name}"
             raise Refusal(Reason.CUBE_LIMIT, f"{problem}; state a multiple of {target.max_plane_dim}")
-        if self.cubes > prod(target.max_cubes):
+        # In an export the count has no value yet, and the launcher checks the grid.
+        if tracing.decided(self.cubes > prod(target.max_cubes)) is True:
             problem = f"a grid of {self.grid} is past the limit of {prod(target.max_cubes):,} cubes on {name}"
             raise Refusal(Reason.GRID_LIMIT, f"{problem}; give each cube a larger tile, or state fewer `cubes`")
 
@@ -124,7 +125,7 @@ class Plan:
         if cut.taker == "loop":
             return set()
         sizes = {
-            name: above[name] or (inf if cut.taker == "cubes" else self.space.named[name].extent) for name in cut.axes
+            name: above[name] or (inf if cut.taker == "cubes" else self.space.named[name].largest) for name in cut.axes
         }
         return {name for name, size in sizes.items() if size > cut.window[name]}
 

@@ -13,6 +13,8 @@ from cubec.runtime.arguments.tile.refusal import Reason, Refusal, listed, one_of
 # A set of axes is a `u32` in a kernel.
 MOST_AXES = 32
 _LARGEST_TERM = 2**31 - 1
+# Past any extent. It is a prime, so that no tile divides it.
+_ANY_EXTENT = 2**61 - 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,15 @@ class Axis:
     is_dynamic: bool = False
     # For a merged axis, the outermost first.
     parts: tuple[Axis, ...] = ()
+    # Whether what is derived must hold for every extent, and not just for that of this launch.
+    has_any_size: bool = False
+
+    @property
+    def largest(self) -> int:
+        """The extent that decides which workers share an element."""
+        if self.parts:
+            return prod(part.largest for part in self.parts)
+        return _ANY_EXTENT if self.has_any_size else self.extent
 
 
 @dataclass(init=False, repr=False, unsafe_hash=True)
@@ -57,6 +68,11 @@ class Space:
             return replace(axis, is_dynamic=is_dynamic, parts=parts)
 
         return object.__new__(Space)._set([changed(axis, False) for axis in self.axes])
+
+    def _of_any_size(self, *names: str) -> Space:
+        """With these axes dynamic, and counted as large at every launch. They are not merged yet."""
+        axes = [Axis(each.name, each.extent, True, (), True) if each.name in names else each for each in self.axes]
+        return object.__new__(Space)._set(axes)
 
     def merged(self, /, *unnamed: object, **groups: Sequence[str]) -> Space:
         """With each group of axes as one, the last running fastest. Levels cut it, and operands name its parts."""

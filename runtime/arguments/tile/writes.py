@@ -32,7 +32,7 @@ def writes_of(derivation: Derivation) -> tuple[tiles.Writes, tuple[str, ...]]:
     for coordinate in coordinates:
         for name in coordinate.coefficients:
             runs[name] = gcd(runs.get(name, 0), _run_in(coordinate, name))
-    counts = {name: -(-space.named[name].extent // run) for name, run in runs.items()}
+    counts = {name: -(-space.named[name].largest // run) for name, run in runs.items()}
     ambiguous = {space.wholes[name] for name in _ambiguous(coordinates, runs, counts)}
     whole_runs = {axis.name: None if axis.name in ambiguous else _whole_run(axis, runs) for axis in space.axes}
     shared_from, looped_from, single_from = ([tiles.NEVER] * len(space.named) for _ in range(3))
@@ -55,7 +55,7 @@ def _coordinates(derivation: Derivation) -> list[_Coordinate]:
         for name, coefficient in projection.terms:
             for part, step in _steps(space, name, derivation.named).items():
                 coefficients[part] += coefficient * step
-        moving = [name for name in coefficients if space.named[name].extent > 1 or len(coefficients) == 1]
+        moving = [name for name in coefficients if space.named[name].largest > 1 or len(coefficients) == 1]
         kept = {name: coefficients[name] for name in moving if coefficients[name]}
         # A place within a stored block counts as the whole label, since another dimension has the block.
         coordinates.append(_Coordinate(kept, projection.offset, projection.divisor))
@@ -67,7 +67,7 @@ def _steps(space: Space, name: str, named: list[str]) -> dict[str, int]:
     parts = space.named[name].parts
     if not any(part.name in named for part in parts):
         return {name: 1}
-    return {part.name: prod(each.extent for each in parts[at + 1 :]) for at, part in enumerate(parts)}
+    return {part.name: prod(each.largest for each in parts[at + 1 :]) for at, part in enumerate(parts)}
 
 
 def _run_in(coordinate: _Coordinate, name: str) -> int:
@@ -104,20 +104,20 @@ def _whole_run(axis: Axis, runs: dict[str, int]) -> int | None:
     """For an axis that levels cut. None if the parts of a merged one repeat an element other than in runs."""
     if axis.name in runs:
         return runs[axis.name]
-    parts, run = [part for part in axis.parts or (axis,) if part.extent > 1], 1
-    while parts and runs.get(parts[-1].name, parts[-1].extent) >= parts[-1].extent:
-        run *= parts.pop().extent
+    parts, run = [part for part in axis.parts or (axis,) if part.largest > 1], 1
+    while parts and runs.get(parts[-1].name, parts[-1].largest) >= parts[-1].largest:
+        run *= parts.pop().largest
     if not parts:
         return run
     *slower, part = parts
-    if any(runs.get(each.name) != 1 for each in slower) or (slower and part.extent % runs[part.name]):
+    if any(runs.get(each.name) != 1 for each in slower) or (slower and part.largest % runs[part.name]):
         return None
     return run * runs[part.name]
 
 
 def _depths(plan: Plan, name: str, run: int) -> tuple[int, int, int]:
     """The first depths at which workers split a run, a loop splits one, and a region lies within one."""
-    size, start = plan.space.named[name].extent, 0
+    size, start = plan.space.named[name].largest, 0
     shared_from, looped_from, single_from = tiles.NEVER, tiles.NEVER, 0 if size <= run else tiles.NEVER
     for depth, cut in enumerate(plan.cuts):
         if name in cut.axes and cut.window[name] < size:
