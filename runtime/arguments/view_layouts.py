@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from cubec.compiler.errors import LaunchError
-from cubec.compiler.host import tracing
+from cubec.compiler.host import division, tracing
 from cubec.compiler.host.arrays import merged
 from cubec.runtime.arguments.values import LibraryStruct, Record, Size
 from cubec.runtime.arguments.views import STORAGE, LibraryLayout, View, coordinates, library_layout, permutation, view
@@ -44,25 +44,10 @@ def _of_coordinates(name: str, extents: Sequence[int], **fields: Sequence[int]) 
     return library_layout(name, extents, {field: coordinates(numbers) for field, numbers in fields.items()})
 
 
-_WORD = 2**32 - 1
-# A divisor's fields after `value`, each with the most that it can be.
-_RECIPROCAL = {"multiplier": _WORD, "wide_low": _WORD, "wide_high": _WORD, "first_shift": 1, "second_shift": 63}
-
-
-def _reciprocal(value: int) -> tuple[int, ...]:
-    if value <= 1:
-        return 1, 1, 0, 0, 0
-    bits = (value - 1).bit_length()
-    wide = (((1 << bits) - value) << 64) // value
-    # A larger number makes the launch use 64 bits.
-    return (wide >> 32) + 1 if bits <= 32 else 0, (wide + 1) & _WORD, (wide + 1) >> 32, 1, bits - 1
-
-
 def divisor(value: int) -> Record:
     """A `std::divide::Divisor`, which divides by multiplying. As in the language, dividing by 0 is dividing by 1."""
-    numbers = tracing.call(_reciprocal, value := count("value", value))
-    fields = [tracing.within(each, 0, most) for each, most in zip(numbers, _RECIPROCAL.values(), strict=True)]
-    return Record(LibraryStruct("divide", "Divisor"), None, ("value", *_RECIPROCAL), (Size(value), *fields))
+    fields = division.fields(value := count("value", value))
+    return Record(LibraryStruct("divide", "Divisor"), None, ("value", *fields), (Size(value), *fields.values()))
 
 
 def plain(shape: Shape) -> LibraryLayout:

@@ -226,6 +226,21 @@ using Ints = std::initializer_list<Int>;
 
 inline Int gcd(Int a, Int b) { return b == 0 ? a : gcd(b, a % b); }
 
+// The fields of a `std::divide::Divisor` after its value.
+inline auto reciprocal(Int given) {
+    struct Fields { uint32_t _0, _1, _2, _3, _4; };
+    if (given <= 1) { return Fields{1, 1, 0, 0, 0}; }
+    const uint64_t value = uint64_t(given);
+    const uint32_t bits = 64 - leading_zeros(value - 1);
+    uint64_t rest = (uint64_t(1) << bits) - value, wide = 0;
+    for (int bit = 0; bit < 64; bit++) {
+        rest <<= 1;
+        wide = wide << 1 | (rest >= value);
+        rest -= rest >= value ? value : 0;
+    }
+    return Fields{bits <= 32 ? uint32_t(wide >> 32) + 1 : 0, uint32_t(wide + 1), uint32_t((wide + 1) >> 32), 1, bits - 1};
+}
+
 // An array argument. An `Array` has one axis here.
 template <size_t Rank> struct Region {
     Int address;

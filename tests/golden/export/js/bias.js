@@ -236,6 +236,15 @@ function leavesOf(parameters, values, mostBytes) {
 const mod = (a, b) => (a < 0 ? ((a % b) + b) % b : a % b);
 const gcd = (a, b) => (b ? gcd(b, mod(a, b)) : a);
 
+// The fields of a `std::divide::Divisor` after its value.
+function reciprocal(given) {
+    if (given <= 1) return [1n, 1n, 0n, 0n, 0n];
+    const value = BigInt(given);
+    const bits = BigInt((value - 1n).toString(2).length);
+    const wide = (((1n << bits) - value) << 64n) / value;
+    return [bits <= 32n ? (wide >> 32n) + 1n : 0n, BigInt.asUintN(32, wide + 1n), (wide + 1n) >> 32n, 1n, bits - 1n];
+}
+
 // 1 if steps along the axes, each given as an extent and a stride from 0 up, can add up to the distance. Otherwise 0.
 function reachable(distance, ...given) {
     const axes = given.flatMap((extent, at) => (at % 2 ? [] : [[given[at + 1], extent]]));
