@@ -47,11 +47,14 @@ class Annotations:
             case types.Tuple():
                 return f"tuple[{', '.join(map(self.of, type_.items)) or '()'}]"
             case types.Enum() if type_.is_option:
-                return f"{self.of(type_.parts[0])} | None"
+                return f"{self.of(type_.parts[0]).removesuffix(' | None')} | None"
             case types.Struct() if views.is_handle(type_):
                 if types.is_std(type_, "View"):
                     return f"_cubec.Array[{ANY}] | _cubec.View"
                 return "_cubec.TensorMap" if types.is_std(type_, "TensorMap") else "_cubec.View"
+            case types.Struct() if types.is_std(type_, "Tile"):
+                # A built operand is a record. With a plan, None stands for an unbound one.
+                return f"_cubec.Array[{ANY}] | _cubec.Record | None"
             case types.Struct() if views.is_library(type_):
                 # `cubec.layout` makes these too.
                 return "_cubec.Record"

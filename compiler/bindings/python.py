@@ -167,6 +167,8 @@ class Binder:
         functions = [self.function(*each) for each in self.kernels.items()]
         exported = [each.name for each in classes] + [each["name"] for each in constants] + list(self.synonyms)
         exported += [each.name for each in functions]
+        plans_name = python_names(["plans"], {*self.names.values(), *self.classes.values()})["plans"]
+        exported += [plans_name] * bool(context.get("plans"))
         root = self.program.root.source
         return templating.render(
             "python/module.j2",
@@ -175,6 +177,7 @@ class Binder:
             aliases=self.aliases | self.synonyms,
             constants=constants,
             functions=functions,
+            plans_name=plans_name,
             exported=map(_quoted, sorted(exported)),
             quoted=_quoted,
             block=_block,

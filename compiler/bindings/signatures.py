@@ -50,6 +50,19 @@ class OpenSignature:
         return any(generic in re.findall(r"\w+", each.span.text) for each in written)
 
 
+def tile_parameters(program: Program, kernel: Definition) -> list[str]:
+    """The names of those that are a tile, or an option of one."""
+
+    def is_tile(type_: types.Type) -> bool:
+        if isinstance(type_, types.Enum) and type_.is_option:
+            return is_tile(type_.parts[0])
+        return isinstance(type_, types.Reference) and types.is_std(type_.target, "Tile")
+
+    with limits.COMPILER_LOCK:
+        signature = OpenSignature(program, kernel)
+        return [each.name for each in kernels.function_of(kernel).parameters if is_tile(signature.type_of(each.type))]
+
+
 def types_and_constants(program: Program) -> dict[str, Definition]:
     """Those that the root file defines or imports, by their names there."""
     kinds = tree.Struct | tree.Enum | tree.TypeAlias | tree.Const

@@ -14,6 +14,7 @@ from cubec.compiler.errors import Span
 from cubec.compiler.export.host_printer import HostPrinter
 from cubec.compiler.export.kernels import Kernel
 from cubec.compiler.export.launch_printer import LaunchPrinter, items
+from cubec.compiler.host import division
 from cubec.compiler.host.symbols import Symbol
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.types import BOOL, F32, F64, U64, Reference, Scalar, Type, scalar_of
@@ -36,7 +37,7 @@ NARROW_FLOATS = {
 _OWN_NAMES = frozenset(
     """
     refuse bits_as decode encode saturated step_towards minimum maximum mul_hi count_ones leading_zeros
-    trailing_zeros reverse_bits Int Results Region gcd reachable described start stream device
+    trailing_zeros reverse_bits Int Results Region gcd reachable reciprocal described start stream device
     """.split()
 )
 _TAKEN_NAMES = frozenset({"cubec", "std", "alloca", "offsetof", "va_arg", "va_copy", "va_end", "va_start"})
@@ -84,7 +85,7 @@ class CppLaunchPrinter(LaunchPrinter):
         self.scalars = scalars
 
     def parameters(self) -> list[str]:
-        types_ = [type_ for _, type_ in self.kernel.variants[0].parameters.leaves]
+        types_ = [type_ for _, type_ in self.kernel.variants[0].parameters.inputs]
         spelled = [
             f"const Region<{getattr(each.target, 'rank', 1)}>&"
             if isinstance(each, Reference)
@@ -116,6 +117,8 @@ class CppLaunchPrinter(LaunchPrinter):
         match symbol.operation, *symbol.operands:
             case "item", _, at:
                 return Text(f"{operands[0]}._{at}")
+            case "call", division.reciprocal, _:
+                return text.call("reciprocal", operands[1])
             case "call", *_:
                 return text.call("reachable", operands[1], _braced(operands[2:]))
             case "floordiv" | "mod" as name, *_:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from cubec.compiler import pipeline, types
+from cubec.compiler import pipeline, specialisation, types
 from cubec.compiler.check import views
 from cubec.compiler.export.wording import documentation
 
@@ -86,20 +86,41 @@ class Absent(Form):
     """An option of a buffer, compiled in as `None`."""
 
 
+class _Unbound(Form):
+    """A tile with no memory, for which a caller passes nothing."""
+
+
 class Parameters:
     """Walks a kernel's parameters in the order of `specialisation.leaves`."""
 
-    def __init__(self, accepted: pipeline.Accepted) -> None:
+    def __init__(self, accepted: pipeline.Accepted, tile_ranks: Mapping[str, int]) -> None:
         # With the names that a refusal gives them.
         self.leaves: list[tuple[str, types.Scalar | types.Reference]] = []
+        # What a caller passes: the same, but for a tile just its array.
+        self.inputs: list[tuple[str, types.Scalar | types.Reference]] = []
+        self._tile_ranks = tile_ranks
         # The names of the buffers that are seen through a layout.
         self.layered: set[str] = set()
         self._variants = iter(accepted.specialisation.variants)
-        self.members = {each.name: self._form(each.name, each.type) for each in accepted.kernel.host_parameters}
+        members = {each.name: self._form(each.name, each.type) for each in accepted.kernel.host_parameters}
+        self.members = {name: form for name, form in members.items() if not isinstance(form, _Unbound)}
 
     @property
     def buffers(self) -> list[tuple[str, types.Reference]]:
         return [(name, type_) for name, type_ in self.leaves if isinstance(type_, types.Reference)]
+
+    def _add(self, name: str, type_: types.Scalar | types.Reference) -> None:
+        self.leaves.append((name, type_))
+        self.inputs.append((name, type_))
+
+    def _tile(self, name: str, tile: types.Type) -> Form:
+        own = [leaf for _, leaf in specialisation.leaves(name, tile, self._variants)]
+        self.leaves += [(name, leaf) for leaf in own]
+        if not isinstance(buffer := own[0], types.Reference):
+            return _Unbound()
+        element, rank = types.scalar_of(buffer.target.parts[0]), self._tile_ranks[name]
+        self.inputs.append((name, types.Reference(types.Tensor(element, rank), buffer.mutable)))
+        return Memory(element, rank, buffer.mutable)
 
     def _fields(self, name: str, record: types.Struct | types.Variant) -> tuple[Form, ...]:
         return tuple([self._form(f"{name}.{own}", item) for own, item in zip(record.names, record.items, strict=True)])
@@ -107,13 +128,15 @@ class Parameters:
     def _form(self, name: str, type_: types.Type) -> Form:
         match type_:
             case types.Scalar():
-                self.leaves.append((name, type_))
+                self._add(name, type_)
                 return Number(type_)
             case types.Reference(types.Buffer() | types.Tensor() as target):
-                self.leaves.append((name, type_))
+                self._add(name, type_)
                 return Memory(types.scalar_of(target.element), getattr(target, "rank", None), type_.mutable)
             case types.Reference():
                 return self._form(name, type_.target)
+            case types.Struct() if types.is_std(type_, "Tile"):
+                return self._tile(name, type_)
             case types.Struct() if types.is_std(type_, "Layered"):
                 source, layout = type_.items
                 self.layered.add(name)
@@ -133,7 +156,8 @@ class Parameters:
     def _enum(self, name: str, enum: types.Enum) -> Form:
         is_tagged = not enum.holds_reference
         variants = enum.variants if is_tagged else (enum.variants[next(self._variants)],)
-        self.leaves += [(f"{name}.tag", types.U32)] * is_tagged
+        if is_tagged:
+            self._add(f"{name}.tag", types.U32)
         if enum.is_option:
             if not variants[-1].items:
                 return Absent()

@@ -26,8 +26,8 @@ KEYWORDS = frozenset(
 _OWN_NAMES = frozenset(
     """
     refuse i32 u32 i64 u64 f32 to_bits from_bits encode decode saturated nearest step_towards minimum maximum
-    power round count_ones leading_zeros trailing_zeros reverse_bits mod gcd reachable launcher encoder codes
-    Math Number BigInt Boolean Object Array Infinity NaN
+    power round count_ones leading_zeros trailing_zeros reverse_bits mod gcd reachable reciprocal launcher encoder
+    codes Math Number BigInt Boolean Object Array Infinity NaN
     """.split()
 )
 _IN_MATH = "abs sqrt exp expm1 log log2 log1p sin cos tan asin acos atan atan2 sinh cosh tanh hypot floor ceil trunc"
@@ -67,7 +67,7 @@ class JsLaunchPrinter(LaunchPrinter):
             case "item":
                 return Text(f"{operands[0]}[{operands[1]}]")
             case "call":
-                return text.call("reachable", *operands[1:])
+                return text.call(symbol.operands[0].__name__, *operands[1:])
             case "floordiv":
                 return text.call("Math.floor", text.binary(operands[0], "/", operands[1]))
         return text.call(

@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cubec.compiler import pipeline, types
+from cubec.compiler import abi, pipeline, types
 from cubec.compiler.check.context import OPEN_LINE_SIZE
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
 from cubec.compiler.export import forms
+from cubec.compiler.export.tiles import Stated, Tiles
 from cubec.compiler.export.wording import documentation
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Alignment, Specialisation
@@ -23,6 +24,7 @@ class Variant:
     code: pipeline.Generated
     # For a grid past the target's limits, if a launch can ask for one.
     folded: pipeline.Generated | None
+    tiles: Tiles | None
 
     @property
     def bound_with(self) -> list[int]:
@@ -76,26 +78,33 @@ class Kernel:
 
 
 def exported(
-    program: Program, accepted: pipeline.Accepted, keeps_line_size: bool, in_place: Sequence[Collection[str]]
+    program: Program, stated: Sequence[Stated], keeps_line_size: bool, in_place: Sequence[Collection[str]]
 ) -> Kernel:
-    """`in_place` are groups of buffers, by name, for which a caller may pass one array."""
-    wanted, target = accepted.specialisation, accepted.target
+    """`stated` has the kernel, and then perhaps the same with tiles that assume less.
+
+    `in_place` are groups of buffers, by name, for which a caller may pass one array.
+    """
+    wanted, target = stated[0].accepted.specialisation, stated[0].accepted.target
     assert wanted.requires_defaults, "a launcher must refuse the arguments that give another default"
-    variants = [first := _variant(program, accepted)]
-    for general in _with_rows_of_any_length(wanted), _most_general(first, keeps_line_size):
+    variants = [first := _variant(program, *stated[0])]
+    loosest, tiles = stated[-1]
+    described = (first.code if len(stated) == 1 else pipeline.generate(loosest)).description.descriptors
+    generals = [_with_rows_of_any_length(loosest.specialisation)] * bool(loosest.kernel.block)
+    for general in *generals, _most_general(loosest, described, keeps_line_size):
         last = variants[-1]
         # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.
         with suppress(LocatedError):
             if general != (earlier := last.accepted.specialisation):
-                other = _variant(program, pipeline.accept(program, target, general))
+                other = _variant(program, pipeline.accept(program, target, general), tiles)
                 is_new = other.parameters.buffers != last.parameters.buffers or general.buffers != earlier.buffers
+                is_new |= bool(tiles) and general.parameters != earlier.parameters
                 if other.parameters.members == first.parameters.members and is_new:
                     variants.append(other)
     separate = list(variants)
     for group in in_place:
         for variant in separate:
             if shared := _sharing(variant, group):
-                variants.append(_variant(program, pipeline.accept(program, target, shared)))
+                variants.append(_variant(program, pipeline.accept(program, target, shared), variant.tiles))
     return Kernel(program, wanted.kernel, documentation(program.kernels[wanted.kernel]), variants)
 
 
@@ -103,16 +112,17 @@ def _largest(accepted: pipeline.Accepted) -> int:
     return NARROW_EXTENT if accepted.specialisation.index_bits == 32 else WIDE_EXTENT
 
 
-def _variant(program: Program, accepted: pipeline.Accepted) -> Variant:
+def _variant(program: Program, accepted: pipeline.Accepted, tiles: Tiles | None) -> Variant:
     if sites := accepted.lowered.sites:
         raise UnsupportedConstructError(
             "an exported kernel cannot print; run it from Python to debug it", sites[0].span
         )
-    parameters, code, folded = forms.Parameters(accepted), pipeline.generate(accepted), None
+    parameters = forms.Parameters(accepted, tiles.ranks if tiles else {})
+    code, folded = pipeline.generate(accepted), None
     if _may_need_folding(accepted):
         wanted = replace(accepted.specialisation, folded=True)
         folded = pipeline.generate(pipeline.accept(program, accepted.target, wanted))
-    return Variant(accepted, parameters, code, folded)
+    return Variant(accepted, parameters, code, folded, tiles)
 
 
 def _may_need_folding(accepted: pipeline.Accepted) -> bool:
@@ -132,12 +142,14 @@ def _with_rows_of_any_length(wanted: Specialisation) -> Specialisation:
     return replace(wanted, buffers=tuple(buffers))
 
 
-def _most_general(first: Variant, keeps_line_size: bool) -> Specialisation:
+def _most_general(
+    accepted: pipeline.Accepted, descriptors: Sequence[abi.Descriptor], keeps_line_size: bool
+) -> Specialisation:
     """For any address, length and strides, except that a line and a row that TMA moves are always dense."""
-    wanted = first.accepted.specialisation
+    wanted = accepted.specialisation
     line_size = wanted.line_size if keeps_line_size else 1
     # A block kernel uses TMA only where its forms allow.
-    described = {each.buffer for each in first.code.description.descriptors if not first.accepted.kernel.block}
+    described = {each.buffer for each in descriptors if not accepted.kernel.block}
     buffers = [
         form._replace(alignment=Alignment.UNKNOWN.value, transposed=False, row_bytes=0) for form in wanted.buffers
     ]

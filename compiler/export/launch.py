@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from cubec.compiler import pipeline, types
 from cubec.compiler.export.kernels import Kernel, Variant
+from cubec.compiler.export.tiles import BoundTile, Condition, Tiles
 from cubec.compiler.host import aliasing, buffers, geometry, packing, tma, tracing
 from cubec.compiler.host.arrays import Buffer, Strided
 from cubec.compiler.host.evaluate import typed
@@ -35,7 +36,7 @@ class Region(Strided):
 
 def input_names(kernel: Kernel) -> list[str]:
     """What a launcher's caller passes it: each leaf of the arguments, and then any stated counts."""
-    return [*(name for name, _ in kernel.variants[0].parameters.leaves), *_COUNTS[kernel.stated_count]]
+    return [*(name for name, _ in kernel.variants[0].parameters.inputs), *_COUNTS[kernel.stated_count]]
 
 
 def traced(kernel: Kernel, names: Sequence[str]) -> Trace:
@@ -51,9 +52,19 @@ class _Launch:
         self.is_narrow = kernel.largest == NARROW_EXTENT
         self.limit = " for 32-bit positions" + "; export with --set usize=u64" * ("i64" in self.target.features)
         self.limit *= self.is_narrow
-        leaves = kernel.variants[0].parameters.leaves
-        self.values = [self.read(own, *leaf) for own, leaf in zip(names, leaves, strict=False)]
-        self.stated = tuple(self.number(each, types.U64) for each in names[len(leaves) :])
+        inputs = kernel.variants[0].parameters.inputs
+        self.values = [(leaf[0], self.read(own, *leaf)) for own, leaf in zip(names, inputs, strict=False)]
+        self.stated = tuple(self.number(each, types.U64) for each in names[len(inputs) :])
+        # Before any branch, since what a branch works out ends with it.
+        self.bound = {each.tiles: self.bind(each.tiles) for each in kernel.variants}
+
+    def bind(self, tiles: Tiles | None) -> Mapping[str, BoundTile]:
+        if not tiles:
+            return {}
+        arrays = {name: value for name, value in self.values if name in tiles.ranks}
+        for extent in (each for array in arrays.values() for each in array.shape):
+            tracing.within(extent, 0, self.kernel.largest)
+        return tiles.bound(arrays)
 
     def number(self, text: str, scalar: types.Scalar = types.I64, lowest: int | None = None) -> Any:
         symbol = typed(self.trace.input(text, Stage.SIZES), scalar)
@@ -89,10 +100,17 @@ class _Launch:
         return region
 
     def leaves(self, variant: Variant) -> list[Any]:
-        pairs = zip(variant.parameters.leaves, self.values, strict=True)
-        return [
-            (type_, it) if isinstance(type_, types.Scalar) else Buffer(name, it, type_) for (name, type_), it in pairs
-        ]
+        bound, given, leaves = self.bound[variant.tiles], iter(self.values), list[Any]()
+        scalars = {name: iter(tile.scalars) for name, tile in bound.items()}
+        for name, type_ in variant.parameters.leaves:
+            if isinstance(type_, types.Scalar):
+                leaves.append((type_, next(scalars[name]) if name in bound else next(given)[1]))
+            elif tile := bound.get(name):
+                region = replace(next(given)[1], shape=tile.shape, strides=tile.strides)
+                leaves.append(Buffer(name, region, type_, labels=tile.labels))
+            else:
+                leaves.append(Buffer(name, next(given)[1], type_))
+        return leaves
 
     def arrays(self, variant: Variant) -> list[Buffer[Region]]:
         return [leaf for leaf in self.leaves(variant) if isinstance(leaf, Buffer)]
@@ -115,6 +133,16 @@ class _Launch:
             ]
             tracing.require(firsts[later] != at, message.copy)
 
+    def require_narrow_tiles(self, variant: Variant) -> None:
+        """A space, or an array that is broadcast over it, can be larger than anything that the caller passed."""
+        for (name, _), leaf in zip(variant.parameters.leaves, self.leaves(variant), strict=True):
+            if name in self.bound[variant.tiles]:
+                if isinstance(leaf, Buffer):
+                    is_wide = buffers.exceeds(leaf.region, self.kernel.largest, self.target)
+                else:
+                    is_wide = self.is_narrow and buffers.is_wide(leaf, self.target)
+                tracing.require(tracing.negated(is_wide), [f"the space of `{name}` is too large{self.limit}"].copy)
+
     def check_views(self, variant: Variant) -> list[buffers.LineLimit]:
         checks, limits = ViewChecks(self.kernel.program, self.target), []
         # Each parameter takes its own share of these.
@@ -135,9 +163,12 @@ class _Launch:
         for array in self.arrays(variant):
             lanes = types.lanes_of(array.element)
             tests += [number % lanes == 0 for number, _ in buffers.multiples(array, lanes, self.target)]
-        return tracing.all_of(*tests, *(holds for holds, _ in self.block_conditions(variant)))
+        return tracing.all_of(*tests, *(holds for holds, _ in self.conditions(variant)))
 
-    def block_conditions(self, variant: Variant) -> Iterator[tuple[bool, tracing.Message]]:
+    def conditions(self, variant: Variant) -> Iterator[Condition]:
+        """Of what is compiled in for tiles and for blocks."""
+        for tile in self.bound[variant.tiles].values():
+            yield from tile.conditions
         for array, form in zip(self.arrays(variant), variant.accepted.specialisation.buffers, strict=True):
             yield from buffers.block_conditions(array, form)
 
@@ -147,8 +178,9 @@ class _Launch:
         for array in self.dense_arrays(variant):
             message = [f"the innermost stride of `{array.name}` is ", *array.region.strides[-1:], ", not 1"]
             tracing.require(array.region.is_dense, message.copy)
-        for holds, reason in self.block_conditions(variant):
+        for holds, reason in self.conditions(variant):
             tracing.require(holds, partial(list, reason))
+        self.require_narrow_tiles(variant)
         inputs = buffers.inputs(self.leaves(variant), line_size, self.target)
         fitted = geometry.work_out(name, variant.accepted.plan, inputs, self.stated, self.target)
         is_unheld = (fitted.is_wide & self.is_narrow) | (fitted.is_folded & (not variant.folded))

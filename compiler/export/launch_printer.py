@@ -15,7 +15,7 @@ from cubec.compiler.export import launch
 from cubec.compiler.export.host_printer import HostPrinter
 from cubec.compiler.export.kernels import Kernel
 from cubec.compiler.export.wording import Identifiers
-from cubec.compiler.host import aliasing
+from cubec.compiler.host import aliasing, division
 from cubec.compiler.host.printer import TracePrinter
 from cubec.compiler.host.symbols import Symbol
 from cubec.compiler.ir import nodes as ir
@@ -78,7 +78,7 @@ class LaunchPrinter(TracePrinter[text.Text]):
                 printer = self.host_printer(symbol.operands[0])
                 name = self.programs.setdefault(printer.printed(), f"program_{len(self.programs)}")
                 return printer.call(name, operands[1:])
-            case "call", function, *_ if function is not aliasing.reachable:
+            case "call", function, *_ if function not in (aliasing.reachable, division.reciprocal):
                 # A narrow float is read as its bits, which is how it is passed.
                 return operands[-1]
             case "mod", value, by if type(by) is int and by in (2**32, 2**64):

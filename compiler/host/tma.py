@@ -36,7 +36,7 @@ def byte_strides(array: Strided) -> list[int]:
     return [select(extent > 1, stride * array.dtype.size, GRAIN) for extent, stride in axes]
 
 
-def _conditions(array: Strided, box: tuple[int, ...], stores: bool) -> Iterator[tuple[bool, str]]:
+def conditions(array: Strided, box: tuple[int, ...], stores: bool) -> Iterator[tuple[bool, str]]:
     """Each with what to say if it fails."""
     size, multiple = array.dtype.size, f"a multiple of {GRAIN} bytes"
     fits = all_of(negated(array.is_empty), *(extent < 2**31 for extent in array.shape))
@@ -51,21 +51,21 @@ def _conditions(array: Strided, box: tuple[int, ...], stores: bool) -> Iterator[
 
 
 def why_undescribed(array: Strided, box: tuple[int, ...], stores: bool) -> str | None:
-    return next((reason for holds, reason in _conditions(array, box, stores) if not holds), None)
+    return next((reason for holds, reason in conditions(array, box, stores) if not holds), None)
 
 
 def alignment(array: Strided) -> int:
     """As `specialisation.Alignment` numbers it."""
     if not array.shape:
         return Alignment.UNKNOWN.value
-    *rows, ends = (holds for holds, _ in _conditions(array, (GRAIN,), stores=True))
+    *rows, ends = (holds for holds, _ in conditions(array, (GRAIN,), stores=True))
     of_rows = select(all_of(*rows), select(ends, Alignment.ENDS.value, Alignment.ROWS.value), Alignment.START.value)
     return select(array.address % GRAIN == 0, of_rows, Alignment.UNKNOWN.value)
 
 
 def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:
     array = buffer.region.swapped() if descriptor.transposed else buffer.region
-    for holds, reason in _conditions(array, descriptor.box, buffer.type.mutable):
+    for holds, reason in conditions(array, descriptor.box, buffer.type.mutable):
         require(holds, partial(list, [f"TMA cannot move `{buffer.name}`: {reason}"]))
     axes = array.shape[::-1], tuple(byte_strides(array)[::-1]), descriptor.box[::-1]
     swizzle = _SWIZZLES.index(descriptor.swizzle)

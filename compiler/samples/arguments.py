@@ -98,22 +98,26 @@ class Samples:
     def specialisation(self, kernel: str) -> Specialisation:
         """For separate buffers, each contiguous along its last axis. The caller sets the line size and geometry."""
         parameters, variants = self.parameter_types(), iter(self.variants)
-        buffers = [
-            (name, leaf.target)
-            for parameter in parameters.items()
-            for name, leaf in leaves(*parameter, variants)
+        found = [
+            self.form(parameter, name, leaf)
+            for parameter, type_ in parameters.items()
+            for name, leaf in leaves(parameter, type_, variants)
             if isinstance(leaf, types.Reference)
         ]
-        has_offset = not self.checker.target.has_pointers
-        forms = tuple(
-            BufferForm(number, has_offset, not _may_be_strided(container) or self.is_dense(name))
-            for number, (name, container) in enumerate(buffers)
-        )
-        if (launch := kernels.launch_of(self.definition)) and launch.block:
-            forms = tuple(self._for_blocks(form, *buffer) for form, buffer in zip(forms, buffers, strict=True))
+        forms = tuple(form._replace(binding=number) for number, form in enumerate(found))
         bindings = tuple(each for each in self.bindings.items() if each[0] not in self._defaulted)
         self._check_host_defaults(dict(bindings), parameters)
         return Specialisation(kernel, bindings, tuple(parameters.values()), tuple(self.variants), forms)
+
+    @property
+    def is_block_kernel(self) -> bool:
+        return bool((launch := kernels.launch_of(self.definition)) and launch.block)
+
+    def form(self, parameter: str, name: str, buffer: types.Reference) -> BufferForm:
+        """Of one buffer of a parameter. The caller numbers its binding."""
+        is_dense = not _may_be_strided(buffer.target) or self.is_dense(name)
+        form = BufferForm(0, not self.checker.target.has_pointers, is_dense)
+        return self._for_blocks(form, name, buffer.target) if self.is_block_kernel else form
 
     def _for_blocks(self, form: BufferForm, name: str, container: Type) -> BufferForm:
         """As a launch would find it, so that a prebuilt variant is the one that it looks for."""

@@ -36,7 +36,7 @@ class Kernel(Traced):
         self.name = self.__name__ = launcher.name
 
     def using(self, **changes: Any) -> Kernel:
-        """The same kernel with other options: device, line_size, units, cubes, cube_dim, stream, debug."""
+        """The same kernel with other options: device, line_size, units, cubes, cube_dim, stream, debug, plan."""
         return self._with(self._options.changed(changes))
 
     def _with(self, options: Options) -> Self:

@@ -16,7 +16,7 @@ from cubec.runtime.autotune import keys, store
 from cubec.runtime.launch.options import Options
 
 Candidates = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
-_TUNABLE_OPTIONS = ("line_size", "cube_dim", "stages", "units", "cubes")
+_TUNABLE_OPTIONS = ("line_size", "cube_dim", "stages", "units", "cubes", "plan")
 
 
 class Form(NamedTuple):
@@ -58,7 +58,9 @@ def forms(candidates: list[dict[str, Any]], kernel: Kernel) -> dict[str, Form]:
         if "cubes" in changes and not isinstance(changed.cubes, tuple | None):
             raise LaunchError("a candidate's `cubes` must be a number or up to three, not an array")
         try:
-            stored = {name: value if type(value) in (int, bool) else keys.text(value) for name, value in given.items()}
+            # A file's name would outlast a change to it.
+            values: dict[str, Any] = given | {"plan": changed.plan} if "plan" in changes else given
+            stored = {name: value if type(value) in (int, bool) else keys.text(value) for name, value in values.items()}
             found.setdefault(store.spelled(stored), Form(given, stored, named, Kernel(kernel._launcher, changed)))
         except (ValueError, RecursionError):
             raise LaunchError(f"a candidate of `{signature.kernel.name}` has a value that is too large") from None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +26,19 @@ def plan(device: Device, form: Form, call: Arguments) -> tuple[dict[str, Any], L
     """Raises if the candidate refuses the call."""
     launcher, options = form.kernel._launcher, form.kernel._options
     given, key = launcher.adapted(call.positional, {**call.named, **form.named}, options)
-    return given, launcher.plan(given, key, options, device.target)
+    planned = launcher.plan(given, key, options, device.target)
+    if not options.plan:
+        return given, planned
+    # Each candidate binds the caller's arrays for itself, so those are what the scratch arrays stand in for.
+    named = launcher.by_name(call.positional, {**call.named, **form.named}, options)
+    plain, _ = launcher.signature.adapt(named, options.stream)
+    pairs = [zip(_regions(given[name]), _regions(plain[name]), strict=True) for name in given]
+    callers = dict(itertools.chain(*pairs))
+    return plain, replace(planned, buffers=[each._replace(region=callers[each.region]) for each in planned.buffers])
+
+
+def _regions(value: Any) -> list[Region]:
+    return [part for part in parts_of(value) if isinstance(part, Region)]
 
 
 def prepare(device: Device, candidates: Sequence[Form], call: Arguments) -> DryRun | None:

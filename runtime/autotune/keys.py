@@ -138,7 +138,7 @@ def of_call(signature: Signature, given: Mapping[str, Any], sizes: Collection[st
         key.append(f"units={bucket(options.units)}")
     if options.cubes is not None:
         key.append(f"cubes={_buckets(options.cubes) if isinstance(options.cubes, tuple) else 'array'}")
-    stated = "line_size", "cube_dim", "stages", "debug"
+    stated = "line_size", "cube_dim", "stages", "debug", "plan"
     return key + [f"{name}={text(value)}" for name in stated if (value := getattr(options, name))]
 
 

@@ -60,8 +60,8 @@ def autotune(
 ) -> TunedKernel:
     """The kernel, with its fastest candidate for each device and size.
 
-    A candidate sets comptime parameters, generics, `line_size`, `cube_dim`, `stages`, `units` or `cubes`. Give a list
-    of dictionaries, or a dictionary of lists for every combination. The first is the plain one: it runs whenever
+    A candidate sets comptime parameters, generics, `line_size`, `cube_dim`, `stages`, `units`, `cubes` or `plan`. Give
+    a list of dictionaries, or a dictionary of lists for every combination. The first is the plain one: it runs whenever
     nothing has been measured, and the others must give its result, or that of `reference`. `tolerance` is relative, and
     for floats only. `seconds` is the time budget. `sizes` names the integer parameters that count as sizes.
     """
@@ -151,7 +151,8 @@ class TunedKernel(Traced):
         signature, options = self._launcher.signature, self.kernel._options
         if clash := self._tuned_names.intersection([*signature.names[: len(given.positional)], *given.named]):
             raise LaunchError(f"`{min(clash)}` of `{self.name}` is tuned, so a call cannot give it")
-        every = signature.by_name(traced.positional, {**traced.named, **dict.fromkeys(self._tuned_names)})
+        named, plain_form = {**traced.named, **dict.fromkeys(self._tuned_names)}, next(iter(self._forms.values()))
+        every = self._launcher.by_name(traced.positional, named, plain_form.kernel._options)
         untuned = {name: value for name, value in every.items() if name not in self._tuned_names}
         adapted, _ = signature.adapt(untuned, options.stream)
         # Here, so that it does not count as a refusal by each candidate.
@@ -163,7 +164,7 @@ class TunedKernel(Traced):
         sized = [adapted.get(name) for name in signature.names if name not in others]
         if self._has_offset:
             with suppress(*benchmark.REFUSALS):
-                _, plain = dry_run.plan(device, next(iter(self._forms.values())), traced)
+                _, plain = dry_run.plan(device, plain_form, traced)
                 sized.append(plain.geometry.units)
         sizes = list(divisibility.sizes_in([*sized, options.units, options.cubes]))
         size_class = tracing.pinned(tracing.call(divisibility.class_of, sizes, self._base))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from cubec.compiler.bindings.signatures import tile_parameters
 from cubec.compiler.check import kernels
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.places import RankError
@@ -20,7 +21,9 @@ from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
 from cubec.runtime.arguments.signature import Signature
+from cubec.runtime.arguments.tile import binding
 from cubec.runtime.arguments.tile.operand import Operand
+from cubec.runtime.arguments.tile.stand_in import StandIn
 from cubec.runtime.arguments.values import parts_of
 from cubec.runtime.arrays import libraries, pytorch
 from cubec.runtime.arrays.memory import Region
@@ -58,12 +61,31 @@ class Launcher:
     def variant(
         self, target: Target, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options
     ) -> Variant:
-        return self.plan(*self.adapted(positional, named, options), options, target).variant
+        return self.plan(*self.adapted(positional, named, options, target), options, target).variant
+
+    @cached_property
+    def tiles(self) -> list[str]:
+        """The parameters that a written plan binds."""
+        return tile_parameters(self.program, self.signature.kernel)
+
+    def by_name(self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options) -> dict[str, Any]:
+        """A call may leave out the tiles that its plan has as unbound."""
+        signature = self.signature
+        if options.plan:
+            passed = {*signature.names[: len(positional)], *(signature.spellings.get(each, each) for each in named)}
+            named = {**named, **{name: None for name in options.plan.unbound if name in set(self.tiles) - passed}}
+        return signature.by_name(positional, named)
 
     def adapted(
-        self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options
+        self, positional: tuple[Any, ...], named: Mapping[str, Any], options: Options, target: Target | None = None
     ) -> tuple[dict[str, Any], Hashable]:
-        return self.signature.adapt(self.signature.by_name(positional, named), options.stream)
+        """With a `target`, a written plan is derived for that, in place of the device of the call."""
+        given = self.by_name(positional, named, options)
+        tiles = {name: given[name] for name in self.tiles} if options.plan else {}
+        if options.plan and tiles and not any(isinstance(each, Operand) for each in tiles.values()):
+            device = StandIn(target) if target else self.device(self.signature.adapt(given, options.stream)[0], options)
+            given |= binding.bound(options.plan, tiles, device, options.stream)
+        return self.signature.adapt(given, options.stream)
 
     def static(self, skipped: int = 0) -> set[int | str]:
         """The arguments that are compiled in: by name, and by their positions after `skipped` others."""

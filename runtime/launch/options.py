@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError, advice_for
 from cubec.runtime import devices
+from cubec.runtime.arguments.tile import written
 from cubec.runtime.arrays.libraries import region_of
 from cubec.runtime.devices.base import Device
 from cubec.runtime.parameters import flag, refusal, stream
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     debug: bool = False
     line_information: bool = False
     stages: int | None = None
+    plan: written.WrittenPlan | None = None
 
     @property
     def counts(self) -> tuple[Any, ...]:
@@ -67,6 +69,8 @@ def _checked(name: str, value: Any) -> Any:
         return None
     if name == "device":
         return devices.device(value)
+    if name == "plan":
+        return written.load(value)
     if name == "line_size" and _count(name, value) not in types.LINE_SIZES:
         raise refusal(name, "1, 2, 4, 8 or 16", value)
     if name == "stages":

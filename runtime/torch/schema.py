@@ -37,12 +37,18 @@ def arguments_of(kernel: Kernel | TunedKernel) -> dict[str, Argument]:
     if not isinstance(kernel, Kernel | TunedKernel):
         raise LaunchError(f"an operator is made of kernels, such as `module.saxpy`, not of a {type(kernel).__name__}")
     signature, found = kernel._launcher.signature, []
+    launched = [form.kernel for form in kernel._forms.values()] if isinstance(kernel, TunedKernel) else [kernel]
+    plans = [each._options.plan for each in launched if each._options.plan]
     with COMPILER_LOCK:
         declared = OpenSignature(signature.program, signature.kernel)
         for parameter in signature.function.parameters:
             has_default = bool(parameter.default and parameter.default.span.text != "None")
             plain = Argument(parameter.name, None, parameter.type.span.text, has_default=has_default)
-            found.append(_described(plain, declared.type_of(parameter.type), declared))
+            argument = _described(plain, declared.type_of(parameter.type), declared)
+            if argument.is_tile and not plans:
+                argument = argument._replace(kind=None)
+            if not (argument.is_tile and any(parameter.name in plan.unbound for plan in plans)):
+                found.append(argument)
         for name, generic in signature.generics.items():
             if generic.const_type:
                 kind = _value_kind(declared.type_of(generic.const_type), declared)
@@ -64,20 +70,20 @@ def _described(argument: Argument, type_: types.Type, declared: OpenSignature) -
     target, mutable = type_.target, type_.mutable
     if isinstance(target, types.Buffer | types.Tensor):
         item: Any = target.element
-    elif isinstance(target, types.Struct) and types.is_std(target, "View"):
+    elif isinstance(target, types.Struct) and (types.is_std(target, "View") or types.is_std(target, "Tile")):
         item = target.arguments[0]
     elif isinstance(target, types.Hole | types.Opaque) and _is_virtual_tensor(target, declared):
         item = None
     else:
         kind = _value_kind(target, declared)
-        is_mutable = not kind and _can_write(type_)
-        return argument._replace(kind=kind, is_mutable=is_mutable, is_tile=types.is_std(target, "Tile"))
+        return argument._replace(kind=kind, is_mutable=not kind and _can_write(type_))
     scalar = types.lane_type(item)
     return argument._replace(
         kind="Tensor",
         is_mutable=mutable,
         is_flat=isinstance(target, types.Buffer),
         is_atomic=isinstance(item, types.Atomic),
+        is_tile=types.is_std(target, "Tile"),
         scalar=scalar if isinstance(scalar, types.Scalar) else None,
     )
 
@@ -113,7 +119,8 @@ def require_passable(kernel: str, arguments: Iterable[Argument]) -> None:
         if each.kind is None:
             advice = f'give it when registering, as in `fixed={{"{each.name}": ...}}`'
             if each.is_tile:
-                advice = "bind its operands in a function, and register that with `torch.library.custom_op`"
+                problem = f"`{each.name}` of `{kernel}` is a tile, and nothing says how to bind its tensor"
+                raise LaunchError(f"{problem}; register `{kernel}.using(plan=...)`")
             raise UnsupportedError(
                 f"`{each.name}` of `{kernel}` is a `{each.written}`, which no operator takes; {advice}"
             )

@@ -4,6 +4,7 @@ from cubec.runtime.arguments.tile.builder import Arg, Launcher
 from cubec.runtime.arguments.tile.operand import Operand, Spec
 from cubec.runtime.arguments.tile.refusal import Reason, Refusal
 from cubec.runtime.arguments.tile.space import Level, Projection, Space, axis, cubes, loop, planes, units
+from cubec.runtime.arguments.tile.written import WrittenPlan, load
 
 __all__ = [
     "Arg",
@@ -15,8 +16,10 @@ __all__ = [
     "Refusal",
     "Space",
     "Spec",
+    "WrittenPlan",
     "axis",
     "cubes",
+    "load",
     "loop",
     "planes",
     "units",

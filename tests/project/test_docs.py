@@ -2,6 +2,7 @@
 
 rust     With `// name.cube` as its first line, it is saved for a later block. Otherwise it quotes an example that the
          page links to, and `// ...` stands for what it leaves out.
+toml     Quotes a plan that the page links to.
 python   Runs on the interpreter, in the page's one namespace.
 text     Is part of what the Python blocks have printed since the last such block.
 sh       Each line runs in bash, beside a copy of examples/, unless NOT_RUN has it.
@@ -135,6 +136,8 @@ def test_each_block_runs(page, tmp_path, monkeypatch, capsys):
             assert is_used or code == named[0] + read(*EXAMPLES.glob(f"*/{named[1]}")), f"nothing runs {named[1]}"
         elif language == "rust":
             check_quotation(page, code)
+        elif language == "toml":
+            assert any(code in read(page.parent / target) for target in links(page) if target.endswith(".toml"))
         elif language == "python":
             # The blank lines make a traceback show the page's own.
             exec(compile("\n" * text.count("\n", 0, block.start(2)) + code, str(page), "exec"), names)

@@ -13,12 +13,15 @@ import cubec
 from cubec.cli import files, generated, parsing, settings
 from cubec.cli.failure import UsageError
 from cubec.compiler import types
+from cubec.compiler.bindings.signatures import tile_parameters
 from cubec.compiler.check.builtins import StaticAssertionError
-from cubec.compiler.check.modules import Program
+from cubec.compiler.check.modules import Program, read_source
 from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
 from cubec.compiler.syntax import tree
 from cubec.runtime.api.embedded import Embedded
 from cubec.runtime.api.programs import parse, snapshot_of
+from cubec.runtime.arguments.tile.refusal import Refusal
+from cubec.runtime.arguments.tile.written import WrittenPlan
 from cubec.runtime.storage import cache, outputs
 
 SUMMARY = "write a typed Python module for a file's kernels"
@@ -29,6 +32,9 @@ refuses to load beside files that have changed.
 
 With --set it also holds generated code, and never needs the parser. The settings
 are those of `cubec build`, and a name that is repeated gives each combination.
+
+With --plan, a kernel takes arrays for its tiles, and binds them by the first plan
+that names them all. The module holds a copy of each plan.
 
   cubec bindings saxpy.cube -o saxpy_kernels.py
   cubec bindings saxpy.cube -o saxpy_kernels.py --set F=f32 F=bf16 --target cuda:sm_90a"""
@@ -43,6 +49,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="MODULE.py", help="the module to write")
     files.add_force(parser)
     add("--set", action="append", nargs="?", metavar="NAME=VALUE", help="embed generated code; more may follow")
+    settings.add_plan(parser)
     add("--kernel", action="append", metavar="NAME", help="embed only this kernel; may be repeated")
     add("--target", action="append", metavar="NAME[:ARCH]", help=f"may be repeated (default: {', '.join(_TARGETS)})")
     add(
@@ -67,22 +74,29 @@ def run(options: argparse.Namespace) -> None:
 
     program = snapshot.load(embed_tree) if embeds else snapshot.load()
     binder = Binder(program)
+    plans = settings.plans_for(program, list(program.kernels), options.plan)
     if embeds:
-        _embed(program, options, embedded)
+        _embed(program, options, plans, embedded)
         # Evaluating the constants parses the library's files that they need, which embeds those trees too.
         list(binder.constants())
+    home = options.file.parent.resolve()
     text = binder.render(
         marker=_MARKER,
         made_by=f"cubec {cubec.__version__}",
-        folder=Path(os.path.relpath(options.file.parent.resolve(), os.path.realpath(output.parent))).as_posix(),
+        folder=_relative(home, os.path.realpath(output.parent)),
         snapshot=snapshot,
+        plans={_relative(file.resolve(), home): read_source(file).text for file in options.plan},
         compiler=cache.files_digest(),
         sources=embedded.sources,
         packed=embedded.packed() if embeds else None,
     )
-    outputs.write_all({output: generated.output(text)}, options.force, on_disk.paths)
+    outputs.write_all({output: generated.output(text)}, options.force, files.inputs(on_disk, options.plan))
     # Python would keep the old bytecode for a module of the same size that was rewritten within a second.
     Path(importlib.util.cache_from_source(output)).unlink(missing_ok=True)
+
+
+def _relative(path: Path, start: Path | str) -> str:
+    return Path(os.path.relpath(path, start)).as_posix()
 
 
 def _combinations(words: list[str], line_sizes: list[int | None]) -> list[settings.Settings]:
@@ -93,20 +107,27 @@ def _combinations(words: list[str], line_sizes: list[int | None]) -> list[settin
     return [settings.Settings(each, size) for each in itertools.product(*choices.values()) for size in line_sizes]
 
 
-def _embed(program: Program, options: argparse.Namespace, embedded: Embedded) -> None:
+def _each_plan(program: Program, kernel: str, plans: list[WrittenPlan]) -> list[list[WrittenPlan]]:
+    """One at a time, those that name all of its tiles. Where none does, `settings` has the words for that."""
+    tiles = tile_parameters(program, program.kernels[kernel])
+    return [[plan] for plan in plans if plan.binds(tiles)] or [plans]
+
+
+def _embed(program: Program, options: argparse.Namespace, plans: list[WrittenPlan], embedded: Embedded) -> None:
     """A kernel or a target that was not asked for by name may be left out, with a note. Each value must be used."""
     names = files.kernel_names(program, options.kernel)
     chosen = {word: settings.named_target(*word.split(":", 1)) for word in options.target or _TARGETS}
     every = _combinations(list(filter(None, options.set or ())), options.line_size or [None])
     served: set[tuple[str, str]] = set()
     refusals: list[tuple[str, str, Error, set[tuple[str, str]]]] = []
-    for name, stated, word in itertools.product(names, every, chosen):
-        stated.read = set()
+    pairs = [(name, own) for name in names for own in _each_plan(program, name, plans)]
+    for (name, own), stated, word in itertools.product(pairs, every, chosen):
+        stated.read, stated.plans = set(), own
         try:
-            embedded.add(program.digest, settings.accept(program, name, chosen[word], stated))
+            embedded.add(program.digest, settings.accept(program, name, chosen[word], stated).accepted)
             served |= stated.read
-        except (UsageError, UnsupportedError, StaticAssertionError, settings.NeedsPlanError) as error:
-            if options.kernel and (options.target or isinstance(error, UsageError | settings.NeedsPlanError)):
+        except (UsageError, UnsupportedError, StaticAssertionError, Refusal) as error:
+            if options.kernel and (options.target or isinstance(error, UsageError)):
                 raise
             refusals.append((name, word, error, stated.read))
     notes: dict[tuple[str, str], dict[str, None]] = {}

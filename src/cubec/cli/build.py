@@ -27,6 +27,10 @@ Compiles the file's kernels to source for one target. It needs no device.
   launch=units              or this
   usize=u64                 64-bit positions
 
+A kernel that takes tiles needs --plan. Its arrays are taken to be contiguous and aligned, but for:
+  x.rank=2  x.transposed=true  x.strided=true  x.alignment=unknown
+  space.n=1001              a dynamic extent that need not be whole lines
+
   cubec build saxpy.cube --target wgsl --set F=f32
   cubec build saxpy.cube --target cuda --arch sm_90a --set F=bf16 -o out"""
 
@@ -52,7 +56,8 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError(f"--explain prints a report, and does not go with {'--dump' if form else '-o'}")
     suffixes = [targets.default_target(name).file_suffix for name in targets.NAMES]
     files.refuse_file_name(options.output, [*suffixes, "ast", "ir"])
-    program, accepted = settings.accept_chosen(options, target)
+    program, stated = settings.accept_chosen(options, target)
+    accepted = {name: each[0].accepted for name, each in stated.items()}
 
     if options.explain:
         # Imported here, since it brings in all of the compiler for block kernels.
@@ -75,7 +80,7 @@ def run(options: argparse.Namespace) -> None:
     else:
         suffix = form or target.file_suffix
         results = {options.output / f"{name}.{suffix}": generated.output(text) for name, text in texts.items()}
-        outputs.write_all(results, options.force, program.paths)
+        outputs.write_all(results, options.force, files.inputs(program, options.plan))
 
 
 def _ir(accepted: pipeline.Accepted, wanted: str) -> str:

@@ -19,6 +19,7 @@ Writes the file's kernels, each with a launcher that checks its arguments and wo
   --for js    NAME.js, NAME.d.ts, and NAME.KERNEL.wgsl for each kernel
 
 --set fixes generics, comptime parameters, ranks, layouts and boxes; `cubec build --help` lists how.
+With --plan, a launcher takes plain tensors for a kernel's tiles, and finds the dynamic extents from them.
 
   cubec export saxpy.cube --for cpp --set F=f32 -o out
   cubec export saxpy.cube --for cpp --arch gfx942 --set F=f16 --name saxpy_f16 -o out
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
             raise UsageError(f"--in-place {','.join(group)}: no kernel has all these buffers and writes one of them")
     texts = (cpp if options.language == "cpp" else js).files(name, exported)
     results = {options.output / file: generated.output(text) for file, text in texts.items()}
-    outputs.write_all(results, options.force, program.paths)
+    outputs.write_all(results, options.force, files.inputs(program, options.plan))
 
 
 def _target(options: argparse.Namespace) -> targets.Target:

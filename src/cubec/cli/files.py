@@ -16,6 +16,11 @@ def load(file: Path) -> Program:
     return load_program(read_source(file), file.parent, file)
 
 
+def inputs(program: Program, plans: Sequence[Path]) -> list[Path]:
+    """The files that no result may replace."""
+    return [*program.paths, *plans]
+
+
 def kernel_names(program: Program, wanted: Sequence[str] | None) -> list[str]:
     file = program.root.source.name
     for name in wanted or ():

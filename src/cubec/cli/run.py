@@ -16,7 +16,7 @@ from cubec.compiler.errors import LaunchError
 from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
-from cubec.runtime.arguments.signature import Signature
+from cubec.runtime.arguments.views import memory_of
 from cubec.runtime.launch.launcher import Launcher
 from cubec.runtime.launch.options import Options
 from cubec.runtime.storage import outputs
@@ -35,6 +35,8 @@ An array stands behind a view as it is, or in one of these:
   x='view(x.npy, Rows { rows: 3, cols: 4 })'   x='tensor_map(x.npy, (64, 64), 128)'
   w='quantized(values.npy, scales.npy, "q4", (1, 32))'
 
+With --plan, an array or a view also stands behind a tile.
+
   cubec run saxpy.cube saxpy a=2.0 x=x.npy y=y.npy -o out"""
 
 
@@ -46,6 +48,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--device", help=f"{', '.join(devices.NAMES)}; `cuda:1` is the second (default: CUBEC_DEVICE, or the fastest)")
     add("-o", "--output", type=Path, metavar="DIR", help="where the results go")
     files.add_force(parser)
+    settings.add_plan(parser)
     add("--line-size", type=int, choices=types.LINE_SIZES, help="LINE_SIZE (default: the widest that fits)")
     add("--debug", action="store_true", help="fail on an index out of range or a failed assert")
     add("--stages", type=int, metavar="N", help="a hint for a block kernel, as is --cube-dim")
@@ -65,29 +68,30 @@ def run(options: argparse.Namespace) -> None:
     (kernel,) = files.kernel_names(program, [options.kernel])
     launcher = Launcher(program, program.kernels[kernel], None)
     signature, using = launcher.signature, _using(options, launcher.launch_attribute is not None)
+    plan = settings.plan_of(kernel, launcher.tiles, settings.plans_for(program, [kernel], options.plan))
     try:
-        signature.by_name((), texts)
+        launcher.by_name((), texts, Options(plan=plan))
     except LaunchError as error:
         known = f"it takes {', '.join([*signature.names, *signature.generics])}"
         raise UsageError(str(error).replace("options go in `.using(...)`", known)) from None
 
     device = devices.device(options.device)
-    reader = Reader(program, device.target)
+    reader, chosen = Reader(program, device.target), Options(device, plan=plan)
     readers = {name: reader.type_ for name, generic in signature.generics.items() if generic.const_type is None}
     try:
         given = {name: readers.get(name, reader.value)(name, text) for name, text in texts.items()}
-        results = _written(signature, given, device.target)
+        results = _written(launcher, given, chosen, device.target)
     except LaunchError as error:
         message = str(error).replace("a NumPy array or a device tensor", "a .npy file")
         raise UsageError(message.replace("`cubec.tensor_map", "`tensor_map")) from None
     if results and options.output is None:
         raise UsageError(f"`{kernel}` writes {', '.join(results)}; say where with -o DIR")
     saved = {options.output / name: _output(reader, options.output / name, array) for name, array in results.items()}
-    outputs.check(saved, options.force, program.paths)
+    outputs.check(saved, options.force, inputs := files.inputs(program, options.plan))
 
-    launcher.launch((), given, Options(device).changed(using))
+    launcher.launch((), given, chosen.changed(using))
     device.sync()
-    outputs.write_all(saved, options.force, program.paths)
+    outputs.write_all(saved, options.force, inputs)
 
 
 def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:
@@ -117,9 +121,11 @@ def _output(reader: Reader, path: Path, result: Any) -> outputs.Output:
     return npy.output(result, own)
 
 
-def _written(signature: Signature, given: dict[str, Any], target: Target) -> dict[str, Any]:
+def _written(launcher: Launcher, given: dict[str, Any], options: Options, target: Target) -> dict[str, Any]:
     """The arrays that the kernel may write, by file name. One inside a struct is `parameter.field.npy`."""
-    adapted, key = signature.adapt(given, None)
-    leaves = signature.match(adapted, key, target).leaves(adapted)
-    buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer) and leaf.type.mutable]
-    return {re.sub(r"\[(\d+)\]", r".\1", buffer.name) + ".npy": buffer.region.host for buffer in buffers}
+    adapted, key = launcher.adapted((), given, options)
+    leaves = launcher.signature.match(adapted, key, target).leaves(adapted)
+    arrays = {leaf.name: leaf.region.host for leaf in leaves if isinstance(leaf, Buffer) and leaf.type.mutable}
+    # A tile's array is bound in another order, and saved as it was given.
+    arrays |= {name: memory_of(given[name]) for name in launcher.tiles if name in arrays}
+    return {re.sub(r"\[(\d+)\]", r".\1", name) + ".npy": array for name, array in arrays.items()}

@@ -4,33 +4,50 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from cubec.cli import files, parsing
 from cubec.cli.failure import UsageError
 from cubec.compiler import limits, pipeline, types
+from cubec.compiler.bindings.signatures import tile_parameters
 from cubec.compiler.check import declared, expressions, impls, kernels
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import Checker, Scope
 from cubec.compiler.check.inference import is_unbound
 from cubec.compiler.check.modules import Definition, Program
-from cubec.compiler.errors import CompileError, Error, Span, UnsupportedError, advice_for, did_you_mean
-from cubec.compiler.host.buffers import fullest_line
+from cubec.compiler.errors import (
+    CompileError,
+    Error,
+    LaunchError,
+    LocatedError,
+    Span,
+    UnsupportedError,
+    advice_for,
+    did_you_mean,
+)
+from cubec.compiler.export.tiles import Stated
+from cubec.compiler.host import buffers
+from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.samples.arguments import NoSampleError, Samples
 from cubec.compiler.samples.picks import Picks
 from cubec.compiler.samples.search import Search, neighbours
-from cubec.compiler.specialisation import Alignment, Specialisation
+from cubec.compiler.specialisation import Alignment, BufferForm, Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target, default_target
-
-
-class NeedsPlanError(NoSampleError):
-    """A tile was asked for where nothing can say how it is bound."""
+from cubec.runtime.arguments.signature import Matcher, Signature
+from cubec.runtime.arguments.tile.exemplars import Exemplars, Storage
+from cubec.runtime.arguments.tile.operand import Operand
+from cubec.runtime.arguments.tile.written import WrittenPlan, load
+from cubec.runtime.arguments.values import parts_of
+from cubec.runtime.arrays.memory import Region
 
 
 class Settings:
     def __init__(self, words: Sequence[str], line_size: int | None, is_for_export: bool = False) -> None:
         self.given, self.line_size, self.is_for_export = parsing.by_name(words), line_size, is_for_export
+        self.plans: Sequence[WrittenPlan] = ()
         # Every name that some kernel could have taken.
         self._asked: set[str] = set()
         # The names and values that have been read.
@@ -59,6 +76,33 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--kernel", action="append", metavar="NAME", help="only this kernel; may be repeated")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="see above; more may follow")
     add("--arch", help="for cuda (default sm_80) or hip (default gfx942)")
+    add_plan(parser)
+
+
+def add_plan(parser: argparse.ArgumentParser) -> None:
+    meaning = "how tiles are cut and bound; may be repeated, and a kernel takes the first that names all its tiles"
+    parser.add_argument("--plan", action="append", default=[], type=Path, metavar="FILE.toml", help=meaning)
+
+
+def plans_for(program: Program, names: Sequence[str], paths: Sequence[Path]) -> list[WrittenPlan]:
+    if paths and not any(tile_parameters(program, program.kernels[name]) for name in names):
+        raise UsageError(f"--plan is for a kernel that takes a `Tile`, and there is none in {', '.join(names)}")
+    return list(map(load, paths))
+
+
+def plan_of(kernel: str, tiles: Sequence[str], plans: Sequence[WrittenPlan]) -> WrittenPlan | None:
+    """None for a kernel that takes no tile."""
+    if not tiles:
+        return None
+    if not plans:
+        raise UsageError(f"`{kernel}` takes the tile `{tiles[0]}`; say how that is cut and bound with --plan FILE.toml")
+    plan = max(plans, key=lambda each: len(set(tiles) & dict(each.operands).keys()))
+    try:
+        for name in tiles:
+            plan.steps(name)
+    except LaunchError as error:
+        raise UsageError(f"in `{kernel}`, {error}") from None
+    return plan
 
 
 def named_target(name: str, arch: str | None = None) -> Target:
@@ -68,26 +112,44 @@ def named_target(name: str, arch: str | None = None) -> Target:
         raise UsageError(str(error)) from None
 
 
-def accept_chosen(options: argparse.Namespace, target: Target) -> tuple[Program, dict[str, pipeline.Accepted]]:
-    """The file, and those of its kernels that the options choose."""
+def accept_chosen(options: argparse.Namespace, target: Target) -> tuple[Program, dict[str, list[Stated]]]:
+    """The file, and those of its kernels that the options choose, each as `alternatives` gives it."""
     stated = Settings(options.set, options.line_size, is_for_export=options.command == "export")
     program = files.load(options.file)
     if not (names := files.kernel_names(program, options.kernel)):
         raise Error(f"{options.file} has no `kernel fn` to {options.command}")
-    accepted = {name: accept(program, name, target, stated) for name in names}
+    stated.plans = plans_for(program, names, options.plan)
+    accepted = {name: alternatives(program, name, target, stated) for name in names}
     stated.refuse_unused()
     return program, accepted
 
 
-def accept(program: Program, name: str, target: Target, settings: Settings) -> pipeline.Accepted:
+def alternatives(program: Program, name: str, target: Target, settings: Settings) -> list[Stated]:
+    """The kernel as the settings describe it. An export also gets one whose tiles assume less, if that compiles."""
+    found = [accept(program, name, target, settings)]
+    if settings.is_for_export and found[0].tiles:
+        with suppress(LocatedError, LaunchError):
+            found.append(accept(program, name, target, settings, is_general=True))
+    return found
+
+
+def _sizes(plan: WrittenPlan, settings: Settings) -> dict[str, int]:
+    given = {axis: text for axis in plan.dynamic if (text := settings.get(f"space.{axis}"))}
+    return {axis: _number(f"space.{axis}", text) for axis, text in given.items()}
+
+
+def accept(program: Program, name: str, target: Target, settings: Settings, is_general: bool = False) -> Stated:
     """The kernel as the settings describe it. A tensor's rank need not be set where only one fits its use."""
     kernel = program.kernels[name]
-    if (launch := kernels.launch_of(kernel)) and launch.block and (count := settings.get("TARGET.processors")):
+    launch, tiles = kernels.launch_of(kernel), tile_parameters(program, kernel)
+    if (tiles or (launch and launch.block)) and (count := settings.get("TARGET.processors")):
         target = replace(target, processors=_number("TARGET.processors", count))
+    plan = plan_of(name, tiles, settings.plans)
+    exemplars = Exemplars(plan, target, _sizes(plan, settings), is_general) if plan else None
 
     def attempt(picks: Picks) -> pipeline.Accepted:
         try:
-            wanted = _Stated(TypeChecker(program, target), kernel, settings, picks).specialisation(name)
+            wanted = _Stated(TypeChecker(program, target), kernel, settings, picks, exemplars).specialisation(name)
         except NoSampleError as error:
             raise (error if error.help else UsageError(error.message)) from None
         return pipeline.accept(program, target, wanted)
@@ -102,20 +164,24 @@ def accept(program: Program, name: str, target: Target, settings: Settings) -> p
             advice = " ".join(f"--set {each}={found.questions[each].shown}" for each in open_)
             raise UsageError(f"`{name}` takes tensors of more than one rank; choose, as in {advice}")
     assert isinstance(found.result, pipeline.Accepted)
-    return found.result
+    return Stated(found.result, exemplars)
 
 
 class _Stated(Samples):
-    def __init__(self, checker: Checker, kernel: Definition, settings: Settings, picks: Picks) -> None:
+    def __init__(
+        self, checker: Checker, kernel: Definition, settings: Settings, picks: Picks, exemplars: Exemplars | None
+    ) -> None:
         super().__init__(checker, kernel, picks)
-        self.settings = settings
+        self.settings, self.exemplars = settings, exemplars
+        self.operands: dict[str, Operand] = {}
 
     def specialisation(self, kernel: str) -> Specialisation:
         wanted = super().specialisation(kernel)
         index_bits = 64 if self.settings.choice("usize", ("u32", "u64")) == "u64" else 32
         # The widest line that a layout allows depends on its fields, which are not known here.
         has_layout = any(types.is_std(part, "Layered") for type_ in wanted.parameters for part in type_.walk())
-        widest = 1 if has_layout else fullest_line([each.parts[0] for each in wanted.containers], self.checker.target)
+        items = [each.parts[0] for each in wanted.containers]
+        widest = 1 if has_layout else buffers.fullest_line(items, self.checker.target)
         line_size = self.settings.line_size or widest
         wanted = replace(wanted, line_size=line_size, index_bits=index_bits)
         return self._with_geometry(replace(wanted, requires_defaults=self.settings.is_for_export))
@@ -182,8 +248,29 @@ class _Stated(Samples):
         return qualified.index(text) if text in qualified else names.index(str(self.settings.choice(name, names)))
 
     def of_a_plan(self, name: str, type_: types.Struct, span: Span, mutable: bool) -> types.Type:
-        advice = "bind its operands with `cubec.tile`, and get the source from `kernel.emit(target, ...)`"
-        raise NeedsPlanError(f"`{name}` is a `{type_}`, whose code depends on a plan made in Python", span, advice)
+        program, element = self.checker.program, type_.arguments[0] if type_.arguments else None
+        if not (self.exemplars and name in tile_parameters(program, self.definition)):
+            raise UsageError(f"`{name}` is a `{type_}`, and a plan binds only parameters such as `&Tile<T>`")
+        if not isinstance(element, types.Scalar):
+            raise UsageError(f"`{name}` is a tile, which holds a scalar type, not `{element}`")
+        self.operands[name] = operand = self.exemplars.operand(name, element, mutable, self._storage(name))
+        matcher = Matcher(Signature(program, self.definition), self.checker, {}, {})
+        return matcher.concrete(name, types.Reference(type_, mutable), operand).parts[0]
+
+    def _storage(self, name: str) -> Storage:
+        assert self.exemplars
+        steps = self.exemplars.plan.steps(name)
+        ranks = [str(steps.rank - dropped) for dropped in range(len(steps.batches) + 1)]
+        rank = int(self.settings.choice(f"{name}.rank", ranks) or steps.rank)
+        if steps.tiled:
+            return Storage(rank, alignment=self.alignment(name))
+        return Storage(rank, self.is_transposed(name), self.is_dense(name), self.alignment(name))
+
+    def form(self, parameter: str, name: str, buffer: types.Reference) -> BufferForm:
+        if parameter not in self.operands:
+            return super().form(parameter, name, buffer)
+        (array,) = (part for part in parts_of(self.operands[parameter]) if isinstance(part, Region))
+        return buffers.forms([Buffer(name, array, buffer)], [0], self.checker.target, self.is_block_kernel)[0]
 
     def _needed(self, name: str, example: str, why: str = "") -> str:
         text = self.settings.get(name)

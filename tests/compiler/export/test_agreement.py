@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import pytest
 from support.paths import SUPPORT
+from support.tile_references import LINEAR_GELU, LINEAR_GELU_PLAN
 
 import cubec
 from cubec.cli import files, settings
@@ -197,7 +198,7 @@ class Device(NamedTuple):
 class Block:
     """It stands for an allocation and its block."""
 
-    number = 0
+    number, is_foreign = 0, False
     block = property(lambda self: self)
 
 
@@ -217,7 +218,8 @@ class Export:
             if name not in (("boxed", "clustered") if not target.has_pointers else ("blocks",) if words else ()):
                 own = {"by_units": ["launch=units"], "by_cubes": ["cube_dim=2"]}.get(name, [])
                 stated = settings.Settings([*SETTINGS, *words, *own], None, is_for_export=True)
-                kernel = kernels.exported(program, settings.accept(program, name, target, stated), False, [["x", "y"]])
+                accepted = settings.alternatives(program, name, target, stated)
+                kernel = kernels.exported(program, accepted, False, [["x", "y"]])
                 for each in kernel.variants:
                     each.code, each.folded = self.noting(each.code), each.folded and self.noting(each.folded)
                 self.kernels[name], draws = kernel, Draws(target, name)
@@ -399,3 +401,50 @@ def interleaves(region):
 def test_a_fault_in_a_printer_is_caught(name, owner, attribute, fault, tmp_path, monkeypatch):
     monkeypatch.setattr(owner, attribute, fault)
     assert not all(agree(expected, found) for _, expected, found in export(name).outcomes(tmp_path, ["rows"]))
+
+
+class TileExport(Export):
+    """linear_gelu for Hopper, with calls that are mostly fit for TMA."""
+
+    def __init__(self):
+        self.target, self.codes, program = default_target("cuda", "sm_90a"), [], files.load(LINEAR_GELU)
+        stated = settings.Settings(["T=f16", "b.transposed=true"], None, is_for_export=True)
+        stated.plans = [cubec.tile.load(LINEAR_GELU_PLAN)]
+        kernel = kernels.exported(
+            program, settings.alternatives(program, "linear_gelu", self.target, stated), False, []
+        )
+        self.sources = [each.source for each in kernel.codes]
+        for each in kernel.variants:
+            each.code = self.noting(each.code)
+        self.kernels, draws = {"linear_gelu": kernel}, Draws(self.target, "tiles")
+        self.calls = [("linear_gelu", self.arguments(draws)) for _ in range(60)]
+        self.kernel = cubec.load(LINEAR_GELU).linear_gelu.using(plan=LINEAR_GELU_PLAN)
+
+    def arguments(self, draws):
+        batches, m = draws.pick(1, 2, 5), draws.pick(1, 100, 4096)
+        n, k = (draws.pick(8, 72, 256, 4096, 4096, 260) for _ in range(2))
+        pitch, start = k + draws.pick(0, 0, 0, 8, 4), draws.pick(0, 0, 0, 0, 16, 2)
+        return [
+            draws.placed("f16", 3, False, (batches, m, k), [m * pitch, pitch, 1], 0, start),
+            draws.placed("f16", 2, False, (k, n), [1, k], 1, 0),
+            draws.placed("f16", 1, False, (n,), [1], 1, 1 << 40),
+            draws.placed("f16", 3, True, (batches, m, n), [m * n, n, 1], 2, 0),
+        ]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="missing driver: g++, which runs exported launchers")
+def test_exported_tiles_launch_the_code_that_python_does_wherever_tma_can_move_them(tmp_path):
+    tiles, matched = TileExport(), []
+    launcher, options, best = tiles.kernel._launcher, tiles.kernel._options, tiles.kernels["linear_gelu"].variants[0]
+    for (_, arguments), found in zip(tiles.calls, tiles.in_cpp(tmp_path, ["linear_gelu"]), strict=True):
+        given = launcher.adapted(tuple(each.python for each in arguments), {}, options, tiles.target)
+        wanted = types.Tuple(launcher.signature.match(*given, tiles.target).parameters)
+        if types.fingerprint(wanted) == types.fingerprint(types.Tuple(best.accepted.specialisation.parameters)):
+            planned = launcher.plan(*given, options, tiles.target)
+            assert found == tiles.noted(best.code, planned)
+            matched.append(planned.variant)
+        else:
+            assert found[0] == 1
+    assert 15 < len(matched) < 45 and len(set(matched)) == 1
+    assert matched[0].generated.source == tiles.sources[0]
+    assert "wgmma.mma_async" in tiles.sources[0] and "cp.async.bulk.tensor" in tiles.sources[0]

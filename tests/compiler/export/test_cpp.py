@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import tile_references as reference
 from support.devices import DEVICES
 from support.exported.cases import Cases, Flat, Half, Only, Variant, documented, export
 from support.paths import EXAMPLES, SUPPORT
@@ -21,9 +22,13 @@ PROGRAM = """
 #include "kernels.h"
 #include "grid.h"
 #include "product.h"
+#include "linear_gelu.h"
+#include "tiles.h"
 using namespace kernels_kernels;
 using namespace grid_kernels;
 using namespace product_kernels;
+using namespace linear_gelu_kernels;
+using namespace tiles_kernels;
 
 int main() {{
     char* arena;
@@ -117,9 +122,23 @@ def nvcc_for(arch):
     return ["nvcc", "--threads=3", "-gencode", f"arch={arch.replace('sm', 'compute')},code={arch}"]
 
 
+def products_of(folder, program, export, arch):
+    """Random matrices, each pair with what the program makes of them."""
+    (folder / "main.cpp").write_text(program)
+    subprocess.run([*nvcc_for(arch), "-std=c++17", "main.cpp", export], cwd=folder, check=True)
+    random = np.random.default_rng(0)
+    # TMA can describe the rows of the first two. The second has more blocks than the card has processors.
+    for m, n, k in (200, 264, 136), (2048, 4096, 64), (199, 263, 131):
+        a, b = (random.integers(-3, 4, shape).astype("f2") for shape in [(m, k), (k, n)])
+        command = [folder / "a.out", *map(str, (m, n, k))]
+        printed = subprocess.run(command, input=a.tobytes() + b.tobytes(), stdout=subprocess.PIPE, check=True).stdout
+        yield a, b, np.frombuffer(printed, "f2").reshape(m, n)
+
+
 @needs("g++")
 def test_hip_launchers_match_numpy_on_the_host(tmp_path):
-    names = export(tmp_path, "--for", "cpp", "--arch", "gfx942")
+    # It has no matrix instructions, which g++ would not know.
+    names = export(tmp_path, "--for", "cpp", "--arch", "gfx906")
     for name in names:
         source = (tmp_path / f"{name}.hip").read_text("utf-8")
         kernels = re.findall(r"^namespace (cubec_device\S+) {.*?^static __global__ void \S+ (\w+)", source, re.M | re.S)
@@ -148,15 +167,20 @@ def test_an_exported_block_matmul_is_right_with_and_without_tma(tmp_path):
     options = "--for", "cpp", "--arch", target.arch, "--set", "T=f16"
     assert main(["export", str(source), "-o", str(tmp_path), *options]) == 0
     assert ("cp.async.bulk.tensor" in (tmp_path / "matmul.cu").read_text("utf-8")) == ("wgmma" in target.features)
-    (tmp_path / "main.cpp").write_text(BLOCK_PROGRAM)
-    subprocess.run([*nvcc_for(target.arch), "-std=c++17", "main.cpp", "matmul.cu"], cwd=tmp_path, check=True)
-    random = np.random.default_rng(0)
-    # TMA can describe the rows of the first two. The second has more blocks than the card has processors.
-    for m, n, k in (200, 264, 136), (2048, 4096, 64), (199, 263, 131):
-        a, b = (random.integers(-3, 4, shape).astype("f2") for shape in [(m, k), (k, n)])
-        command = [tmp_path / "a.out", *map(str, (m, n, k))]
-        printed = subprocess.run(command, input=a.tobytes() + b.tobytes(), stdout=subprocess.PIPE, check=True).stdout
-        np.testing.assert_array_equal(np.frombuffer(printed, "f2").reshape(m, n), a.astype("f4") @ b.astype("f4"))
+    for a, b, found in products_of(tmp_path, BLOCK_PROGRAM, "matmul.cu", target.arch):
+        np.testing.assert_array_equal(found, a.astype("f4") @ b.astype("f4"))
+
+
+@needs("nvcc")
+@pytest.mark.skipif("cuda" not in DEVICES, reason="it runs on an NVIDIA GPU")
+def test_an_exported_linear_gelu_is_right_with_and_without_tma(tmp_path):
+    arch, source = cubec.device("cuda").target.arch, reference.LINEAR_GELU
+    options = f"--plan={reference.LINEAR_GELU_PLAN}", "--for=cpp", f"--arch={arch}", "--set", "T=f16", "a.rank=2"
+    assert main(["export", str(source), "-o", str(tmp_path), *options, "out.rank=2"]) == 0
+    call = "linear_gelu_kernels::linear_gelu({a, {m, k}}, {b, {k, n}}, {b, {n}}, {c, {m, n}});"
+    program = re.sub("matmul_kernels::.*", call, BLOCK_PROGRAM).replace("matmul.h", "linear_gelu.h")
+    for a, b, found in products_of(tmp_path, program, "linear_gelu.cu", arch):
+        np.testing.assert_allclose(found, reference.linear_gelu(a, b, b[0]), atol=1e-3)
 
 
 @needs("nvcc")

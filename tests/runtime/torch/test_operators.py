@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 from support.paths import EXAMPLES, SUPPORT
+from support.tile_references import LINEAR_GELU, LINEAR_GELU_PLAN, PLANS, TILES
 
 import cubec
 from cubec import tile
@@ -272,9 +273,9 @@ def test_an_operation_gives_a_gradient_or_raises(name):
         check(given)
 
 
-def test_a_tile_kernel_is_no_operator_and_autograd_hears_of_its_writes():
+def test_a_tile_kernel_needs_a_plan_to_be_an_operator_and_autograd_hears_of_its_writes():
     copy = cubec.load(SUPPORT / "tiles.cube").copy
-    with pytest.raises(cubec.UnsupportedError, match="bind its operands in a function"):
+    with pytest.raises(cubec.LaunchError, match=r"register `copy.using\(plan="):
         register("tests::bad", copy, outputs={"out": "x"})
     plan = tile.Launcher(tile.Space(b=1, m=2, n=3), [tile.cubes(m=1), tile.units(n=1)], "interp")
     x, saved = torch.arange(6.0).reshape(2, 3), torch.zeros(3, 2)
@@ -283,6 +284,23 @@ def test_a_tile_kernel_is_no_operator_and_autograd_hears_of_its_writes():
     assert saved.T.tolist() == x.tolist()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_tile_kernel_with_a_plan_is_an_operator_for_any_size():
+    kernel = cubec.load(LINEAR_GELU).linear_gelu.using(plan=LINEAR_GELU_PLAN)
+    fused = register("tests::linear_gelu", kernel, outputs={"out": lambda a, b: a.new_empty(*a.shape[:2], b.shape[1])})
+    into = register("tests::linear_gelu_into", kernel)
+    assert str(into._schema) == "tests::linear_gelu_into(Tensor a, Tensor b, Tensor bias, Tensor(a3!) out) -> ()"
+    compiled = torch.compile(lambda *given: 2 * fused(*given), fullgraph=True, dynamic=True, backend="aot_eager")
+    for batches, m, n, k in (2, 5, 12, 8), (3, 70, 40, 20):
+        a, weights, bias = (torch.randn(shape, device=HOME) for shape in [(batches, m, k), (n, k), (n,)])
+        expected = torch.nn.functional.gelu(a.double() @ weights.T.double() + bias).float()
+        torch.testing.assert_close(compiled(a, weights.T, bias), 2 * expected)
+        into(a, weights.T, bias, out := torch.empty_like(expected))
+        torch.testing.assert_close(out, expected)
+    torch.library.opcheck(fused, (a, weights.T, bias))
+    unpack = register("tests::unpack", cubec.load(TILES).unpack.using(plan=PLANS / "unpack.toml"))
+    assert [each.name for each in unpack._schema.arguments] == ["words", "values", "largest"]
 
 
 def launches(k):

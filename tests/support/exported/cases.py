@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from support import tile_references as reference
 from support.paths import ROOT
 
 import cubec
@@ -29,7 +30,7 @@ SETTINGS = [
 
 
 def export(folder, *options):
-    """Writes three exports. `cube_dim` would reach every kernel, so the one without `#[launch]` has its own."""
+    """Writes the exports. `cube_dim` would reach every kernel, so the one without `#[launch]` has its own."""
     others = [
         f"--kernel={name}" for name in re.findall(r"kernel fn (\w+)", KERNELS.read_text("utf-8")) if name != "locate"
     ]
@@ -37,9 +38,11 @@ def export(folder, *options):
         (KERNELS, [*others, *SETTINGS]),
         (KERNELS, ["--kernel=locate", "--name=grid", "--set", "cube_dim=2"]),
         (MATMUL, ["--name=product", "--set", "F=f32", "a.rank=3", "b.rank=3", "out.rank=3"]),
+        (reference.LINEAR_GELU, [f"--plan={reference.LINEAR_GELU_PLAN}", "--set", "T=f32", "b.transposed=true"]),
+        (reference.TILES, [*(f"--plan={each}" for each in reference.PLANS.iterdir()), "--in-place=before,after"]),
     ]:
         assert main(["export", str(file), "-o", str(folder), *options, *words]) == 0
-    return "kernels", "grid", "product"
+    return "kernels", "grid", "product", "linear_gelu", "tiles"
 
 
 def documented(language):
@@ -80,9 +83,13 @@ class Case(NamedTuple):
 class Cases:
     def __init__(self, language):
         self.language, self.cases, self.pools, self.used = language, [], [], 0
-        self.before, self.after = np.zeros((2, 1 << 19), np.uint8)
+        self.before, self.after = np.zeros((2, 1 << 20), np.uint8)
         self.random = np.random.default_rng(0)
-        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _blocks, _arithmetic:
+        # The numbers of the pools of f32 whose results are rounded.
+        self.inexact = set()
+        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _blocks:
+            add(self)
+        for add in _linear_gelu, _convolution, _stored_tiles, _arithmetic:
             add(self)
 
     def pool(self, *shape, dtype="f4"):
@@ -93,6 +100,12 @@ class Cases:
         self.pools.append((self.used, values.nbytes))
         self.used += values.nbytes // 256 * 256 + 256
         return self.after[place].view(dtype).reshape(shape)
+
+    def holding(self, values):
+        pool = self.pool(*values.shape, dtype=values.dtype)
+        pool[...], place = values, slice(start := self.pools[-1][0], start + values.nbytes)
+        self.before[place] = self.after[place]
+        return pool
 
     def locate(self, view):
         """Its pool's number, and its offset in the arena, in bytes."""
@@ -115,7 +128,11 @@ class Cases:
             views = (each for case in self.cases for each in _views_in(case.arguments, case.title))
             users = {title for view, title in views if self.locate(view)[0] == number}
             found = np.frombuffer(memory, np.uint8, size, start)
-            np.testing.assert_array_equal(found, self.after[start : start + size], str(users))
+            expected = self.after[start : start + size]
+            if number in self.inexact:
+                np.testing.assert_allclose(found.view("f4"), expected.view("f4"), 1e-5, 1e-5, err_msg=str(users))
+            else:
+                np.testing.assert_array_equal(found, expected, str(users))
 
 
 def _views_in(value, title):
@@ -351,6 +368,81 @@ def _blocks(cases):
     cases.call("another default", "whole_rows", rows, copied, refused=refused)
     cases.call("the exported default", "whole_rows", rows[:, :7], copied[:, :7])
     copied[:, :7] = rows[:, :7]
+
+
+def _linear_gelu(cases):
+    def pool(*shape):
+        return cases.holding(cases.random.integers(-3, 4, shape).astype("f4") / 4)
+
+    def usual(batches, m, n, k):
+        return pool(batches, m, k), pool(n, k).T, pool(n), pool(batches, m, n)
+
+    for title, a, b, bias, out in [
+        ("whole lines", *usual(2, 70, 68, 36)),
+        ("odd sizes", *usual(2, 5, 67, 17)),
+        ("ones", *usual(1, 1, 1, 1)),
+        ("one row and one column", *usual(3, 1, 1, 8)),
+        ("no depth", pool(2, 3, 4)[..., :0], pool(4, 4).T[:0], pool(4), pool(2, 3, 4)),
+        ("no batch", pool(1, 3, 4), pool(4, 4).T, pool(4), pool(1, 3, 4)[:0]),
+        ("broadcast batch", pool(1, 5, 8), pool(4, 8).T, pool(4), pool(3, 5, 4)),
+        ("padded rows", pool(2, 5, 12)[..., :8], pool(4, 16)[:, :8].T, pool(4), pool(2, 6, 8)[:, :5, :4]),
+        ("odd address", pool(2, 5, 12)[..., 1:9], pool(4, 8).T, pool(4), pool(2, 5, 4)),
+        ("other orders", pool(8, 5, 2).T, pool(8, 4), pool(8)[::2], pool(2, 4, 5).swapaxes(1, 2)),
+    ]:
+        cases.call(title, "linear_gelu", a, b, bias, out)
+        out[...] = reference.linear_gelu(a, b, bias)
+        cases.inexact.add(cases.locate(out)[0])
+    a, b, bias, out = usual(2, 4, 4, 4)
+    vast = as_strided(a, (1, 1 << 14, 1 << 16), (0, 0, 0)), as_strided(b, (1 << 16, 0), (0, 0)), bias[:0]
+    for arguments, refused in [
+        ((a, b[:3], bias, out), r"`b` has the shape \(3, 4\), and its dimension 0 must be 4 for `k` = 4"),
+        ((a, b, bias, pool(3, 4, 4)), "`out` has the shape .* must be 2 for `b` = 2"),
+        ((a, b, bias, out[:1]), "`out` is written, and is broadcast along a batch"),
+        ((a, b, bias, a), r"writes `out` as \(b, m, n\), and `a` is the same array as \(b, m, k\)"),
+        ((*vast, as_strided(out, (4, 1 << 14, 0), (0, 0, 0))), "the space of `a` is too large for 32-bit positions"),
+    ]:
+        cases.call("a refused linear_gelu", "linear_gelu", *arguments, refused=refused)
+
+
+def _convolution(cases):
+    for n, height, width, c, o in (2, 7, 10, 4, 8), (3, 5, 6, 3, 17), (1, 1, 1, 1, 1), (2, 14, 2, 8, 4):
+        pixels, taps = cases.pool(n, height, width, c), cases.pool(o, 3, 3, c)
+        image = cases.pool(n, (height + 1) // 2, (width + 1) // 2, o)
+        cases.call("convolution", "convolve", pixels, taps, image)
+        image[...] = reference.convolved(pixels, taps, *image.shape[1:3])
+    cases.call("other channels", "convolve", pixels[..., :4], taps, image, refused="`taps` .* must be 4 for `c` = 4")
+    cases.call("other taps", "convolve", pixels, taps[:, :2], image, refused="`taps` .* must be 3 for `r` = 3")
+    # Only the general variant checks the coordinate.
+    for length in 16, 40, 15, 3, 0:
+        line, picked = cases.pool(40)[:length], cases.pool(8)
+        cases.call(f"a gather from {length}", "pick", line, picked)
+        picked[:] = np.pad(line, (0, 16))[1:16:2]
+
+
+def _stored_tiles(cases):
+    for m, k in (5, 32), (3, 20), (6, 13), (1, 1):
+        words = cases.holding(cases.random.integers(0, 2**32, (m, -(-k // 8)), "u4"))
+        values, largest = cases.pool(m, k), cases.pool(m, -(-k // 16))
+        cases.call(f"{k} packed values", "unpack", words, values, largest)
+        values[...] = reference.unpacked(words, k)
+        largest[...] = np.maximum.reduceat(values, range(0, k, 16), axis=1)
+    cases.call("few words", "unpack", words, cases.pool(1, 9), largest, refused="dimension 1 must be 2 for `k` = 9")
+
+    for m, k, stored in [
+        (8, 16, cases.pool(2, 2, 2, 2, 2, 4)),
+        (5, 19, cases.pool(2, 3, 2, 2, 2, 4)),
+        (7, 12, cases.pool(3, 2, 2, 2, 2, 4)[::2].swapaxes(0, 1)),
+    ]:
+        cases.call("stored tiles", "untile", stored, rows := cases.pool(m, k))
+        rows[...] = reference.untiled(stored, m, k)
+    cases.call("few tiles", "untile", stored[:1], rows, refused="dimension 0 must be 2 for `m` = 7")
+    cases.call("other tiles", "untile", stored[..., :2], rows, refused="dimension 5 must be 4 in a stored tile")
+    cases.call("tiles out of order", "untile", stored.swapaxes(2, 3), rows, refused="must be contiguous")
+
+    whole = cases.pool(12, 16)
+    for before, after in (cases.pool(12, 16), whole), (cases.pool(9, 11).T, cases.pool(11, 9)), (whole, whole):
+        cases.call("blocks of tiles", "scale", before, after, 3.0)
+        after[...] = 3 * before
 
 
 def _arithmetic(cases):

@@ -1,0 +1,85 @@
+"""The operands of a written plan where there are no arrays, for `cubec build`, `bindings` and `export`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import lcm, prod
+from typing import NamedTuple
+
+from cubec.compiler import types
+from cubec.compiler.export.tiles import BoundTile
+from cubec.compiler.host.arrays import Strided, contiguous_strides
+from cubec.compiler.host.tracing import div_ceil
+from cubec.compiler.specialisation import Alignment
+from cubec.compiler.targets import Target
+from cubec.runtime.arguments.tile import assumptions, binding, shapes
+from cubec.runtime.arguments.tile.operand import Operand
+from cubec.runtime.arguments.tile.stand_in import StandIn
+from cubec.runtime.arguments.tile.written import Steps, WrittenPlan
+from cubec.runtime.arrays.memory import Region
+
+# An extent that is whole lines of any width, even where a word holds the most fields.
+_ROUND = 256
+
+
+class Storage(NamedTuple):
+    """How the array of one operand lies in memory."""
+
+    # Fewer dimensions than the operand has leave out its first batches.
+    rank: int
+    is_transposed: bool = False
+    is_dense: bool = True
+    alignment: Alignment = Alignment.ENDS
+
+
+class Exemplars:
+    """`sizes` has any dynamic extents that are not to be round. General operands assume the least of their arrays."""
+
+    def __init__(self, plan: WrittenPlan, target: Target, sizes: Mapping[str, int], is_general: bool) -> None:
+        self.plan, self.device, self.is_general = plan, StandIn(target), is_general
+        # Several stored tiles, since a dimension of 1 is a special case.
+        tiles = [steps.tiled for _, steps in plan.operands]
+        spans = {name: [prod(size for own, size in each if own == name) for each in tiles] for name in plan.dynamic}
+        extents = {name: sizes.get(name, _ROUND * lcm(*each)) for name, each in spans.items()}
+        self.launcher = plan.launcher(extents, self.device)
+        self._made: dict[str, assumptions.Exemplar] = {}
+
+    def operand(self, name: str, element: types.Scalar, is_written: bool, storage: Storage) -> Operand:
+        steps = self.plan.steps(name)
+        own = shapes.sides(steps, storage.rank, storage.is_transposed)
+        demands_lines = (steps.vectorize or 1) > 1 and not steps.or_narrower
+        if self.is_general and not demands_lines and steps.delivery in (None, "registers"):
+            steps, storage = steps._replace(vectorize=1), storage._replace(alignment=Alignment.UNKNOWN)
+        # A stated delivery may not serve an operand that is checked everywhere.
+        if self.is_general and (steps.gathered or steps.packed) and steps.delivery != "tma":
+            steps = steps._replace(any_extent=True, boundary=steps.boundary.replace("unchecked", "zero"))
+        if steps.unbound:
+            array, operand = None, binding.unbound(self.launcher, name, steps)
+        else:
+            shape = shapes.least_shape(own, self.launcher.space, _ROUND)
+            array = _array(types.U32 if steps.packed else element, shape, steps, storage)
+            operand = steps.applied(self.launcher.arg(array, name)).build()
+        self._made[name] = assumptions.Exemplar(operand, array, own, is_written)
+        return operand
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {name: len(each.sides) for name, each in self._made.items() if each.array}
+
+    def bound(self, arrays: Mapping[str, Strided]) -> dict[str, BoundTile]:
+        extents = shapes.dynamic_extents(self.plan, {name: each.shape for name, each in arrays.items()})
+        launcher = self.plan.launcher(extents, self.device)
+        return {name: each.bound(launcher._plan, arrays.get(name)) for name, each in self._made.items()}
+
+
+def _array(dtype: types.Scalar, shape: shapes.Shape, steps: Steps, storage: Storage) -> Region:
+    address = dtype.size if storage.alignment is Alignment.UNKNOWN else 0
+    if steps.tiled or not shape:
+        return Region(dtype, shape, contiguous_strides(shape), address)
+    order = list(range(len(shape)))
+    order[-2:] = order[-2:][:: -1 if storage.is_transposed else 1]
+    *outer, row = (shape[at] for at in order)
+    step = 1 if storage.is_dense else 2
+    pitches = {Alignment.ROWS: div_ceil(row * step, _ROUND) * _ROUND, Alignment.START: row * step | 1}
+    *strides, _ = contiguous_strides([*outer, pitches.get(storage.alignment, row * step)])
+    return Region(dtype, shape, tuple([*strides, step][at] for at in order), address)
