@@ -21,7 +21,6 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of
 from cubec.compiler.passes.memory import vector
-from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.types import U32, Scalar
 
 _ROW_WORDS = BOX_ROW_BYTES // 4
@@ -110,16 +109,14 @@ class Drain:
     def _by_tma(self, scatter: blocks.Scatter, frame: Frame, elements: Elements) -> None:
         units, build, columns = self.units, self.build, BOX_ROW_BYTES // element_of(scatter.value).size
         directly = partial(self.values.accessor(scatter, frame).scatter, elements, False)
-        boxes = Boxes(self.values, self.library, scatter, 1, (TILE, columns))
+        boxes = Boxes(self.values, self.library, scatter, self.values.schedule.boxing_of(scatter))
 
         def by_boxes() -> None:
             for box in self._boxes(frame, elements, columns):
                 self._send(boxes, frame, box)
 
         # TMA stores nothing at a negative coordinate.
-        unsigned = [build.cast(at, types.UNSIGNED[max(element_of(at).bits, 32)]) for at in boxes.origin]
-        fits = [build.apply("le", at, NARROW_EXTENT) for at in unsigned]
-        build.branch(units.all_of(*fits), units.span, by_boxes, directly)
+        build.branch(units.all_of(*boxes.are_natural(boxes.origin)), units.span, by_boxes, directly)
 
     def _send(self, boxes: Boxes, frame: Frame, box: _Box) -> None:
         units, build, library, corner = self.units, self.build, self.library, (box.row, box.column)
@@ -131,9 +128,7 @@ class Drain:
         library.call("tma", "fence_shared")
         self._sync_plane()
         inside = [build.apply("lt", at, spread.extent) for at, spread in zip(corner, frame, strict=True)]
-        for axis, at in zip(boxes.axes, corner, strict=True):
-            inside.append(build.apply("le", units.add(build.cast(boxes.origin[axis], U32), at), NARROW_EXTENT))
-        is_inside = units.all_of(*inside)
+        is_inside = units.all_of(*inside, *boxes.can_store(*corner))
 
         def send() -> None:
             tile = library.slice(self.memory, U32, start)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 
 from cubec.compiler import typed, types
-from cubec.compiler.blocks import engines
+from cubec.compiler.blocks import boxing, engines
 from cubec.compiler.blocks.facts import extents_of, moved_by, untransposed
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.kernel import BlockKernel
@@ -192,7 +192,7 @@ class Explainer:
             value.memory.writable and value.tensor and value.tensor.form.alignment < Alignment.ENDS
         ):
             return f"the rows of {_buffer(value)} do not end at multiples of {PIECE_BYTES} bytes"
-        if not plan.box_axes(value, tile.inner):
+        if not boxing.of_tile(self.facts, tile):
             return "it is no rectangle of a tensor"
         ragged = [each for each in tile.users if shape_of(each.operands[0])[1] != plan.products[each].chunk]
         return f"the product's depth is no multiple of {plan.products[ragged[0]].step}" if ragged else None

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from math import gcd, prod
 
 from cubec.compiler import typed, types
-from cubec.compiler.blocks import engines, pipelining
+from cubec.compiler.blocks import boxing, engines, pipelining
 from cubec.compiler.blocks.arrangement import Arranger
 from cubec.compiler.blocks.engines import GROUP_PLANES, MMA_SYNC, TILE
-from cubec.compiler.blocks.facts import Facts, extents_of, followed_axis, moved_by, untransposed
+from cubec.compiler.blocks.facts import Facts, extents_of, untransposed
 from cubec.compiler.blocks.frames import Frame
 from cubec.compiler.blocks.layouts import MINOR, Layouts
-from cubec.compiler.blocks.tiles import PIECE_BYTES, Engine, Multiplication, Tile
+from cubec.compiler.blocks.tiles import Engine, Multiplication, Tile
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block, shape_of
@@ -276,6 +276,9 @@ class Schedule:
         spare -= self.boxes * boxes
         if stage:
             usual = -(-_RING_BYTES // stage) if self.streams else 3 if "async_copy" in self.target.features else 2
+            # Where a second cube would not fit anyway, wgmma can use more, since two stages are being read.
+            if ringed[0].swizzle and 2 * usual * stage > self.target.shared_bytes:
+                usual = max(usual, -(-_RING_BYTES // stage))
             if self.streams and self.groups == 1:
                 used = self.target.shared_bytes - spare - stage
                 usual = min(usual, max((self.target.shared_bytes // _SMALL_CUBES - used) // stage, 3))
@@ -316,19 +319,6 @@ class Schedule:
         size = prod(shape_of(load)) * element_of(load).size
         return size <= _MOST_PREFETCHED_BYTES and pipelining.can_run_ahead(self.facts, load)
 
-    def box_axes(self, access: blocks.BlockAccess, inner: int) -> tuple[int, int] | None:
-        """The buffer's axes that a box's rows and its columns follow, if TMA can move it."""
-        facts, run = self.facts, self.facts.whole_run_of(access)
-        if not (access.tensor and run and run[0] == inner and len(access.indices) <= 5):
-            return None
-        outer = followed_axis([facts.slope(index, 1 - inner) for index in access.indices])
-        is_aligned = facts.alignment(access) * element_of(moved_by(access)).size == PIECE_BYTES
-        # TMA writes whole pieces, also at the end of a row, so a buffer that may be written must have no others.
-        if access.memory.writable:
-            is_aligned &= facts.multiple(access.shape[run[1]]) * element_of(moved_by(access)).size >= PIECE_BYTES
-        is_placed = all(map(facts.is_positional, access.indices))
-        return (outer, run[1]) if outer is not None and outer != run[1] and is_aligned and is_placed else None
-
     def _can_stream(self, tile: Tile) -> bool:
         value, facts = tile.value, self.facts
         if not (tile.swizzle and isinstance(value, blocks.Gather) and self.is_copy(tile)):
@@ -336,7 +326,7 @@ class Schedule:
         # A box would bring data where a product needs zeros.
         if any(shape_of(user.operands[0])[1] != self.products[user].chunk for user in tile.users):
             return False
-        return bool(self.box_axes(value, tile.inner)) and all(map(facts.is_foreseeable, facts.slice([value]) - {value}))
+        return bool(boxing.of_tile(facts, tile)) and all(map(facts.is_foreseeable, facts.slice([value]) - {value}))
 
     def is_copy(self, tile: Tile) -> bool:
         """Whether the tile has the bits of a buffer that nothing writes, and zeros outside it."""
@@ -369,9 +359,12 @@ class Schedule:
             is_sums and frame.lanes == 2 and rows % TILE == columns % width == frame.columns.registers * 8 % width == 0
         )
 
+    def boxing_of(self, scatter: blocks.Scatter) -> boxing.Boxing | None:
+        return boxing.of_access(self.facts, scatter, 1, [TILE], BOX_ROW_BYTES // element_of(scatter.value).size)
+
     def _can_send(self, scatter: blocks.Scatter) -> bool:
         """Whether TMA can write its boxes. Nothing would order that with another access to the same buffer."""
-        return not scatter.adds and self.facts.is_only_use(scatter) and bool(self.box_axes(scatter, 1))
+        return not scatter.adds and self.facts.is_only_use(scatter) and bool(self.boxing_of(scatter))
 
     def _loads_round_by_round(self) -> bool:
         """Unless told that one resident cube will do, ptxas saves registers by waiting for each load in turn."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cubec.compiler import types
+from cubec.compiler.blocks import boxing
 from cubec.compiler.blocks.facts import moved_by
+from cubec.compiler.blocks.frames import Frame, Spread
 from cubec.compiler.blocks.library import Held, Library
 from cubec.compiler.blocks.tiles import Tile
 from cubec.compiler.blocks.values import Evaluator
@@ -13,9 +15,9 @@ from cubec.compiler.ir import blocks
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import element_of, is_block
 from cubec.compiler.lower.places import Cell, Group, Run, Strided
+from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.types import I32, I64, U32
 
-_MOST_BOX_ROWS = 256
 # Named barriers: one for all the consumers, and then one for the turn of each group.
 CONSUMERS, _FIRST_TURN = 1, 2
 
@@ -90,28 +92,55 @@ class Turns:
 
 
 class Boxes:
-    """An access as TMA takes it, in boxes of `size` rows and columns. The block's axis `inner` runs along them."""
+    """An access as TMA takes it."""
 
     def __init__(
-        self, values: Evaluator, library: Library, access: blocks.BlockAccess, inner: int, size: tuple[int, int]
+        self, values: Evaluator, library: Library, access: blocks.BlockAccess, cut: boxing.Boxing | None
     ) -> None:
-        self.library, self.build = library, values.build
-        axes, tensor, element = values.schedule.box_axes(access, inner), access.tensor, element_of(moved_by(access))
-        assert axes and tensor
+        tensor, element = access.tensor, element_of(moved_by(access))
+        assert cut and tensor
+        self.library, self.values, self.build, self.indices, self.cut = (
+            library,
+            values,
+            values.build,
+            access.indices,
+            cut,
+        )
         self.order = list(range(len(access.indices)))
         if tensor.form.transposed:
             self.order[-2:] = self.order[:-3:-1]
-        self.axes, self.origin = axes, [values.first(index) for index in access.indices]
-        self.shape = tuple([dict(zip(axes, size, strict=True)).get(axis, 1) for axis in self.order])
+        self.origin = [values.first(index) for index in access.indices]
+        self.shape = tuple([dict(zip(cut.axes, cut.size, strict=True)).get(axis, 1) for axis in self.order])
         zero = library.places.size(0)
         place = Strided(Cell(element, access.memory, zero), zero, (), (), tensor.name, tensor.form, tensor.number)
         self.tensor = Held(types.Tensor(element, len(self.order)), place).borrowed(isinstance(access, blocks.Scatter))
 
+    def _place(self, row: ir.Value, column: ir.Value) -> tuple[list[ir.Value], dict[int, ir.Value]]:
+        """Of the box that lies this far into the block: coordinates, and what is added to some."""
+        if not self.cut.is_apart:
+            return self.origin, dict(zip(self.cut.axes, (row, column), strict=True))
+        frame = Frame(Spread(start=row), Spread(start=column))
+        frame = frame if self.cut.inner else frame.turned()
+        return [self.values.elements(index, frame)(0, 0, None) for index in self.indices], {}
+
+    def are_natural(self, coordinates: list[ir.Value]) -> list[ir.Value]:
+        """For each, whether TMA takes it as it is, and not as a negative one."""
+        unsigned = [self.build.cast(at, types.UNSIGNED[max(element_of(at).bits, 32)]) for at in coordinates]
+        return [self.build.apply("le", at, NARROW_EXTENT) for at in unsigned]
+
+    def can_store(self, row: ir.Value, column: ir.Value) -> list[ir.Value]:
+        """What must hold of the box that lies this far into the block, if the block's origin is natural."""
+        origin, offsets = self._place(row, column)
+        if self.cut.is_apart:
+            return self.are_natural(origin)
+        add, cast = self.library.units.add, self.build.cast
+        return [test for axis, at in offsets.items() for test in self.are_natural([add(cast(origin[axis], U32), at)])]
+
     def corner(self, row: ir.Value, column: ir.Value) -> Held:
         """Of the box that lies this far into the block. The innermost axis comes first."""
-        build, offsets, coordinates = self.build, dict(zip(self.axes, (row, column), strict=True)), []
+        build, (origin, offsets), coordinates = self.build, self._place(row, column), []
         for axis in reversed(self.order):
-            at = self.origin[axis]
+            at = origin[axis]
             if element_of(at).bits == 64:
                 # So that it stays outside, and stays aligned.
                 at = build.apply("min", build.apply("max", build.cast(at, I64), I32.lowest), I32.highest - 15)
@@ -141,12 +170,11 @@ class Producer(Evaluator):
     def _load(self, tile: Tile) -> None:
         units, library, ring = self.units, self.library, self.rings[tile]
         assert isinstance(tile.value, blocks.Gather)
-        rows = max(count for count in range(8, _MOST_BOX_ROWS + 1, 8) if tile.rows % count == 0)
-        boxes = Boxes(self, library, tile.value, tile.inner, (rows, tile.pitch))
+        boxes = Boxes(self, library, tile.value, boxing.of_tile(self.facts, tile))
         stage, cursor = self.cursors.next(tile)
         ring.call("claim", cursor, units.number(tile.rows * tile.shape[tile.inner] * tile.element.size))
         for column in map(units.number, range(0, tile.shape[tile.inner], tile.pitch)):
-            for row in map(units.number, range(0, tile.rows, rows)):
+            for row in map(units.number, range(0, tile.rows, boxes.cut.size[0])):
                 start = units.add(units.times(stage, tile.length), tile.start(self.build, row, column))
                 part, landed = library.slice(ring.memory, tile.element, start, True), ring.full_barrier(stage)
                 library.call(

@@ -65,6 +65,20 @@ OPERANDS = {
         "TMA",
         lambda m, k: (m >> 6, k >> 6, m & 63, k & 63),
     ),
+    "several tiles": (
+        "m / 16, k / 64, m % 16, k % 64",
+        (5, 3, 16, 64),
+        192,
+        "TMA",
+        lambda m, k: (m >> 4, k >> 6, m & 15, k & 63),
+    ),
+    "image rows": (
+        "m / 32 - 1, m % 32 + k / 64 - 1, k % 64",
+        (2, 32, 64),
+        64,
+        "TMA",
+        lambda m, k: (m // 32 - 1, m % 32 + k // 64 - 1, k % 64),
+    ),
     "groups": ("k / 24, m, k % 24", (8, 70, 24), 64, "cp.async", lambda m, k: (k // 24, m, k % 24)),
     "small tiles": (
         "m / 8, k / 8, m % 8, k % 8",
@@ -137,6 +151,34 @@ def test_a_convolution_copies_its_input_under_the_products(device_as, stages, wi
     assert "filled by cp.async" in line_of(report, "left, `x`") and "filled by TMA" in line_of(report, "right, `w`")
     assert line_of(report, "load from `x`").endswith("16 bytes at a time") and "stored along its rows" in report
     assert line_of(report, "store to `y`").endswith("16 bytes at a time")
+
+
+@pytest.mark.parametrize(
+    ("rows", "way", "expected"),
+    [
+        ("m / 32, m % 32", "by TMA", lambda m: (m // 32, m % 32)),
+        ("1 - m / 16, m % 16", "by TMA", lambda m: (1 - m // 16, m % 16)),
+        ("m / 32, m % 32 - 16 * (m / 32)", "by TMA", lambda m: (m // 32, m % 32 - 16 * (m // 32))),
+        ("m / 32, m % 32 - m / 32", "along its rows", lambda m: (m // 32, m % 32 - m // 32)),
+    ],
+)
+def test_sums_go_to_stored_tiles(device_as, rows, way, expected):
+    source = """
+        #[launch(over = a.shape(0), block = 64)]
+        kernel fn k(a: &Tensor<f16>, b: &Tensor<f16>, c: &mut Tensor<f32>) {
+            let (m, n) = (POS + iota::<64, 1>(), iota::<1, 64>());
+            c[n / 32, ROWS, n % 32] = a.load::<64, 16>((POS, 0)) @ b.load::<16, 64>((0, 0));
+        }"""
+    kernel = cubec.compile(source.replace("ROWS", rows), device=device_as("sm_90a", "tma")).k
+    a, b, c = whole_numbers(128, 16), whole_numbers(16, 64), np.full((2, 3, 30, 32), 99, "f4")
+    wanted = c.copy()
+    for m, sums in enumerate(a.astype("f4") @ b):
+        tile, row = expected(m)
+        if 0 <= tile < 3 and 0 <= row < 30:
+            wanted[:, tile, row] = sums.reshape(2, 32)
+    kernel(a, b, c)
+    assert_array_equal(c, wanted)
+    assert f"stored {way}" in kernel.explain("cuda:sm_90a", a, b, c)
 
 
 COPY = """

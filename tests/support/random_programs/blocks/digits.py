@@ -38,7 +38,7 @@ class Digits:
         pick, name, size, end = self.choices.pick, "mk"[axis], self.shape[axis], self.ends[axis]
         if self.choices.one_in(3):
             return [Digit(name, end)]
-        by = pick([size, size, 2 * size, 3 * size, max(size // 2, 1), 16, 8, 8, 24, 48, 4, 6, 5])
+        by = pick([size, size, 2 * size, 3 * size, max(size // 2, 1), 64, 32, 16, 8, 8, 24, 48, 4, 6, 5])
         forms = [(f"{name} / {by}", f"{name} % {by}")] * 2 + [
             (f"{name} / {by}", f"{name} - {name} / {by} * {by}"),
             (f"div_floor({name}, {by})", f"mod_floor({name}, {by})"),
