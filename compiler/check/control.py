@@ -122,7 +122,6 @@ def loop(body: Body, written: tree.Loop, hint: Type | None) -> typed.Expression:
             ended = typed.Apply(BOOL, test.span, "not", (test,))
             before, end.type = [typed.If(UNIT, test.span, ended, typed.Leave(NEVER, span, end.label))], UNIT
         repeated = typed.Loop(NEVER, span, _round(body, written.body, before))
-    following.require_no_skips(body, repeated.body)
     return typed.Block(expressions.chosen_type(end.type, span), span, (repeated,), None, end.label)
 
 
@@ -159,7 +158,6 @@ def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression
         element = item(typed.Constant(counting.start.type, written.span, value))
         with body.nested(loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
             rounds.append(_round(body, written.body, _bind_known_parts(body, written.pattern, element)))
-        following.require_no_skips(body, rounds[-1])
     return rounds
 
 

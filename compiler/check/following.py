@@ -14,14 +14,12 @@ from cubec.compiler.check.context import Body
 from cubec.compiler.check.iteration import Visit
 from cubec.compiler.check.scoped import call_on_each, sequence
 from cubec.compiler.errors import CompileError
-from cubec.compiler.types import BOOL, NEVER, UNIT
+from cubec.compiler.types import BOOL, UNIT
 
 _FOLLOW = "follow"
 
 
 def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typed.Expression]:
-    if not visits:
-        require_no_skips(body, loop.body)
     if not (visits and (users := _outer_uses(body, loop.body))):
         return [loop]
     walks: dict[types.Type, Visit] = {}
@@ -42,15 +40,6 @@ def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typ
     entry = sequence([typed.Let(UNIT, span, loop.variable, loop.start), *told("enter")], span)
     has_rounds = typed.Apply(BOOL, span, "lt", (loop.start, loop.end))
     return [typed.If(UNIT, span, has_rounds, entry), replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))]
-
-
-def require_no_skips(body: Body, round_: typed.Expression) -> None:
-    """Any other loop tells nothing, so a round that passed a ring by would leave its stages to the next."""
-    for user in _outer_uses(body, round_):
-        if not any(_walks_followed(round_, user)) and _gets_through(round_, user, set()):
-            message = f"some rounds of this loop skip `{user.span.text}`, which cannot tell what step they are at"
-            hint = "loop with `for step in region.walk()`, which a ring follows, or leave with `break`"
-            raise CompileError(message, user.span, hint)
 
 
 def _outer_uses(body: Body, round_: typed.Expression) -> list[typed.Expression]:
@@ -81,19 +70,3 @@ def _walks_followed(
                     yield call.arguments[1]
                 else:
                     yield from _walks_followed(call.function.body, places.local(parameter), (*callers, call.function))
-
-
-def _gets_through(node: typed.Expression, user: typed.Expression, reached: set[typed.Label]) -> bool:
-    """Whether its end can be reached with no use of the variable. `reached` gains the labels that can."""
-    match node:
-        case typed.Local() | typed.For() | typed.Loop() if _names(node, user):
-            return False
-        case typed.If():
-            if not _gets_through(node.condition, user, reached):
-                return False
-            ends = [not branch or _gets_through(branch, user, reached) for branch in (node.then, node.otherwise)]
-            return any(ends)
-    passes = all(_gets_through(part, user, reached) for part in node.children())
-    if passes and isinstance(node, typed.Leave):
-        reached.add(node.label)
-    return (passes and node.type is not NEVER) or (isinstance(node, typed.Block) and node.label in reached)

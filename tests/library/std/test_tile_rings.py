@@ -163,6 +163,7 @@ ADD = "add(&mut ring, &mut sums);"
 FORMS = {
     "causal": (True, f"for _ in block.walk().take(at + 1) {{ {ADD} }}", lambda at: range(at + 1)),
     "while": (True, f"let mut k = 0; while k < 2 * at {{ {ADD} k += 1; }}", lambda at: range(2 * at)),
+    "a range with a test": (True, f"for k in 0..9 {{ if k <= at {{ {ADD} }} }}", lambda at: range(at + 1)),
     "adapters": (True, f"for _ in block.walk().skip(at).step_by(2).rev() {{ {ADD} }}", lambda at: range(at, 5, 2)),
     "twice": (
         False,
@@ -205,9 +206,6 @@ def test_a_ring_gives_the_steps_of_each_form_of_loop(name):
 @pytest.mark.parametrize(
     "steps, words",
     [
-        (f"for k in 0..5 {{ if k == at {{ continue; }} {ADD} }}", "loop with `for step in region.walk"),
-        (f"let mut k = 0; while k < 5 {{ if k != at {{ {ADD} }} k += 1; }}", "some rounds of this loop skip `ring`"),
-        (f"comptime for k in 0..5 {{ if k == at {{ continue; }} {ADD} }}", "some rounds of this loop skip `ring`"),
         ("for _ in block.walk() { add_all(ring, &mut sums, block, 0); }", "make the ring inside the outer loop"),
         (f"for _ in block.walk().zip(block.walk().skip(1)) {{ {ADD} }}", "two places of one level"),
         (
