@@ -29,7 +29,7 @@ from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.memory import Region
 
 _MOST_REMEMBERED = 4096
-_BIND_IT = "bind it with `plan.arg(...)` of a `cubec.tile.Launcher`, and end with `.build()`"
+_BIND_IT = "bind it with `plan.arg(...).build()` of a `cubec.tile.Launcher`, or give the kernel `.using(plan=...)`"
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from cubec.runtime.arguments.tile.space import Projection
 from cubec.runtime.arguments.tile.statement import Statement
 from cubec.runtime.arrays.memory import Region
 
+TMA_REACH = 2**30
 _LINE_BYTES = 16
 _TMA_RANK, _TMA_EXTENT = 5, 256
 # A stage for wgmma is columns of this many bytes, each of them a box. Boxes start at multiples of 8 rows.
@@ -21,18 +22,14 @@ _COLUMN_BYTES, _BOX_ROWS, _STORED_ROWS = 128, 8, 16
 
 
 class Derivation:
-    """It raises the refusal where there is one. Strides and dynamic extents may be symbols, which no text may pin."""
+    """It raises the refusal where there is one. Strides and dynamic extents may be symbols, which no text may pin.
+
+    What it decides from a number of the launch, an exported launcher must check: see `assumptions`.
+    """
 
     def __init__(self, statement: Statement) -> None:
         self.statement, self.plan, self.space = statement, statement.plan, statement.plan.space
-        self.dimensions = dimensions_of(statement)
-        self.shape = tuple(each.extent for each in self.dimensions)
-        self.strides = tuple(each.stride for each in self.dimensions)
-        self.projections = tuple(each.projection for each in self.dimensions)
-        # The tensor that the kernel gets.
-        self.folds = folded(self.dimensions)
-        self.bound_shape = tuple(prod(each.extent for each in fold) for fold in self.folds)
-        self.bound_strides = tuple(fold[-1].stride for fold in self.folds)
+        self.lay_out(dimensions_of(statement))
         self.fields = fields_per_word(statement)
         # Of a value in a stage. A kernel may take packed or quantized values as any float, of at least two bytes.
         self.size = 2 if statement.packing or not statement.memory.dtype else statement.memory.dtype.size
@@ -52,6 +49,16 @@ class Derivation:
         self.even_depths = [depth for depth in range(len(self.plan.cuts)) if self._cuts_evenly(depth)]
         self.delivery = self._delivery() if statement.is_staged else "registers"
         self.is_storable = self.delivery == "tma" and self._is_storable()
+
+    def lay_out(self, dimensions: list[Dimension]) -> None:
+        self.dimensions = dimensions
+        self.shape = tuple(each.extent for each in dimensions)
+        self.strides = tuple(each.stride for each in dimensions)
+        self.projections = tuple(each.projection for each in dimensions)
+        # The tensor that the kernel gets.
+        self.folds = folded(dimensions)
+        self.bound_shape = tuple(prod(each.extent for each in fold) for fold in self.folds)
+        self.bound_strides = tuple(fold[-1].stride for fold in self.folds)
 
     def _stage_extent(self, name: str) -> int:
         return self.plan.stage.window[self.space.wholes[name]]
@@ -233,7 +240,7 @@ class Derivation:
             terms = [term for term in each.terms if self.space.wholes[term[0]] in spanned]
             is_one_step = terms[1:] == [] and all(name in spanned and step == 1 for name, step in terms)
             low, high = self.reach(each)
-            if not is_one_step or each.divisor != 1 or low <= -(2**30) or high >= 2**30:
+            if not is_one_step or each.divisor != 1 or low <= -TMA_REACH or high >= TMA_REACH:
                 return f"a stage is not a plain range of the coordinate `{each}`"
             found += [name for name, _ in terms]
         wanted = sorted(spanned, key=lambda name: name in self.minor)
