@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cubec.compiler import abi, pipeline, types
+from cubec.compiler import pipeline, types
 from cubec.compiler.check.context import OPEN_LINE_SIZE
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
@@ -88,9 +88,8 @@ def exported(
     assert wanted.requires_defaults, "a launcher must refuse the arguments that give another default"
     variants = [first := _variant(program, *stated[0])]
     loosest, tiles = stated[-1]
-    described = (first.code if len(stated) == 1 else pipeline.generate(loosest)).description.descriptors
     generals = [_with_rows_of_any_length(loosest.specialisation)] * bool(loosest.kernel.block)
-    for general in *generals, _most_general(loosest, described, keeps_line_size):
+    for general in *generals, _most_general(loosest.specialisation, first, keeps_line_size):
         last = variants[-1]
         # Where this does not compile, or takes other arguments, the launcher refuses what only it would have suited.
         with suppress(LocatedError):
@@ -142,14 +141,13 @@ def _with_rows_of_any_length(wanted: Specialisation) -> Specialisation:
     return replace(wanted, buffers=tuple(buffers))
 
 
-def _most_general(
-    accepted: pipeline.Accepted, descriptors: Sequence[abi.Descriptor], keeps_line_size: bool
-) -> Specialisation:
+def _most_general(wanted: Specialisation, first: Variant, keeps_line_size: bool) -> Specialisation:
     """For any address, length and strides, except that a line and a row that TMA moves are always dense."""
-    wanted = accepted.specialisation
     line_size = wanted.line_size if keeps_line_size else 1
-    # A block kernel uses TMA only where its forms allow.
-    described = {each.buffer for each in descriptors if not accepted.kernel.block}
+    # A block kernel uses TMA only where its forms allow, and a tile only where its derivation does.
+    descriptors = () if first.accepted.kernel.block else first.code.description.descriptors
+    tiles = first.tiles.ranks if first.tiles else {}
+    described = {each.buffer for each in descriptors if first.parameters.buffers[each.buffer][0] not in tiles}
     buffers = [
         form._replace(alignment=Alignment.UNKNOWN.value, transposed=False, row_bytes=0) for form in wanted.buffers
     ]

@@ -169,6 +169,9 @@ class _Launch:
         """Of what is compiled in for tiles and for blocks."""
         for tile in self.bound[variant.tiles].values():
             yield from tile.conditions
+        # The kernel may put any of its arrays behind an unbound tile.
+        for descriptor in variant.code.description.descriptors if variant.tiles else ():
+            yield from tma.demands(self.arrays(variant)[descriptor.buffer], descriptor)
         for array, form in zip(self.arrays(variant), variant.accepted.specialisation.buffers, strict=True):
             yield from buffers.block_conditions(array, form)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cubec.compiler import abi
 from cubec.compiler.host.arrays import Buffer, Strided
-from cubec.compiler.host.tracing import all_of, negated, require, select
+from cubec.compiler.host.tracing import Message, all_of, negated, require, select
 from cubec.compiler.specialisation import Alignment
 
 # Addresses, strides and the rows of a box are multiples of this many bytes.
@@ -63,10 +63,19 @@ def alignment(array: Strided) -> int:
     return select(array.address % GRAIN == 0, of_rows, Alignment.UNKNOWN.value)
 
 
+def _described(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Strided:
+    return buffer.region.swapped() if descriptor.transposed else buffer.region
+
+
+def demands(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Iterator[tuple[bool, Message]]:
+    for holds, reason in conditions(_described(buffer, descriptor), descriptor.box, buffer.type.mutable):
+        yield holds, [f"TMA cannot move `{buffer.name}`: {reason}"]
+
+
 def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:
-    array = buffer.region.swapped() if descriptor.transposed else buffer.region
-    for holds, reason in conditions(array, descriptor.box, buffer.type.mutable):
-        require(holds, partial(list, [f"TMA cannot move `{buffer.name}`: {reason}"]))
+    for holds, message in demands(buffer, descriptor):
+        require(holds, partial(list, message))
+    array = _described(buffer, descriptor)
     axes = array.shape[::-1], tuple(byte_strides(array)[::-1]), descriptor.box[::-1]
     swizzle = _SWIZZLES.index(descriptor.swizzle)
     return Encoding(_UNSIGNED_KINDS[array.dtype.size], array.address, *axes, swizzle, _PROMOTE_128_BYTES)

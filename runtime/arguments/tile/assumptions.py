@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 from cubec.compiler.export.tiles import BoundTile, Condition
@@ -16,13 +15,11 @@ from cubec.compiler.host import tma
 from cubec.compiler.host.arrays import Strided
 from cubec.compiler.host.tracing import all_of, listed, require, select
 from cubec.runtime.arguments.tile import compiled, shapes
-from cubec.runtime.arguments.tile.derivation import Derivation
-from cubec.runtime.arguments.tile.labels import Dimension, folded
+from cubec.runtime.arguments.tile.derivation import TMA_REACH, Derivation
+from cubec.runtime.arguments.tile.labels import Dimension
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.tile.plan import Plan
 from cubec.runtime.arguments.values import parts_of
-
-_TMA_REACH = 2**30
 
 
 class Exemplar(NamedTuple):
@@ -37,17 +34,14 @@ class Exemplar(NamedTuple):
         # It keeps what was decided, and takes the launch's numbers.
         actual = copy.copy(spec := self.operand.spec)
         actual.plan, actual.space = plan, plan.space
-        conditions, shape, strides = list(_of_space(actual)), spec.bound_shape, spec.bound_strides
+        conditions = list(_of_space(actual))
         if array:
             self._require_fit(actual, array)
-            dimensions = [self._dimension(each, plan, array) for each in spec.dimensions]
-            actual.shape, folds = tuple(each.extent for each in dimensions), folded(dimensions)
-            shape = tuple(prod(each.extent for each in fold) for fold in folds)
-            strides = tuple(fold[-1].stride for fold in folds)
-            region = Strided(array.dtype, shape, strides, array.address)
+            actual.lay_out([self._dimension(each, plan, array) for each in spec.dimensions])
+            region = Strided(array.dtype, actual.bound_shape, actual.bound_strides, array.address)
             conditions += [*_of_checks(spec, actual), *_of_delivery(actual, region, self.is_written)]
-        scalars = list(parts_of(compiled.space_record(actual)))
-        return BoundTile(shape, strides, self.operand._facts["labels"], scalars, conditions)
+        labels, scalars = self.operand._facts["labels"], list(parts_of(compiled.space_record(actual)))
+        return BoundTile(actual.bound_shape, actual.bound_strides, labels, scalars, conditions)
 
     def _require_fit(self, actual: Derivation, array: Strided) -> None:
         """What no variant does without."""
@@ -108,4 +102,4 @@ def _of_delivery(actual: Derivation, region: Strided, is_written: bool) -> Itera
     for holds, reason in tma.conditions(region, (tma.GRAIN,), is_written and actual.is_storable):
         yield holds, [start + reason]
     ends = [end for each in actual.projections for end in actual.reach(each)]
-    yield all_of(*(abs(end) < _TMA_REACH for end in ends)), [f"{start}a coordinate is too large"]
+    yield all_of(*(abs(end) < TMA_REACH for end in ends)), [f"{start}a coordinate is too large"]

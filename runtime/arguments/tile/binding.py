@@ -9,7 +9,7 @@ from cubec.compiler.host.tracing import example
 from cubec.runtime.arguments import views
 from cubec.runtime.arguments.conversion import described
 from cubec.runtime.arguments.tile import shapes
-from cubec.runtime.arguments.tile.builder import Launcher
+from cubec.runtime.arguments.tile.builder import Arg, Launcher
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.tile.refusal import Reason, Refusal
 from cubec.runtime.arguments.tile.written import Steps, WrittenPlan
@@ -24,9 +24,9 @@ def bound(plan: WrittenPlan, given: Mapping[str, Any], device: Any, stream: int 
     launcher, operands = plan.launcher(shapes.dynamic_extents(plan, found), device), {}
     for name in given:
         if name in buffers:
-            operands[name] = operand_over(launcher, name, plan.steps(name), *buffers[name])
+            operands[name] = _operand(launcher, name, plan.steps(name), *buffers[name])
         elif name in plan.unbound:
-            operands[name] = unbound(launcher, name, plan.steps(name))
+            operands[name] = unbound(launcher, name, plan.steps(name)).build_spec()
     return operands
 
 
@@ -44,7 +44,7 @@ def _buffer(plan: WrittenPlan, name: str, value: Any, stream: int | None) -> tup
     return region.contents if isinstance(value, Region) else value, example(region.shape)
 
 
-def operand_over(launcher: Launcher, name: str, steps: Steps, buffer: Any, shape: shapes.Shape) -> Operand:
+def _operand(launcher: Launcher, name: str, steps: Steps, buffer: Any, shape: shapes.Shape) -> Operand:
     operand = steps.applied(launcher.arg(buffer, name)).build()
     # The builder takes stored tiles of any size, and a gathered buffer of any shape.
     if steps.tiled or steps.gathered:
@@ -52,6 +52,6 @@ def operand_over(launcher: Launcher, name: str, steps: Steps, buffer: Any, shape
     return operand
 
 
-def unbound(launcher: Launcher, name: str, steps: Steps) -> Operand:
+def unbound(launcher: Launcher, name: str, steps: Steps) -> Arg:
     shape = shapes.least_shape(shapes.sides(steps, steps.rank), launcher.space)
-    return steps.applied(launcher.unbound(shape, steps.unbound, name=name)).build_spec()
+    return steps.applied(launcher.unbound(shape, steps.unbound, name=name))

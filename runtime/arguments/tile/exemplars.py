@@ -13,6 +13,7 @@ from cubec.compiler.host.tracing import div_ceil
 from cubec.compiler.specialisation import Alignment
 from cubec.compiler.targets import Target
 from cubec.runtime.arguments.tile import assumptions, binding, shapes
+from cubec.runtime.arguments.tile.builder import Arg
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.tile.stand_in import StandIn
 from cubec.runtime.arguments.tile.written import Steps, WrittenPlan
@@ -47,18 +48,14 @@ class Exemplars:
     def operand(self, name: str, element: types.Scalar, is_written: bool, storage: Storage) -> Operand:
         steps = self.plan.steps(name)
         own = shapes.sides(steps, storage.rank, storage.is_transposed)
-        demands_lines = (steps.vectorize or 1) > 1 and not steps.or_narrower
-        if self.is_general and not demands_lines and steps.delivery in (None, "registers"):
-            steps, storage = steps._replace(vectorize=1), storage._replace(alignment=Alignment.UNKNOWN)
-        # A stated delivery may not serve an operand that is checked everywhere.
-        if self.is_general and (steps.gathered or steps.packed) and steps.delivery != "tma":
-            steps = steps._replace(any_extent=True, boundary=steps.boundary.replace("unchecked", "zero"))
         if steps.unbound:
-            array, operand = None, binding.unbound(self.launcher, name, steps)
+            array, arg = None, binding.unbound(self.launcher, name, steps)
         else:
             shape = shapes.least_shape(own, self.launcher.space, _ROUND)
             array = _array(types.U32 if steps.packed else element, shape, steps, storage)
-            operand = steps.applied(self.launcher.arg(array, name)).build()
+            arg = steps.applied(self.launcher.arg(array, name))
+        arg = _loosened(arg, steps) if self.is_general else arg
+        operand = arg.build() if array else arg.build_spec()
         self._made[name] = assumptions.Exemplar(operand, array, own, is_written)
         return operand
 
@@ -70,6 +67,18 @@ class Exemplars:
         extents = shapes.dynamic_extents(self.plan, {name: each.shape for name, each in arrays.items()})
         launcher = self.plan.launcher(extents, self.device)
         return {name: each.bound(launcher._plan, arrays.get(name)) for name, each in self._made.items()}
+
+
+def _loosened(arg: Arg, steps: Steps) -> Arg:
+    """It keeps only the width and the delivery that are stated."""
+    if steps.delivery is None:
+        arg = arg._with(is_staged=False)
+    if steps.delivery in (None, "registers") and (steps.vectorize is None or steps.or_narrower):
+        arg = arg.vectorize(1)
+    # TMA may not serve an operand that is checked everywhere.
+    if (steps.gathered or steps.packed) and steps.delivery != "tma":
+        arg = arg.boundary("clamp" if steps.boundary == "clamp" else "zero", any_extent=True)
+    return arg
 
 
 def _array(dtype: types.Scalar, shape: shapes.Shape, steps: Steps, storage: Storage) -> Region:
