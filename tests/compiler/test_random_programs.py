@@ -12,7 +12,7 @@ from cubec.compiler import arithmetic
 from cubec.compiler.blocks.frames import Spread
 
 PROGRAMS_PER_KERNEL = 8
-BLOCK_SEEDS = 4, 34, 48
+BLOCK_SEEDS = 19, 34, 48
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -40,7 +40,7 @@ def test_block_kernels_on_an_interpreted_gpu(arch):
 
 def test_a_fault_in_a_block_kernel_is_found_shrunk_and_saved(monkeypatch, tmp_path):
     monkeypatch.setenv("CUBEC_CACHE_MEGABYTES", "0")
-    ((kernel, devices),) = statements.seeded(3, ["sm_80"])
+    ((kernel, devices),) = statements.seeded(14, ["sm_80"])
     with monkeypatch.context() as faulty:
         faulty.setattr(Spread, "offset", lambda *_: 0)
         size, (failure,) = len(kernel.source), compare.check(kernel, devices)
