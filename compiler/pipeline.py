@@ -25,6 +25,7 @@ from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
+from cubec.compiler.passes.prune import prune
 from cubec.compiler.passes.share_loads import share_loads
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
@@ -127,7 +128,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         "lower": lambda body: body,
         **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
         # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
-        "unroll": lambda body: split_arrays(body, always_simplifies=True) if blocks else simplify(body, unroll=True),
+        "unroll": lambda body: prune(body) if blocks else simplify(body, unroll=True),
         "split-arrays": split_arrays,
         "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") and not blocks else body,
         "share-loads": lambda body: body if blocks else share_loads(body),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -46,10 +46,18 @@ class Invoke(ir.Statement):
 
 
 class _Places(Places):
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: Units, has_lists: bool) -> None:
         super().__init__(units.build, units.index_type, units.span)
-        # The arrays that `Library.listed` made.
-        self.lists: dict[ir.Memory, tuple[ir.Value, ...]] = {}
+        self.has_lists = has_lists
+        self.lists: dict[ir.Memory, tuple[Place, ...]] = {}
+
+    def array(self, type_: types.Type, name: str | None, items: Iterable[Place] = ()) -> Run:
+        """A list of values is only read here. Once inlined it needs no storage, and so no pass to remove that."""
+        items, element = tuple(items), type_.parts[0]
+        if not (self.has_lists and items and all(isinstance(each, ir.Value) for each in items)):
+            return super().array(type_, name, items)
+        self.lists[memory := ir.Memory(name or "list", "constant", element, len(items), False)] = items
+        return Run(Cell(element, memory, self.size(0)), self.size(len(items)), len(items))
 
     def read(self, place: Place) -> Place:
         if isinstance(place, Cell) and place.memory in self.lists:
@@ -64,6 +72,22 @@ class _Places(Places):
 
 
 class _Inlining(Lowering):
+    places: _Places
+
+    def _is_anonymous(self, function: typed.Function) -> bool:
+        return True
+
+    def _require_support(self, expression: typed.Expression) -> None:
+        """Every type here is the kernel's, and so has been allowed."""
+
+    def _element(self, expression: typed.Index, base: Place) -> Place:
+        """A short way to an item of a list."""
+        if isinstance(base, Run) and isinstance(base.first, Cell) and base.first.memory in self.places.lists:
+            index = self.scalar(expression.indices[0])
+            assert isinstance(index, ir.Constant) and ir.is_constant(base.first.index, 0)
+            return self.places.lists[base.first.memory][int(index.value)]
+        return super()._element(expression, base)
+
     def _address(self, expression: typed.Address) -> Place:
         """Addresses that differ by a constant share the rest of their arithmetic, also in a wgmma's descriptor."""
         build, place = self.build, self.place(expression.place)
@@ -98,6 +122,8 @@ class _Positions:
 
     def __getitem__(self, name: str) -> ir.Value:
         units = self.units
+        if name == "PLANE_DIM":
+            return units.build.cast(positions.plane_dim(units.build, units.target), units.index_type)
         position = positions.lane(units.build, units.target, units.schedule.cube_dim) if "PLANE" in name else units.unit
         return units.build.cast(position, units.index_type)
 
@@ -123,7 +149,7 @@ class Library:
         self._memo = _memo(program, units.target, usize, units.schedule.cube_dim)
         # A copy, so that a check that is interrupted leaves no function half made.
         self.checker.memo = self._memo.copy()
-        self.places = _Places(units)
+        self.places = _Places(units, not keeps_primitives)
         own: Any = _Positions(units)
         device = Device(own, Report(units.build, 0), units.target, False, False, False)
         self.lowering = (_KeepingPrimitives if keeps_primitives else _Inlining)(self.places, device)
@@ -140,13 +166,9 @@ class Library:
         return Held(type_, self.places.allocate(type_, name))
 
     def listed(self, name: str, *items: ir.Value) -> Held:
-        """An array for a primitive to read. Once that is inlined it needs no storage, and so no pass to remove it."""
+        """An array that is only read."""
         type_ = types.Array(items[0].type, len(items))
-        if isinstance(self.lowering, _KeepingPrimitives):
-            return Held(type_, self.places.array(type_, name, items))
-        self.places.lists[memory := ir.Memory(name, "constant", type_.element, len(items), False)] = items
-        first = Cell(type_.element, memory, self.places.size(0))
-        return Held(type_, Run(first, self.places.size(len(items)), len(items)))
+        return Held(type_, self.places.array(type_, name, items))
 
     def slice(self, memory: ir.Memory, item: types.Type, first: ir.Value, mutable: bool = False) -> Held:
         """From an item on. Primitives never check its length."""
@@ -165,7 +187,7 @@ class Library:
             return Held(self.checker.usize, self.units.build.cast(argument, self.units.index_type))
         return argument if isinstance(argument, Held | types.Known) else self._constant(argument)
 
-    def call(self, owner: str | types.Type, name: str, *arguments: Any) -> None:
+    def call(self, owner: str | types.Type, name: str, *arguments: Any) -> Place:
         """A function of a module or of a type. An integer in the IR is a `usize`, and one of Python's a constant."""
         passed = [self._passed(each) for each in arguments]
         key = owner, name, *(each.type if isinstance(each, Held) else each for each in passed)
@@ -175,7 +197,7 @@ class Library:
         variables, call = self._checked[key]
         given = (each.place for each in passed if isinstance(each, Held))
         self.lowering.variables.update(zip(variables, given, strict=True))
-        self.lowering.value(call)
+        return self.lowering.value(call)
 
     def _check(
         self, owner: str | types.Type, name: str, passed: list[Held | types.Known]

@@ -95,16 +95,17 @@ class Sums(Storage):
 
 
 class Fragments:
-    """Rounded sums as a left operand: an array of four words for each instruction."""
+    """Rounded sums as a left operand: for each 16 rows, an array of four words for each instruction."""
 
     def __init__(self, library: Library, frame: Frame) -> None:
         self.library, self.frame = library, frame
-        firsts = itertools.product(range(0, frame.rows.registers, 2), range(0, frame.columns.registers, 2))
-        self.arrays = {first: library.local(types.Array(U32, 4), "fragment") for first in firsts}
+        steps = types.Array(types.Array(U32, 4), -(-frame.columns.registers // 2))
+        self.rows = {i: library.local(steps, "fragment") for i in range(0, frame.rows.registers, 2)}
 
     def fill(self, elements: Elements) -> None:
         units, build, places = self.library.units, self.library.units.build, self.library.places
-        for (i, j), array in self.arrays.items():
+        for i, j in itertools.product(self.rows, range(0, self.frame.columns.registers, 2)):
+            array = self(i, 8 * j)
             assert isinstance(array.place, Run)
             for at in range(4):
                 pair, inside = (
@@ -120,7 +121,9 @@ class Fragments:
 
     def __call__(self, i: int, k: int) -> Held:
         """By the first register of its rows, and its first k."""
-        return self.arrays[i, k // 8]
+        steps = self.rows[i]
+        assert isinstance(steps.place, Run)
+        return Held(steps.type.parts[0], self.library.places.item(steps.place, k // 16))
 
 
 Left = Operand | Fragments
@@ -131,23 +134,23 @@ def start_wgmma(library: Library, plan: Multiplication, sums: Sums, left: Left, 
     units, build, size = library.units, library.units.build, GROUP_PLANES * MMA_SYNC.plane
     first = build.apply("mul", units.group, size)
 
-    def tile(operand: Operand, side: int, register: int, k: int) -> tuple[Held, types.Known]:
+    def tile(operand: Operand, side: int, register: int) -> tuple[Held, types.Known]:
         spread, tile = sums.frame[side], operand.stage.tile
-        start = operand.start(units, units.base(spread, first), 0, spread.offset(register), k)
-        form = operand.is_k_major, tile.swizzle, 0 if operand.is_k_major else tile.rows * tile.swizzle
+        start = operand.start(units, units.base(spread, first), 0, spread.offset(register))
+        form = operand.is_k_major, tile.swizzle, tile.rows * tile.swizzle
         return library.slice(operand.stage.memory, tile.element, start), types.Known(
             library.type("hopper", "Arrangement"), form
         )
 
     for array in sums.arrays.values():
         library.call("hopper", "fence_sums", array.borrowed())
-    for k in range(0, plan.chunk, plan.step):
-        for (i, j), array in sums.arrays.items():
-            rest = *tile(right, 1, j, k), ir.TRUE if adds or k else ir.FALSE
-            if isinstance(left, Operand):
-                library.call("hopper", "wgmma", array.borrowed(), *tile(left, 0, i, k), *rest)
-            else:
-                library.call("hopper", "wgmma_from_registers", array.borrowed(), left(i, k), *rest)
+    for (i, j), array in sums.arrays.items():
+        other, accumulate = tile(right, 1, j), ir.TRUE if adds else ir.FALSE
+        if isinstance(left, Operand):
+            library.call("hopper", "multiply", array.borrowed(), *tile(left, 0, i), *other, plan.chunk, accumulate)
+        else:
+            steps = left.rows[i].borrowed(False)
+            library.call("hopper", "multiply_from_registers", array.borrowed(), steps, *other, accumulate)
     library.call("hopper", "commit")
 
 

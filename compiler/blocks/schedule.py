@@ -24,7 +24,7 @@ from cubec.compiler.targets import Target
 _MOST_UNROLLED = 128
 # A plane's box for a store of sums: 16 rows of 128 bytes.
 BOX_ROW_BYTES = 128
-_BOX_BYTES = TILE * BOX_ROW_BYTES
+BOX_BYTES = TILE * BOX_ROW_BYTES
 # For barriers, and for what generated helpers declare.
 _RESERVED_BYTES = 512
 # What a processor should have in flight to hide the memory's latency.
@@ -269,7 +269,7 @@ class Schedule:
                 tile.filling = "ahead"
         stores = [each for each in facts.statements if isinstance(each, blocks.Scatter) and self._can_drain(each)]
         ringed = [tile for tile in self.tiles if tile.filling != "at once" and facts.loops(tile.value)]
-        stage, boxes = sum(map(self.bytes_of, ringed)), self.units // self.plane * _BOX_BYTES
+        stage, boxes = sum(map(self.bytes_of, ringed)), self.units // self.plane * BOX_BYTES
         spare = self.free_bytes - (min(self.free_bytes // 4, 8 << 10) if self.layouts.has_conversions else 0)
         if stores and spare >= stage + boxes:
             self.stores, self.stores_by_tma, self.boxes = stores, list(filter(self._can_send, stores)), 1

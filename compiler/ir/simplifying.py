@@ -288,5 +288,8 @@ class SimplifyingBuilder(Builder):
 
     def _misses(self, type_: Type, memory: ir.Memory, index: ir.Value, guard: ir.Value) -> bool:
         """Targets refuse a constant index past an array's end, even where it can never be reached."""
-        count = memory.length * lanes_of(memory.element) // lanes_of(type_)
-        return guard is ir.FALSE or (memory.space != "buffer" and self.bounds(index)[0] >= count)
+        if guard is ir.FALSE or memory.space == "buffer":
+            return guard is ir.FALSE
+        length = memory.length
+        count = length if type_ is memory.element else length * lanes_of(memory.element) // lanes_of(type_)
+        return bool((index.value if type(index) is ir.Constant else self.bounds(index)[0]) >= count)

@@ -10,13 +10,13 @@ from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.simplify import fits_registers, simplify
 
 
-def split_arrays(body: ir.Block, always_simplifies: bool = False) -> ir.Block:
+def split_arrays(body: ir.Block) -> ir.Block:
     accesses = [each for each in ir.walk(body) if isinstance(each, ir.Access) and each.memory.space == "local"]
     fixed = {each.memory for each in accesses if fits_registers(each.memory) and not each.memory.addressed}
     split = fixed - {each.memory for each in accesses if not isinstance(each.index, ir.Constant)}
     if split:
         return simplify(_Splitter(split, set(_changed_in_inner_blocks(body))).run(body))
-    return simplify(body) if always_simplifies else body
+    return body
 
 
 def _changed_in_inner_blocks(block: ir.Block) -> Iterator[ir.Memory]:
