@@ -124,7 +124,7 @@ class Consumer(Multiplier):
             case blocks.Reduce():
                 whole, axes = self.frames[node, "operand"], (0, 1) if node.axis is None else (node.axis,)
                 result = reductions.reduce(
-                    units, node.operation, self.elements(node.operand, whole), whole, axes, element_of(node)
+                    self.library, node.operation, self.elements(node.operand, whole), whole, axes, element_of(node)
                 )
                 if is_block(node):
                     self.stored[node] = result

@@ -138,30 +138,6 @@ def shuffle(units: Units, operation: str, value: ir.Value, lane: ir.Value) -> ir
     return units.build.emit(ir.Collective(value.type, operation, (value, lane), units.span))
 
 
-def across_planes(units: Units, digit: Digit, values: Sequence[ir.Value], identity: ir.Value) -> list[ir.Value] | None:
-    """For values that a whole plane agrees on: each lane gets those of one plane along the digit, or else `identity`.
-
-    The planes repeat every power of two lanes. None if there is no room.
-    """
-    build, plane, element = units.build, units.target.min_plane_dim, types.scalar_of(identity.type)
-    count, each = units.count // plane, digit.stride // plane
-    memory = units.partials(len(values) * count * words_in(element))
-    if memory is None:
-        return None
-    own, lane = build.apply("div", units.unit, plane), build.apply("rem", units.unit, plane)
-    units.touch(memory, "write")
-    for at, value in enumerate(values):
-        _write(units, memory, units.add(own, at * count), build.apply("eq", lane, 0), value)
-    units.touch(memory, "read")
-    peer = build.apply("rem", lane, 1 << (digit.size - 1).bit_length())
-    first = build.apply("sub", own, units.number(units.times(units.digit(digit), each)))
-    slot, exists = units.add(first, units.times(peer, each)), build.apply("lt", peer, digit.size)
-    return [
-        build.select(exists, _read(units, memory, units.add(slot, at * count), exists, element), identity)
-        for at in range(len(values))
-    ]
-
-
 def across(units: Units, digit: Digit, values: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
     """Each value as all the units along a digit have it, in their order."""
     element = types.scalar_of(values[0].type)

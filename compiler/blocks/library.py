@@ -155,7 +155,7 @@ class Library:
         self.lowering = (_KeepingPrimitives if keeps_primitives else _Inlining)(self.places, device)
         self._checked: dict[object, tuple[list[typed.Variable], typed.Expression]] = {}
 
-    def type(self, module: str, name: str, *arguments: types.Type | int) -> types.Struct:
+    def type(self, module: str, name: str, *arguments: types.Type | types.Known | int) -> types.Struct:
         known = [self._constant(each) if isinstance(each, int) else each for each in arguments]
         return views.library_type(self.checker, module, name, *known)
 

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from math import prod
 
+from cubec.compiler import types
 from cubec.compiler.blocks import exchange
 from cubec.compiler.blocks.frames import Digit, Frame
+from cubec.compiler.blocks.library import Held, Library
 from cubec.compiler.blocks.units import Elements, Index, Storage, Units
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.lower.places import Cell, Group, Run
 from cubec.compiler.types import Scalar, lanes_of
 
 # A CPU can have this many operations under way, if none waits for another. Each total then takes at least some lines.
 _MOST_TOTALS = 4
 _LINES_A_TOTAL = 8
+# The most values whose shuffles take turns. The library is checked for each length of tuple.
+_TOGETHER = 4
 
 
 def _identity(units: Units, operation: str, element: Scalar) -> ir.Value:
@@ -49,9 +55,52 @@ def _halved(units: Units, operation: str, line: ir.Value) -> ir.Value:
     return line
 
 
+class _Crossing:
+    """Combines values across units with the functions of `std::reduce`. They cross together, as a tuple."""
+
+    def __init__(self, library: Library, operation: str, identity: ir.Value) -> None:
+        self.library, self.units, self.element = library, library.units, types.scalar_of(identity.type)
+        name = types.Known(types.TEXT, operation)
+        self.how = Held(library.type("reduce", "Operation", self.element, name), Group((identity,)))
+
+    def _tuple(self, values: Sequence[ir.Value]) -> Held:
+        return Held(types.Tuple((self.element,) * len(values)), Group(tuple(values)))
+
+    def _call(self, name: str, *arguments: object) -> list[ir.Value]:
+        result = self.library.call("reduce", name, self.how, *arguments)
+        assert isinstance(result, Group)
+        return [self.library.places.scalar(each) for each in result.items]
+
+    def within_plane(self, values: list[ir.Value], strides: Sequence[int]) -> list[ir.Value]:
+        """Across the bits of a lane's number that have these strides, in rising order."""
+        for _, run in groupby(enumerate(strides), lambda each: each[1] >> each[0]):
+            own = [stride for _, stride in run]
+            tuples = [self._tuple(values[at : at + _TOGETHER]) for at in range(0, len(values), _TOGETHER)]
+            values = [value for each in tuples for value in self._call("within_plane", each, own[0], 2 * own[-1])]
+        return values
+
+    def across_planes(self, values: list[ir.Value], digit: Digit) -> list[ir.Value] | None:
+        """For values that a whole plane agrees on, along a digit of at most a plane's width. None if there is no room."""
+        units, build, plane = self.units, self.units.build, self.units.target.min_plane_dim
+        count, apart, given = units.count // plane, digit.stride // plane, self._tuple(values)
+        if (memory := units.partials(self.element, len(values) * count)) is None:
+            return None
+        size = self.library.places.size
+        cells = Group(tuple([Cell(self.element, memory, size(at * count)) for at in range(len(values))]))
+        partial = Held(types.Buffer(given.type), Run(cells, size(count))).borrowed()
+        units.touch(memory, "write")
+        self.library.call("reduce", "leave_for_team", partial, given, plane)
+        units.touch(memory, "read")
+        own = build.apply("div", units.unit, plane)
+        first = build.apply("sub", own, units.number(units.times(units.digit(digit), apart)))
+        parts = self._call("taken_from_team", partial, first, apart, digit.size, plane, True)
+        return self.within_plane(parts, [1 << bit for bit in range((digit.size - 1).bit_length())])
+
+
 def reduce(
-    units: Units, operation: str, elements: Elements, frame: Frame, axes: tuple[int, ...], element: Scalar
+    library: Library, operation: str, elements: Elements, frame: Frame, axes: tuple[int, ...], element: Scalar
 ) -> Storage:
+    units = library.units
     build, kept, identity = units.build, frame.reduced(axes), _identity(units, operation, element)
     elements, over = _masked(units, elements, frame, axes, identity), frame.reduced(tuple({0, 1} - set(axes)))
     build.fast_math = False
@@ -97,18 +146,14 @@ def reduce(
     if rest:
         units.note_trip(f"a reduction crosses {prod(digit.size for digit in rest)} " + ("planes" if bits else "units"))
 
-    def butterfly(values: list[ir.Value], strides: Iterable[int]) -> list[ir.Value]:
-        for stride in map(units.number, strides):
-            mates = [exchange.shuffle(units, "plane_shuffle_xor", value, stride) for value in values]
-            values = [build.apply(operation, *pair) for pair in zip(values, mates, strict=True)]
-        return values
-
     def combined(values: list[ir.Value]) -> list[ir.Value]:
-        values, plane = butterfly(values, (bit.stride for bit in bits)), units.target.min_plane_dim
-        if bits and 1 << len(bits) == plane and len(rest) == 1 and rest[0].size <= plane and units.count % plane == 0:
-            peers = exchange.across_planes(units, rest[0], values, identity)
-            if peers:
-                return butterfly(peers, (1 << bit for bit in range((rest[0].size - 1).bit_length())))
+        plane = units.target.min_plane_dim
+        if bits:
+            crossing = _Crossing(library, operation, identity)
+            values = crossing.within_plane(values, [bit.stride for bit in bits])
+            is_by_planes = 1 << len(bits) == plane and len(rest) == 1 and units.count % plane == 0
+            if is_by_planes and rest[0].size <= plane and (totals := crossing.across_planes(values, rest[0])):
+                return totals
         if bits and operation == "add" and element.is_float and over.values == 1:
             # A product may have fused with the first addition, and then the copies differ.
             mask = build.apply("and", units.unit, sum(bit.stride for bit in bits))

@@ -307,12 +307,11 @@ class Units:
         self._scratch.length = max(self._scratch.length, words)
         return self._scratch
 
-    def partials(self, words: int) -> ir.Memory | None:
+    def partials(self, element: Scalar, count: int) -> ir.Memory | None:
         """A little shared memory for one reduction alone, which saves a barrier. None once their room is used."""
-        self._partial_words += words
-        return (
-            ir.Memory("partials", "shared", U32, words) if self._partial_words <= self.schedule.partial_words else None
-        )
+        self._partial_words += count * max(element.size // 4, 1)
+        has_room = self._partial_words <= self.schedule.partial_words
+        return ir.Memory("partials", "shared", element, count) if has_room else None
 
     def note_trip(self, what: str) -> None:
         self.trips.append((self.span, what))
