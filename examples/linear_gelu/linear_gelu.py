@@ -7,8 +7,8 @@ import numpy as np
 
 import cubec
 
-here = Path(__file__)
-linear_gelu = cubec.load(here.with_suffix(".cube")).linear_gelu.using(plan=here.with_suffix(".toml"))
+folder = Path(__file__).parent
+linear_gelu = cubec.load(folder / "linear_gelu.cube").linear_gelu.using(plan=folder / "linear_gelu.toml")
 random = np.random.default_rng(0)
 x, weights, bias = (random.normal(size=shape).astype("f2") / 4 for shape in [(2, 100, 96), (72, 96), (72,)])
 result = np.empty((2, 100, 72), "f2")

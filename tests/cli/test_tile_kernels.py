@@ -45,8 +45,9 @@ def command(tmp_path, monkeypatch, capsys):
 
 def test_build_gives_the_source_of_a_launch(command):
     kernel = cubec.load(LINEAR_GELU).linear_gelu.using(plan=LINEAR_GELU_PLAN)
-    built = command(f"build {GELU} --target wgsl --set T=f32 b.transposed=true")
-    assert kernel.emit("wgsl", *arrays(2, 5, 12, 8)).partition("\n")[2] in built
+    built = command(f"build {GELU} --target wgsl --set T=f32 b.transposed=true a.rank=2 out.rank=2")
+    a, b, bias, out = arrays(1, 5, 12, 8)
+    assert kernel.emit("wgsl", a[0], b, bias, out[0]).partition("\n")[2] in built
 
 
 @pytest.mark.parametrize(

@@ -36,17 +36,26 @@ class Storage(NamedTuple):
 class Exemplars:
     """`sizes` has any dynamic extents that are not to be round. General operands assume the least of their arrays."""
 
-    def __init__(self, plan: WrittenPlan, target: Target, sizes: Mapping[str, int], is_general: bool) -> None:
-        self.plan, self.device, self.is_general = plan, StandIn(target), is_general
+    def __init__(
+        self,
+        plan: WrittenPlan,
+        target: Target,
+        arrays: Mapping[str, Storage],
+        sizes: Mapping[str, int],
+        is_general: bool,
+    ) -> None:
+        self.plan, self.device, self.arrays, self.is_general = plan, StandIn(target), arrays, is_general
+        self._passed = shapes.passed_axes(plan, {name: each.rank for name, each in arrays.items()})
         # Several stored tiles, since a dimension of 1 is a special case.
         tiles = [steps.tiled for _, steps in plan.operands]
-        spans = {name: [prod(size for own, size in each if own == name) for each in tiles] for name in plan.dynamic}
+        spans = {name: [prod(size for own, size in each if own == name) for each in tiles] for name in self._passed}
         extents = {name: sizes.get(name, _ROUND * lcm(*each)) for name, each in spans.items()}
         self.launcher = plan.launcher(extents, self.device)
         self._made: dict[str, assumptions.Exemplar] = {}
 
-    def operand(self, name: str, element: types.Scalar, is_written: bool, storage: Storage) -> Operand:
+    def operand(self, name: str, element: types.Scalar, is_written: bool) -> Operand:
         steps = self.plan.steps(name)
+        storage = self.arrays.get(name, Storage(steps.rank))
         own = shapes.sides(steps, storage.rank, storage.is_transposed)
         if steps.unbound:
             array, arg = None, binding.unbound(self.launcher, name, steps)
@@ -65,7 +74,7 @@ class Exemplars:
 
     def bound(self, arrays: Mapping[str, Strided]) -> dict[str, BoundTile]:
         extents = shapes.dynamic_extents(self.plan, {name: each.shape for name, each in arrays.items()})
-        launcher = self.plan.launcher(extents, self.device)
+        launcher = self.plan.launcher({name: extents.get(name, 1) for name in self._passed}, self.device)
         return {name: each.bound(launcher._plan, arrays.get(name)) for name, each in self._made.items()}
 
 

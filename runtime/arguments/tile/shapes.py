@@ -50,6 +50,15 @@ def sides(steps: Steps, rank: int, is_transposed: bool = False) -> list[Side]:
     return [side._replace(label=None) for side in found] if steps.any_extent else found
 
 
+def passed_axes(plan: WrittenPlan, ranks: Mapping[str, int]) -> list[str]:
+    """The dynamic axes, but for the batches that every one of these arrays lacks."""
+    coordinates = [side.coordinate for name, rank in ranks.items() for side in sides(plan.steps(name), rank)]
+    named = {name for each in coordinates if each for name, _ in each.terms}
+    named |= {part for whole, parts in plan.merged if whole in named for part in parts}
+    absent = {batch for name in ranks for batch in plan.steps(name).batches} - named
+    return [name for name in plan.dynamic if name not in absent]
+
+
 def dynamic_extents(plan: WrittenPlan, shapes: Mapping[str, Shape]) -> dict[str, int]:
     """Each comes from the first dimension that is labelled with it. A batch of 1 may be broadcast, so it yields."""
     exact: dict[str, int] = {}
@@ -69,12 +78,13 @@ def dynamic_extents(plan: WrittenPlan, shapes: Mapping[str, Shape]) -> dict[str,
         missing = [part for part in parts if part not in known]
         if whole in known and len(missing) == 1:
             known[missing[0]] = known[whole] // maximum(prod(known[part] for part in parts if part in known), 1)
-    for name in plan.dynamic:
+    passed = passed_axes(plan, {name: len(shape) for name, shape in shapes.items()})
+    for name in passed:
         if name not in known:
             problem = f"`{name}` is dynamic in {plan.title}, and no argument gives its extent"
             advice = "state that, or label a dimension with it that is neither packed nor tiled"
             raise Refusal(Reason.EXTENT, f"{problem}; {advice}")
-    return {name: known[name] for name in plan.dynamic}
+    return {name: known[name] for name in passed}
 
 
 def require_shape(name: str, shape: Shape, own: list[Side], space: Space) -> None:

@@ -105,9 +105,9 @@ class WrittenPlan:
         return [name for name, steps in self.operands if steps.unbound]
 
     def space(self, found: Mapping[str, int]) -> Space:
-        """`found` has the dynamic extents."""
-        space = Space(**{name: found[name] if extent is None else extent for name, extent in self.extents})
-        return space._of_any_size(*self.dynamic).merged(**dict(self.merged))
+        """`found` has the dynamic extents. A batch that it lacks is compiled in as 1."""
+        space = Space(**{name: found.get(name, 1) if extent is None else extent for name, extent in self.extents})
+        return space._of_any_size(*found).merged(**dict(self.merged))
 
     def launcher(self, found: Mapping[str, int], device: Any) -> Launcher:
         levels, units, cubes = next(each for need, each in self.schedules if need in (None, *device.features))

@@ -39,7 +39,7 @@ from cubec.compiler.targets import Target, default_target
 from cubec.runtime.arguments.signature import Matcher, Signature
 from cubec.runtime.arguments.tile.exemplars import Exemplars, Storage
 from cubec.runtime.arguments.tile.operand import Operand
-from cubec.runtime.arguments.tile.written import WrittenPlan, load
+from cubec.runtime.arguments.tile.written import Steps, WrittenPlan, load
 from cubec.runtime.arguments.values import parts_of
 from cubec.runtime.arrays.memory import Region
 
@@ -64,6 +64,13 @@ class Settings:
         if text is not None and text not in options:
             raise UsageError(f"`{name}` must be {' or '.join(f'`{each}`' for each in options)}, not `{text}`")
         return text
+
+    def flag(self, name: str) -> bool:
+        return self.choice(name, ("true", "false")) == "true"
+
+    def alignment(self, array: str) -> Alignment:
+        text = self.choice(f"{array}.alignment", [each.name.lower() for each in reversed(Alignment)])
+        return Alignment[(text or "ends").upper()]
 
     def refuse_unused(self) -> None:
         for name in self.given:
@@ -133,9 +140,19 @@ def alternatives(program: Program, name: str, target: Target, settings: Settings
     return found
 
 
-def _sizes(plan: WrittenPlan, settings: Settings) -> dict[str, int]:
+def _exemplars(plan: WrittenPlan, tiles: list[str], target: Target, settings: Settings, is_general: bool) -> Exemplars:
+    def storage(name: str, steps: Steps) -> Storage:
+        ranks = [str(steps.rank - dropped) for dropped in range(len(steps.batches) + 1)]
+        rank = int(settings.choice(f"{name}.rank", ranks) or steps.rank)
+        if steps.tiled:
+            return Storage(rank, alignment=settings.alignment(name))
+        is_transposed, is_strided = (settings.flag(f"{name}.{each}") for each in ("transposed", "strided"))
+        return Storage(rank, is_transposed, not is_strided, settings.alignment(name))
+
+    arrays = {name: storage(name, plan.steps(name)) for name in tiles if name not in plan.unbound}
     given = {axis: text for axis in plan.dynamic if (text := settings.get(f"space.{axis}"))}
-    return {axis: _number(f"space.{axis}", text) for axis, text in given.items()}
+    sizes = {axis: _number(f"space.{axis}", text) for axis, text in given.items()}
+    return Exemplars(plan, target, arrays, sizes, is_general)
 
 
 def accept(program: Program, name: str, target: Target, settings: Settings, is_general: bool = False) -> Stated:
@@ -145,7 +162,7 @@ def accept(program: Program, name: str, target: Target, settings: Settings, is_g
     if (tiles or (launch and launch.block)) and (count := settings.get("TARGET.processors")):
         target = replace(target, processors=_number("TARGET.processors", count))
     plan = plan_of(name, tiles, settings.plans)
-    exemplars = Exemplars(plan, target, _sizes(plan, settings), is_general) if plan else None
+    exemplars = _exemplars(plan, tiles, target, settings, is_general) if plan else None
 
     def attempt(picks: Picks) -> pipeline.Accepted:
         try:
@@ -220,14 +237,13 @@ class _Stated(Samples):
         return int(text)
 
     def is_dense(self, name: str) -> bool:
-        return self.settings.choice(f"{name}.strided", ("true", "false")) != "true"
+        return not self.settings.flag(f"{name}.strided")
 
     def is_transposed(self, name: str) -> bool:
-        return self.settings.choice(f"{name}.transposed", ("true", "false")) == "true"
+        return self.settings.flag(f"{name}.transposed")
 
     def alignment(self, name: str) -> Alignment:
-        text = self.settings.choice(f"{name}.alignment", [each.name.lower() for each in reversed(Alignment)])
-        return Alignment[(text or "ends").upper()]
+        return self.settings.alignment(name)
 
     def layout(self, name: str) -> types.Type | None:
         if self.settings.get(setting := f"{name}.layout") is None:
@@ -253,18 +269,9 @@ class _Stated(Samples):
             raise UsageError(f"`{name}` is a `{type_}`, and a plan binds only parameters such as `&Tile<T>`")
         if not isinstance(element, types.Scalar):
             raise UsageError(f"`{name}` is a tile, which holds a scalar type, not `{element}`")
-        self.operands[name] = operand = self.exemplars.operand(name, element, mutable, self._storage(name))
+        self.operands[name] = operand = self.exemplars.operand(name, element, mutable)
         matcher = Matcher(Signature(program, self.definition), self.checker, {}, {})
         return matcher.concrete(name, types.Reference(type_, mutable), operand).parts[0]
-
-    def _storage(self, name: str) -> Storage:
-        assert self.exemplars
-        steps = self.exemplars.plan.steps(name)
-        ranks = [str(steps.rank - dropped) for dropped in range(len(steps.batches) + 1)]
-        rank = int(self.settings.choice(f"{name}.rank", ranks) or steps.rank)
-        if steps.tiled:
-            return Storage(rank, alignment=self.alignment(name))
-        return Storage(rank, self.is_transposed(name), self.is_dense(name), self.alignment(name))
 
     def form(self, parameter: str, name: str, buffer: types.Reference) -> BufferForm:
         if parameter not in self.operands:

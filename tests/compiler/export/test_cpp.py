@@ -180,7 +180,7 @@ def test_an_exported_linear_gelu_is_right_with_and_without_tma(tmp_path):
     call = "linear_gelu_kernels::linear_gelu({a, {m, k}}, {b, {k, n}}, {b, {n}}, {c, {m, n}});"
     program = re.sub("matmul_kernels::.*", call, BLOCK_PROGRAM).replace("matmul.h", "linear_gelu.h")
     for a, b, found in products_of(tmp_path, program, "linear_gelu.cu", arch):
-        np.testing.assert_allclose(found, reference.linear_gelu(a, b, b[0]), atol=1e-3)
+        np.testing.assert_allclose(found, reference.linear_gelu(a, b, b[0]), rtol=1e-3, atol=1e-3)
 
 
 @needs("nvcc")

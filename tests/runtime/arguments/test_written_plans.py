@@ -133,7 +133,10 @@ def test_a_batch_of_one_or_none_is_broadcast_and_a_view_is_an_operand():
         copy(source, out := np.zeros((2, 3, 5), "f4"))
         assert_array_equal(out, [x, x])
     refused("`rows` is written, and is broadcast", copy, out, x[None])
-    refused("`b` is dynamic in the plan, and no argument gives its extent", copy, x, x.copy())
+    copy(x, single := np.zeros_like(x))
+    assert_array_equal(single, x)
+    unnamed = COPY | {"space": COPY["space"] | {"z": "dynamic"}}
+    refused("`z` is dynamic in the plan, and no argument gives its extent", copy.using(plan=unnamed), x, single)
     refused("`stored` is bound by the plan, so it must be an array or a view, not 3", copy, 3, out)
     refused("`line` is a tile, and the plan has no such operand", KERNELS.pick.using(plan=COPY), x, x)
 
