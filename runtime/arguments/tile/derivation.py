@@ -301,7 +301,10 @@ class Derivation:
         has_columns = "wgmma" in self.plan.device.features and dtype in (types.F16, types.BF16) and rows % 8 == 0
         for name in spanned:
             run = self.run_along(name)
-            fits = name == self.line_axis and has_columns and run * self.size % _COLUMN_BYTES == 0
+            if name == self.line_axis:
+                fits = has_columns and run * self.size % _COLUMN_BYTES == 0
+            else:
+                fits = name not in self.minor and window[name] == rows and run % _BOX_ROWS == 0
             if run % window[name] and not fits:
                 return f"a stage spans stored tiles that have only {run} along `{name}`"
         return None
