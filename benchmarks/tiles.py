@@ -1,12 +1,17 @@
 """Tile operands against Triton and PyTorch, with the L2 overwritten before each call.
 
-Needs a Hopper GPU, PyTorch and Triton.
+Needs a Hopper GPU, PyTorch, Triton and nvcc.
 """
 
+import ctypes
 import itertools
 import re
+import subprocess
+import sys
+import tempfile
 from functools import partial
 from math import prod
+from pathlib import Path
 
 import figures
 import torch
@@ -53,6 +58,14 @@ kernel fn tiled(a: &Tile<f32>, b: &Tile<f32>, out: &mut Tile<f32>) {
 kernel fn plain(a: &Tensor<f32>, b: &Tensor<f32>, out: &mut Tensor<f32>) { out[POS] = a[POS] * b[POS]; }
 """
 
+CALLER = """
+#include "linear_gelu.h"
+
+extern "C" void launch(__nv_bfloat16* a, __nv_bfloat16* b, __nv_bfloat16* bias, __nv_bfloat16* out, size_t n) {
+    linear_gelu_kernels::linear_gelu({a, {1, n, n}}, {b, {n, n}}, {bias, {n}}, {out, {1, n, n}});
+}
+"""
+
 
 def hopper_plan():
     levels = [tile.cubes(m=128, n=256), tile.loop(k=64).in_ring(4)]
@@ -75,6 +88,30 @@ def linear_gelu():
         check(ours, torch.nn.functional.gelu(product + bias), 3e-3)
         check(theirs, product, 3e-3)
         report_operations(f"linear_gelu.cube, {order_of_b(k_major)}", 2 * size**3, times, {"Triton": 1.0})
+
+
+def exported():
+    """The example and its written plan, as C++ that nvcc builds, against the same launched from Python."""
+    source, plan = (ROOT / f"examples/linear_gelu/linear_gelu.{suffix}" for suffix in ("cube", "toml"))
+    with tempfile.TemporaryDirectory() as folder:
+        export = ["export", source, "--plan", plan, "--for", "cpp", "--arch", "sm_90a", "--set", "T=bf16", "-o", folder]
+        subprocess.run([sys.executable, "-m", "cubec", *export], check=True)
+        Path(folder, "caller.cu").write_text(CALLER, encoding="utf-8")
+        flags = "-std=c++17 -O2 -gencode arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC"
+        subprocess.run(["nvcc", *flags.split(), "-o", "both.so", "caller.cu", "linear_gelu.cu"], check=True, cwd=folder)
+        launch = ctypes.CDLL(str(Path(folder, "both.so"))).launch
+    launch.argtypes, launch.restype = [*[ctypes.c_void_p] * 4, ctypes.c_size_t], None
+    a, b = operands(SIZE, SIZE, SIZE, torch.bfloat16, False)
+    b, bias = b / 64, torch.randn(SIZE, device="cuda").bfloat16()
+    ours, theirs = (torch.full_like(a, torch.nan) for _ in range(2))
+    works = {
+        "ours": partial(launch, *(each.data_ptr() for each in (a, b, bias, ours)), SIZE),
+        "Python": partial(example("linear_gelu").using(plan=plan), a[None], b, bias, theirs[None]),
+    }
+    times = cold_times(works)
+    for result in ours, theirs:
+        check(result, torch.nn.functional.gelu(a.double() @ b.double() + bias), 3e-3)
+    report_operations("linear_gelu.cube, exported to C++", 2 * SIZE**3, times, {"Python": 0.98})
 
 
 def tiled_storage():
@@ -198,4 +235,4 @@ def rebound():
 
 
 if __name__ == "__main__":
-    figures.main(__doc__, linear_gelu, tiled_storage, softmax, contract, einsum, rebound)
+    figures.main(__doc__, linear_gelu, exported, tiled_storage, softmax, contract, einsum, rebound)

@@ -83,13 +83,13 @@ def _of_checks(spec: Derivation, actual: Derivation) -> Iterator[Condition]:
     for at, projection in enumerate(spec.projections):
         if projection.modulus:
             continue
-        covered = actual._values_along(at) * projection.divisor
+        covered = actual.values_along(at) * projection.divisor
         start = f"`{spec.statement.name}` has room for ", covered, f" along `{projection}`, and needs "
         if not spec.is_checked[at] and spec.statement.boundary != "unchecked":
             yield covered >= (least := actual.reach(projection)[1] + 1), [*start, least, advice]
         # The end of a dimension may stand in for a test of its axis.
         for name, _ in projection.terms:
-            ends = spec._values_along(at) * projection.divisor == spec.space.named[name].extent
+            ends = spec.values_along(at) * projection.divisor == spec.space.named[name].extent
             is_own = projection.label or (spec.statement.is_tiled and not spec.space.named[name].is_dynamic)
             if ends and is_own and spec.space.wholes[name] not in spec.unended:
                 yield covered == (extent := actual.space.named[name].extent), [*start, extent, advice]

@@ -6,22 +6,22 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(256) contract_kernel(
-    const float4* __restrict__ a_store,
-    unsigned a_store_shape0,
-    unsigned a_store_lines,
-    unsigned a_store_stride0,
+    const float4* __restrict__ a,
+    unsigned a_shape0,
+    unsigned a_lines,
+    unsigned a_stride0,
     unsigned a_region_cubes,
     unsigned a_region_reach,
-    const float4* __restrict__ b_store,
-    unsigned b_store_shape0,
-    unsigned b_store_lines,
-    unsigned b_store_stride0,
+    const float4* __restrict__ b,
+    unsigned b_shape0,
+    unsigned b_lines,
+    unsigned b_stride0,
     unsigned b_region_cubes,
     unsigned b_region_reach,
-    float4* c_store,
-    unsigned c_store_shape0,
-    unsigned c_store_lines,
-    unsigned c_store_stride0,
+    float4* c,
+    unsigned c_shape0,
+    unsigned c_lines,
+    unsigned c_stride0,
     unsigned c_region_cubes,
     unsigned c_region_reach
 ) {
@@ -91,9 +91,9 @@ extern "C" __global__ void __launch_bounds__(256) contract_kernel(
     float sums_1_15 = 0.0f;
     float sums_2_15 = 0.0f;
     float sums_3_15 = 0.0f;
-    const unsigned t2 = a_store_lines * 4u;
-    const unsigned t3 = a_store_stride0 * 4u;
-    const unsigned t4 = b_store_stride0 * 4u;
+    const unsigned t2 = a_lines * 4u;
+    const unsigned t3 = a_stride0 * 4u;
+    const unsigned t4 = b_stride0 * 4u;
     for (unsigned i = 0u; i < 2u; i++) {
         const unsigned t5 = i * 32u;
         const unsigned t6 = t1 / 8u;
@@ -107,30 +107,30 @@ extern "C" __global__ void __launch_bounds__(256) contract_kernel(
         const unsigned t14 = t13 + t5;
         const unsigned t15 = t1 % 32u;
         const unsigned t16 = t15 * 4u;
-        const bool t17 = t15 < b_store_lines;
-        const float4 t18 = t14 < b_store_shape0 && t17 ? b_store[(t14 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const unsigned t19 = t13 + 8u;
-        const unsigned t20 = t19 + t5;
-        const float4 t21 = t20 < b_store_shape0 && t17 ? b_store[(t20 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const unsigned t22 = t13 + 16u;
+        const bool t17 = t15 < b_lines;
+        const unsigned t18 = t13 + 8u;
+        const unsigned t19 = t18 + t5;
+        const unsigned t20 = t13 + 16u;
+        const unsigned t21 = t20 + t5;
+        const unsigned t22 = t13 + 24u;
         const unsigned t23 = t22 + t5;
-        const float4 t24 = t23 < b_store_shape0 && t17 ? b_store[(t23 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const unsigned t25 = t13 + 24u;
-        const unsigned t26 = t25 + t5;
-        const float4 t27 = t26 < b_store_shape0 && t17 ? b_store[(t26 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const float4 t28 = t6 < a_store_shape0 && t9 ? a_store[(t6 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const float4 t29 = t10 < a_store_shape0 && t9 ? a_store[(t10 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const float4 t30 = t11 < a_store_shape0 && t9 ? a_store[(t11 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-        const float4 t31 = t12 < a_store_shape0 && t9 ? a_store[(t12 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t24 = t6 < a_shape0 && t9 ? a[(t6 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t25 = t10 < a_shape0 && t9 ? a[(t10 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t26 = t11 < a_shape0 && t9 ? a[(t11 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t27 = t12 < a_shape0 && t9 ? a[(t12 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t28 = t14 < b_shape0 && t17 ? b[(t14 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t29 = t19 < b_shape0 && t17 ? b[(t19 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t30 = t21 < b_shape0 && t17 ? b[(t21 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t31 = t23 < b_shape0 && t17 ? b[(t23 * t4 + t16) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         __syncthreads();
-        tiles_f32_[(t6 * 36u + t7) / 4u] = t28;
-        tiles_f32_[(t10 * 36u + t7) / 4u] = t29;
-        tiles_f32_[(t11 * 36u + t7) / 4u] = t30;
-        tiles_f32_[(t12 * 36u + t7) / 4u] = t31;
-        tiles_f32_[(t13 * 132u + t16) / 4u + 1152u] = t18;
-        tiles_f32_[(t19 * 132u + t16) / 4u + 1152u] = t21;
-        tiles_f32_[(t22 * 132u + t16) / 4u + 1152u] = t24;
-        tiles_f32_[(t25 * 132u + t16) / 4u + 1152u] = t27;
+        tiles_f32_[(t6 * 36u + t7) / 4u] = t24;
+        tiles_f32_[(t10 * 36u + t7) / 4u] = t25;
+        tiles_f32_[(t11 * 36u + t7) / 4u] = t26;
+        tiles_f32_[(t12 * 36u + t7) / 4u] = t27;
+        tiles_f32_[(t13 * 132u + t16) / 4u + 1152u] = t28;
+        tiles_f32_[(t18 * 132u + t16) / 4u + 1152u] = t29;
+        tiles_f32_[(t20 * 132u + t16) / 4u + 1152u] = t30;
+        tiles_f32_[(t22 * 132u + t16) / 4u + 1152u] = t31;
         __syncthreads();
         float sum_0 = sums_0;
         float sum_1 = sums_1;
@@ -542,50 +542,50 @@ extern "C" __global__ void __launch_bounds__(256) contract_kernel(
         sums_2_15 = sum_2_15;
         sums_3_15 = sum_3_15;
     }
-    const unsigned t55 = c_store_stride0 * 4u;
+    const unsigned t55 = c_stride0 * 4u;
     const unsigned t56 = t1 / 16u;
-    const bool t57 = t56 < c_store_shape0;
+    const bool t57 = t56 < c_shape0;
     const unsigned t58 = t56 * t55;
     const unsigned t59 = t1 % 16u;
     const unsigned t60 = t59 * 4u;
-    const bool t61 = t59 < c_store_lines;
-    if (t57 && t61) { c_store[(t58 + t60) / 4u] = make_float4(sums_0, sums_1, sums_2, sums_3); }
+    const bool t61 = t59 < c_lines;
+    if (t57 && t61) { c[(t58 + t60) / 4u] = make_float4(sums_0, sums_1, sums_2, sums_3); }
     const unsigned t62 = t60 + 64u;
-    const bool t63 = t62 < c_store_lines * 4u;
-    if (t57 && t63) { c_store[(t58 + t62) / 4u] = make_float4(sums_0_1, sums_1_1, sums_2_1, sums_3_1); }
+    const bool t63 = t62 < c_lines * 4u;
+    if (t57 && t63) { c[(t58 + t62) / 4u] = make_float4(sums_0_1, sums_1_1, sums_2_1, sums_3_1); }
     const unsigned t64 = t56 + 16u;
-    const bool t65 = t64 < c_store_shape0;
+    const bool t65 = t64 < c_shape0;
     const unsigned t66 = t64 * t55;
-    if (t65 && t61) { c_store[(t66 + t60) / 4u] = make_float4(sums_0_2, sums_1_2, sums_2_2, sums_3_2); }
-    if (t65 && t63) { c_store[(t66 + t62) / 4u] = make_float4(sums_0_3, sums_1_3, sums_2_3, sums_3_3); }
+    if (t65 && t61) { c[(t66 + t60) / 4u] = make_float4(sums_0_2, sums_1_2, sums_2_2, sums_3_2); }
+    if (t65 && t63) { c[(t66 + t62) / 4u] = make_float4(sums_0_3, sums_1_3, sums_2_3, sums_3_3); }
     const unsigned t67 = t56 + 32u;
-    const bool t68 = t67 < c_store_shape0;
+    const bool t68 = t67 < c_shape0;
     const unsigned t69 = t67 * t55;
-    if (t68 && t61) { c_store[(t69 + t60) / 4u] = make_float4(sums_0_4, sums_1_4, sums_2_4, sums_3_4); }
-    if (t68 && t63) { c_store[(t69 + t62) / 4u] = make_float4(sums_0_5, sums_1_5, sums_2_5, sums_3_5); }
+    if (t68 && t61) { c[(t69 + t60) / 4u] = make_float4(sums_0_4, sums_1_4, sums_2_4, sums_3_4); }
+    if (t68 && t63) { c[(t69 + t62) / 4u] = make_float4(sums_0_5, sums_1_5, sums_2_5, sums_3_5); }
     const unsigned t70 = t56 + 48u;
-    const bool t71 = t70 < c_store_shape0;
+    const bool t71 = t70 < c_shape0;
     const unsigned t72 = t70 * t55;
-    if (t71 && t61) { c_store[(t72 + t60) / 4u] = make_float4(sums_0_6, sums_1_6, sums_2_6, sums_3_6); }
-    if (t71 && t63) { c_store[(t72 + t62) / 4u] = make_float4(sums_0_7, sums_1_7, sums_2_7, sums_3_7); }
+    if (t71 && t61) { c[(t72 + t60) / 4u] = make_float4(sums_0_6, sums_1_6, sums_2_6, sums_3_6); }
+    if (t71 && t63) { c[(t72 + t62) / 4u] = make_float4(sums_0_7, sums_1_7, sums_2_7, sums_3_7); }
     const unsigned t73 = t56 + 64u;
-    const bool t74 = t73 < c_store_shape0;
+    const bool t74 = t73 < c_shape0;
     const unsigned t75 = t73 * t55;
-    if (t74 && t61) { c_store[(t75 + t60) / 4u] = make_float4(sums_0_8, sums_1_8, sums_2_8, sums_3_8); }
-    if (t74 && t63) { c_store[(t75 + t62) / 4u] = make_float4(sums_0_9, sums_1_9, sums_2_9, sums_3_9); }
+    if (t74 && t61) { c[(t75 + t60) / 4u] = make_float4(sums_0_8, sums_1_8, sums_2_8, sums_3_8); }
+    if (t74 && t63) { c[(t75 + t62) / 4u] = make_float4(sums_0_9, sums_1_9, sums_2_9, sums_3_9); }
     const unsigned t76 = t56 + 80u;
-    const bool t77 = t76 < c_store_shape0;
+    const bool t77 = t76 < c_shape0;
     const unsigned t78 = t76 * t55;
-    if (t77 && t61) { c_store[(t78 + t60) / 4u] = make_float4(sums_0_10, sums_1_10, sums_2_10, sums_3_10); }
-    if (t77 && t63) { c_store[(t78 + t62) / 4u] = make_float4(sums_0_11, sums_1_11, sums_2_11, sums_3_11); }
+    if (t77 && t61) { c[(t78 + t60) / 4u] = make_float4(sums_0_10, sums_1_10, sums_2_10, sums_3_10); }
+    if (t77 && t63) { c[(t78 + t62) / 4u] = make_float4(sums_0_11, sums_1_11, sums_2_11, sums_3_11); }
     const unsigned t79 = t56 + 96u;
-    const bool t80 = t79 < c_store_shape0;
+    const bool t80 = t79 < c_shape0;
     const unsigned t81 = t79 * t55;
-    if (t80 && t61) { c_store[(t81 + t60) / 4u] = make_float4(sums_0_12, sums_1_12, sums_2_12, sums_3_12); }
-    if (t80 && t63) { c_store[(t81 + t62) / 4u] = make_float4(sums_0_13, sums_1_13, sums_2_13, sums_3_13); }
+    if (t80 && t61) { c[(t81 + t60) / 4u] = make_float4(sums_0_12, sums_1_12, sums_2_12, sums_3_12); }
+    if (t80 && t63) { c[(t81 + t62) / 4u] = make_float4(sums_0_13, sums_1_13, sums_2_13, sums_3_13); }
     const unsigned t82 = t56 + 112u;
-    const bool t83 = t82 < c_store_shape0;
+    const bool t83 = t82 < c_shape0;
     const unsigned t84 = t82 * t55;
-    if (t83 && t61) { c_store[(t84 + t60) / 4u] = make_float4(sums_0_14, sums_1_14, sums_2_14, sums_3_14); }
-    if (t83 && t63) { c_store[(t84 + t62) / 4u] = make_float4(sums_0_15, sums_1_15, sums_2_15, sums_3_15); }
+    if (t83 && t61) { c[(t84 + t60) / 4u] = make_float4(sums_0_14, sums_1_14, sums_2_14, sums_3_14); }
+    if (t83 && t63) { c[(t84 + t62) / 4u] = make_float4(sums_0_15, sums_1_15, sums_2_15, sums_3_15); }
 }

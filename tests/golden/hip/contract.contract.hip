@@ -6,22 +6,22 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(256) contract_kernel(
-    const float4* __restrict__ a_store,
-    unsigned a_store_shape0,
-    unsigned a_store_lines,
-    unsigned a_store_stride0,
+    const float4* __restrict__ a,
+    unsigned a_shape0,
+    unsigned a_lines,
+    unsigned a_stride0,
     unsigned a_region_cubes,
     unsigned a_region_reach,
-    const float4* __restrict__ b_store,
-    unsigned b_store_shape0,
-    unsigned b_store_lines,
-    unsigned b_store_stride0,
+    const float4* __restrict__ b,
+    unsigned b_shape0,
+    unsigned b_lines,
+    unsigned b_stride0,
     unsigned b_region_cubes,
     unsigned b_region_reach,
-    float* c_store,
-    unsigned c_store_shape0,
-    unsigned c_store_lines,
-    unsigned c_store_stride0,
+    float* c,
+    unsigned c_shape0,
+    unsigned c_lines,
+    unsigned c_stride0,
     unsigned c_region_cubes,
     unsigned c_region_reach
 ) {
@@ -107,37 +107,37 @@ extern "C" __global__ void __launch_bounds__(256) contract_kernel(
     sums_16_3 = 0.0f;
     sums_17_3 = 0.0f;
     sums_18_3 = 0.0f;
-    const unsigned t2 = a_store_lines * 4u;
-    const unsigned t3 = a_store_stride0 * 4u;
-    const unsigned t4 = b_store_stride0 * 4u;
+    const unsigned t2 = a_lines * 4u;
+    const unsigned t3 = a_stride0 * 4u;
+    const unsigned t4 = b_stride0 * 4u;
     for (unsigned i = 0u; i < 2u; i++) {
         const unsigned t5 = i * 32u;
         const unsigned t6 = t1 / 8u;
         const unsigned t7 = t1 % 8u * 4u;
         const unsigned t8 = t7 + t5;
         const bool t9 = t8 < t2;
-        const float4 t10 = t6 < a_store_shape0 && t9 ? a_store[(t6 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t10 = t6 < a_shape0 && t9 ? a[(t6 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t11 = t6 + 32u;
-        const float4 t12 = t11 < a_store_shape0 && t9 ? a_store[(t11 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t12 = t11 < a_shape0 && t9 ? a[(t11 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t13 = t6 + 64u;
-        const float4 t14 = t13 < a_store_shape0 && t9 ? a_store[(t13 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t14 = t13 < a_shape0 && t9 ? a[(t13 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t15 = t6 + 96u;
-        const float4 t16 = t15 < a_store_shape0 && t9 ? a_store[(t15 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t16 = t15 < a_shape0 && t9 ? a[(t15 * t3 + t8) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t17 = t1 / 32u;
         const unsigned t18 = t17 + t5;
         const unsigned t19 = t1 % 32u;
         const unsigned t20 = t19 * 4u;
-        const bool t21 = t19 < b_store_lines;
-        const float4 t22 = t18 < b_store_shape0 && t21 ? b_store[(t18 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const bool t21 = t19 < b_lines;
+        const float4 t22 = t18 < b_shape0 && t21 ? b[(t18 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t23 = t17 + 8u;
         const unsigned t24 = t23 + t5;
-        const float4 t25 = t24 < b_store_shape0 && t21 ? b_store[(t24 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t25 = t24 < b_shape0 && t21 ? b[(t24 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t26 = t17 + 16u;
         const unsigned t27 = t26 + t5;
-        const float4 t28 = t27 < b_store_shape0 && t21 ? b_store[(t27 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t28 = t27 < b_shape0 && t21 ? b[(t27 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         const unsigned t29 = t17 + 24u;
         const unsigned t30 = t29 + t5;
-        const float4 t31 = t30 < b_store_shape0 && t21 ? b_store[(t30 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+        const float4 t31 = t30 < b_shape0 && t21 ? b[(t30 * t4 + t20) / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
         __syncthreads();
         const unsigned t32 = t6 * 33u;
         tiles_f32_[t32 + t7] = t10.x;
@@ -1278,126 +1278,126 @@ extern "C" __global__ void __launch_bounds__(256) contract_kernel(
             [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_18_0, sums_18_1, sums_18_2, sums_18_3);
         }
     }
-    const unsigned t113 = c_store_lines * 4u;
-    const unsigned t114 = c_store_stride0 * 4u;
+    const unsigned t113 = c_lines * 4u;
+    const unsigned t114 = c_stride0 * 4u;
     const unsigned t115 = t1 / 16u % 4u * 4u + t1 / 64u % 2u * 16u;
-    const bool t116 = t115 < c_store_shape0;
+    const bool t116 = t115 < c_shape0;
     const unsigned t117 = t115 * t114;
     const unsigned t118 = t1 % 16u + t1 / 128u * 64u;
     const bool t119 = t118 < t113;
-    if (t116 && t119) { c_store[t117 + t118] = sums_0; }
+    if (t116 && t119) { c[t117 + t118] = sums_0; }
     const unsigned t120 = t118 + 16u;
     const bool t121 = t120 < t113;
-    if (t116 && t121) { c_store[t117 + t120] = sums_4_0; }
+    if (t116 && t121) { c[t117 + t120] = sums_4_0; }
     const unsigned t122 = t118 + 32u;
     const bool t123 = t122 < t113;
-    if (t116 && t123) { c_store[t117 + t122] = sums_5_0; }
+    if (t116 && t123) { c[t117 + t122] = sums_5_0; }
     const unsigned t124 = t118 + 48u;
     const bool t125 = t124 < t113;
-    if (t116 && t125) { c_store[t117 + t124] = sums_6_0; }
+    if (t116 && t125) { c[t117 + t124] = sums_6_0; }
     const unsigned t126 = t115 + 1u;
-    const bool t127 = t126 < c_store_shape0;
+    const bool t127 = t126 < c_shape0;
     const unsigned t128 = t126 * t114;
-    if (t127 && t119) { c_store[t128 + t118] = sums_1; }
-    if (t127 && t121) { c_store[t128 + t120] = sums_4_1; }
-    if (t127 && t123) { c_store[t128 + t122] = sums_5_1; }
-    if (t127 && t125) { c_store[t128 + t124] = sums_6_1; }
+    if (t127 && t119) { c[t128 + t118] = sums_1; }
+    if (t127 && t121) { c[t128 + t120] = sums_4_1; }
+    if (t127 && t123) { c[t128 + t122] = sums_5_1; }
+    if (t127 && t125) { c[t128 + t124] = sums_6_1; }
     const unsigned t129 = t115 + 2u;
-    const bool t130 = t129 < c_store_shape0;
+    const bool t130 = t129 < c_shape0;
     const unsigned t131 = t129 * t114;
-    if (t130 && t119) { c_store[t131 + t118] = sums_2; }
-    if (t130 && t121) { c_store[t131 + t120] = sums_4_2; }
-    if (t130 && t123) { c_store[t131 + t122] = sums_5_2; }
-    if (t130 && t125) { c_store[t131 + t124] = sums_6_2; }
+    if (t130 && t119) { c[t131 + t118] = sums_2; }
+    if (t130 && t121) { c[t131 + t120] = sums_4_2; }
+    if (t130 && t123) { c[t131 + t122] = sums_5_2; }
+    if (t130 && t125) { c[t131 + t124] = sums_6_2; }
     const unsigned t132 = t115 + 3u;
-    const bool t133 = t132 < c_store_shape0;
+    const bool t133 = t132 < c_shape0;
     const unsigned t134 = t132 * t114;
-    if (t133 && t119) { c_store[t134 + t118] = sums_3; }
-    if (t133 && t121) { c_store[t134 + t120] = sums_4_3; }
-    if (t133 && t123) { c_store[t134 + t122] = sums_5_3; }
-    if (t133 && t125) { c_store[t134 + t124] = sums_6_3; }
+    if (t133 && t119) { c[t134 + t118] = sums_3; }
+    if (t133 && t121) { c[t134 + t120] = sums_4_3; }
+    if (t133 && t123) { c[t134 + t122] = sums_5_3; }
+    if (t133 && t125) { c[t134 + t124] = sums_6_3; }
     const unsigned t135 = t115 + 32u;
-    const bool t136 = t135 < c_store_shape0;
+    const bool t136 = t135 < c_shape0;
     const unsigned t137 = t135 * t114;
-    if (t136 && t119) { c_store[t137 + t118] = sums_7_0; }
-    if (t136 && t121) { c_store[t137 + t120] = sums_8_0; }
-    if (t136 && t123) { c_store[t137 + t122] = sums_9_0; }
-    if (t136 && t125) { c_store[t137 + t124] = sums_10_0; }
+    if (t136 && t119) { c[t137 + t118] = sums_7_0; }
+    if (t136 && t121) { c[t137 + t120] = sums_8_0; }
+    if (t136 && t123) { c[t137 + t122] = sums_9_0; }
+    if (t136 && t125) { c[t137 + t124] = sums_10_0; }
     const unsigned t138 = t115 + 33u;
-    const bool t139 = t138 < c_store_shape0;
+    const bool t139 = t138 < c_shape0;
     const unsigned t140 = t138 * t114;
-    if (t139 && t119) { c_store[t140 + t118] = sums_7_1; }
-    if (t139 && t121) { c_store[t140 + t120] = sums_8_1; }
-    if (t139 && t123) { c_store[t140 + t122] = sums_9_1; }
-    if (t139 && t125) { c_store[t140 + t124] = sums_10_1; }
+    if (t139 && t119) { c[t140 + t118] = sums_7_1; }
+    if (t139 && t121) { c[t140 + t120] = sums_8_1; }
+    if (t139 && t123) { c[t140 + t122] = sums_9_1; }
+    if (t139 && t125) { c[t140 + t124] = sums_10_1; }
     const unsigned t141 = t115 + 34u;
-    const bool t142 = t141 < c_store_shape0;
+    const bool t142 = t141 < c_shape0;
     const unsigned t143 = t141 * t114;
-    if (t142 && t119) { c_store[t143 + t118] = sums_7_2; }
-    if (t142 && t121) { c_store[t143 + t120] = sums_8_2; }
-    if (t142 && t123) { c_store[t143 + t122] = sums_9_2; }
-    if (t142 && t125) { c_store[t143 + t124] = sums_10_2; }
+    if (t142 && t119) { c[t143 + t118] = sums_7_2; }
+    if (t142 && t121) { c[t143 + t120] = sums_8_2; }
+    if (t142 && t123) { c[t143 + t122] = sums_9_2; }
+    if (t142 && t125) { c[t143 + t124] = sums_10_2; }
     const unsigned t144 = t115 + 35u;
-    const bool t145 = t144 < c_store_shape0;
+    const bool t145 = t144 < c_shape0;
     const unsigned t146 = t144 * t114;
-    if (t145 && t119) { c_store[t146 + t118] = sums_7_3; }
-    if (t145 && t121) { c_store[t146 + t120] = sums_8_3; }
-    if (t145 && t123) { c_store[t146 + t122] = sums_9_3; }
-    if (t145 && t125) { c_store[t146 + t124] = sums_10_3; }
+    if (t145 && t119) { c[t146 + t118] = sums_7_3; }
+    if (t145 && t121) { c[t146 + t120] = sums_8_3; }
+    if (t145 && t123) { c[t146 + t122] = sums_9_3; }
+    if (t145 && t125) { c[t146 + t124] = sums_10_3; }
     const unsigned t147 = t115 + 64u;
-    const bool t148 = t147 < c_store_shape0;
+    const bool t148 = t147 < c_shape0;
     const unsigned t149 = t147 * t114;
-    if (t148 && t119) { c_store[t149 + t118] = sums_11_0; }
-    if (t148 && t121) { c_store[t149 + t120] = sums_12_0; }
-    if (t148 && t123) { c_store[t149 + t122] = sums_13_0; }
-    if (t148 && t125) { c_store[t149 + t124] = sums_14_0; }
+    if (t148 && t119) { c[t149 + t118] = sums_11_0; }
+    if (t148 && t121) { c[t149 + t120] = sums_12_0; }
+    if (t148 && t123) { c[t149 + t122] = sums_13_0; }
+    if (t148 && t125) { c[t149 + t124] = sums_14_0; }
     const unsigned t150 = t115 + 65u;
-    const bool t151 = t150 < c_store_shape0;
+    const bool t151 = t150 < c_shape0;
     const unsigned t152 = t150 * t114;
-    if (t151 && t119) { c_store[t152 + t118] = sums_11_1; }
-    if (t151 && t121) { c_store[t152 + t120] = sums_12_1; }
-    if (t151 && t123) { c_store[t152 + t122] = sums_13_1; }
-    if (t151 && t125) { c_store[t152 + t124] = sums_14_1; }
+    if (t151 && t119) { c[t152 + t118] = sums_11_1; }
+    if (t151 && t121) { c[t152 + t120] = sums_12_1; }
+    if (t151 && t123) { c[t152 + t122] = sums_13_1; }
+    if (t151 && t125) { c[t152 + t124] = sums_14_1; }
     const unsigned t153 = t115 + 66u;
-    const bool t154 = t153 < c_store_shape0;
+    const bool t154 = t153 < c_shape0;
     const unsigned t155 = t153 * t114;
-    if (t154 && t119) { c_store[t155 + t118] = sums_11_2; }
-    if (t154 && t121) { c_store[t155 + t120] = sums_12_2; }
-    if (t154 && t123) { c_store[t155 + t122] = sums_13_2; }
-    if (t154 && t125) { c_store[t155 + t124] = sums_14_2; }
+    if (t154 && t119) { c[t155 + t118] = sums_11_2; }
+    if (t154 && t121) { c[t155 + t120] = sums_12_2; }
+    if (t154 && t123) { c[t155 + t122] = sums_13_2; }
+    if (t154 && t125) { c[t155 + t124] = sums_14_2; }
     const unsigned t156 = t115 + 67u;
-    const bool t157 = t156 < c_store_shape0;
+    const bool t157 = t156 < c_shape0;
     const unsigned t158 = t156 * t114;
-    if (t157 && t119) { c_store[t158 + t118] = sums_11_3; }
-    if (t157 && t121) { c_store[t158 + t120] = sums_12_3; }
-    if (t157 && t123) { c_store[t158 + t122] = sums_13_3; }
-    if (t157 && t125) { c_store[t158 + t124] = sums_14_3; }
+    if (t157 && t119) { c[t158 + t118] = sums_11_3; }
+    if (t157 && t121) { c[t158 + t120] = sums_12_3; }
+    if (t157 && t123) { c[t158 + t122] = sums_13_3; }
+    if (t157 && t125) { c[t158 + t124] = sums_14_3; }
     const unsigned t159 = t115 + 96u;
-    const bool t160 = t159 < c_store_shape0;
+    const bool t160 = t159 < c_shape0;
     const unsigned t161 = t159 * t114;
-    if (t160 && t119) { c_store[t161 + t118] = sums_15_0; }
-    if (t160 && t121) { c_store[t161 + t120] = sums_16_0; }
-    if (t160 && t123) { c_store[t161 + t122] = sums_17_0; }
-    if (t160 && t125) { c_store[t161 + t124] = sums_18_0; }
+    if (t160 && t119) { c[t161 + t118] = sums_15_0; }
+    if (t160 && t121) { c[t161 + t120] = sums_16_0; }
+    if (t160 && t123) { c[t161 + t122] = sums_17_0; }
+    if (t160 && t125) { c[t161 + t124] = sums_18_0; }
     const unsigned t162 = t115 + 97u;
-    const bool t163 = t162 < c_store_shape0;
+    const bool t163 = t162 < c_shape0;
     const unsigned t164 = t162 * t114;
-    if (t163 && t119) { c_store[t164 + t118] = sums_15_1; }
-    if (t163 && t121) { c_store[t164 + t120] = sums_16_1; }
-    if (t163 && t123) { c_store[t164 + t122] = sums_17_1; }
-    if (t163 && t125) { c_store[t164 + t124] = sums_18_1; }
+    if (t163 && t119) { c[t164 + t118] = sums_15_1; }
+    if (t163 && t121) { c[t164 + t120] = sums_16_1; }
+    if (t163 && t123) { c[t164 + t122] = sums_17_1; }
+    if (t163 && t125) { c[t164 + t124] = sums_18_1; }
     const unsigned t165 = t115 + 98u;
-    const bool t166 = t165 < c_store_shape0;
+    const bool t166 = t165 < c_shape0;
     const unsigned t167 = t165 * t114;
-    if (t166 && t119) { c_store[t167 + t118] = sums_15_2; }
-    if (t166 && t121) { c_store[t167 + t120] = sums_16_2; }
-    if (t166 && t123) { c_store[t167 + t122] = sums_17_2; }
-    if (t166 && t125) { c_store[t167 + t124] = sums_18_2; }
+    if (t166 && t119) { c[t167 + t118] = sums_15_2; }
+    if (t166 && t121) { c[t167 + t120] = sums_16_2; }
+    if (t166 && t123) { c[t167 + t122] = sums_17_2; }
+    if (t166 && t125) { c[t167 + t124] = sums_18_2; }
     const unsigned t168 = t115 + 99u;
-    const bool t169 = t168 < c_store_shape0;
+    const bool t169 = t168 < c_shape0;
     const unsigned t170 = t168 * t114;
-    if (t169 && t119) { c_store[t170 + t118] = sums_15_3; }
-    if (t169 && t121) { c_store[t170 + t120] = sums_16_3; }
-    if (t169 && t123) { c_store[t170 + t122] = sums_17_3; }
-    if (t169 && t125) { c_store[t170 + t124] = sums_18_3; }
+    if (t169 && t119) { c[t170 + t118] = sums_15_3; }
+    if (t169 && t121) { c[t170 + t120] = sums_16_3; }
+    if (t169 && t123) { c[t170 + t122] = sums_17_3; }
+    if (t169 && t125) { c[t170 + t124] = sums_18_3; }
 }

@@ -6,24 +6,24 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
-    const float4* __restrict__ a_store,
-    unsigned a_store_shape0,
-    unsigned a_store_stride0,
+    const float4* __restrict__ a,
+    unsigned a_shape0,
+    unsigned a_stride0,
     unsigned a_region_cubes,
     unsigned a_region_reach,
-    const float4* __restrict__ b_store,
-    unsigned b_store_stride0,
+    const float4* __restrict__ b,
+    unsigned b_stride0,
     unsigned b_region_cubes,
     unsigned b_region_reach,
-    const float* __restrict__ bias_store,
-    unsigned bias_store_shape0,
-    unsigned bias_store_lines,
-    unsigned bias_store_stride0,
+    const float* __restrict__ bias,
+    unsigned bias_shape0,
+    unsigned bias_lines,
+    unsigned bias_stride0,
     unsigned bias_region_cubes,
     unsigned bias_region_reach,
-    float4* out_store,
-    unsigned out_store_shape0,
-    unsigned out_store_stride0,
+    float4* out,
+    unsigned out_shape0,
+    unsigned out_stride0,
     unsigned out_region_cubes,
     unsigned out_region_reach,
     unsigned cube_count_x
@@ -83,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             float t19 = 0.0f;
             float t20 = 0.0f;
             float t21 = 0.0f;
-            if (t17 < a_store_shape0) {
-                const float4 t22 = a_store[t17 * a_store_stride0 + t16 / 4u];
+            if (t17 < a_shape0) {
+                const float4 t22 = a[t17 * a_stride0 + t16 / 4u];
                 t18 = t22.x;
                 t19 = t22.y;
                 t20 = t22.z;
@@ -99,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             float t25 = 0.0f;
             float t26 = 0.0f;
             float t27 = 0.0f;
-            if (t23 < a_store_shape0) {
-                const float4 t28 = a_store[t23 * a_store_stride0 + t16 / 4u];
+            if (t23 < a_shape0) {
+                const float4 t28 = a[t23 * a_stride0 + t16 / 4u];
                 t24 = t28.x;
                 t25 = t28.y;
                 t26 = t28.z;
@@ -115,8 +115,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             float t31 = 0.0f;
             float t32 = 0.0f;
             float t33 = 0.0f;
-            if (t29 < a_store_shape0) {
-                const float4 t34 = a_store[t29 * a_store_stride0 + t16 / 4u];
+            if (t29 < a_shape0) {
+                const float4 t34 = a[t29 * a_stride0 + t16 / 4u];
                 t30 = t34.x;
                 t31 = t34.y;
                 t32 = t34.z;
@@ -131,8 +131,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             float t37 = 0.0f;
             float t38 = 0.0f;
             float t39 = 0.0f;
-            if (t35 < a_store_shape0) {
-                const float4 t40 = a_store[t35 * a_store_stride0 + t16 / 4u];
+            if (t35 < a_shape0) {
+                const float4 t40 = a[t35 * a_stride0 + t16 / 4u];
                 t36 = t40.x;
                 t37 = t40.y;
                 t38 = t40.z;
@@ -145,12 +145,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         }
         const unsigned t41 = t2 / 8u;
         const unsigned t42 = (t5 + t2 % 8u * 4u) / 4u;
-        const float4 t43 = b_store[t41 * b_store_stride0 + t42];
+        const float4 t43 = b[t41 * b_stride0 + t42];
         table_0_0_1 = t43.x;
         table_0_1_1 = t43.y;
         table_0_2_1 = t43.z;
         table_0_3_1 = t43.w;
-        const float4 t44 = b_store[(t41 + 8u) * b_store_stride0 + t42];
+        const float4 t44 = b[(t41 + 8u) * b_stride0 + t42];
         table_1_0_1 = t44.x;
         table_1_1_1 = t44.y;
         table_1_2_1 = t44.z;
@@ -204,8 +204,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t57 = 0.0f;
                     float t58 = 0.0f;
                     float t59 = 0.0f;
-                    if (t54 < a_store_shape0) {
-                        const float4 t60 = a_store[t54 * a_store_stride0 + t55 / 4u];
+                    if (t54 < a_shape0) {
+                        const float4 t60 = a[t54 * a_stride0 + t55 / 4u];
                         t56 = t60.x;
                         t57 = t60.y;
                         t58 = t60.z;
@@ -220,8 +220,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t63 = 0.0f;
                     float t64 = 0.0f;
                     float t65 = 0.0f;
-                    if (t61 < a_store_shape0) {
-                        const float4 t66 = a_store[t61 * a_store_stride0 + t55 / 4u];
+                    if (t61 < a_shape0) {
+                        const float4 t66 = a[t61 * a_stride0 + t55 / 4u];
                         t62 = t66.x;
                         t63 = t66.y;
                         t64 = t66.z;
@@ -236,8 +236,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t69 = 0.0f;
                     float t70 = 0.0f;
                     float t71 = 0.0f;
-                    if (t67 < a_store_shape0) {
-                        const float4 t72 = a_store[t67 * a_store_stride0 + t55 / 4u];
+                    if (t67 < a_shape0) {
+                        const float4 t72 = a[t67 * a_stride0 + t55 / 4u];
                         t68 = t72.x;
                         t69 = t72.y;
                         t70 = t72.z;
@@ -252,8 +252,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t75 = 0.0f;
                     float t76 = 0.0f;
                     float t77 = 0.0f;
-                    if (t73 < a_store_shape0) {
-                        const float4 t78 = a_store[t73 * a_store_stride0 + t55 / 4u];
+                    if (t73 < a_shape0) {
+                        const float4 t78 = a[t73 * a_stride0 + t55 / 4u];
                         t74 = t78.x;
                         t75 = t78.y;
                         t76 = t78.z;
@@ -266,12 +266,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 }
                 const unsigned t79 = t2 / 8u;
                 const unsigned t80 = (t50 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                const float4 t81 = b_store[(t52 + t79) * b_store_stride0 + t80];
+                const float4 t81 = b[(t52 + t79) * b_stride0 + t80];
                 table_0_0_1 = t81.x;
                 table_0_1_1 = t81.y;
                 table_0_2_1 = t81.z;
                 table_0_3_1 = t81.w;
-                const float4 t82 = b_store[(t52 + (t79 + 8u)) * b_store_stride0 + t80];
+                const float4 t82 = b[(t52 + (t79 + 8u)) * b_stride0 + t80];
                 table_1_0_1 = t82.x;
                 table_1_1_1 = t82.y;
                 table_1_2_1 = t82.z;
@@ -300,8 +300,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         float t93 = 0.0f;
                         float t94 = 0.0f;
                         float t95 = 0.0f;
-                        if (t90 < a_store_shape0) {
-                            const float4 t96 = a_store[t90 * a_store_stride0 + t91 / 4u];
+                        if (t90 < a_shape0) {
+                            const float4 t96 = a[t90 * a_stride0 + t91 / 4u];
                             t92 = t96.x;
                             t93 = t96.y;
                             t94 = t96.z;
@@ -316,8 +316,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         float t99 = 0.0f;
                         float t100 = 0.0f;
                         float t101 = 0.0f;
-                        if (t97 < a_store_shape0) {
-                            const float4 t102 = a_store[t97 * a_store_stride0 + t91 / 4u];
+                        if (t97 < a_shape0) {
+                            const float4 t102 = a[t97 * a_stride0 + t91 / 4u];
                             t98 = t102.x;
                             t99 = t102.y;
                             t100 = t102.z;
@@ -332,8 +332,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         float t105 = 0.0f;
                         float t106 = 0.0f;
                         float t107 = 0.0f;
-                        if (t103 < a_store_shape0) {
-                            const float4 t108 = a_store[t103 * a_store_stride0 + t91 / 4u];
+                        if (t103 < a_shape0) {
+                            const float4 t108 = a[t103 * a_stride0 + t91 / 4u];
                             t104 = t108.x;
                             t105 = t108.y;
                             t106 = t108.z;
@@ -348,8 +348,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         float t111 = 0.0f;
                         float t112 = 0.0f;
                         float t113 = 0.0f;
-                        if (t109 < a_store_shape0) {
-                            const float4 t114 = a_store[t109 * a_store_stride0 + t91 / 4u];
+                        if (t109 < a_shape0) {
+                            const float4 t114 = a[t109 * a_stride0 + t91 / 4u];
                             t110 = t114.x;
                             t111 = t114.y;
                             t112 = t114.z;
@@ -362,12 +362,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     }
                     const unsigned t115 = t2 / 8u;
                     const unsigned t116 = (t86 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    const float4 t117 = b_store[(t88 + t115) * b_store_stride0 + t116];
+                    const float4 t117 = b[(t88 + t115) * b_stride0 + t116];
                     table_0_0_1 = t117.x;
                     table_0_1_1 = t117.y;
                     table_0_2_1 = t117.z;
                     table_0_3_1 = t117.w;
-                    const float4 t118 = b_store[(t88 + (t115 + 8u)) * b_store_stride0 + t116];
+                    const float4 t118 = b[(t88 + (t115 + 8u)) * b_stride0 + t116];
                     table_1_0_1 = t118.x;
                     table_1_1_1 = t118.y;
                     table_1_2_1 = t118.z;
@@ -408,8 +408,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t136 = 0.0f;
                     float t137 = 0.0f;
                     float t138 = 0.0f;
-                    if (t133 < a_store_shape0) {
-                        const float4 t139 = a_store[t133 * a_store_stride0 + t134 / 4u];
+                    if (t133 < a_shape0) {
+                        const float4 t139 = a[t133 * a_stride0 + t134 / 4u];
                         t135 = t139.x;
                         t136 = t139.y;
                         t137 = t139.z;
@@ -424,8 +424,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t142 = 0.0f;
                     float t143 = 0.0f;
                     float t144 = 0.0f;
-                    if (t140 < a_store_shape0) {
-                        const float4 t145 = a_store[t140 * a_store_stride0 + t134 / 4u];
+                    if (t140 < a_shape0) {
+                        const float4 t145 = a[t140 * a_stride0 + t134 / 4u];
                         t141 = t145.x;
                         t142 = t145.y;
                         t143 = t145.z;
@@ -440,8 +440,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t148 = 0.0f;
                     float t149 = 0.0f;
                     float t150 = 0.0f;
-                    if (t146 < a_store_shape0) {
-                        const float4 t151 = a_store[t146 * a_store_stride0 + t134 / 4u];
+                    if (t146 < a_shape0) {
+                        const float4 t151 = a[t146 * a_stride0 + t134 / 4u];
                         t147 = t151.x;
                         t148 = t151.y;
                         t149 = t151.z;
@@ -456,8 +456,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t154 = 0.0f;
                     float t155 = 0.0f;
                     float t156 = 0.0f;
-                    if (t152 < a_store_shape0) {
-                        const float4 t157 = a_store[t152 * a_store_stride0 + t134 / 4u];
+                    if (t152 < a_shape0) {
+                        const float4 t157 = a[t152 * a_stride0 + t134 / 4u];
                         t153 = t157.x;
                         t154 = t157.y;
                         t155 = t157.z;
@@ -469,12 +469,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_3_3 = t156;
                 }
                 const unsigned t158 = (t129 % 2u * 32u + t126 * 4u) / 4u;
-                const float4 t159 = b_store[(t131 + t125) * b_store_stride0 + t158];
+                const float4 t159 = b[(t131 + t125) * b_stride0 + t158];
                 table_0_0_1 = t159.x;
                 table_0_1_1 = t159.y;
                 table_0_2_1 = t159.z;
                 table_0_3_1 = t159.w;
-                const float4 t160 = b_store[(t131 + t127) * b_store_stride0 + t158];
+                const float4 t160 = b[(t131 + t127) * b_stride0 + t158];
                 table_1_0_1 = t160.x;
                 table_1_1_1 = t160.y;
                 table_1_2_1 = t160.z;
@@ -775,156 +775,140 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         const unsigned t196 = t2 % 8u * 4u;
         const unsigned at_at_1 = block_origin_1 + t195;
         const unsigned at_at_2 = block_origin_2 + t196;
-        const bool t197 = at_at_1 < bias_store_shape0;
+        const bool t197 = at_at_1 < bias_shape0;
         float t198 = 0.0f;
         if (t197) {
             const unsigned t199 = at_at_2 / 4u;
-            const float t200 = t199 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
-            t198 = t200;
+            t198 = t199 < bias_lines ? bias[(at_at_1 * bias_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t201 = sums_sums_sums_sums_0_0 + t198;
-        const float t202 = 0.5f * t201 * (1.0f + erff(t201 * 0.70710677f));
+        const float t200 = sums_sums_sums_sums_0_0 + t198;
+        const float t201 = 0.5f * t200 * (1.0f + erff(t200 * 0.70710677f));
         const unsigned at_at_2_1 = block_origin_2 + (t196 + 1u);
-        float t203 = 0.0f;
+        float t202 = 0.0f;
         if (t197) {
-            const unsigned t204 = at_at_2_1 / 4u;
-            const float t205 = t204 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t204) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t203 = t205;
+            const unsigned t203 = at_at_2_1 / 4u;
+            t202 = t203 < bias_lines ? bias[(at_at_1 * bias_stride0 + t203) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        const float t206 = sums_sums_sums_sums_0_1 + t203;
-        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+        const float t204 = sums_sums_sums_sums_0_1 + t202;
+        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
         const unsigned at_at_2_2 = block_origin_2 + (t196 + 2u);
-        float t208 = 0.0f;
+        float t206 = 0.0f;
         if (t197) {
-            const unsigned t209 = at_at_2_2 / 4u;
-            const float t210 = t209 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t209) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t208 = t210;
+            const unsigned t207 = at_at_2_2 / 4u;
+            t206 = t207 < bias_lines ? bias[(at_at_1 * bias_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
         }
-        const float t211 = sums_sums_sums_sums_0_2 + t208;
-        const float t212 = 0.5f * t211 * (1.0f + erff(t211 * 0.70710677f));
+        const float t208 = sums_sums_sums_sums_0_2 + t206;
+        const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
         const unsigned at_at_2_3 = block_origin_2 + (t196 + 3u);
-        float t213 = 0.0f;
+        float t210 = 0.0f;
         if (t197) {
-            const unsigned t214 = at_at_2_3 / 4u;
-            const float t215 = t214 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t214) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t213 = t215;
+            const unsigned t211 = at_at_2_3 / 4u;
+            t210 = t211 < bias_lines ? bias[(at_at_1 * bias_stride0 + t211) * 4u + at_at_2_3 % 4u] : 0.0f;
         }
-        const float t216 = sums_sums_sums_sums_0_3 + t213;
-        const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
-        const unsigned t218 = block_origin_2 + t196 / 4u * 4u;
-        if (at_at_1 < out_store_shape0) {
-            out_store[at_at_1 * out_store_stride0 + t218 / 4u] = make_float4(t202, t207, t212, t217);
+        const float t212 = sums_sums_sums_sums_0_3 + t210;
+        const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
+        const unsigned t214 = block_origin_2 + t196 / 4u * 4u;
+        if (at_at_1 < out_shape0) {
+            out[at_at_1 * out_stride0 + t214 / 4u] = make_float4(t201, t205, t209, t213);
         }
         const unsigned at_at_1_1 = block_origin_1 + (t195 + 1u);
-        const bool t219 = at_at_1_1 < bias_store_shape0;
+        const bool t215 = at_at_1_1 < bias_shape0;
+        float t216 = 0.0f;
+        if (t215) {
+            const unsigned t217 = at_at_2 / 4u;
+            t216 = t217 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t217) * 4u + at_at_2 % 4u] : 0.0f;
+        }
+        const float t218 = sums_sums_sums_sums_1_0 + t216;
+        const float t219 = 0.5f * t218 * (1.0f + erff(t218 * 0.70710677f));
         float t220 = 0.0f;
-        if (t219) {
-            const unsigned t221 = at_at_2 / 4u;
-            const float t222 = t221 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t221) * 4u + at_at_2 % 4u] : 0.0f;
-            t220 = t222;
+        if (t215) {
+            const unsigned t221 = at_at_2_1 / 4u;
+            t220 = t221 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t221) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        const float t223 = sums_sums_sums_sums_1_0 + t220;
-        const float t224 = 0.5f * t223 * (1.0f + erff(t223 * 0.70710677f));
-        float t225 = 0.0f;
-        if (t219) {
-            const unsigned t226 = at_at_2_1 / 4u;
-            const float t227 = t226 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t226) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t225 = t227;
+        const float t222 = sums_sums_sums_sums_1_1 + t220;
+        const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
+        float t224 = 0.0f;
+        if (t215) {
+            const unsigned t225 = at_at_2_2 / 4u;
+            t224 = t225 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t225) * 4u + at_at_2_2 % 4u] : 0.0f;
         }
-        const float t228 = sums_sums_sums_sums_1_1 + t225;
-        const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
-        float t230 = 0.0f;
-        if (t219) {
-            const unsigned t231 = at_at_2_2 / 4u;
-            const float t232 = t231 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t231) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t230 = t232;
+        const float t226 = sums_sums_sums_sums_1_2 + t224;
+        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
+        float t228 = 0.0f;
+        if (t215) {
+            const unsigned t229 = at_at_2_3 / 4u;
+            t228 = t229 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t229) * 4u + at_at_2_3 % 4u] : 0.0f;
         }
-        const float t233 = sums_sums_sums_sums_1_2 + t230;
-        const float t234 = 0.5f * t233 * (1.0f + erff(t233 * 0.70710677f));
-        float t235 = 0.0f;
-        if (t219) {
-            const unsigned t236 = at_at_2_3 / 4u;
-            const float t237 = t236 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t236) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t235 = t237;
-        }
-        const float t238 = sums_sums_sums_sums_1_3 + t235;
-        const float t239 = 0.5f * t238 * (1.0f + erff(t238 * 0.70710677f));
-        if (at_at_1_1 < out_store_shape0) {
-            out_store[at_at_1_1 * out_store_stride0 + t218 / 4u] = make_float4(t224, t229, t234, t239);
+        const float t230 = sums_sums_sums_sums_1_3 + t228;
+        const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
+        if (at_at_1_1 < out_shape0) {
+            out[at_at_1_1 * out_stride0 + t214 / 4u] = make_float4(t219, t223, t227, t231);
         }
         const unsigned at_at_1_2 = block_origin_1 + (t195 + 2u);
-        const bool t240 = at_at_1_2 < bias_store_shape0;
+        const bool t232 = at_at_1_2 < bias_shape0;
+        float t233 = 0.0f;
+        if (t232) {
+            const unsigned t234 = at_at_2 / 4u;
+            t233 = t234 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t234) * 4u + at_at_2 % 4u] : 0.0f;
+        }
+        const float t235 = sums_sums_sums_sums_2_0 + t233;
+        const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
+        float t237 = 0.0f;
+        if (t232) {
+            const unsigned t238 = at_at_2_1 / 4u;
+            t237 = t238 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t238) * 4u + at_at_2_1 % 4u] : 0.0f;
+        }
+        const float t239 = sums_sums_sums_sums_2_1 + t237;
+        const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
         float t241 = 0.0f;
-        if (t240) {
-            const unsigned t242 = at_at_2 / 4u;
-            const float t243 = t242 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t242) * 4u + at_at_2 % 4u] : 0.0f;
-            t241 = t243;
+        if (t232) {
+            const unsigned t242 = at_at_2_2 / 4u;
+            t241 = t242 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t242) * 4u + at_at_2_2 % 4u] : 0.0f;
         }
-        const float t244 = sums_sums_sums_sums_2_0 + t241;
-        const float t245 = 0.5f * t244 * (1.0f + erff(t244 * 0.70710677f));
-        float t246 = 0.0f;
-        if (t240) {
-            const unsigned t247 = at_at_2_1 / 4u;
-            const float t248 = t247 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t247) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t246 = t248;
+        const float t243 = sums_sums_sums_sums_2_2 + t241;
+        const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
+        float t245 = 0.0f;
+        if (t232) {
+            const unsigned t246 = at_at_2_3 / 4u;
+            t245 = t246 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t246) * 4u + at_at_2_3 % 4u] : 0.0f;
         }
-        const float t249 = sums_sums_sums_sums_2_1 + t246;
-        const float t250 = 0.5f * t249 * (1.0f + erff(t249 * 0.70710677f));
-        float t251 = 0.0f;
-        if (t240) {
-            const unsigned t252 = at_at_2_2 / 4u;
-            const float t253 = t252 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t252) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t251 = t253;
-        }
-        const float t254 = sums_sums_sums_sums_2_2 + t251;
-        const float t255 = 0.5f * t254 * (1.0f + erff(t254 * 0.70710677f));
-        float t256 = 0.0f;
-        if (t240) {
-            const unsigned t257 = at_at_2_3 / 4u;
-            const float t258 = t257 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t257) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t256 = t258;
-        }
-        const float t259 = sums_sums_sums_sums_2_3 + t256;
-        const float t260 = 0.5f * t259 * (1.0f + erff(t259 * 0.70710677f));
-        if (at_at_1_2 < out_store_shape0) {
-            out_store[at_at_1_2 * out_store_stride0 + t218 / 4u] = make_float4(t245, t250, t255, t260);
+        const float t247 = sums_sums_sums_sums_2_3 + t245;
+        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+        if (at_at_1_2 < out_shape0) {
+            out[at_at_1_2 * out_stride0 + t214 / 4u] = make_float4(t236, t240, t244, t248);
         }
         const unsigned at_at_1_3 = block_origin_1 + (t195 + 3u);
-        const bool t261 = at_at_1_3 < bias_store_shape0;
+        const bool t249 = at_at_1_3 < bias_shape0;
+        float t250 = 0.0f;
+        if (t249) {
+            const unsigned t251 = at_at_2 / 4u;
+            t250 = t251 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t251) * 4u + at_at_2 % 4u] : 0.0f;
+        }
+        const float t252 = sums_sums_sums_sums_3_0 + t250;
+        const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
+        float t254 = 0.0f;
+        if (t249) {
+            const unsigned t255 = at_at_2_1 / 4u;
+            t254 = t255 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
+        }
+        const float t256 = sums_sums_sums_sums_3_1 + t254;
+        const float t257 = 0.5f * t256 * (1.0f + erff(t256 * 0.70710677f));
+        float t258 = 0.0f;
+        if (t249) {
+            const unsigned t259 = at_at_2_2 / 4u;
+            t258 = t259 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t259) * 4u + at_at_2_2 % 4u] : 0.0f;
+        }
+        const float t260 = sums_sums_sums_sums_3_2 + t258;
+        const float t261 = 0.5f * t260 * (1.0f + erff(t260 * 0.70710677f));
         float t262 = 0.0f;
-        if (t261) {
-            const unsigned t263 = at_at_2 / 4u;
-            const float t264 = t263 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t263) * 4u + at_at_2 % 4u] : 0.0f;
-            t262 = t264;
+        if (t249) {
+            const unsigned t263 = at_at_2_3 / 4u;
+            t262 = t263 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t263) * 4u + at_at_2_3 % 4u] : 0.0f;
         }
-        const float t265 = sums_sums_sums_sums_3_0 + t262;
-        const float t266 = 0.5f * t265 * (1.0f + erff(t265 * 0.70710677f));
-        float t267 = 0.0f;
-        if (t261) {
-            const unsigned t268 = at_at_2_1 / 4u;
-            const float t269 = t268 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t268) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t267 = t269;
-        }
-        const float t270 = sums_sums_sums_sums_3_1 + t267;
-        const float t271 = 0.5f * t270 * (1.0f + erff(t270 * 0.70710677f));
-        float t272 = 0.0f;
-        if (t261) {
-            const unsigned t273 = at_at_2_2 / 4u;
-            const float t274 = t273 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t273) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t272 = t274;
-        }
-        const float t275 = sums_sums_sums_sums_3_2 + t272;
-        const float t276 = 0.5f * t275 * (1.0f + erff(t275 * 0.70710677f));
-        float t277 = 0.0f;
-        if (t261) {
-            const unsigned t278 = at_at_2_3 / 4u;
-            const float t279 = t278 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t278) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t277 = t279;
-        }
-        const float t280 = sums_sums_sums_sums_3_3 + t277;
-        const float t281 = 0.5f * t280 * (1.0f + erff(t280 * 0.70710677f));
-        if (at_at_1_3 < out_store_shape0) {
-            out_store[at_at_1_3 * out_store_stride0 + t218 / 4u] = make_float4(t266, t271, t276, t281);
+        const float t264 = sums_sums_sums_sums_3_3 + t262;
+        const float t265 = 0.5f * t264 * (1.0f + erff(t264 * 0.70710677f));
+        if (at_at_1_3 < out_shape0) {
+            out[at_at_1_3 * out_stride0 + t214 / 4u] = make_float4(t253, t257, t261, t265);
         }
     }
     t11 = false;

@@ -6,25 +6,25 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
-    const float4* __restrict__ a_store,
-    unsigned a_store_shape0,
-    unsigned a_store_stride0,
+    const float4* __restrict__ a,
+    unsigned a_shape0,
+    unsigned a_stride0,
     unsigned a_region_cubes,
     unsigned a_region_reach,
-    const float4* __restrict__ b_store,
-    unsigned b_store_stride0,
+    const float4* __restrict__ b,
+    unsigned b_stride0,
     unsigned b_region_cubes,
     unsigned b_region_reach,
-    const float* __restrict__ bias_store,
-    unsigned bias_store_shape0,
-    unsigned bias_store_lines,
-    unsigned bias_store_stride0,
+    const float* __restrict__ bias,
+    unsigned bias_shape0,
+    unsigned bias_lines,
+    unsigned bias_stride0,
     unsigned bias_region_cubes,
     unsigned bias_region_reach,
-    float* out_store,
-    unsigned out_store_shape0,
-    unsigned out_store_lines,
-    unsigned out_store_stride0,
+    float* out,
+    unsigned out_shape0,
+    unsigned out_lines,
+    unsigned out_stride0,
     unsigned out_region_cubes,
     unsigned out_region_reach,
     unsigned cube_count_x
@@ -75,8 +75,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         float t18 = 0.0f;
         float t19 = 0.0f;
         float t20 = 0.0f;
-        if (t16 < a_store_shape0) {
-            const float4 t21 = a_store[t16 * a_store_stride0 + t15 / 4u];
+        if (t16 < a_shape0) {
+            const float4 t21 = a[t16 * a_stride0 + t15 / 4u];
             t17 = t21.x;
             t18 = t21.y;
             t19 = t21.z;
@@ -91,8 +91,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         float t24 = 0.0f;
         float t25 = 0.0f;
         float t26 = 0.0f;
-        if (t22 < a_store_shape0) {
-            const float4 t27 = a_store[t22 * a_store_stride0 + t15 / 4u];
+        if (t22 < a_shape0) {
+            const float4 t27 = a[t22 * a_stride0 + t15 / 4u];
             t23 = t27.x;
             t24 = t27.y;
             t25 = t27.z;
@@ -104,12 +104,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         table_7 = t26;
         const unsigned t28 = unit_pos_plane / 8u;
         const unsigned t29 = (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-        const float4 t30 = b_store[t28 * b_store_stride0 + t29];
+        const float4 t30 = b[t28 * b_stride0 + t29];
         table_0_1 = t30.x;
         table_1_1 = t30.y;
         table_2_1 = t30.z;
         table_3_1 = t30.w;
-        const float4 t31 = b_store[(t28 + 8u) * b_store_stride0 + t29];
+        const float4 t31 = b[(t28 + 8u) * b_stride0 + t29];
         table_4_1 = t31.x;
         table_5_1 = t31.y;
         table_6_1 = t31.z;
@@ -166,8 +166,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 float t44 = 0.0f;
                 float t45 = 0.0f;
                 float t46 = 0.0f;
-                if (t41 < a_store_shape0) {
-                    const float4 t47 = a_store[t41 * a_store_stride0 + t42 / 4u];
+                if (t41 < a_shape0) {
+                    const float4 t47 = a[t41 * a_stride0 + t42 / 4u];
                     t43 = t47.x;
                     t44 = t47.y;
                     t45 = t47.z;
@@ -182,8 +182,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 float t50 = 0.0f;
                 float t51 = 0.0f;
                 float t52 = 0.0f;
-                if (t48 < a_store_shape0) {
-                    const float4 t53 = a_store[t48 * a_store_stride0 + t42 / 4u];
+                if (t48 < a_shape0) {
+                    const float4 t53 = a[t48 * a_stride0 + t42 / 4u];
                     t49 = t53.x;
                     t50 = t53.y;
                     t51 = t53.z;
@@ -195,12 +195,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 table_7 = t52;
                 const unsigned t54 = unit_pos_plane / 8u;
                 const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                const float4 t56 = b_store[(t39 + t54) * b_store_stride0 + t55];
+                const float4 t56 = b[(t39 + t54) * b_stride0 + t55];
                 table_0_1 = t56.x;
                 table_1_1 = t56.y;
                 table_2_1 = t56.z;
                 table_3_1 = t56.w;
-                const float4 t57 = b_store[(t39 + (t54 + 8u)) * b_store_stride0 + t55];
+                const float4 t57 = b[(t39 + (t54 + 8u)) * b_stride0 + t55];
                 table_4_1 = t57.x;
                 table_5_1 = t57.y;
                 table_6_1 = t57.z;
@@ -228,8 +228,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t68 = 0.0f;
                     float t69 = 0.0f;
                     float t70 = 0.0f;
-                    if (t65 < a_store_shape0) {
-                        const float4 t71 = a_store[t65 * a_store_stride0 + t66 / 4u];
+                    if (t65 < a_shape0) {
+                        const float4 t71 = a[t65 * a_stride0 + t66 / 4u];
                         t67 = t71.x;
                         t68 = t71.y;
                         t69 = t71.z;
@@ -244,8 +244,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     float t74 = 0.0f;
                     float t75 = 0.0f;
                     float t76 = 0.0f;
-                    if (t72 < a_store_shape0) {
-                        const float4 t77 = a_store[t72 * a_store_stride0 + t66 / 4u];
+                    if (t72 < a_shape0) {
+                        const float4 t77 = a[t72 * a_stride0 + t66 / 4u];
                         t73 = t77.x;
                         t74 = t77.y;
                         t75 = t77.z;
@@ -257,12 +257,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_7 = t76;
                     const unsigned t78 = unit_pos_plane / 8u;
                     const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                    const float4 t80 = b_store[(t63 + t78) * b_store_stride0 + t79];
+                    const float4 t80 = b[(t63 + t78) * b_stride0 + t79];
                     table_0_1 = t80.x;
                     table_1_1 = t80.y;
                     table_2_1 = t80.z;
                     table_3_1 = t80.w;
-                    const float4 t81 = b_store[(t63 + (t78 + 8u)) * b_store_stride0 + t79];
+                    const float4 t81 = b[(t63 + (t78 + 8u)) * b_stride0 + t79];
                     table_4_1 = t81.x;
                     table_5_1 = t81.y;
                     table_6_1 = t81.z;
@@ -318,8 +318,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 float t107 = 0.0f;
                 float t108 = 0.0f;
                 float t109 = 0.0f;
-                if (t104 < a_store_shape0) {
-                    const float4 t110 = a_store[t104 * a_store_stride0 + t105 / 4u];
+                if (t104 < a_shape0) {
+                    const float4 t110 = a[t104 * a_stride0 + t105 / 4u];
                     t106 = t110.x;
                     t107 = t110.y;
                     t108 = t110.z;
@@ -334,8 +334,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 float t113 = 0.0f;
                 float t114 = 0.0f;
                 float t115 = 0.0f;
-                if (t111 < a_store_shape0) {
-                    const float4 t116 = a_store[t111 * a_store_stride0 + t105 / 4u];
+                if (t111 < a_shape0) {
+                    const float4 t116 = a[t111 * a_stride0 + t105 / 4u];
                     t112 = t116.x;
                     t113 = t116.y;
                     t114 = t116.z;
@@ -346,12 +346,12 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 table_6 = t114;
                 table_7 = t115;
                 const unsigned t117 = (t101 % 2u * 32u + t93 / 4u * 4u) / 4u;
-                const float4 t118 = b_store[(t103 + t94) * b_store_stride0 + t117];
+                const float4 t118 = b[(t103 + t94) * b_stride0 + t117];
                 table_0_1 = t118.x;
                 table_1_1 = t118.y;
                 table_2_1 = t118.z;
                 table_3_1 = t118.w;
-                const float4 t119 = b_store[(t103 + t99) * b_store_stride0 + t117];
+                const float4 t119 = b[(t103 + t99) * b_stride0 + t117];
                 table_4_1 = t119.x;
                 table_5_1 = t119.y;
                 table_6_1 = t119.z;
@@ -516,221 +516,205 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         const unsigned t147 = unit_pos_plane % 16u;
         const unsigned at_at_1 = block_origin_1 + t146;
         const unsigned at_at_2 = block_origin_2 + t147;
-        const bool t148 = at_at_1 < bias_store_shape0;
+        const bool t148 = at_at_1 < bias_shape0;
         float t149 = 0.0f;
         if (t148) {
             const unsigned t150 = at_at_2 / 4u;
-            const float t151 = t150 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t150) * 4u + at_at_2 % 4u] : 0.0f;
-            t149 = t151;
+            t149 = t150 < bias_lines ? bias[(at_at_1 * bias_stride0 + t150) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t152 = sums_sums_sums_sums_0 + t149;
-        const float t153 = 0.5f * t152 * (1.0f + erff(t152 * 0.70710677f));
-        const bool t154 = at_at_1 < out_store_shape0;
-        if (t154) {
-            const unsigned t155 = at_at_2 / 4u;
-            if (t155 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t155) * 4u + at_at_2 % 4u] = t153; }
+        const float t151 = sums_sums_sums_sums_0 + t149;
+        const float t152 = 0.5f * t151 * (1.0f + erff(t151 * 0.70710677f));
+        const bool t153 = at_at_1 < out_shape0;
+        if (t153) {
+            const unsigned t154 = at_at_2 / 4u;
+            if (t154 < out_lines) { out[(at_at_1 * out_stride0 + t154) * 4u + at_at_2 % 4u] = t152; }
         }
         const unsigned at_at_1_1 = block_origin_1 + (t146 + 1u);
-        const bool t156 = at_at_1_1 < bias_store_shape0;
-        float t157 = 0.0f;
-        if (t156) {
-            const unsigned t158 = at_at_2 / 4u;
-            const float t159 = t158 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t158) * 4u + at_at_2 % 4u] : 0.0f;
-            t157 = t159;
+        const bool t155 = at_at_1_1 < bias_shape0;
+        float t156 = 0.0f;
+        if (t155) {
+            const unsigned t157 = at_at_2 / 4u;
+            t156 = t157 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t157) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t160 = sums_sums_sums_sums_1 + t157;
-        const float t161 = 0.5f * t160 * (1.0f + erff(t160 * 0.70710677f));
-        const bool t162 = at_at_1_1 < out_store_shape0;
-        if (t162) {
-            const unsigned t163 = at_at_2 / 4u;
-            if (t163 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t163) * 4u + at_at_2 % 4u] = t161; }
+        const float t158 = sums_sums_sums_sums_1 + t156;
+        const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
+        const bool t160 = at_at_1_1 < out_shape0;
+        if (t160) {
+            const unsigned t161 = at_at_2 / 4u;
+            if (t161 < out_lines) { out[(at_at_1_1 * out_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
         }
         const unsigned at_at_1_2 = block_origin_1 + (t146 + 2u);
-        const bool t164 = at_at_1_2 < bias_store_shape0;
-        float t165 = 0.0f;
-        if (t164) {
-            const unsigned t166 = at_at_2 / 4u;
-            const float t167 = t166 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t166) * 4u + at_at_2 % 4u] : 0.0f;
-            t165 = t167;
+        const bool t162 = at_at_1_2 < bias_shape0;
+        float t163 = 0.0f;
+        if (t162) {
+            const unsigned t164 = at_at_2 / 4u;
+            t163 = t164 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t168 = sums_sums_sums_sums_2 + t165;
-        const float t169 = 0.5f * t168 * (1.0f + erff(t168 * 0.70710677f));
-        const bool t170 = at_at_1_2 < out_store_shape0;
-        if (t170) {
-            const unsigned t171 = at_at_2 / 4u;
-            if (t171 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t171) * 4u + at_at_2 % 4u] = t169; }
+        const float t165 = sums_sums_sums_sums_2 + t163;
+        const float t166 = 0.5f * t165 * (1.0f + erff(t165 * 0.70710677f));
+        const bool t167 = at_at_1_2 < out_shape0;
+        if (t167) {
+            const unsigned t168 = at_at_2 / 4u;
+            if (t168 < out_lines) { out[(at_at_1_2 * out_stride0 + t168) * 4u + at_at_2 % 4u] = t166; }
         }
         const unsigned at_at_1_3 = block_origin_1 + (t146 + 3u);
-        const bool t172 = at_at_1_3 < bias_store_shape0;
-        float t173 = 0.0f;
-        if (t172) {
-            const unsigned t174 = at_at_2 / 4u;
-            const float t175 = t174 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t174) * 4u + at_at_2 % 4u] : 0.0f;
-            t173 = t175;
+        const bool t169 = at_at_1_3 < bias_shape0;
+        float t170 = 0.0f;
+        if (t169) {
+            const unsigned t171 = at_at_2 / 4u;
+            t170 = t171 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t171) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t176 = sums_sums_sums_sums_3 + t173;
-        const float t177 = 0.5f * t176 * (1.0f + erff(t176 * 0.70710677f));
-        const bool t178 = at_at_1_3 < out_store_shape0;
-        if (t178) {
-            const unsigned t179 = at_at_2 / 4u;
-            if (t179 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t179) * 4u + at_at_2 % 4u] = t177; }
+        const float t172 = sums_sums_sums_sums_3 + t170;
+        const float t173 = 0.5f * t172 * (1.0f + erff(t172 * 0.70710677f));
+        const bool t174 = at_at_1_3 < out_shape0;
+        if (t174) {
+            const unsigned t175 = at_at_2 / 4u;
+            if (t175 < out_lines) { out[(at_at_1_3 * out_stride0 + t175) * 4u + at_at_2 % 4u] = t173; }
         }
         const unsigned at_at_2_1 = block_origin_2 + (t147 + 16u);
-        float t180 = 0.0f;
+        float t176 = 0.0f;
         if (t148) {
-            const unsigned t181 = at_at_2_1 / 4u;
-            const float t182 = t181 < bias_store_lines ? bias_store[(at_at_1 * bias_store_stride0 + t181) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t180 = t182;
+            const unsigned t177 = at_at_2_1 / 4u;
+            t176 = t177 < bias_lines ? bias[(at_at_1 * bias_stride0 + t177) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        const float t183 = sums_sums_sums_sums_4 + t180;
+        const float t178 = sums_sums_sums_sums_4 + t176;
+        const float t179 = 0.5f * t178 * (1.0f + erff(t178 * 0.70710677f));
+        if (t153) {
+            const unsigned t180 = at_at_2_1 / 4u;
+            if (t180 < out_lines) { out[(at_at_1 * out_stride0 + t180) * 4u + at_at_2_1 % 4u] = t179; }
+        }
+        float t181 = 0.0f;
+        if (t155) {
+            const unsigned t182 = at_at_2_1 / 4u;
+            t181 = t182 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t182) * 4u + at_at_2_1 % 4u] : 0.0f;
+        }
+        const float t183 = sums_sums_sums_sums_5 + t181;
         const float t184 = 0.5f * t183 * (1.0f + erff(t183 * 0.70710677f));
-        if (t154) {
+        if (t160) {
             const unsigned t185 = at_at_2_1 / 4u;
-            if (t185 < out_store_lines) { out_store[(at_at_1 * out_store_stride0 + t185) * 4u + at_at_2_1 % 4u] = t184; }
+            if (t185 < out_lines) { out[(at_at_1_1 * out_stride0 + t185) * 4u + at_at_2_1 % 4u] = t184; }
         }
         float t186 = 0.0f;
-        if (t156) {
-            const unsigned t187 = at_at_2_1 / 4u;
-            const float t188 = t187 < bias_store_lines ? bias_store[(at_at_1_1 * bias_store_stride0 + t187) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t186 = t188;
-        }
-        const float t189 = sums_sums_sums_sums_5 + t186;
-        const float t190 = 0.5f * t189 * (1.0f + erff(t189 * 0.70710677f));
         if (t162) {
-            const unsigned t191 = at_at_2_1 / 4u;
-            if (t191 < out_store_lines) { out_store[(at_at_1_1 * out_store_stride0 + t191) * 4u + at_at_2_1 % 4u] = t190; }
+            const unsigned t187 = at_at_2_1 / 4u;
+            t186 = t187 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t187) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        float t192 = 0.0f;
-        if (t164) {
-            const unsigned t193 = at_at_2_1 / 4u;
-            const float t194 = t193 < bias_store_lines ? bias_store[(at_at_1_2 * bias_store_stride0 + t193) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t192 = t194;
+        const float t188 = sums_sums_sums_sums_6 + t186;
+        const float t189 = 0.5f * t188 * (1.0f + erff(t188 * 0.70710677f));
+        if (t167) {
+            const unsigned t190 = at_at_2_1 / 4u;
+            if (t190 < out_lines) { out[(at_at_1_2 * out_stride0 + t190) * 4u + at_at_2_1 % 4u] = t189; }
         }
-        const float t195 = sums_sums_sums_sums_6 + t192;
-        const float t196 = 0.5f * t195 * (1.0f + erff(t195 * 0.70710677f));
-        if (t170) {
-            const unsigned t197 = at_at_2_1 / 4u;
-            if (t197 < out_store_lines) { out_store[(at_at_1_2 * out_store_stride0 + t197) * 4u + at_at_2_1 % 4u] = t196; }
+        float t191 = 0.0f;
+        if (t169) {
+            const unsigned t192 = at_at_2_1 / 4u;
+            t191 = t192 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t192) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        float t198 = 0.0f;
-        if (t172) {
-            const unsigned t199 = at_at_2_1 / 4u;
-            const float t200 = t199 < bias_store_lines ? bias_store[(at_at_1_3 * bias_store_stride0 + t199) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t198 = t200;
-        }
-        const float t201 = sums_sums_sums_sums_7 + t198;
-        const float t202 = 0.5f * t201 * (1.0f + erff(t201 * 0.70710677f));
-        if (t178) {
-            const unsigned t203 = at_at_2_1 / 4u;
-            if (t203 < out_store_lines) { out_store[(at_at_1_3 * out_store_stride0 + t203) * 4u + at_at_2_1 % 4u] = t202; }
+        const float t193 = sums_sums_sums_sums_7 + t191;
+        const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
+        if (t174) {
+            const unsigned t195 = at_at_2_1 / 4u;
+            if (t195 < out_lines) { out[(at_at_1_3 * out_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
         }
         const unsigned at_at_1_4 = block_origin_1 + (t146 + 16u);
-        const bool t204 = at_at_1_4 < bias_store_shape0;
-        float t205 = 0.0f;
-        if (t204) {
-            const unsigned t206 = at_at_2 / 4u;
-            const float t207 = t206 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t206) * 4u + at_at_2 % 4u] : 0.0f;
-            t205 = t207;
+        const bool t196 = at_at_1_4 < bias_shape0;
+        float t197 = 0.0f;
+        if (t196) {
+            const unsigned t198 = at_at_2 / 4u;
+            t197 = t198 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t198) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t208 = sums_sums_sums_sums_8 + t205;
-        const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
-        const bool t210 = at_at_1_4 < out_store_shape0;
-        if (t210) {
-            const unsigned t211 = at_at_2 / 4u;
-            if (t211 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t211) * 4u + at_at_2 % 4u] = t209; }
+        const float t199 = sums_sums_sums_sums_8 + t197;
+        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
+        const bool t201 = at_at_1_4 < out_shape0;
+        if (t201) {
+            const unsigned t202 = at_at_2 / 4u;
+            if (t202 < out_lines) { out[(at_at_1_4 * out_stride0 + t202) * 4u + at_at_2 % 4u] = t200; }
         }
         const unsigned at_at_1_5 = block_origin_1 + (t146 + 17u);
-        const bool t212 = at_at_1_5 < bias_store_shape0;
-        float t213 = 0.0f;
-        if (t212) {
-            const unsigned t214 = at_at_2 / 4u;
-            const float t215 = t214 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t214) * 4u + at_at_2 % 4u] : 0.0f;
-            t213 = t215;
+        const bool t203 = at_at_1_5 < bias_shape0;
+        float t204 = 0.0f;
+        if (t203) {
+            const unsigned t205 = at_at_2 / 4u;
+            t204 = t205 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t205) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t216 = sums_sums_sums_sums_9 + t213;
-        const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
-        const bool t218 = at_at_1_5 < out_store_shape0;
-        if (t218) {
-            const unsigned t219 = at_at_2 / 4u;
-            if (t219 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t219) * 4u + at_at_2 % 4u] = t217; }
+        const float t206 = sums_sums_sums_sums_9 + t204;
+        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+        const bool t208 = at_at_1_5 < out_shape0;
+        if (t208) {
+            const unsigned t209 = at_at_2 / 4u;
+            if (t209 < out_lines) { out[(at_at_1_5 * out_stride0 + t209) * 4u + at_at_2 % 4u] = t207; }
         }
         const unsigned at_at_1_6 = block_origin_1 + (t146 + 18u);
-        const bool t220 = at_at_1_6 < bias_store_shape0;
-        float t221 = 0.0f;
-        if (t220) {
-            const unsigned t222 = at_at_2 / 4u;
-            const float t223 = t222 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t222) * 4u + at_at_2 % 4u] : 0.0f;
-            t221 = t223;
+        const bool t210 = at_at_1_6 < bias_shape0;
+        float t211 = 0.0f;
+        if (t210) {
+            const unsigned t212 = at_at_2 / 4u;
+            t211 = t212 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
         }
-        const float t224 = sums_sums_sums_sums_10 + t221;
-        const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
-        const bool t226 = at_at_1_6 < out_store_shape0;
-        if (t226) {
-            const unsigned t227 = at_at_2 / 4u;
-            if (t227 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t227) * 4u + at_at_2 % 4u] = t225; }
+        const float t213 = sums_sums_sums_sums_10 + t211;
+        const float t214 = 0.5f * t213 * (1.0f + erff(t213 * 0.70710677f));
+        const bool t215 = at_at_1_6 < out_shape0;
+        if (t215) {
+            const unsigned t216 = at_at_2 / 4u;
+            if (t216 < out_lines) { out[(at_at_1_6 * out_stride0 + t216) * 4u + at_at_2 % 4u] = t214; }
         }
         const unsigned at_at_1_7 = block_origin_1 + (t146 + 19u);
-        const bool t228 = at_at_1_7 < bias_store_shape0;
+        const bool t217 = at_at_1_7 < bias_shape0;
+        float t218 = 0.0f;
+        if (t217) {
+            const unsigned t219 = at_at_2 / 4u;
+            t218 = t219 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t219) * 4u + at_at_2 % 4u] : 0.0f;
+        }
+        const float t220 = sums_sums_sums_sums_11 + t218;
+        const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
+        const bool t222 = at_at_1_7 < out_shape0;
+        if (t222) {
+            const unsigned t223 = at_at_2 / 4u;
+            if (t223 < out_lines) { out[(at_at_1_7 * out_stride0 + t223) * 4u + at_at_2 % 4u] = t221; }
+        }
+        float t224 = 0.0f;
+        if (t196) {
+            const unsigned t225 = at_at_2_1 / 4u;
+            t224 = t225 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t225) * 4u + at_at_2_1 % 4u] : 0.0f;
+        }
+        const float t226 = sums_sums_sums_sums_12 + t224;
+        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
+        if (t201) {
+            const unsigned t228 = at_at_2_1 / 4u;
+            if (t228 < out_lines) { out[(at_at_1_4 * out_stride0 + t228) * 4u + at_at_2_1 % 4u] = t227; }
+        }
         float t229 = 0.0f;
-        if (t228) {
-            const unsigned t230 = at_at_2 / 4u;
-            const float t231 = t230 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t230) * 4u + at_at_2 % 4u] : 0.0f;
-            t229 = t231;
+        if (t203) {
+            const unsigned t230 = at_at_2_1 / 4u;
+            t229 = t230 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t230) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        const float t232 = sums_sums_sums_sums_11 + t229;
-        const float t233 = 0.5f * t232 * (1.0f + erff(t232 * 0.70710677f));
-        const bool t234 = at_at_1_7 < out_store_shape0;
-        if (t234) {
-            const unsigned t235 = at_at_2 / 4u;
-            if (t235 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t235) * 4u + at_at_2 % 4u] = t233; }
+        const float t231 = sums_sums_sums_sums_13 + t229;
+        const float t232 = 0.5f * t231 * (1.0f + erff(t231 * 0.70710677f));
+        if (t208) {
+            const unsigned t233 = at_at_2_1 / 4u;
+            if (t233 < out_lines) { out[(at_at_1_5 * out_stride0 + t233) * 4u + at_at_2_1 % 4u] = t232; }
         }
-        float t236 = 0.0f;
-        if (t204) {
-            const unsigned t237 = at_at_2_1 / 4u;
-            const float t238 = t237 < bias_store_lines ? bias_store[(at_at_1_4 * bias_store_stride0 + t237) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t236 = t238;
-        }
-        const float t239 = sums_sums_sums_sums_12 + t236;
-        const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
+        float t234 = 0.0f;
         if (t210) {
-            const unsigned t241 = at_at_2_1 / 4u;
-            if (t241 < out_store_lines) { out_store[(at_at_1_4 * out_store_stride0 + t241) * 4u + at_at_2_1 % 4u] = t240; }
+            const unsigned t235 = at_at_2_1 / 4u;
+            t234 = t235 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
         }
-        float t242 = 0.0f;
-        if (t212) {
+        const float t236 = sums_sums_sums_sums_14 + t234;
+        const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
+        if (t215) {
+            const unsigned t238 = at_at_2_1 / 4u;
+            if (t238 < out_lines) { out[(at_at_1_6 * out_stride0 + t238) * 4u + at_at_2_1 % 4u] = t237; }
+        }
+        float t239 = 0.0f;
+        if (t217) {
+            const unsigned t240 = at_at_2_1 / 4u;
+            t239 = t240 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t240) * 4u + at_at_2_1 % 4u] : 0.0f;
+        }
+        const float t241 = sums_sums_sums_sums_15 + t239;
+        const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
+        if (t222) {
             const unsigned t243 = at_at_2_1 / 4u;
-            const float t244 = t243 < bias_store_lines ? bias_store[(at_at_1_5 * bias_store_stride0 + t243) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t242 = t244;
-        }
-        const float t245 = sums_sums_sums_sums_13 + t242;
-        const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
-        if (t218) {
-            const unsigned t247 = at_at_2_1 / 4u;
-            if (t247 < out_store_lines) { out_store[(at_at_1_5 * out_store_stride0 + t247) * 4u + at_at_2_1 % 4u] = t246; }
-        }
-        float t248 = 0.0f;
-        if (t220) {
-            const unsigned t249 = at_at_2_1 / 4u;
-            const float t250 = t249 < bias_store_lines ? bias_store[(at_at_1_6 * bias_store_stride0 + t249) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t248 = t250;
-        }
-        const float t251 = sums_sums_sums_sums_14 + t248;
-        const float t252 = 0.5f * t251 * (1.0f + erff(t251 * 0.70710677f));
-        if (t226) {
-            const unsigned t253 = at_at_2_1 / 4u;
-            if (t253 < out_store_lines) { out_store[(at_at_1_6 * out_store_stride0 + t253) * 4u + at_at_2_1 % 4u] = t252; }
-        }
-        float t254 = 0.0f;
-        if (t228) {
-            const unsigned t255 = at_at_2_1 / 4u;
-            const float t256 = t255 < bias_store_lines ? bias_store[(at_at_1_7 * bias_store_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t254 = t256;
-        }
-        const float t257 = sums_sums_sums_sums_15 + t254;
-        const float t258 = 0.5f * t257 * (1.0f + erff(t257 * 0.70710677f));
-        if (t234) {
-            const unsigned t259 = at_at_2_1 / 4u;
-            if (t259 < out_store_lines) { out_store[(at_at_1_7 * out_store_stride0 + t259) * 4u + at_at_2_1 % 4u] = t258; }
+            if (t243 < out_lines) { out[(at_at_1_7 * out_stride0 + t243) * 4u + at_at_2_1 % 4u] = t242; }
         }
     }
     t10 = false;

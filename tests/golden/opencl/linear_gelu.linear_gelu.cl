@@ -7,28 +7,28 @@ static inline float erf_f32(float x) {
 }
 
 __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel(
-    __global const float4* restrict a_store,
-    uint a_store_offset,
-    uint a_store_shape0,
-    uint a_store_stride0,
+    __global const float4* restrict a,
+    uint a_offset,
+    uint a_shape0,
+    uint a_stride0,
     uint a_region_cubes,
     uint a_region_reach,
-    __global const float4* restrict b_store,
-    uint b_store_offset,
-    uint b_store_stride0,
+    __global const float4* restrict b,
+    uint b_offset,
+    uint b_stride0,
     uint b_region_cubes,
     uint b_region_reach,
-    __global const float* restrict bias_store,
-    uint bias_store_offset,
-    uint bias_store_shape0,
-    uint bias_store_lines,
-    uint bias_store_stride0,
+    __global const float* restrict bias,
+    uint bias_offset,
+    uint bias_shape0,
+    uint bias_lines,
+    uint bias_stride0,
     uint bias_region_cubes,
     uint bias_region_reach,
-    __global float4* out_store,
-    uint out_store_offset,
-    uint out_store_shape0,
-    uint out_store_stride0,
+    __global float4* out,
+    uint out_offset,
+    uint out_shape0,
+    uint out_stride0,
     uint out_region_cubes,
     uint out_region_reach,
     uint cube_count_x
@@ -68,8 +68,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
             const uint t17 = t2 % 4u * 4u / 4u * 4u;
             const uint t18 = t6 + t16;
             float4 t19 = t11;
-            if (t18 < a_store_shape0) {
-                t19 = a_store[a_store_offset + (t18 * a_store_stride0 + t17 / 4u)];
+            if (t18 < a_shape0) {
+                t19 = a[a_offset + (t18 * a_stride0 + t17 / 4u)];
             }
             table_0 = (float4)(t19.x, table_0.y, table_0.z, table_0.w);
             table_1 = (float4)(t19.y, table_1.y, table_1.z, table_1.w);
@@ -77,8 +77,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
             table_3 = (float4)(t19.w, table_3.y, table_3.z, table_3.w);
             const uint t20 = t6 + (t16 + 1u);
             float4 t21 = t11;
-            if (t20 < a_store_shape0) {
-                t21 = a_store[a_store_offset + (t20 * a_store_stride0 + t17 / 4u)];
+            if (t20 < a_shape0) {
+                t21 = a[a_offset + (t20 * a_stride0 + t17 / 4u)];
             }
             table_0 = (float4)(table_0.x, t21.x, table_0.z, table_0.w);
             table_1 = (float4)(table_1.x, t21.y, table_1.z, table_1.w);
@@ -86,8 +86,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
             table_3 = (float4)(table_3.x, t21.w, table_3.z, table_3.w);
             const uint t22 = t6 + (t16 + 2u);
             float4 t23 = t11;
-            if (t22 < a_store_shape0) {
-                t23 = a_store[a_store_offset + (t22 * a_store_stride0 + t17 / 4u)];
+            if (t22 < a_shape0) {
+                t23 = a[a_offset + (t22 * a_stride0 + t17 / 4u)];
             }
             table_0 = (float4)(table_0.x, table_0.y, t23.x, table_0.w);
             table_1 = (float4)(table_1.x, table_1.y, t23.y, table_1.w);
@@ -95,8 +95,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
             table_3 = (float4)(table_3.x, table_3.y, t23.w, table_3.w);
             const uint t24 = t6 + (t16 + 3u);
             float4 t25 = t11;
-            if (t24 < a_store_shape0) {
-                t25 = a_store[a_store_offset + (t24 * a_store_stride0 + t17 / 4u)];
+            if (t24 < a_shape0) {
+                t25 = a[a_offset + (t24 * a_stride0 + t17 / 4u)];
             }
             table_0 = (float4)(table_0.x, table_0.y, table_0.z, t25.x);
             table_1 = (float4)(table_1.x, table_1.y, table_1.z, t25.y);
@@ -105,8 +105,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         }
         const uint t26 = t2 / 8u;
         const uint t27 = (t5 + t2 % 8u * 4u) / 4u;
-        table_0_1 = b_store[b_store_offset + (t26 * b_store_stride0 + t27)];
-        table_1_1 = b_store[b_store_offset + ((t26 + 8u) * b_store_stride0 + t27)];
+        table_0_1 = b[b_offset + (t26 * b_stride0 + t27)];
+        table_1_1 = b[b_offset + ((t26 + 8u) * b_stride0 + t27)];
     }
     uint count = 0u;
     if (t8) {
@@ -141,8 +141,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     const uint t37 = t34 + t36;
                     const uint t38 = t35 + t2 % 4u * 4u / 4u * 4u;
                     float4 t39 = t11;
-                    if (t37 < a_store_shape0) {
-                        t39 = a_store[a_store_offset + (t37 * a_store_stride0 + t38 / 4u)];
+                    if (t37 < a_shape0) {
+                        t39 = a[a_offset + (t37 * a_stride0 + t38 / 4u)];
                     }
                     table_0 = (float4)(t39.x, table_0.y, table_0.z, table_0.w);
                     table_1 = (float4)(t39.y, table_1.y, table_1.z, table_1.w);
@@ -150,8 +150,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(t39.w, table_3.y, table_3.z, table_3.w);
                     const uint t40 = t34 + (t36 + 1u);
                     float4 t41 = t11;
-                    if (t40 < a_store_shape0) {
-                        t41 = a_store[a_store_offset + (t40 * a_store_stride0 + t38 / 4u)];
+                    if (t40 < a_shape0) {
+                        t41 = a[a_offset + (t40 * a_stride0 + t38 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, t41.x, table_0.z, table_0.w);
                     table_1 = (float4)(table_1.x, t41.y, table_1.z, table_1.w);
@@ -159,8 +159,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(table_3.x, t41.w, table_3.z, table_3.w);
                     const uint t42 = t34 + (t36 + 2u);
                     float4 t43 = t11;
-                    if (t42 < a_store_shape0) {
-                        t43 = a_store[a_store_offset + (t42 * a_store_stride0 + t38 / 4u)];
+                    if (t42 < a_shape0) {
+                        t43 = a[a_offset + (t42 * a_stride0 + t38 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, table_0.y, t43.x, table_0.w);
                     table_1 = (float4)(table_1.x, table_1.y, t43.y, table_1.w);
@@ -168,8 +168,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(table_3.x, table_3.y, t43.w, table_3.w);
                     const uint t44 = t34 + (t36 + 3u);
                     float4 t45 = t11;
-                    if (t44 < a_store_shape0) {
-                        t45 = a_store[a_store_offset + (t44 * a_store_stride0 + t38 / 4u)];
+                    if (t44 < a_shape0) {
+                        t45 = a[a_offset + (t44 * a_stride0 + t38 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, table_0.y, table_0.z, t45.x);
                     table_1 = (float4)(table_1.x, table_1.y, table_1.z, t45.y);
@@ -178,8 +178,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                 }
                 const uint t46 = t2 / 8u;
                 const uint t47 = (t33 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                table_0_1 = b_store[b_store_offset + ((t35 + t46) * b_store_stride0 + t47)];
-                table_1_1 = b_store[b_store_offset + ((t35 + (t46 + 8u)) * b_store_stride0 + t47)];
+                table_0_1 = b[b_offset + ((t35 + t46) * b_stride0 + t47)];
+                table_1_1 = b[b_offset + ((t35 + (t46 + 8u)) * b_stride0 + t47)];
             }
         }
         t12 = true;
@@ -201,8 +201,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                         const uint t55 = t52 + t54;
                         const uint t56 = t53 + t2 % 4u * 4u / 4u * 4u;
                         float4 t57 = t11;
-                        if (t55 < a_store_shape0) {
-                            t57 = a_store[a_store_offset + (t55 * a_store_stride0 + t56 / 4u)];
+                        if (t55 < a_shape0) {
+                            t57 = a[a_offset + (t55 * a_stride0 + t56 / 4u)];
                         }
                         table_0 = (float4)(t57.x, table_0.y, table_0.z, table_0.w);
                         table_1 = (float4)(t57.y, table_1.y, table_1.z, table_1.w);
@@ -210,8 +210,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                         table_3 = (float4)(t57.w, table_3.y, table_3.z, table_3.w);
                         const uint t58 = t52 + (t54 + 1u);
                         float4 t59 = t11;
-                        if (t58 < a_store_shape0) {
-                            t59 = a_store[a_store_offset + (t58 * a_store_stride0 + t56 / 4u)];
+                        if (t58 < a_shape0) {
+                            t59 = a[a_offset + (t58 * a_stride0 + t56 / 4u)];
                         }
                         table_0 = (float4)(table_0.x, t59.x, table_0.z, table_0.w);
                         table_1 = (float4)(table_1.x, t59.y, table_1.z, table_1.w);
@@ -219,8 +219,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                         table_3 = (float4)(table_3.x, t59.w, table_3.z, table_3.w);
                         const uint t60 = t52 + (t54 + 2u);
                         float4 t61 = t11;
-                        if (t60 < a_store_shape0) {
-                            t61 = a_store[a_store_offset + (t60 * a_store_stride0 + t56 / 4u)];
+                        if (t60 < a_shape0) {
+                            t61 = a[a_offset + (t60 * a_stride0 + t56 / 4u)];
                         }
                         table_0 = (float4)(table_0.x, table_0.y, t61.x, table_0.w);
                         table_1 = (float4)(table_1.x, table_1.y, t61.y, table_1.w);
@@ -228,8 +228,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                         table_3 = (float4)(table_3.x, table_3.y, t61.w, table_3.w);
                         const uint t62 = t52 + (t54 + 3u);
                         float4 t63 = t11;
-                        if (t62 < a_store_shape0) {
-                            t63 = a_store[a_store_offset + (t62 * a_store_stride0 + t56 / 4u)];
+                        if (t62 < a_shape0) {
+                            t63 = a[a_offset + (t62 * a_stride0 + t56 / 4u)];
                         }
                         table_0 = (float4)(table_0.x, table_0.y, table_0.z, t63.x);
                         table_1 = (float4)(table_1.x, table_1.y, table_1.z, t63.y);
@@ -238,8 +238,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     }
                     const uint t64 = t2 / 8u;
                     const uint t65 = (t51 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    table_0_1 = b_store[b_store_offset + ((t53 + t64) * b_store_stride0 + t65)];
-                    table_1_1 = b_store[b_store_offset + ((t53 + (t64 + 8u)) * b_store_stride0 + t65)];
+                    table_0_1 = b[b_offset + ((t53 + t64) * b_stride0 + t65)];
+                    table_1_1 = b[b_offset + ((t53 + (t64 + 8u)) * b_stride0 + t65)];
                 }
             }
             t12 = true;
@@ -273,8 +273,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     const uint t80 = t77 + t79;
                     const uint t81 = t78 + t2 % 4u * 4u / 4u * 4u;
                     float4 t82 = t11;
-                    if (t80 < a_store_shape0) {
-                        t82 = a_store[a_store_offset + (t80 * a_store_stride0 + t81 / 4u)];
+                    if (t80 < a_shape0) {
+                        t82 = a[a_offset + (t80 * a_stride0 + t81 / 4u)];
                     }
                     table_0 = (float4)(t82.x, table_0.y, table_0.z, table_0.w);
                     table_1 = (float4)(t82.y, table_1.y, table_1.z, table_1.w);
@@ -282,8 +282,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(t82.w, table_3.y, table_3.z, table_3.w);
                     const uint t83 = t77 + (t79 + 1u);
                     float4 t84 = t11;
-                    if (t83 < a_store_shape0) {
-                        t84 = a_store[a_store_offset + (t83 * a_store_stride0 + t81 / 4u)];
+                    if (t83 < a_shape0) {
+                        t84 = a[a_offset + (t83 * a_stride0 + t81 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, t84.x, table_0.z, table_0.w);
                     table_1 = (float4)(table_1.x, t84.y, table_1.z, table_1.w);
@@ -291,8 +291,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(table_3.x, t84.w, table_3.z, table_3.w);
                     const uint t85 = t77 + (t79 + 2u);
                     float4 t86 = t11;
-                    if (t85 < a_store_shape0) {
-                        t86 = a_store[a_store_offset + (t85 * a_store_stride0 + t81 / 4u)];
+                    if (t85 < a_shape0) {
+                        t86 = a[a_offset + (t85 * a_stride0 + t81 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, table_0.y, t86.x, table_0.w);
                     table_1 = (float4)(table_1.x, table_1.y, t86.y, table_1.w);
@@ -300,8 +300,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(table_3.x, table_3.y, t86.w, table_3.w);
                     const uint t87 = t77 + (t79 + 3u);
                     float4 t88 = t11;
-                    if (t87 < a_store_shape0) {
-                        t88 = a_store[a_store_offset + (t87 * a_store_stride0 + t81 / 4u)];
+                    if (t87 < a_shape0) {
+                        t88 = a[a_offset + (t87 * a_stride0 + t81 / 4u)];
                     }
                     table_0 = (float4)(table_0.x, table_0.y, table_0.z, t88.x);
                     table_1 = (float4)(table_1.x, table_1.y, table_1.z, t88.y);
@@ -309,8 +309,8 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_3 = (float4)(table_3.x, table_3.y, table_3.z, t88.w);
                 }
                 const uint t89 = (t76 % 2u * 32u + t73 * 4u) / 4u;
-                table_0_1 = b_store[b_store_offset + ((t78 + t72) * b_store_stride0 + t89)];
-                table_1_1 = b_store[b_store_offset + ((t78 + t74) * b_store_stride0 + t89)];
+                table_0_1 = b[b_offset + ((t78 + t72) * b_stride0 + t89)];
+                table_1_1 = b[b_offset + ((t78 + t74) * b_stride0 + t89)];
             }
             const uint t90 = t73 * 4u / 4u;
             const float4 t91 = slots_1[t67 + t90];
@@ -415,11 +415,11 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         const uint t125 = t2 % 8u * 4u;
         const uint at_at_1 = block_origin_1 + t124;
         const uint at_at_2 = block_origin_2 + t125;
-        const bool t126 = at_at_1 < bias_store_shape0;
+        const bool t126 = at_at_1 < bias_shape0;
         float t127 = 0.0f;
         if (t126) {
             const uint t128 = at_at_2 / 4u;
-            const float t129 = t128 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
+            const float t129 = t128 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
             t127 = t129;
         }
         const float t130 = sums_sums_sums_sums_0.x + t127;
@@ -428,7 +428,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t132 = 0.0f;
         if (t126) {
             const uint t133 = at_at_2_1 / 4u;
-            const float t134 = t133 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t134 = t133 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
             t132 = t134;
         }
         const float t135 = sums_sums_sums_sums_0.y + t132;
@@ -437,7 +437,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t137 = 0.0f;
         if (t126) {
             const uint t138 = at_at_2_2 / 4u;
-            const float t139 = t138 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t139 = t138 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
             t137 = t139;
         }
         const float t140 = sums_sums_sums_sums_0.z + t137;
@@ -446,21 +446,21 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t142 = 0.0f;
         if (t126) {
             const uint t143 = at_at_2_3 / 4u;
-            const float t144 = t143 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1 * bias_store_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t144 = t143 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
             t142 = t144;
         }
         const float t145 = sums_sums_sums_sums_0.w + t142;
         const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
         const uint t147 = block_origin_2 + t125 / 4u * 4u;
-        if (at_at_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1 * out_store_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
+        if (at_at_1 < out_shape0) {
+            out[out_offset + (at_at_1 * out_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
         }
         const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
-        const bool t148 = at_at_1_1 < bias_store_shape0;
+        const bool t148 = at_at_1_1 < bias_shape0;
         float t149 = 0.0f;
         if (t148) {
             const uint t150 = at_at_2 / 4u;
-            const float t151 = t150 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
+            const float t151 = t150 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
             t149 = t151;
         }
         const float t152 = sums_sums_sums_sums_1.x + t149;
@@ -468,7 +468,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t154 = 0.0f;
         if (t148) {
             const uint t155 = at_at_2_1 / 4u;
-            const float t156 = t155 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t156 = t155 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
             t154 = t156;
         }
         const float t157 = sums_sums_sums_sums_1.y + t154;
@@ -476,7 +476,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t159 = 0.0f;
         if (t148) {
             const uint t160 = at_at_2_2 / 4u;
-            const float t161 = t160 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t161 = t160 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
             t159 = t161;
         }
         const float t162 = sums_sums_sums_sums_1.z + t159;
@@ -484,20 +484,20 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t164 = 0.0f;
         if (t148) {
             const uint t165 = at_at_2_3 / 4u;
-            const float t166 = t165 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_1 * bias_store_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t166 = t165 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
             t164 = t166;
         }
         const float t167 = sums_sums_sums_sums_1.w + t164;
         const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
-        if (at_at_1_1 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_1 * out_store_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
+        if (at_at_1_1 < out_shape0) {
+            out[out_offset + (at_at_1_1 * out_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
         }
         const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
-        const bool t169 = at_at_1_2 < bias_store_shape0;
+        const bool t169 = at_at_1_2 < bias_shape0;
         float t170 = 0.0f;
         if (t169) {
             const uint t171 = at_at_2 / 4u;
-            const float t172 = t171 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
+            const float t172 = t171 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
             t170 = t172;
         }
         const float t173 = sums_sums_sums_sums_2.x + t170;
@@ -505,7 +505,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t175 = 0.0f;
         if (t169) {
             const uint t176 = at_at_2_1 / 4u;
-            const float t177 = t176 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t177 = t176 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
             t175 = t177;
         }
         const float t178 = sums_sums_sums_sums_2.y + t175;
@@ -513,7 +513,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t180 = 0.0f;
         if (t169) {
             const uint t181 = at_at_2_2 / 4u;
-            const float t182 = t181 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t182 = t181 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
             t180 = t182;
         }
         const float t183 = sums_sums_sums_sums_2.z + t180;
@@ -521,20 +521,20 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t185 = 0.0f;
         if (t169) {
             const uint t186 = at_at_2_3 / 4u;
-            const float t187 = t186 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_2 * bias_store_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t187 = t186 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
             t185 = t187;
         }
         const float t188 = sums_sums_sums_sums_2.w + t185;
         const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
-        if (at_at_1_2 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_2 * out_store_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
+        if (at_at_1_2 < out_shape0) {
+            out[out_offset + (at_at_1_2 * out_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
         }
         const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
-        const bool t190 = at_at_1_3 < bias_store_shape0;
+        const bool t190 = at_at_1_3 < bias_shape0;
         float t191 = 0.0f;
         if (t190) {
             const uint t192 = at_at_2 / 4u;
-            const float t193 = t192 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
+            const float t193 = t192 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
             t191 = t193;
         }
         const float t194 = sums_sums_sums_sums_3.x + t191;
@@ -542,7 +542,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t196 = 0.0f;
         if (t190) {
             const uint t197 = at_at_2_1 / 4u;
-            const float t198 = t197 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t198 = t197 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
             t196 = t198;
         }
         const float t199 = sums_sums_sums_sums_3.y + t196;
@@ -550,7 +550,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t201 = 0.0f;
         if (t190) {
             const uint t202 = at_at_2_2 / 4u;
-            const float t203 = t202 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t203 = t202 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
             t201 = t203;
         }
         const float t204 = sums_sums_sums_sums_3.z + t201;
@@ -558,13 +558,13 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
         float t206 = 0.0f;
         if (t190) {
             const uint t207 = at_at_2_3 / 4u;
-            const float t208 = t207 < bias_store_lines ? bias_store[(bias_store_offset + (at_at_1_3 * bias_store_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t208 = t207 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
             t206 = t208;
         }
         const float t209 = sums_sums_sums_sums_3.w + t206;
         const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
-        if (at_at_1_3 < out_store_shape0) {
-            out_store[out_store_offset + (at_at_1_3 * out_store_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
+        if (at_at_1_3 < out_shape0) {
+            out[out_offset + (at_at_1_3 * out_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
         }
     }
     t12 = false;

@@ -60,7 +60,7 @@ def test_a_row_with_a_nan_in_place(device):
 def test_three_passes_load_each_value_once_and_take_one_exponential(team, length, loads):
     x = np.zeros((3, length), ml_dtypes.bfloat16)
     source = SOFTMAX.emit("cuda:sm_90a", *bound(BATCHING[0], team, False, x, x.copy()))
-    assert len(re.findall(r"\bx_store\[", source)) == loads
+    assert len(re.findall(r"\bx\[", source)) == loads
     assert source.count("expf(") == loads * (1 if length % 8 else 8)
     assert source.count("__syncthreads") == (4 if team == "cube" else 0)
 
