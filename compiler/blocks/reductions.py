@@ -80,7 +80,7 @@ class _Crossing:
         return values
 
     def across_planes(self, values: list[ir.Value], digit: Digit) -> list[ir.Value] | None:
-        """For values that a whole plane agrees on, along a digit of at most a plane's width. None if there is no room."""
+        """Of values that each plane agrees on, along a digit no wider than a plane. None if there is no room."""
         units, build, plane = self.units, self.units.build, self.units.target.min_plane_dim
         count, apart, given = units.count // plane, digit.stride // plane, self._tuple(values)
         if (memory := units.partials(self.element, len(values) * count)) is None:
