@@ -24,6 +24,7 @@ from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.memory import legalise_memory
+from cubec.compiler.passes.offsets import constant_offsets
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.prune import prune
 from cubec.compiler.passes.share_loads import share_loads
@@ -124,13 +125,16 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
     declared, blocks = accepted.lowered.declared, accepted.blocks
     target = with_whole_lines(target) if blocks and target.is_cpu else target
+    # A block kernel shapes its own accesses.
+    is_tuned = target.name in ("cuda", "hip") and not blocks
+    is_narrow = accepted.specialisation.index_bits == 32
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
         **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
         # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
         "unroll": lambda body: prune(body) if blocks else simplify(body, unroll=True),
         "split-arrays": split_arrays,
-        "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") and not blocks else body,
+        "guard-loads": lambda body: guard_loads(body) if is_tuned else body,
         "share-loads": lambda body: body if blocks else share_loads(body),
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),
@@ -139,6 +143,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         "split-lines": lambda body: split_lines(body, target),
         "widen": lambda body: widen(body, narrow_cells=target.least_cell_bytes < 4),
         "simplify": simplify,
+        "offsets": lambda body: constant_offsets(body) if is_tuned and is_narrow else body,
         "strict-floats": lambda body: keep_floats_strict(body, declared) if target.reassociates_floats else body,
         "group-exits": lambda body: group_exits(body, span) if target.nests_exits else body,
         "structure": structure,

@@ -117,7 +117,8 @@ class _Numbering:
 class _Sharer(Rewriter):
     def __init__(self, numbering: _Numbering) -> None:
         super().__init__()
-        self.earlier, self.kept = numbering.earlier, dict[ir.Value, ir.Variable]()
+        self.earlier, self.numbers = numbering.earlier, numbering.numbers
+        self.kept: dict[ir.Value, ir.Variable] = {}
         self.hidden_by: dict[ir.Statement, list[ir.Value]] = defaultdict(list)
         for value, (_, branch) in numbering.hidden.items():
             self.hidden_by[branch].append(value)
@@ -127,8 +128,12 @@ class _Sharer(Rewriter):
         for statement in block:
             if build.ended:
                 return
+            # Equal values in the arms of one branch take one register.
+            variables: dict[int, ir.Variable] = {}
             for value in self.hidden_by.get(statement, ()):
-                self.kept[value] = build.declare(value.name, build.constant(value.type, 0))
+                if (number := self.numbers[value]) not in variables:
+                    variables[number] = build.declare(value.name, build.constant(value.type, 0))
+                self.kept[value] = variables[number]
             if isinstance(statement, ir.Value) and (other := self.earlier.get(statement)):
                 self.values[statement] = build.read(self.kept[other]) if other in self.kept else self.value(other)
                 continue

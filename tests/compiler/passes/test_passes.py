@@ -252,3 +252,16 @@ def test_a_value_is_kept_for_a_later_branch_only_under_the_same_condition(device
 def test_a_buffer_that_is_written_is_loaded_again():
     twice = "if UNIT_POS < 40 { out[UNIT_POS] = exp(out[UNIT_POS]); } sync_cube();" * 2
     assert body_of(twice).count("expf(") == 2
+
+
+def test_a_run_of_accesses_has_one_address_even_if_its_first_is_out_of_range(device):
+    statements = """let (first, mut total) = (UNIT_POS - 3, 0.0);
+        comptime for k in 0..8usize { total += x[first + k] * (1 << k) as f32; }
+        comptime for k in 0..8usize { out[UNIT_POS + 64 * k] = total + k as f32; }"""
+    body = body_of(statements)
+    assert len(set(re.findall(r"\bx\[(\w+)", body))) == len(set(re.findall(r"\bout\[(\w+)", body))) == 1
+    head = "#[launch(cubes = 1, cube_dim = 64)] kernel fn main(x: &Array<f32>, out: &mut Array<f32>)"
+    x, out = np.arange(60, dtype="f4"), np.zeros(300, "f4")
+    cubec.compile(f"{head} {{ {statements} }}", device=device).main(x, out)
+    totals = np.correlate(np.pad(x, (3, 8)), 2.0 ** np.arange(8))
+    np.testing.assert_array_equal(out, (totals + np.arange(8)[:, None]).ravel()[:300])

@@ -36,8 +36,9 @@ def bound(device, team, is_dynamic, *arrays, units=None):
         ("cube", 1301, "f4", False),
         ("cube", 1301, "f2", True),
         ("plane", 5200, "f4", False),
-        ("plane", 1096, "f2", True),
-        ("plane", 1101, "f4", True),
+        ("plane", 2120, "f2", True),
+        ("plane", 2101, "f4", True),
+        ("plane", 101, "f4", True),
         ("unit", 13, "f4", False),
     ],
 )
@@ -47,6 +48,13 @@ def test_every_value_of_a_row_is_in_one_batch_or_another(device, team, length, d
     right, tolerance = powers / powers.sum(1, keepdims=True), max(ml_dtypes.finfo(dtype).eps, 1e-5)
     SOFTMAX(*bound(device, team, is_dynamic, x, out))
     assert_allclose(out.astype("f8"), right, rtol=tolerance, atol=ml_dtypes.finfo(dtype).smallest_subnormal)
+
+
+@pytest.mark.parametrize("device", BATCHING, ids=str)
+def test_a_large_cube_has_few_registers_for_a_batch(device):
+    x, out = np.ones((2, 2001), "f4"), np.zeros((2, 2001), "f4")
+    SOFTMAX(*bound(device, "plane", True, x, out, units=768))
+    assert_allclose(out, 1 / 2001, rtol=1e-6)
 
 
 @pytest.mark.parametrize("device", BATCHING, ids=str)
