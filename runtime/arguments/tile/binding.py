@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubec.compiler.host.tracing import example
+from cubec.compiler.types import Scalar
 from cubec.runtime.arguments import views
 from cubec.runtime.arguments.conversion import described
 from cubec.runtime.arguments.tile import shapes
@@ -21,7 +22,9 @@ def bound(plan: WrittenPlan, given: Mapping[str, Any], device: Any, stream: int 
     """`given` has a kernel's tiles by name. None stands for an unbound one, or else for an absent option."""
     buffers = {name: _buffer(plan, name, value, stream) for name, value in given.items() if value is not None}
     found = {name: shape for name, (_, shape) in buffers.items()}
-    launcher, operands = plan.launcher(shapes.dynamic_extents(plan, found), device), {}
+    first = next(iter(given))
+    type_ = _type_of(first, buffers[first][0]) if first in buffers else plan.steps(first).unbound
+    launcher, operands = plan.launcher(shapes.dynamic_extents(plan, found), device, type_), {}
     for name in given:
         if name in buffers:
             operands[name] = _operand(launcher, name, plan.steps(name), *buffers[name])
@@ -42,6 +45,13 @@ def _buffer(plan: WrittenPlan, name: str, value: Any, stream: int | None) -> tup
         return region, region.shape
     # The builder reorders a host array itself, which a trace cannot repeat.
     return region.contents if isinstance(value, Region) else value, example(region.shape)
+
+
+def _type_of(name: str, buffer: Any) -> Scalar | None:
+    """A quantized view has none."""
+    memory = views.memory_of(buffer)
+    region = None if isinstance(memory, views.Quantized) else region_of(memory, name, None)
+    return region.dtype if region else None
 
 
 def _operand(launcher: Launcher, name: str, steps: Steps, buffer: Any, shape: shapes.Shape) -> Operand:

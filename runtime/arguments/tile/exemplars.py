@@ -13,7 +13,7 @@ from cubec.compiler.host.tracing import div_ceil
 from cubec.compiler.specialisation import Alignment
 from cubec.compiler.targets import Target
 from cubec.runtime.arguments.tile import assumptions, binding, shapes
-from cubec.runtime.arguments.tile.builder import Arg
+from cubec.runtime.arguments.tile.builder import Arg, Launcher
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.tile.stand_in import StandIn
 from cubec.runtime.arguments.tile.written import Steps, WrittenPlan
@@ -49,20 +49,26 @@ class Exemplars:
         # Several stored tiles, since a dimension of 1 is a special case.
         tiles = [steps.tiled for _, steps in plan.operands]
         spans = {name: [prod(size for own, size in each if own == name) for each in tiles] for name in self._passed}
-        extents = {name: sizes.get(name, _ROUND * lcm(*each)) for name, each in spans.items()}
-        self.launcher = plan.launcher(extents, self.device)
+        self._extents = {name: sizes.get(name, _ROUND * lcm(*each)) for name, each in spans.items()}
+        self._types: dict[str, types.Scalar] = {}
         self._made: dict[str, assumptions.Exemplar] = {}
 
+    def _launcher(self, extents: Mapping[str, int]) -> Launcher:
+        return self.plan.launcher(extents, self.device, next(iter(self._types.values()), None))
+
     def operand(self, name: str, element: types.Scalar, is_written: bool) -> Operand:
+        """The tiles come in the kernel's order."""
         steps = self.plan.steps(name)
+        self._types[name] = steps.unbound or (types.U32 if steps.packed else element)
+        launcher = self._launcher(self._extents)
         storage = self.arrays.get(name, Storage(steps.rank))
         own = shapes.sides(steps, storage.rank, storage.is_transposed)
         if steps.unbound:
-            array, arg = None, binding.unbound(self.launcher, name, steps)
+            array, arg = None, binding.unbound(launcher, name, steps)
         else:
-            shape = shapes.least_shape(own, self.launcher.space, _ROUND)
-            array = _array(types.U32 if steps.packed else element, shape, steps, storage)
-            arg = steps.applied(self.launcher.arg(array, name))
+            shape = shapes.least_shape(own, launcher.space, _ROUND)
+            array = _array(self._types[name], shape, steps, storage)
+            arg = steps.applied(launcher.arg(array, name))
         arg = _loosened(arg, steps) if self.is_general else arg
         operand = arg.build() if array else arg.build_spec()
         self._made[name] = assumptions.Exemplar(operand, array, own, is_written)
@@ -74,7 +80,7 @@ class Exemplars:
 
     def bound(self, arrays: Mapping[str, Strided]) -> dict[str, BoundTile]:
         extents = shapes.dynamic_extents(self.plan, {name: each.shape for name, each in arrays.items()})
-        launcher = self.plan.launcher({name: extents.get(name, 1) for name in self._passed}, self.device)
+        launcher = self._launcher({name: extents.get(name, 1) for name in self._passed})
         return {name: each.bound(launcher._plan, arrays.get(name)) for name, each in self._made.items()}
 
 

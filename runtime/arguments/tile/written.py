@@ -43,6 +43,8 @@ class Schedule(NamedTuple):
     units: int | None = None
     # A count, or "processors".
     cubes: int | str | None = None
+    # If it has any, it is only for a kernel whose first tile has a buffer of one of these.
+    types: tuple[Scalar, ...] = ()
 
 
 class Steps(NamedTuple):
@@ -109,8 +111,10 @@ class WrittenPlan:
         space = Space(**{name: found.get(name, 1) if extent is None else extent for name, extent in self.extents})
         return space._of_any_size(*found).merged(**dict(self.merged))
 
-    def launcher(self, found: Mapping[str, int], device: Any) -> Launcher:
-        levels, units, cubes = next(each for need, each in self.schedules if need in (None, *device.features))
+    def launcher(self, found: Mapping[str, int], device: Any, first: Scalar | None) -> Launcher:
+        """`first` is the type of the first tile's buffer."""
+        offered = (each for need, each in self.schedules if need in (None, *device.features))
+        levels, units, cubes, _ = next(each for each in offered if not each.types or first in each.types)
         count = device.processors if isinstance(cubes, str) else cubes
         return Launcher(self.space(found), levels, device, units, count)
 
@@ -241,7 +245,7 @@ class _Reader:
 
         def special(feature: str, table: Any) -> Schedule:
             one_of("a feature", feature, FEATURES)
-            return self._schedule(_table(table, _SCHEDULE_KEYS), usual)
+            return self._schedule(_table(table, (*_SCHEDULE_KEYS, "types")), usual)
 
         schedules = *self._each(given, "features", special), (None, usual)
         return WrittenPlan(extents, merged, schedules, self._each(given, "operands", self._steps), self.title)
@@ -252,6 +256,11 @@ class _Reader:
         return whole_number(f'unless it is "{word}", it', value, lowest)
 
     def _schedule(self, given: Mapping[str, Any], schedule: Schedule) -> Schedule:
+        if "types" in given:
+            with self.at("types"):
+                schedule = schedule._replace(
+                    types=tuple(dtypes.parse(each, "a type") for each in _list(given["types"]))
+                )
         if "units" in given:
             with self.at("units"):
                 schedule = schedule._replace(units=whole_number("it", given["units"], 1))

@@ -114,7 +114,8 @@ class _Operand(NamedTuple):
 def _addresses(operand: _Operand, start: int, extent: int) -> Array:
     """Of each 16 bytes before the swizzle, as (row, piece of k), or as (k, piece of the other axis)."""
     if operand.k_major:
-        return start + np.arange(extent)[:, None] * operand.swizzle + np.arange(0, _K_BYTES, PIECE)
+        step = operand.column_bytes if operand.swizzle == PIECE else PIECE
+        return start + np.arange(extent)[:, None] * operand.swizzle + np.arange(_K_BYTES // PIECE) * step
     column, within = np.divmod(np.arange(0, 2 * extent, PIECE), operand.swizzle)
     return np.asarray(
         start + np.arange(_K_BYTES // 2)[:, None] * operand.swizzle + column * operand.column_bytes + within
@@ -130,13 +131,13 @@ def _matrix(strand: Strand, name: str, parts: list[_Operand], extent: int, units
         other = tile.describe(starts[(starts != start).argmax()])
         message = f"the units of a group give different slices for `{name}`: at {tile.describe(start)}, and at {other}"
         raise site.fault(message, "each gives the whole operand, and not its plane's rows")
-    width = _K_BYTES if operand.k_major else min(2 * extent, swizzle)
+    width = min(_K_BYTES if operand.k_major else 2 * extent, swizzle)
     if start % PIECE or start % period + width > swizzle or not tile.is_aligned(np.array(0), period):
         raise site.fault(
             f"`{name}` is misaligned, at {tile.describe(start)}",
             f"its first {width} bytes start at a multiple of 16, within the first {swizzle} of an aligned {period}",
         )
-    if not operand.k_major and 2 * extent > swizzle and operand.column_bytes % period:
+    if (_K_BYTES if operand.k_major else 2 * extent) > swizzle and operand.column_bytes % period:
         raise site.fault(f"the columns of `{name}` are misaligned: {operand.column_bytes} is no multiple of {period}")
     addresses = swizzled(_addresses(operand, start, extent), swizzle)
     if addresses.max() + PIECE > tile.variable_bytes:
@@ -149,8 +150,8 @@ def _matrix(strand: Strand, name: str, parts: list[_Operand], extent: int, units
 
 def _operand(strand: Strand, name: str, place: Place) -> _Operand:
     operand = _Operand(tile_at(strand, place), *strand.constant(f"{name}_form"))
-    if operand.swizzle not in (32, 64, 128):
-        raise strand.site.fault(f"`{name}` needs a swizzle of 32, 64 or 128 bytes, not {operand.swizzle}")
+    if operand.swizzle not in (16, 32, 64, 128):
+        raise strand.site.fault(f"`{name}` needs a swizzle of 16, 32, 64 or 128 bytes, not {operand.swizzle}")
     return operand
 
 

@@ -100,8 +100,10 @@ def test_a_target_with_a_feature_takes_its_own_levels():
     ]
     operands, _ = kernel._launcher.adapted(tuple(arrays), {}, kernel._options)
     assert operands["a"]._facts["spec"].delivery.name == "tma"
-    kernel(*arrays)
-    assert_allclose(arrays[3], reference.linear_gelu(*arrays[:3]), atol=2e-3)
+    for typed in arrays, [each.astype("f4") for each in arrays]:
+        typed[3][:] = 0
+        kernel(*typed)
+        assert_allclose(typed[3], reference.linear_gelu(*typed[:3]), atol=2e-3)
 
 
 @pytest.mark.parametrize("name", REPLAYING)
@@ -112,7 +114,8 @@ def test_new_sizes_compile_nothing_and_a_repeated_call_is_as_cheap_as_a_plain_on
         x, out = device.tensor(numbers(*shape)), device.zeros(shape)
         warm(copy, x, out)
         assert_array_equal(out.numpy(), x.numpy())
-    assert len(copy._launcher._variants) == 1
+    # TMA describes no empty array.
+    assert len(copy._launcher._variants) == 1 + ("tma" in device.features)
     plain = cubec.compile(
         "#[launch(units = 1)] kernel fn f(x: &Tensor<f32>, y: &mut Tensor<f32>) { y[0, 0, 0] = 1; }"
     ).f
@@ -191,8 +194,9 @@ def test_a_plan_must_have_one_writer_at_any_size():
         sums.using(plan=plan)(x, out)
 
 
-def test_plans_are_candidates_for_tuning(named_device):
-    device = cubec.device(named_device("opencl"))
+@pytest.mark.parametrize("name", REPLAYING[:1])
+def test_plans_are_candidates_for_tuning(name, named_device):
+    device = cubec.device(named_device(name))
     reordered = with_source(axes=["m", "k"], batches=["b"], in_stride_order=True)
     tuned = cubec.autotune(KERNELS.untile, {"plan": [reordered, COPY]}, seconds=0.05)
     x, out = numbers(2, 16, 6).swapaxes(1, 2), device.zeros((2, 6, 16))
