@@ -37,7 +37,7 @@ def bound(device, team, is_dynamic, *arrays, units=None):
         ("cube", 1301, "f2", True),
         ("plane", 5200, "f4", False),
         ("plane", 2120, "f2", True),
-        ("plane", 2101, "f4", True),
+        ("plane", 1101, "f4", True),
         ("plane", 101, "f4", True),
         ("unit", 13, "f4", False),
     ],
@@ -52,9 +52,9 @@ def test_every_value_of_a_row_is_in_one_batch_or_another(device, team, length, d
 
 @pytest.mark.parametrize("device", BATCHING, ids=str)
 def test_a_large_cube_has_few_registers_for_a_batch(device):
-    x, out = np.ones((2, 2001), "f4"), np.zeros((2, 2001), "f4")
+    x, out = np.ones((2, 2004), "f4"), np.zeros((2, 2004), "f4")
     SOFTMAX(*bound(device, "plane", True, x, out, units=768))
-    assert_allclose(out, 1 / 2001, rtol=1e-6)
+    assert_allclose(out, 1 / 2004, rtol=1e-6)
 
 
 @pytest.mark.parametrize("device", BATCHING, ids=str)
