@@ -35,7 +35,7 @@ def test_an_output_in_small_stored_tiles_is_written_16_bytes_at_a_time(device_as
     b, out = integers(128, 64).astype("f2"), np.full((7, 8, 10, 16), 99, "f2")
     bound = operands(device_as("sm_90a", "wgmma"), b, 128, lambda plan: plan.arg(out).axes("m", "n").tiled())
     source = PRODUCT.emit("cuda:sm_90a", *bound)
-    assert "stmatrix" in source and "uint4* out_store" in source and "bulk.commit_group" not in source
+    assert "stmatrix" in source and "uint4* out," in source and "bulk.commit_group" not in source
     PRODUCT(*bound)
     assert_array_equal(out.swapaxes(1, 2).reshape(70, 128), A.astype("f4") @ b.T.astype("f4"))
 
