@@ -38,8 +38,10 @@ def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typ
     span = loop.span
     # The positions are in terms of the counter.
     entry = sequence([typed.Let(UNIT, span, loop.variable, loop.start), *told("enter")], span)
+    followed = replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))
+    # In one branch, so that the driver's compiler knows in the loop what the entry has done.
     has_rounds = typed.Apply(BOOL, span, "lt", (loop.start, loop.end))
-    return [typed.If(UNIT, span, has_rounds, entry), replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))]
+    return [typed.If(UNIT, span, has_rounds, sequence([entry, followed], span))]
 
 
 def _outer_uses(body: Body, round_: typed.Expression) -> list[typed.Expression]:

@@ -23,7 +23,8 @@ _KEYWORDS = frozenset(
     nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return short
     signed sizeof static static_assert static_cast stderr stdin stdout struct switch template this thread_local
     throw true try typedef typeid typename typeof union unix unsigned using virtual void volatile wchar_t while xor
-    xor_eq blockDim blockIdx dim3 gridDim threadIdx warpSize shared_memory barrier clz constant generic global half
+    xor_eq blockDim blockIdx dim3 gridDim threadIdx warpSize shared_memory shared_offset shared_start
+    barrier clz constant generic global half
     isinf isnan kernel local max min mul_hi pipe popcount quad read_only read_write uchar uint ulong uniform ushort
     vec_step write_only copysign copysignf frexp ldexp isfinite
     """.split()

@@ -156,753 +156,755 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     } else {
         count = t5 / cube_count_x + (unsigned)(t5 % cube_count_x != 0u);
     }
-    for (unsigned block = 0u; block < count; block++) {
-        const unsigned t43 = block * 4u;
-        const unsigned t44 = t10 + t11 - t43;
-        t10 = t43;
-        t11 = t44;
-        const unsigned t45 = min(blockIdx.x + block * cube_count_x, 7u);
-        const unsigned t46 = t45 + (t45 % 4u * 2u + t45 / 4u - t45);
-        const unsigned block_origin_2 = t46 % 2u * 32u;
-        const unsigned block_origin_1 = t46 / 2u % 4u * 32u;
-        float sums_sums_sums_sums_0_0 = 0.0f;
-        float sums_sums_sums_sums_0_1 = 0.0f;
-        float sums_sums_sums_sums_0_2 = 0.0f;
-        float sums_sums_sums_sums_0_3 = 0.0f;
-        float sums_sums_sums_sums_1_0 = 0.0f;
-        float sums_sums_sums_sums_1_1 = 0.0f;
-        float sums_sums_sums_sums_1_2 = 0.0f;
-        float sums_sums_sums_sums_1_3 = 0.0f;
-        float sums_sums_sums_sums_2_0 = 0.0f;
-        float sums_sums_sums_sums_2_1 = 0.0f;
-        float sums_sums_sums_sums_2_2 = 0.0f;
-        float sums_sums_sums_sums_2_3 = 0.0f;
-        float sums_sums_sums_sums_3_0 = 0.0f;
-        float sums_sums_sums_sums_3_1 = 0.0f;
-        float sums_sums_sums_sums_3_2 = 0.0f;
-        float sums_sums_sums_sums_3_3 = 0.0f;
-        if (!t9 || t44 != 0u) {
-            t9 = false;
-            t12 = t43;
-            __syncthreads();
-            if (t43 < t8) {
-                const unsigned t47 = min(blockIdx.x + t43 / 4u * cube_count_x, 7u);
-                const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
-                const unsigned t49 = t48 / 2u % 4u * 32u;
-                const unsigned t50 = t43 % 4u * 16u;
-                if (threadIdx.x < 32u) {
-                    const unsigned t51 = threadIdx.x / 4u * 4u;
-                    const unsigned t52 = t49 + t51;
-                    const unsigned t53 = t50 + threadIdx.x % 4u * 4u / 4u * 4u;
-                    float t54 = 0.0f;
-                    float t55 = 0.0f;
-                    float t56 = 0.0f;
-                    float t57 = 0.0f;
-                    if (t52 < a_shape0) {
-                        const float4 t58 = a[t52 * a_stride0 + t53 / 4u];
-                        t54 = t58.x;
-                        t55 = t58.y;
-                        t56 = t58.z;
-                        t57 = t58.w;
-                    }
-                    table_0_0 = t54;
-                    table_1_0 = t55;
-                    table_2_0 = t56;
-                    table_3_0 = t57;
-                    const unsigned t59 = t49 + (t51 + 1u);
-                    float t60 = 0.0f;
-                    float t61 = 0.0f;
-                    float t62 = 0.0f;
-                    float t63 = 0.0f;
-                    if (t59 < a_shape0) {
-                        const float4 t64 = a[t59 * a_stride0 + t53 / 4u];
-                        t60 = t64.x;
-                        t61 = t64.y;
-                        t62 = t64.z;
-                        t63 = t64.w;
-                    }
-                    table_0_1 = t60;
-                    table_1_1 = t61;
-                    table_2_1 = t62;
-                    table_3_1 = t63;
-                    const unsigned t65 = t49 + (t51 + 2u);
-                    float t66 = 0.0f;
-                    float t67 = 0.0f;
-                    float t68 = 0.0f;
-                    float t69 = 0.0f;
-                    if (t65 < a_shape0) {
-                        const float4 t70 = a[t65 * a_stride0 + t53 / 4u];
-                        t66 = t70.x;
-                        t67 = t70.y;
-                        t68 = t70.z;
-                        t69 = t70.w;
-                    }
-                    table_0_2 = t66;
-                    table_1_2 = t67;
-                    table_2_2 = t68;
-                    table_3_2 = t69;
-                    const unsigned t71 = t49 + (t51 + 3u);
-                    float t72 = 0.0f;
-                    float t73 = 0.0f;
-                    float t74 = 0.0f;
-                    float t75 = 0.0f;
-                    if (t71 < a_shape0) {
-                        const float4 t76 = a[t71 * a_stride0 + t53 / 4u];
-                        t72 = t76.x;
-                        t73 = t76.y;
-                        t74 = t76.z;
-                        t75 = t76.w;
-                    }
-                    table_0_3 = t72;
-                    table_1_3 = t73;
-                    table_2_3 = t74;
-                    table_3_3 = t75;
-                }
-                const unsigned t77 = threadIdx.x / 8u;
-                const unsigned t78 = (t48 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
-                const float4 t79 = b[(t50 + t77) * b_stride0 + t78];
-                table_0_0_1 = t79.x;
-                table_0_1_1 = t79.y;
-                table_0_2_1 = t79.z;
-                table_0_3_1 = t79.w;
-                const float4 t80 = b[(t50 + (t77 + 8u)) * b_stride0 + t78];
-                table_1_0_1 = t80.x;
-                table_1_1_1 = t80.y;
-                table_1_2_1 = t80.z;
-                table_1_3_1 = t80.w;
-            }
-        }
-        t9 = true;
-        t11 = 0u;
-        for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t81 = t43 + round;
-            const bool t82 = t81 < t8;
-            if (!t9 || t11 != round) {
+    if (0u < count) {
+        for (unsigned block = 0u; block < count; block++) {
+            const unsigned t43 = block * 4u;
+            const unsigned t44 = t10 + t11 - t43;
+            t10 = t43;
+            t11 = t44;
+            const unsigned t45 = min(blockIdx.x + block * cube_count_x, 7u);
+            const unsigned t46 = t45 + (t45 % 4u * 2u + t45 / 4u - t45);
+            const unsigned block_origin_2 = t46 % 2u * 32u;
+            const unsigned block_origin_1 = t46 / 2u % 4u * 32u;
+            float sums_sums_sums_sums_0_0 = 0.0f;
+            float sums_sums_sums_sums_0_1 = 0.0f;
+            float sums_sums_sums_sums_0_2 = 0.0f;
+            float sums_sums_sums_sums_0_3 = 0.0f;
+            float sums_sums_sums_sums_1_0 = 0.0f;
+            float sums_sums_sums_sums_1_1 = 0.0f;
+            float sums_sums_sums_sums_1_2 = 0.0f;
+            float sums_sums_sums_sums_1_3 = 0.0f;
+            float sums_sums_sums_sums_2_0 = 0.0f;
+            float sums_sums_sums_sums_2_1 = 0.0f;
+            float sums_sums_sums_sums_2_2 = 0.0f;
+            float sums_sums_sums_sums_2_3 = 0.0f;
+            float sums_sums_sums_sums_3_0 = 0.0f;
+            float sums_sums_sums_sums_3_1 = 0.0f;
+            float sums_sums_sums_sums_3_2 = 0.0f;
+            float sums_sums_sums_sums_3_3 = 0.0f;
+            if (!t9 || t44 != 0u) {
                 t9 = false;
-                t12 = t81;
+                t12 = t43;
                 __syncthreads();
-                if (t82) {
-                    const unsigned t83 = min(blockIdx.x + t81 / 4u * cube_count_x, 7u);
-                    const unsigned t84 = t83 + (t83 % 4u * 2u + t83 / 4u - t83);
-                    const unsigned t85 = t84 / 2u % 4u * 32u;
-                    const unsigned t86 = t81 % 4u * 16u;
+                if (t43 < t8) {
+                    const unsigned t47 = min(blockIdx.x + t43 / 4u * cube_count_x, 7u);
+                    const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
+                    const unsigned t49 = t48 / 2u % 4u * 32u;
+                    const unsigned t50 = t43 % 4u * 16u;
                     if (threadIdx.x < 32u) {
-                        const unsigned t87 = threadIdx.x / 4u * 4u;
-                        const unsigned t88 = t85 + t87;
-                        const unsigned t89 = t86 + threadIdx.x % 4u * 4u / 4u * 4u;
-                        float t90 = 0.0f;
-                        float t91 = 0.0f;
-                        float t92 = 0.0f;
-                        float t93 = 0.0f;
-                        if (t88 < a_shape0) {
-                            const float4 t94 = a[t88 * a_stride0 + t89 / 4u];
-                            t90 = t94.x;
-                            t91 = t94.y;
-                            t92 = t94.z;
-                            t93 = t94.w;
+                        const unsigned t51 = threadIdx.x / 4u * 4u;
+                        const unsigned t52 = t49 + t51;
+                        const unsigned t53 = t50 + threadIdx.x % 4u * 4u / 4u * 4u;
+                        float t54 = 0.0f;
+                        float t55 = 0.0f;
+                        float t56 = 0.0f;
+                        float t57 = 0.0f;
+                        if (t52 < a_shape0) {
+                            const float4 t58 = a[t52 * a_stride0 + t53 / 4u];
+                            t54 = t58.x;
+                            t55 = t58.y;
+                            t56 = t58.z;
+                            t57 = t58.w;
                         }
-                        table_0_0 = t90;
-                        table_1_0 = t91;
-                        table_2_0 = t92;
-                        table_3_0 = t93;
-                        const unsigned t95 = t85 + (t87 + 1u);
-                        float t96 = 0.0f;
-                        float t97 = 0.0f;
-                        float t98 = 0.0f;
-                        float t99 = 0.0f;
-                        if (t95 < a_shape0) {
-                            const float4 t100 = a[t95 * a_stride0 + t89 / 4u];
-                            t96 = t100.x;
-                            t97 = t100.y;
-                            t98 = t100.z;
-                            t99 = t100.w;
+                        table_0_0 = t54;
+                        table_1_0 = t55;
+                        table_2_0 = t56;
+                        table_3_0 = t57;
+                        const unsigned t59 = t49 + (t51 + 1u);
+                        float t60 = 0.0f;
+                        float t61 = 0.0f;
+                        float t62 = 0.0f;
+                        float t63 = 0.0f;
+                        if (t59 < a_shape0) {
+                            const float4 t64 = a[t59 * a_stride0 + t53 / 4u];
+                            t60 = t64.x;
+                            t61 = t64.y;
+                            t62 = t64.z;
+                            t63 = t64.w;
                         }
-                        table_0_1 = t96;
-                        table_1_1 = t97;
-                        table_2_1 = t98;
-                        table_3_1 = t99;
-                        const unsigned t101 = t85 + (t87 + 2u);
-                        float t102 = 0.0f;
-                        float t103 = 0.0f;
-                        float t104 = 0.0f;
-                        float t105 = 0.0f;
-                        if (t101 < a_shape0) {
-                            const float4 t106 = a[t101 * a_stride0 + t89 / 4u];
-                            t102 = t106.x;
-                            t103 = t106.y;
-                            t104 = t106.z;
-                            t105 = t106.w;
+                        table_0_1 = t60;
+                        table_1_1 = t61;
+                        table_2_1 = t62;
+                        table_3_1 = t63;
+                        const unsigned t65 = t49 + (t51 + 2u);
+                        float t66 = 0.0f;
+                        float t67 = 0.0f;
+                        float t68 = 0.0f;
+                        float t69 = 0.0f;
+                        if (t65 < a_shape0) {
+                            const float4 t70 = a[t65 * a_stride0 + t53 / 4u];
+                            t66 = t70.x;
+                            t67 = t70.y;
+                            t68 = t70.z;
+                            t69 = t70.w;
                         }
-                        table_0_2 = t102;
-                        table_1_2 = t103;
-                        table_2_2 = t104;
-                        table_3_2 = t105;
-                        const unsigned t107 = t85 + (t87 + 3u);
-                        float t108 = 0.0f;
-                        float t109 = 0.0f;
-                        float t110 = 0.0f;
-                        float t111 = 0.0f;
-                        if (t107 < a_shape0) {
-                            const float4 t112 = a[t107 * a_stride0 + t89 / 4u];
-                            t108 = t112.x;
-                            t109 = t112.y;
-                            t110 = t112.z;
-                            t111 = t112.w;
+                        table_0_2 = t66;
+                        table_1_2 = t67;
+                        table_2_2 = t68;
+                        table_3_2 = t69;
+                        const unsigned t71 = t49 + (t51 + 3u);
+                        float t72 = 0.0f;
+                        float t73 = 0.0f;
+                        float t74 = 0.0f;
+                        float t75 = 0.0f;
+                        if (t71 < a_shape0) {
+                            const float4 t76 = a[t71 * a_stride0 + t53 / 4u];
+                            t72 = t76.x;
+                            t73 = t76.y;
+                            t74 = t76.z;
+                            t75 = t76.w;
                         }
-                        table_0_3 = t108;
-                        table_1_3 = t109;
-                        table_2_3 = t110;
-                        table_3_3 = t111;
+                        table_0_3 = t72;
+                        table_1_3 = t73;
+                        table_2_3 = t74;
+                        table_3_3 = t75;
                     }
-                    const unsigned t113 = threadIdx.x / 8u;
-                    const unsigned t114 = (t84 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
-                    const float4 t115 = b[(t86 + t113) * b_stride0 + t114];
-                    table_0_0_1 = t115.x;
-                    table_0_1_1 = t115.y;
-                    table_0_2_1 = t115.z;
-                    table_0_3_1 = t115.w;
-                    const float4 t116 = b[(t86 + (t113 + 8u)) * b_stride0 + t114];
-                    table_1_0_1 = t116.x;
-                    table_1_1_1 = t116.y;
-                    table_1_2_1 = t116.z;
-                    table_1_3_1 = t116.w;
+                    const unsigned t77 = threadIdx.x / 8u;
+                    const unsigned t78 = (t48 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
+                    const float4 t79 = b[(t50 + t77) * b_stride0 + t78];
+                    table_0_0_1 = t79.x;
+                    table_0_1_1 = t79.y;
+                    table_0_2_1 = t79.z;
+                    table_0_3_1 = t79.w;
+                    const float4 t80 = b[(t50 + (t77 + 8u)) * b_stride0 + t78];
+                    table_1_0_1 = t80.x;
+                    table_1_1_1 = t80.y;
+                    table_1_2_1 = t80.z;
+                    table_1_3_1 = t80.w;
                 }
             }
             t9 = true;
-            t11 = round;
-            t11 = round + 1u;
-            const unsigned t117 = t81 + 1u;
-            const unsigned t118 = (t81 - t12) % 2u * 144u;
-            const bool t119 = threadIdx.x < 32u;
-            if (t119) {
-                const unsigned t120 = threadIdx.x % 4u;
-                const unsigned t121 = t120 * 4u;
-                const unsigned t122 = threadIdx.x / 4u;
-                slots[t118 + (t120 * 36u + t122)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
-                slots[t118 + ((t121 + 1u) * 9u + t122)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
-                slots[t118 + ((t121 + 2u) * 9u + t122)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
-                slots[t118 + ((t121 + 3u) * 9u + t122)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
-            }
-            const unsigned t123 = threadIdx.x / 8u;
-            const unsigned t124 = threadIdx.x % 8u;
-            slots_1[t118 + (t123 * 9u + t124)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
-            const unsigned t125 = t123 + 8u;
-            slots_1[t118 + (t125 * 9u + t124)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
-            __syncthreads();
-            if (t117 < t8) {
-                const unsigned t126 = min(blockIdx.x + t117 / 4u * cube_count_x, 7u);
-                const unsigned t127 = t126 + (t126 % 4u * 2u + t126 / 4u - t126);
-                const unsigned t128 = t127 / 2u % 4u * 32u;
-                const unsigned t129 = t117 % 4u * 16u;
-                if (t119) {
-                    const unsigned t130 = threadIdx.x / 4u * 4u;
-                    const unsigned t131 = t128 + t130;
-                    const unsigned t132 = t129 + threadIdx.x % 4u * 4u / 4u * 4u;
-                    float t133 = 0.0f;
-                    float t134 = 0.0f;
-                    float t135 = 0.0f;
-                    float t136 = 0.0f;
-                    if (t131 < a_shape0) {
-                        const float4 t137 = a[t131 * a_stride0 + t132 / 4u];
-                        t133 = t137.x;
-                        t134 = t137.y;
-                        t135 = t137.z;
-                        t136 = t137.w;
+            t11 = 0u;
+            for (unsigned round = 0u; round < 4u; round++) {
+                const unsigned t81 = t43 + round;
+                const bool t82 = t81 < t8;
+                if (!t9 || t11 != round) {
+                    t9 = false;
+                    t12 = t81;
+                    __syncthreads();
+                    if (t82) {
+                        const unsigned t83 = min(blockIdx.x + t81 / 4u * cube_count_x, 7u);
+                        const unsigned t84 = t83 + (t83 % 4u * 2u + t83 / 4u - t83);
+                        const unsigned t85 = t84 / 2u % 4u * 32u;
+                        const unsigned t86 = t81 % 4u * 16u;
+                        if (threadIdx.x < 32u) {
+                            const unsigned t87 = threadIdx.x / 4u * 4u;
+                            const unsigned t88 = t85 + t87;
+                            const unsigned t89 = t86 + threadIdx.x % 4u * 4u / 4u * 4u;
+                            float t90 = 0.0f;
+                            float t91 = 0.0f;
+                            float t92 = 0.0f;
+                            float t93 = 0.0f;
+                            if (t88 < a_shape0) {
+                                const float4 t94 = a[t88 * a_stride0 + t89 / 4u];
+                                t90 = t94.x;
+                                t91 = t94.y;
+                                t92 = t94.z;
+                                t93 = t94.w;
+                            }
+                            table_0_0 = t90;
+                            table_1_0 = t91;
+                            table_2_0 = t92;
+                            table_3_0 = t93;
+                            const unsigned t95 = t85 + (t87 + 1u);
+                            float t96 = 0.0f;
+                            float t97 = 0.0f;
+                            float t98 = 0.0f;
+                            float t99 = 0.0f;
+                            if (t95 < a_shape0) {
+                                const float4 t100 = a[t95 * a_stride0 + t89 / 4u];
+                                t96 = t100.x;
+                                t97 = t100.y;
+                                t98 = t100.z;
+                                t99 = t100.w;
+                            }
+                            table_0_1 = t96;
+                            table_1_1 = t97;
+                            table_2_1 = t98;
+                            table_3_1 = t99;
+                            const unsigned t101 = t85 + (t87 + 2u);
+                            float t102 = 0.0f;
+                            float t103 = 0.0f;
+                            float t104 = 0.0f;
+                            float t105 = 0.0f;
+                            if (t101 < a_shape0) {
+                                const float4 t106 = a[t101 * a_stride0 + t89 / 4u];
+                                t102 = t106.x;
+                                t103 = t106.y;
+                                t104 = t106.z;
+                                t105 = t106.w;
+                            }
+                            table_0_2 = t102;
+                            table_1_2 = t103;
+                            table_2_2 = t104;
+                            table_3_2 = t105;
+                            const unsigned t107 = t85 + (t87 + 3u);
+                            float t108 = 0.0f;
+                            float t109 = 0.0f;
+                            float t110 = 0.0f;
+                            float t111 = 0.0f;
+                            if (t107 < a_shape0) {
+                                const float4 t112 = a[t107 * a_stride0 + t89 / 4u];
+                                t108 = t112.x;
+                                t109 = t112.y;
+                                t110 = t112.z;
+                                t111 = t112.w;
+                            }
+                            table_0_3 = t108;
+                            table_1_3 = t109;
+                            table_2_3 = t110;
+                            table_3_3 = t111;
+                        }
+                        const unsigned t113 = threadIdx.x / 8u;
+                        const unsigned t114 = (t84 % 2u * 32u + threadIdx.x % 8u * 4u) / 4u;
+                        const float4 t115 = b[(t86 + t113) * b_stride0 + t114];
+                        table_0_0_1 = t115.x;
+                        table_0_1_1 = t115.y;
+                        table_0_2_1 = t115.z;
+                        table_0_3_1 = t115.w;
+                        const float4 t116 = b[(t86 + (t113 + 8u)) * b_stride0 + t114];
+                        table_1_0_1 = t116.x;
+                        table_1_1_1 = t116.y;
+                        table_1_2_1 = t116.z;
+                        table_1_3_1 = t116.w;
                     }
-                    table_0_0 = t133;
-                    table_1_0 = t134;
-                    table_2_0 = t135;
-                    table_3_0 = t136;
-                    const unsigned t138 = t128 + (t130 + 1u);
-                    float t139 = 0.0f;
-                    float t140 = 0.0f;
-                    float t141 = 0.0f;
-                    float t142 = 0.0f;
-                    if (t138 < a_shape0) {
-                        const float4 t143 = a[t138 * a_stride0 + t132 / 4u];
-                        t139 = t143.x;
-                        t140 = t143.y;
-                        t141 = t143.z;
-                        t142 = t143.w;
-                    }
-                    table_0_1 = t139;
-                    table_1_1 = t140;
-                    table_2_1 = t141;
-                    table_3_1 = t142;
-                    const unsigned t144 = t128 + (t130 + 2u);
-                    float t145 = 0.0f;
-                    float t146 = 0.0f;
-                    float t147 = 0.0f;
-                    float t148 = 0.0f;
-                    if (t144 < a_shape0) {
-                        const float4 t149 = a[t144 * a_stride0 + t132 / 4u];
-                        t145 = t149.x;
-                        t146 = t149.y;
-                        t147 = t149.z;
-                        t148 = t149.w;
-                    }
-                    table_0_2 = t145;
-                    table_1_2 = t146;
-                    table_2_2 = t147;
-                    table_3_2 = t148;
-                    const unsigned t150 = t128 + (t130 + 3u);
-                    float t151 = 0.0f;
-                    float t152 = 0.0f;
-                    float t153 = 0.0f;
-                    float t154 = 0.0f;
-                    if (t150 < a_shape0) {
-                        const float4 t155 = a[t150 * a_stride0 + t132 / 4u];
-                        t151 = t155.x;
-                        t152 = t155.y;
-                        t153 = t155.z;
-                        t154 = t155.w;
-                    }
-                    table_0_3 = t151;
-                    table_1_3 = t152;
-                    table_2_3 = t153;
-                    table_3_3 = t154;
                 }
-                const unsigned t156 = (t127 % 2u * 32u + t124 * 4u) / 4u;
-                const float4 t157 = b[(t129 + t123) * b_stride0 + t156];
-                table_0_0_1 = t157.x;
-                table_0_1_1 = t157.y;
-                table_0_2_1 = t157.z;
-                table_0_3_1 = t157.w;
-                const float4 t158 = b[(t129 + t125) * b_stride0 + t156];
-                table_1_0_1 = t158.x;
-                table_1_1_1 = t158.y;
-                table_1_2_1 = t158.z;
-                table_1_3_1 = t158.w;
+                t9 = true;
+                t11 = round;
+                t11 = round + 1u;
+                const unsigned t117 = t81 + 1u;
+                const unsigned t118 = (t81 - t12) % 2u * 144u;
+                const bool t119 = threadIdx.x < 32u;
+                if (t119) {
+                    const unsigned t120 = threadIdx.x % 4u;
+                    const unsigned t121 = t120 * 4u;
+                    const unsigned t122 = threadIdx.x / 4u;
+                    slots[t118 + (t120 * 36u + t122)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
+                    slots[t118 + ((t121 + 1u) * 9u + t122)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
+                    slots[t118 + ((t121 + 2u) * 9u + t122)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
+                    slots[t118 + ((t121 + 3u) * 9u + t122)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
+                }
+                const unsigned t123 = threadIdx.x / 8u;
+                const unsigned t124 = threadIdx.x % 8u;
+                slots_1[t118 + (t123 * 9u + t124)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
+                const unsigned t125 = t123 + 8u;
+                slots_1[t118 + (t125 * 9u + t124)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
+                __syncthreads();
+                if (t117 < t8) {
+                    const unsigned t126 = min(blockIdx.x + t117 / 4u * cube_count_x, 7u);
+                    const unsigned t127 = t126 + (t126 % 4u * 2u + t126 / 4u - t126);
+                    const unsigned t128 = t127 / 2u % 4u * 32u;
+                    const unsigned t129 = t117 % 4u * 16u;
+                    if (t119) {
+                        const unsigned t130 = threadIdx.x / 4u * 4u;
+                        const unsigned t131 = t128 + t130;
+                        const unsigned t132 = t129 + threadIdx.x % 4u * 4u / 4u * 4u;
+                        float t133 = 0.0f;
+                        float t134 = 0.0f;
+                        float t135 = 0.0f;
+                        float t136 = 0.0f;
+                        if (t131 < a_shape0) {
+                            const float4 t137 = a[t131 * a_stride0 + t132 / 4u];
+                            t133 = t137.x;
+                            t134 = t137.y;
+                            t135 = t137.z;
+                            t136 = t137.w;
+                        }
+                        table_0_0 = t133;
+                        table_1_0 = t134;
+                        table_2_0 = t135;
+                        table_3_0 = t136;
+                        const unsigned t138 = t128 + (t130 + 1u);
+                        float t139 = 0.0f;
+                        float t140 = 0.0f;
+                        float t141 = 0.0f;
+                        float t142 = 0.0f;
+                        if (t138 < a_shape0) {
+                            const float4 t143 = a[t138 * a_stride0 + t132 / 4u];
+                            t139 = t143.x;
+                            t140 = t143.y;
+                            t141 = t143.z;
+                            t142 = t143.w;
+                        }
+                        table_0_1 = t139;
+                        table_1_1 = t140;
+                        table_2_1 = t141;
+                        table_3_1 = t142;
+                        const unsigned t144 = t128 + (t130 + 2u);
+                        float t145 = 0.0f;
+                        float t146 = 0.0f;
+                        float t147 = 0.0f;
+                        float t148 = 0.0f;
+                        if (t144 < a_shape0) {
+                            const float4 t149 = a[t144 * a_stride0 + t132 / 4u];
+                            t145 = t149.x;
+                            t146 = t149.y;
+                            t147 = t149.z;
+                            t148 = t149.w;
+                        }
+                        table_0_2 = t145;
+                        table_1_2 = t146;
+                        table_2_2 = t147;
+                        table_3_2 = t148;
+                        const unsigned t150 = t128 + (t130 + 3u);
+                        float t151 = 0.0f;
+                        float t152 = 0.0f;
+                        float t153 = 0.0f;
+                        float t154 = 0.0f;
+                        if (t150 < a_shape0) {
+                            const float4 t155 = a[t150 * a_stride0 + t132 / 4u];
+                            t151 = t155.x;
+                            t152 = t155.y;
+                            t153 = t155.z;
+                            t154 = t155.w;
+                        }
+                        table_0_3 = t151;
+                        table_1_3 = t152;
+                        table_2_3 = t153;
+                        table_3_3 = t154;
+                    }
+                    const unsigned t156 = (t127 % 2u * 32u + t124 * 4u) / 4u;
+                    const float4 t157 = b[(t129 + t123) * b_stride0 + t156];
+                    table_0_0_1 = t157.x;
+                    table_0_1_1 = t157.y;
+                    table_0_2_1 = t157.z;
+                    table_0_3_1 = t157.w;
+                    const float4 t158 = b[(t129 + t125) * b_stride0 + t156];
+                    table_1_0_1 = t158.x;
+                    table_1_1_1 = t158.y;
+                    table_1_2_1 = t158.z;
+                    table_1_3_1 = t158.w;
+                }
+                const unsigned t159 = t124 * 4u / 4u;
+                const float4 t160 = slots_1[t118 + t159];
+                const unsigned t161 = t123 * 4u / 4u;
+                const float4 t162 = slots[t118 + t161];
+                sums_sums_sums_sums_0_0 += t162.x * t160.x;
+                sums_sums_sums_sums_0_1 += t162.x * t160.y;
+                sums_sums_sums_sums_0_2 += t162.x * t160.z;
+                sums_sums_sums_sums_0_3 += t162.x * t160.w;
+                sums_sums_sums_sums_1_0 += t162.y * t160.x;
+                sums_sums_sums_sums_1_1 += t162.y * t160.y;
+                sums_sums_sums_sums_1_2 += t162.y * t160.z;
+                sums_sums_sums_sums_1_3 += t162.y * t160.w;
+                sums_sums_sums_sums_2_0 += t162.z * t160.x;
+                sums_sums_sums_sums_2_1 += t162.z * t160.y;
+                sums_sums_sums_sums_2_2 += t162.z * t160.z;
+                sums_sums_sums_sums_2_3 += t162.z * t160.w;
+                sums_sums_sums_sums_3_0 += t162.w * t160.x;
+                sums_sums_sums_sums_3_1 += t162.w * t160.y;
+                sums_sums_sums_sums_3_2 += t162.w * t160.z;
+                sums_sums_sums_sums_3_3 += t162.w * t160.w;
+                const float4 t163 = slots_1[t118 + (t159 + 9u)];
+                const float4 t164 = slots[t118 + (t161 + 9u)];
+                sums_sums_sums_sums_0_0 += t164.x * t163.x;
+                sums_sums_sums_sums_0_1 += t164.x * t163.y;
+                sums_sums_sums_sums_0_2 += t164.x * t163.z;
+                sums_sums_sums_sums_0_3 += t164.x * t163.w;
+                sums_sums_sums_sums_1_0 += t164.y * t163.x;
+                sums_sums_sums_sums_1_1 += t164.y * t163.y;
+                sums_sums_sums_sums_1_2 += t164.y * t163.z;
+                sums_sums_sums_sums_1_3 += t164.y * t163.w;
+                sums_sums_sums_sums_2_0 += t164.z * t163.x;
+                sums_sums_sums_sums_2_1 += t164.z * t163.y;
+                sums_sums_sums_sums_2_2 += t164.z * t163.z;
+                sums_sums_sums_sums_2_3 += t164.z * t163.w;
+                sums_sums_sums_sums_3_0 += t164.w * t163.x;
+                sums_sums_sums_sums_3_1 += t164.w * t163.y;
+                sums_sums_sums_sums_3_2 += t164.w * t163.z;
+                sums_sums_sums_sums_3_3 += t164.w * t163.w;
+                const float4 t165 = slots_1[t118 + (t159 + 18u)];
+                const float4 t166 = slots[t118 + (t161 + 18u)];
+                sums_sums_sums_sums_0_0 += t166.x * t165.x;
+                sums_sums_sums_sums_0_1 += t166.x * t165.y;
+                sums_sums_sums_sums_0_2 += t166.x * t165.z;
+                sums_sums_sums_sums_0_3 += t166.x * t165.w;
+                sums_sums_sums_sums_1_0 += t166.y * t165.x;
+                sums_sums_sums_sums_1_1 += t166.y * t165.y;
+                sums_sums_sums_sums_1_2 += t166.y * t165.z;
+                sums_sums_sums_sums_1_3 += t166.y * t165.w;
+                sums_sums_sums_sums_2_0 += t166.z * t165.x;
+                sums_sums_sums_sums_2_1 += t166.z * t165.y;
+                sums_sums_sums_sums_2_2 += t166.z * t165.z;
+                sums_sums_sums_sums_2_3 += t166.z * t165.w;
+                sums_sums_sums_sums_3_0 += t166.w * t165.x;
+                sums_sums_sums_sums_3_1 += t166.w * t165.y;
+                sums_sums_sums_sums_3_2 += t166.w * t165.z;
+                sums_sums_sums_sums_3_3 += t166.w * t165.w;
+                const float4 t167 = slots_1[t118 + (t159 + 27u)];
+                const float4 t168 = slots[t118 + (t161 + 27u)];
+                sums_sums_sums_sums_0_0 += t168.x * t167.x;
+                sums_sums_sums_sums_0_1 += t168.x * t167.y;
+                sums_sums_sums_sums_0_2 += t168.x * t167.z;
+                sums_sums_sums_sums_0_3 += t168.x * t167.w;
+                sums_sums_sums_sums_1_0 += t168.y * t167.x;
+                sums_sums_sums_sums_1_1 += t168.y * t167.y;
+                sums_sums_sums_sums_1_2 += t168.y * t167.z;
+                sums_sums_sums_sums_1_3 += t168.y * t167.w;
+                sums_sums_sums_sums_2_0 += t168.z * t167.x;
+                sums_sums_sums_sums_2_1 += t168.z * t167.y;
+                sums_sums_sums_sums_2_2 += t168.z * t167.z;
+                sums_sums_sums_sums_2_3 += t168.z * t167.w;
+                sums_sums_sums_sums_3_0 += t168.w * t167.x;
+                sums_sums_sums_sums_3_1 += t168.w * t167.y;
+                sums_sums_sums_sums_3_2 += t168.w * t167.z;
+                sums_sums_sums_sums_3_3 += t168.w * t167.w;
+                const float4 t169 = slots_1[t118 + (t159 + 36u)];
+                const float4 t170 = slots[t118 + (t161 + 36u)];
+                sums_sums_sums_sums_0_0 += t170.x * t169.x;
+                sums_sums_sums_sums_0_1 += t170.x * t169.y;
+                sums_sums_sums_sums_0_2 += t170.x * t169.z;
+                sums_sums_sums_sums_0_3 += t170.x * t169.w;
+                sums_sums_sums_sums_1_0 += t170.y * t169.x;
+                sums_sums_sums_sums_1_1 += t170.y * t169.y;
+                sums_sums_sums_sums_1_2 += t170.y * t169.z;
+                sums_sums_sums_sums_1_3 += t170.y * t169.w;
+                sums_sums_sums_sums_2_0 += t170.z * t169.x;
+                sums_sums_sums_sums_2_1 += t170.z * t169.y;
+                sums_sums_sums_sums_2_2 += t170.z * t169.z;
+                sums_sums_sums_sums_2_3 += t170.z * t169.w;
+                sums_sums_sums_sums_3_0 += t170.w * t169.x;
+                sums_sums_sums_sums_3_1 += t170.w * t169.y;
+                sums_sums_sums_sums_3_2 += t170.w * t169.z;
+                sums_sums_sums_sums_3_3 += t170.w * t169.w;
+                const float4 t171 = slots_1[t118 + (t159 + 45u)];
+                const float4 t172 = slots[t118 + (t161 + 45u)];
+                sums_sums_sums_sums_0_0 += t172.x * t171.x;
+                sums_sums_sums_sums_0_1 += t172.x * t171.y;
+                sums_sums_sums_sums_0_2 += t172.x * t171.z;
+                sums_sums_sums_sums_0_3 += t172.x * t171.w;
+                sums_sums_sums_sums_1_0 += t172.y * t171.x;
+                sums_sums_sums_sums_1_1 += t172.y * t171.y;
+                sums_sums_sums_sums_1_2 += t172.y * t171.z;
+                sums_sums_sums_sums_1_3 += t172.y * t171.w;
+                sums_sums_sums_sums_2_0 += t172.z * t171.x;
+                sums_sums_sums_sums_2_1 += t172.z * t171.y;
+                sums_sums_sums_sums_2_2 += t172.z * t171.z;
+                sums_sums_sums_sums_2_3 += t172.z * t171.w;
+                sums_sums_sums_sums_3_0 += t172.w * t171.x;
+                sums_sums_sums_sums_3_1 += t172.w * t171.y;
+                sums_sums_sums_sums_3_2 += t172.w * t171.z;
+                sums_sums_sums_sums_3_3 += t172.w * t171.w;
+                const float4 t173 = slots_1[t118 + (t159 + 54u)];
+                const float4 t174 = slots[t118 + (t161 + 54u)];
+                sums_sums_sums_sums_0_0 += t174.x * t173.x;
+                sums_sums_sums_sums_0_1 += t174.x * t173.y;
+                sums_sums_sums_sums_0_2 += t174.x * t173.z;
+                sums_sums_sums_sums_0_3 += t174.x * t173.w;
+                sums_sums_sums_sums_1_0 += t174.y * t173.x;
+                sums_sums_sums_sums_1_1 += t174.y * t173.y;
+                sums_sums_sums_sums_1_2 += t174.y * t173.z;
+                sums_sums_sums_sums_1_3 += t174.y * t173.w;
+                sums_sums_sums_sums_2_0 += t174.z * t173.x;
+                sums_sums_sums_sums_2_1 += t174.z * t173.y;
+                sums_sums_sums_sums_2_2 += t174.z * t173.z;
+                sums_sums_sums_sums_2_3 += t174.z * t173.w;
+                sums_sums_sums_sums_3_0 += t174.w * t173.x;
+                sums_sums_sums_sums_3_1 += t174.w * t173.y;
+                sums_sums_sums_sums_3_2 += t174.w * t173.z;
+                sums_sums_sums_sums_3_3 += t174.w * t173.w;
+                const float4 t175 = slots_1[t118 + (t159 + 63u)];
+                const float4 t176 = slots[t118 + (t161 + 63u)];
+                sums_sums_sums_sums_0_0 += t176.x * t175.x;
+                sums_sums_sums_sums_0_1 += t176.x * t175.y;
+                sums_sums_sums_sums_0_2 += t176.x * t175.z;
+                sums_sums_sums_sums_0_3 += t176.x * t175.w;
+                sums_sums_sums_sums_1_0 += t176.y * t175.x;
+                sums_sums_sums_sums_1_1 += t176.y * t175.y;
+                sums_sums_sums_sums_1_2 += t176.y * t175.z;
+                sums_sums_sums_sums_1_3 += t176.y * t175.w;
+                sums_sums_sums_sums_2_0 += t176.z * t175.x;
+                sums_sums_sums_sums_2_1 += t176.z * t175.y;
+                sums_sums_sums_sums_2_2 += t176.z * t175.z;
+                sums_sums_sums_sums_2_3 += t176.z * t175.w;
+                sums_sums_sums_sums_3_0 += t176.w * t175.x;
+                sums_sums_sums_sums_3_1 += t176.w * t175.y;
+                sums_sums_sums_sums_3_2 += t176.w * t175.z;
+                sums_sums_sums_sums_3_3 += t176.w * t175.w;
+                const float4 t177 = slots_1[t118 + (t159 + 72u)];
+                const float4 t178 = slots[t118 + (t161 + 72u)];
+                sums_sums_sums_sums_0_0 += t178.x * t177.x;
+                sums_sums_sums_sums_0_1 += t178.x * t177.y;
+                sums_sums_sums_sums_0_2 += t178.x * t177.z;
+                sums_sums_sums_sums_0_3 += t178.x * t177.w;
+                sums_sums_sums_sums_1_0 += t178.y * t177.x;
+                sums_sums_sums_sums_1_1 += t178.y * t177.y;
+                sums_sums_sums_sums_1_2 += t178.y * t177.z;
+                sums_sums_sums_sums_1_3 += t178.y * t177.w;
+                sums_sums_sums_sums_2_0 += t178.z * t177.x;
+                sums_sums_sums_sums_2_1 += t178.z * t177.y;
+                sums_sums_sums_sums_2_2 += t178.z * t177.z;
+                sums_sums_sums_sums_2_3 += t178.z * t177.w;
+                sums_sums_sums_sums_3_0 += t178.w * t177.x;
+                sums_sums_sums_sums_3_1 += t178.w * t177.y;
+                sums_sums_sums_sums_3_2 += t178.w * t177.z;
+                sums_sums_sums_sums_3_3 += t178.w * t177.w;
+                const float4 t179 = slots_1[t118 + (t159 + 81u)];
+                const float4 t180 = slots[t118 + (t161 + 81u)];
+                sums_sums_sums_sums_0_0 += t180.x * t179.x;
+                sums_sums_sums_sums_0_1 += t180.x * t179.y;
+                sums_sums_sums_sums_0_2 += t180.x * t179.z;
+                sums_sums_sums_sums_0_3 += t180.x * t179.w;
+                sums_sums_sums_sums_1_0 += t180.y * t179.x;
+                sums_sums_sums_sums_1_1 += t180.y * t179.y;
+                sums_sums_sums_sums_1_2 += t180.y * t179.z;
+                sums_sums_sums_sums_1_3 += t180.y * t179.w;
+                sums_sums_sums_sums_2_0 += t180.z * t179.x;
+                sums_sums_sums_sums_2_1 += t180.z * t179.y;
+                sums_sums_sums_sums_2_2 += t180.z * t179.z;
+                sums_sums_sums_sums_2_3 += t180.z * t179.w;
+                sums_sums_sums_sums_3_0 += t180.w * t179.x;
+                sums_sums_sums_sums_3_1 += t180.w * t179.y;
+                sums_sums_sums_sums_3_2 += t180.w * t179.z;
+                sums_sums_sums_sums_3_3 += t180.w * t179.w;
+                const float4 t181 = slots_1[t118 + (t159 + 90u)];
+                const float4 t182 = slots[t118 + (t161 + 90u)];
+                sums_sums_sums_sums_0_0 += t182.x * t181.x;
+                sums_sums_sums_sums_0_1 += t182.x * t181.y;
+                sums_sums_sums_sums_0_2 += t182.x * t181.z;
+                sums_sums_sums_sums_0_3 += t182.x * t181.w;
+                sums_sums_sums_sums_1_0 += t182.y * t181.x;
+                sums_sums_sums_sums_1_1 += t182.y * t181.y;
+                sums_sums_sums_sums_1_2 += t182.y * t181.z;
+                sums_sums_sums_sums_1_3 += t182.y * t181.w;
+                sums_sums_sums_sums_2_0 += t182.z * t181.x;
+                sums_sums_sums_sums_2_1 += t182.z * t181.y;
+                sums_sums_sums_sums_2_2 += t182.z * t181.z;
+                sums_sums_sums_sums_2_3 += t182.z * t181.w;
+                sums_sums_sums_sums_3_0 += t182.w * t181.x;
+                sums_sums_sums_sums_3_1 += t182.w * t181.y;
+                sums_sums_sums_sums_3_2 += t182.w * t181.z;
+                sums_sums_sums_sums_3_3 += t182.w * t181.w;
+                const float4 t183 = slots_1[t118 + (t159 + 99u)];
+                const float4 t184 = slots[t118 + (t161 + 99u)];
+                sums_sums_sums_sums_0_0 += t184.x * t183.x;
+                sums_sums_sums_sums_0_1 += t184.x * t183.y;
+                sums_sums_sums_sums_0_2 += t184.x * t183.z;
+                sums_sums_sums_sums_0_3 += t184.x * t183.w;
+                sums_sums_sums_sums_1_0 += t184.y * t183.x;
+                sums_sums_sums_sums_1_1 += t184.y * t183.y;
+                sums_sums_sums_sums_1_2 += t184.y * t183.z;
+                sums_sums_sums_sums_1_3 += t184.y * t183.w;
+                sums_sums_sums_sums_2_0 += t184.z * t183.x;
+                sums_sums_sums_sums_2_1 += t184.z * t183.y;
+                sums_sums_sums_sums_2_2 += t184.z * t183.z;
+                sums_sums_sums_sums_2_3 += t184.z * t183.w;
+                sums_sums_sums_sums_3_0 += t184.w * t183.x;
+                sums_sums_sums_sums_3_1 += t184.w * t183.y;
+                sums_sums_sums_sums_3_2 += t184.w * t183.z;
+                sums_sums_sums_sums_3_3 += t184.w * t183.w;
+                const float4 t185 = slots_1[t118 + (t159 + 108u)];
+                const float4 t186 = slots[t118 + (t161 + 108u)];
+                sums_sums_sums_sums_0_0 += t186.x * t185.x;
+                sums_sums_sums_sums_0_1 += t186.x * t185.y;
+                sums_sums_sums_sums_0_2 += t186.x * t185.z;
+                sums_sums_sums_sums_0_3 += t186.x * t185.w;
+                sums_sums_sums_sums_1_0 += t186.y * t185.x;
+                sums_sums_sums_sums_1_1 += t186.y * t185.y;
+                sums_sums_sums_sums_1_2 += t186.y * t185.z;
+                sums_sums_sums_sums_1_3 += t186.y * t185.w;
+                sums_sums_sums_sums_2_0 += t186.z * t185.x;
+                sums_sums_sums_sums_2_1 += t186.z * t185.y;
+                sums_sums_sums_sums_2_2 += t186.z * t185.z;
+                sums_sums_sums_sums_2_3 += t186.z * t185.w;
+                sums_sums_sums_sums_3_0 += t186.w * t185.x;
+                sums_sums_sums_sums_3_1 += t186.w * t185.y;
+                sums_sums_sums_sums_3_2 += t186.w * t185.z;
+                sums_sums_sums_sums_3_3 += t186.w * t185.w;
+                const float4 t187 = slots_1[t118 + (t159 + 117u)];
+                const float4 t188 = slots[t118 + (t161 + 117u)];
+                sums_sums_sums_sums_0_0 += t188.x * t187.x;
+                sums_sums_sums_sums_0_1 += t188.x * t187.y;
+                sums_sums_sums_sums_0_2 += t188.x * t187.z;
+                sums_sums_sums_sums_0_3 += t188.x * t187.w;
+                sums_sums_sums_sums_1_0 += t188.y * t187.x;
+                sums_sums_sums_sums_1_1 += t188.y * t187.y;
+                sums_sums_sums_sums_1_2 += t188.y * t187.z;
+                sums_sums_sums_sums_1_3 += t188.y * t187.w;
+                sums_sums_sums_sums_2_0 += t188.z * t187.x;
+                sums_sums_sums_sums_2_1 += t188.z * t187.y;
+                sums_sums_sums_sums_2_2 += t188.z * t187.z;
+                sums_sums_sums_sums_2_3 += t188.z * t187.w;
+                sums_sums_sums_sums_3_0 += t188.w * t187.x;
+                sums_sums_sums_sums_3_1 += t188.w * t187.y;
+                sums_sums_sums_sums_3_2 += t188.w * t187.z;
+                sums_sums_sums_sums_3_3 += t188.w * t187.w;
+                const float4 t189 = slots_1[t118 + (t159 + 126u)];
+                const float4 t190 = slots[t118 + (t161 + 126u)];
+                sums_sums_sums_sums_0_0 += t190.x * t189.x;
+                sums_sums_sums_sums_0_1 += t190.x * t189.y;
+                sums_sums_sums_sums_0_2 += t190.x * t189.z;
+                sums_sums_sums_sums_0_3 += t190.x * t189.w;
+                sums_sums_sums_sums_1_0 += t190.y * t189.x;
+                sums_sums_sums_sums_1_1 += t190.y * t189.y;
+                sums_sums_sums_sums_1_2 += t190.y * t189.z;
+                sums_sums_sums_sums_1_3 += t190.y * t189.w;
+                sums_sums_sums_sums_2_0 += t190.z * t189.x;
+                sums_sums_sums_sums_2_1 += t190.z * t189.y;
+                sums_sums_sums_sums_2_2 += t190.z * t189.z;
+                sums_sums_sums_sums_2_3 += t190.z * t189.w;
+                sums_sums_sums_sums_3_0 += t190.w * t189.x;
+                sums_sums_sums_sums_3_1 += t190.w * t189.y;
+                sums_sums_sums_sums_3_2 += t190.w * t189.z;
+                sums_sums_sums_sums_3_3 += t190.w * t189.w;
+                const float4 t191 = slots_1[t118 + (t159 + 135u)];
+                const float4 t192 = slots[t118 + (t161 + 135u)];
+                sums_sums_sums_sums_0_0 += t192.x * t191.x;
+                sums_sums_sums_sums_0_1 += t192.x * t191.y;
+                sums_sums_sums_sums_0_2 += t192.x * t191.z;
+                sums_sums_sums_sums_0_3 += t192.x * t191.w;
+                sums_sums_sums_sums_1_0 += t192.y * t191.x;
+                sums_sums_sums_sums_1_1 += t192.y * t191.y;
+                sums_sums_sums_sums_1_2 += t192.y * t191.z;
+                sums_sums_sums_sums_1_3 += t192.y * t191.w;
+                sums_sums_sums_sums_2_0 += t192.z * t191.x;
+                sums_sums_sums_sums_2_1 += t192.z * t191.y;
+                sums_sums_sums_sums_2_2 += t192.z * t191.z;
+                sums_sums_sums_sums_2_3 += t192.z * t191.w;
+                sums_sums_sums_sums_3_0 += t192.w * t191.x;
+                sums_sums_sums_sums_3_1 += t192.w * t191.y;
+                sums_sums_sums_sums_3_2 += t192.w * t191.z;
+                sums_sums_sums_sums_3_3 += t192.w * t191.w;
             }
-            const unsigned t159 = t124 * 4u / 4u;
-            const float4 t160 = slots_1[t118 + t159];
-            const unsigned t161 = t123 * 4u / 4u;
-            const float4 t162 = slots[t118 + t161];
-            sums_sums_sums_sums_0_0 += t162.x * t160.x;
-            sums_sums_sums_sums_0_1 += t162.x * t160.y;
-            sums_sums_sums_sums_0_2 += t162.x * t160.z;
-            sums_sums_sums_sums_0_3 += t162.x * t160.w;
-            sums_sums_sums_sums_1_0 += t162.y * t160.x;
-            sums_sums_sums_sums_1_1 += t162.y * t160.y;
-            sums_sums_sums_sums_1_2 += t162.y * t160.z;
-            sums_sums_sums_sums_1_3 += t162.y * t160.w;
-            sums_sums_sums_sums_2_0 += t162.z * t160.x;
-            sums_sums_sums_sums_2_1 += t162.z * t160.y;
-            sums_sums_sums_sums_2_2 += t162.z * t160.z;
-            sums_sums_sums_sums_2_3 += t162.z * t160.w;
-            sums_sums_sums_sums_3_0 += t162.w * t160.x;
-            sums_sums_sums_sums_3_1 += t162.w * t160.y;
-            sums_sums_sums_sums_3_2 += t162.w * t160.z;
-            sums_sums_sums_sums_3_3 += t162.w * t160.w;
-            const float4 t163 = slots_1[t118 + (t159 + 9u)];
-            const float4 t164 = slots[t118 + (t161 + 9u)];
-            sums_sums_sums_sums_0_0 += t164.x * t163.x;
-            sums_sums_sums_sums_0_1 += t164.x * t163.y;
-            sums_sums_sums_sums_0_2 += t164.x * t163.z;
-            sums_sums_sums_sums_0_3 += t164.x * t163.w;
-            sums_sums_sums_sums_1_0 += t164.y * t163.x;
-            sums_sums_sums_sums_1_1 += t164.y * t163.y;
-            sums_sums_sums_sums_1_2 += t164.y * t163.z;
-            sums_sums_sums_sums_1_3 += t164.y * t163.w;
-            sums_sums_sums_sums_2_0 += t164.z * t163.x;
-            sums_sums_sums_sums_2_1 += t164.z * t163.y;
-            sums_sums_sums_sums_2_2 += t164.z * t163.z;
-            sums_sums_sums_sums_2_3 += t164.z * t163.w;
-            sums_sums_sums_sums_3_0 += t164.w * t163.x;
-            sums_sums_sums_sums_3_1 += t164.w * t163.y;
-            sums_sums_sums_sums_3_2 += t164.w * t163.z;
-            sums_sums_sums_sums_3_3 += t164.w * t163.w;
-            const float4 t165 = slots_1[t118 + (t159 + 18u)];
-            const float4 t166 = slots[t118 + (t161 + 18u)];
-            sums_sums_sums_sums_0_0 += t166.x * t165.x;
-            sums_sums_sums_sums_0_1 += t166.x * t165.y;
-            sums_sums_sums_sums_0_2 += t166.x * t165.z;
-            sums_sums_sums_sums_0_3 += t166.x * t165.w;
-            sums_sums_sums_sums_1_0 += t166.y * t165.x;
-            sums_sums_sums_sums_1_1 += t166.y * t165.y;
-            sums_sums_sums_sums_1_2 += t166.y * t165.z;
-            sums_sums_sums_sums_1_3 += t166.y * t165.w;
-            sums_sums_sums_sums_2_0 += t166.z * t165.x;
-            sums_sums_sums_sums_2_1 += t166.z * t165.y;
-            sums_sums_sums_sums_2_2 += t166.z * t165.z;
-            sums_sums_sums_sums_2_3 += t166.z * t165.w;
-            sums_sums_sums_sums_3_0 += t166.w * t165.x;
-            sums_sums_sums_sums_3_1 += t166.w * t165.y;
-            sums_sums_sums_sums_3_2 += t166.w * t165.z;
-            sums_sums_sums_sums_3_3 += t166.w * t165.w;
-            const float4 t167 = slots_1[t118 + (t159 + 27u)];
-            const float4 t168 = slots[t118 + (t161 + 27u)];
-            sums_sums_sums_sums_0_0 += t168.x * t167.x;
-            sums_sums_sums_sums_0_1 += t168.x * t167.y;
-            sums_sums_sums_sums_0_2 += t168.x * t167.z;
-            sums_sums_sums_sums_0_3 += t168.x * t167.w;
-            sums_sums_sums_sums_1_0 += t168.y * t167.x;
-            sums_sums_sums_sums_1_1 += t168.y * t167.y;
-            sums_sums_sums_sums_1_2 += t168.y * t167.z;
-            sums_sums_sums_sums_1_3 += t168.y * t167.w;
-            sums_sums_sums_sums_2_0 += t168.z * t167.x;
-            sums_sums_sums_sums_2_1 += t168.z * t167.y;
-            sums_sums_sums_sums_2_2 += t168.z * t167.z;
-            sums_sums_sums_sums_2_3 += t168.z * t167.w;
-            sums_sums_sums_sums_3_0 += t168.w * t167.x;
-            sums_sums_sums_sums_3_1 += t168.w * t167.y;
-            sums_sums_sums_sums_3_2 += t168.w * t167.z;
-            sums_sums_sums_sums_3_3 += t168.w * t167.w;
-            const float4 t169 = slots_1[t118 + (t159 + 36u)];
-            const float4 t170 = slots[t118 + (t161 + 36u)];
-            sums_sums_sums_sums_0_0 += t170.x * t169.x;
-            sums_sums_sums_sums_0_1 += t170.x * t169.y;
-            sums_sums_sums_sums_0_2 += t170.x * t169.z;
-            sums_sums_sums_sums_0_3 += t170.x * t169.w;
-            sums_sums_sums_sums_1_0 += t170.y * t169.x;
-            sums_sums_sums_sums_1_1 += t170.y * t169.y;
-            sums_sums_sums_sums_1_2 += t170.y * t169.z;
-            sums_sums_sums_sums_1_3 += t170.y * t169.w;
-            sums_sums_sums_sums_2_0 += t170.z * t169.x;
-            sums_sums_sums_sums_2_1 += t170.z * t169.y;
-            sums_sums_sums_sums_2_2 += t170.z * t169.z;
-            sums_sums_sums_sums_2_3 += t170.z * t169.w;
-            sums_sums_sums_sums_3_0 += t170.w * t169.x;
-            sums_sums_sums_sums_3_1 += t170.w * t169.y;
-            sums_sums_sums_sums_3_2 += t170.w * t169.z;
-            sums_sums_sums_sums_3_3 += t170.w * t169.w;
-            const float4 t171 = slots_1[t118 + (t159 + 45u)];
-            const float4 t172 = slots[t118 + (t161 + 45u)];
-            sums_sums_sums_sums_0_0 += t172.x * t171.x;
-            sums_sums_sums_sums_0_1 += t172.x * t171.y;
-            sums_sums_sums_sums_0_2 += t172.x * t171.z;
-            sums_sums_sums_sums_0_3 += t172.x * t171.w;
-            sums_sums_sums_sums_1_0 += t172.y * t171.x;
-            sums_sums_sums_sums_1_1 += t172.y * t171.y;
-            sums_sums_sums_sums_1_2 += t172.y * t171.z;
-            sums_sums_sums_sums_1_3 += t172.y * t171.w;
-            sums_sums_sums_sums_2_0 += t172.z * t171.x;
-            sums_sums_sums_sums_2_1 += t172.z * t171.y;
-            sums_sums_sums_sums_2_2 += t172.z * t171.z;
-            sums_sums_sums_sums_2_3 += t172.z * t171.w;
-            sums_sums_sums_sums_3_0 += t172.w * t171.x;
-            sums_sums_sums_sums_3_1 += t172.w * t171.y;
-            sums_sums_sums_sums_3_2 += t172.w * t171.z;
-            sums_sums_sums_sums_3_3 += t172.w * t171.w;
-            const float4 t173 = slots_1[t118 + (t159 + 54u)];
-            const float4 t174 = slots[t118 + (t161 + 54u)];
-            sums_sums_sums_sums_0_0 += t174.x * t173.x;
-            sums_sums_sums_sums_0_1 += t174.x * t173.y;
-            sums_sums_sums_sums_0_2 += t174.x * t173.z;
-            sums_sums_sums_sums_0_3 += t174.x * t173.w;
-            sums_sums_sums_sums_1_0 += t174.y * t173.x;
-            sums_sums_sums_sums_1_1 += t174.y * t173.y;
-            sums_sums_sums_sums_1_2 += t174.y * t173.z;
-            sums_sums_sums_sums_1_3 += t174.y * t173.w;
-            sums_sums_sums_sums_2_0 += t174.z * t173.x;
-            sums_sums_sums_sums_2_1 += t174.z * t173.y;
-            sums_sums_sums_sums_2_2 += t174.z * t173.z;
-            sums_sums_sums_sums_2_3 += t174.z * t173.w;
-            sums_sums_sums_sums_3_0 += t174.w * t173.x;
-            sums_sums_sums_sums_3_1 += t174.w * t173.y;
-            sums_sums_sums_sums_3_2 += t174.w * t173.z;
-            sums_sums_sums_sums_3_3 += t174.w * t173.w;
-            const float4 t175 = slots_1[t118 + (t159 + 63u)];
-            const float4 t176 = slots[t118 + (t161 + 63u)];
-            sums_sums_sums_sums_0_0 += t176.x * t175.x;
-            sums_sums_sums_sums_0_1 += t176.x * t175.y;
-            sums_sums_sums_sums_0_2 += t176.x * t175.z;
-            sums_sums_sums_sums_0_3 += t176.x * t175.w;
-            sums_sums_sums_sums_1_0 += t176.y * t175.x;
-            sums_sums_sums_sums_1_1 += t176.y * t175.y;
-            sums_sums_sums_sums_1_2 += t176.y * t175.z;
-            sums_sums_sums_sums_1_3 += t176.y * t175.w;
-            sums_sums_sums_sums_2_0 += t176.z * t175.x;
-            sums_sums_sums_sums_2_1 += t176.z * t175.y;
-            sums_sums_sums_sums_2_2 += t176.z * t175.z;
-            sums_sums_sums_sums_2_3 += t176.z * t175.w;
-            sums_sums_sums_sums_3_0 += t176.w * t175.x;
-            sums_sums_sums_sums_3_1 += t176.w * t175.y;
-            sums_sums_sums_sums_3_2 += t176.w * t175.z;
-            sums_sums_sums_sums_3_3 += t176.w * t175.w;
-            const float4 t177 = slots_1[t118 + (t159 + 72u)];
-            const float4 t178 = slots[t118 + (t161 + 72u)];
-            sums_sums_sums_sums_0_0 += t178.x * t177.x;
-            sums_sums_sums_sums_0_1 += t178.x * t177.y;
-            sums_sums_sums_sums_0_2 += t178.x * t177.z;
-            sums_sums_sums_sums_0_3 += t178.x * t177.w;
-            sums_sums_sums_sums_1_0 += t178.y * t177.x;
-            sums_sums_sums_sums_1_1 += t178.y * t177.y;
-            sums_sums_sums_sums_1_2 += t178.y * t177.z;
-            sums_sums_sums_sums_1_3 += t178.y * t177.w;
-            sums_sums_sums_sums_2_0 += t178.z * t177.x;
-            sums_sums_sums_sums_2_1 += t178.z * t177.y;
-            sums_sums_sums_sums_2_2 += t178.z * t177.z;
-            sums_sums_sums_sums_2_3 += t178.z * t177.w;
-            sums_sums_sums_sums_3_0 += t178.w * t177.x;
-            sums_sums_sums_sums_3_1 += t178.w * t177.y;
-            sums_sums_sums_sums_3_2 += t178.w * t177.z;
-            sums_sums_sums_sums_3_3 += t178.w * t177.w;
-            const float4 t179 = slots_1[t118 + (t159 + 81u)];
-            const float4 t180 = slots[t118 + (t161 + 81u)];
-            sums_sums_sums_sums_0_0 += t180.x * t179.x;
-            sums_sums_sums_sums_0_1 += t180.x * t179.y;
-            sums_sums_sums_sums_0_2 += t180.x * t179.z;
-            sums_sums_sums_sums_0_3 += t180.x * t179.w;
-            sums_sums_sums_sums_1_0 += t180.y * t179.x;
-            sums_sums_sums_sums_1_1 += t180.y * t179.y;
-            sums_sums_sums_sums_1_2 += t180.y * t179.z;
-            sums_sums_sums_sums_1_3 += t180.y * t179.w;
-            sums_sums_sums_sums_2_0 += t180.z * t179.x;
-            sums_sums_sums_sums_2_1 += t180.z * t179.y;
-            sums_sums_sums_sums_2_2 += t180.z * t179.z;
-            sums_sums_sums_sums_2_3 += t180.z * t179.w;
-            sums_sums_sums_sums_3_0 += t180.w * t179.x;
-            sums_sums_sums_sums_3_1 += t180.w * t179.y;
-            sums_sums_sums_sums_3_2 += t180.w * t179.z;
-            sums_sums_sums_sums_3_3 += t180.w * t179.w;
-            const float4 t181 = slots_1[t118 + (t159 + 90u)];
-            const float4 t182 = slots[t118 + (t161 + 90u)];
-            sums_sums_sums_sums_0_0 += t182.x * t181.x;
-            sums_sums_sums_sums_0_1 += t182.x * t181.y;
-            sums_sums_sums_sums_0_2 += t182.x * t181.z;
-            sums_sums_sums_sums_0_3 += t182.x * t181.w;
-            sums_sums_sums_sums_1_0 += t182.y * t181.x;
-            sums_sums_sums_sums_1_1 += t182.y * t181.y;
-            sums_sums_sums_sums_1_2 += t182.y * t181.z;
-            sums_sums_sums_sums_1_3 += t182.y * t181.w;
-            sums_sums_sums_sums_2_0 += t182.z * t181.x;
-            sums_sums_sums_sums_2_1 += t182.z * t181.y;
-            sums_sums_sums_sums_2_2 += t182.z * t181.z;
-            sums_sums_sums_sums_2_3 += t182.z * t181.w;
-            sums_sums_sums_sums_3_0 += t182.w * t181.x;
-            sums_sums_sums_sums_3_1 += t182.w * t181.y;
-            sums_sums_sums_sums_3_2 += t182.w * t181.z;
-            sums_sums_sums_sums_3_3 += t182.w * t181.w;
-            const float4 t183 = slots_1[t118 + (t159 + 99u)];
-            const float4 t184 = slots[t118 + (t161 + 99u)];
-            sums_sums_sums_sums_0_0 += t184.x * t183.x;
-            sums_sums_sums_sums_0_1 += t184.x * t183.y;
-            sums_sums_sums_sums_0_2 += t184.x * t183.z;
-            sums_sums_sums_sums_0_3 += t184.x * t183.w;
-            sums_sums_sums_sums_1_0 += t184.y * t183.x;
-            sums_sums_sums_sums_1_1 += t184.y * t183.y;
-            sums_sums_sums_sums_1_2 += t184.y * t183.z;
-            sums_sums_sums_sums_1_3 += t184.y * t183.w;
-            sums_sums_sums_sums_2_0 += t184.z * t183.x;
-            sums_sums_sums_sums_2_1 += t184.z * t183.y;
-            sums_sums_sums_sums_2_2 += t184.z * t183.z;
-            sums_sums_sums_sums_2_3 += t184.z * t183.w;
-            sums_sums_sums_sums_3_0 += t184.w * t183.x;
-            sums_sums_sums_sums_3_1 += t184.w * t183.y;
-            sums_sums_sums_sums_3_2 += t184.w * t183.z;
-            sums_sums_sums_sums_3_3 += t184.w * t183.w;
-            const float4 t185 = slots_1[t118 + (t159 + 108u)];
-            const float4 t186 = slots[t118 + (t161 + 108u)];
-            sums_sums_sums_sums_0_0 += t186.x * t185.x;
-            sums_sums_sums_sums_0_1 += t186.x * t185.y;
-            sums_sums_sums_sums_0_2 += t186.x * t185.z;
-            sums_sums_sums_sums_0_3 += t186.x * t185.w;
-            sums_sums_sums_sums_1_0 += t186.y * t185.x;
-            sums_sums_sums_sums_1_1 += t186.y * t185.y;
-            sums_sums_sums_sums_1_2 += t186.y * t185.z;
-            sums_sums_sums_sums_1_3 += t186.y * t185.w;
-            sums_sums_sums_sums_2_0 += t186.z * t185.x;
-            sums_sums_sums_sums_2_1 += t186.z * t185.y;
-            sums_sums_sums_sums_2_2 += t186.z * t185.z;
-            sums_sums_sums_sums_2_3 += t186.z * t185.w;
-            sums_sums_sums_sums_3_0 += t186.w * t185.x;
-            sums_sums_sums_sums_3_1 += t186.w * t185.y;
-            sums_sums_sums_sums_3_2 += t186.w * t185.z;
-            sums_sums_sums_sums_3_3 += t186.w * t185.w;
-            const float4 t187 = slots_1[t118 + (t159 + 117u)];
-            const float4 t188 = slots[t118 + (t161 + 117u)];
-            sums_sums_sums_sums_0_0 += t188.x * t187.x;
-            sums_sums_sums_sums_0_1 += t188.x * t187.y;
-            sums_sums_sums_sums_0_2 += t188.x * t187.z;
-            sums_sums_sums_sums_0_3 += t188.x * t187.w;
-            sums_sums_sums_sums_1_0 += t188.y * t187.x;
-            sums_sums_sums_sums_1_1 += t188.y * t187.y;
-            sums_sums_sums_sums_1_2 += t188.y * t187.z;
-            sums_sums_sums_sums_1_3 += t188.y * t187.w;
-            sums_sums_sums_sums_2_0 += t188.z * t187.x;
-            sums_sums_sums_sums_2_1 += t188.z * t187.y;
-            sums_sums_sums_sums_2_2 += t188.z * t187.z;
-            sums_sums_sums_sums_2_3 += t188.z * t187.w;
-            sums_sums_sums_sums_3_0 += t188.w * t187.x;
-            sums_sums_sums_sums_3_1 += t188.w * t187.y;
-            sums_sums_sums_sums_3_2 += t188.w * t187.z;
-            sums_sums_sums_sums_3_3 += t188.w * t187.w;
-            const float4 t189 = slots_1[t118 + (t159 + 126u)];
-            const float4 t190 = slots[t118 + (t161 + 126u)];
-            sums_sums_sums_sums_0_0 += t190.x * t189.x;
-            sums_sums_sums_sums_0_1 += t190.x * t189.y;
-            sums_sums_sums_sums_0_2 += t190.x * t189.z;
-            sums_sums_sums_sums_0_3 += t190.x * t189.w;
-            sums_sums_sums_sums_1_0 += t190.y * t189.x;
-            sums_sums_sums_sums_1_1 += t190.y * t189.y;
-            sums_sums_sums_sums_1_2 += t190.y * t189.z;
-            sums_sums_sums_sums_1_3 += t190.y * t189.w;
-            sums_sums_sums_sums_2_0 += t190.z * t189.x;
-            sums_sums_sums_sums_2_1 += t190.z * t189.y;
-            sums_sums_sums_sums_2_2 += t190.z * t189.z;
-            sums_sums_sums_sums_2_3 += t190.z * t189.w;
-            sums_sums_sums_sums_3_0 += t190.w * t189.x;
-            sums_sums_sums_sums_3_1 += t190.w * t189.y;
-            sums_sums_sums_sums_3_2 += t190.w * t189.z;
-            sums_sums_sums_sums_3_3 += t190.w * t189.w;
-            const float4 t191 = slots_1[t118 + (t159 + 135u)];
-            const float4 t192 = slots[t118 + (t161 + 135u)];
-            sums_sums_sums_sums_0_0 += t192.x * t191.x;
-            sums_sums_sums_sums_0_1 += t192.x * t191.y;
-            sums_sums_sums_sums_0_2 += t192.x * t191.z;
-            sums_sums_sums_sums_0_3 += t192.x * t191.w;
-            sums_sums_sums_sums_1_0 += t192.y * t191.x;
-            sums_sums_sums_sums_1_1 += t192.y * t191.y;
-            sums_sums_sums_sums_1_2 += t192.y * t191.z;
-            sums_sums_sums_sums_1_3 += t192.y * t191.w;
-            sums_sums_sums_sums_2_0 += t192.z * t191.x;
-            sums_sums_sums_sums_2_1 += t192.z * t191.y;
-            sums_sums_sums_sums_2_2 += t192.z * t191.z;
-            sums_sums_sums_sums_2_3 += t192.z * t191.w;
-            sums_sums_sums_sums_3_0 += t192.w * t191.x;
-            sums_sums_sums_sums_3_1 += t192.w * t191.y;
-            sums_sums_sums_sums_3_2 += t192.w * t191.z;
-            sums_sums_sums_sums_3_3 += t192.w * t191.w;
-        }
-        const unsigned t193 = threadIdx.x / 8u * 4u;
-        const unsigned t194 = threadIdx.x % 8u * 4u;
-        const unsigned at_at_1 = block_origin_1 + t193;
-        const unsigned at_at_2 = block_origin_2 + t194;
-        const bool t195 = at_at_1 < bias_shape0;
-        float t196 = 0.0f;
-        if (t195) {
-            const unsigned t197 = at_at_2 / 4u;
-            t196 = t197 < bias_lines ? bias[(at_at_1 * bias_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t198 = sums_sums_sums_sums_0_0 + t196;
-        const float t199 = 0.5f * t198 * (1.0f + erff(t198 * 0.70710677f));
-        const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
-        float t200 = 0.0f;
-        if (t195) {
-            const unsigned t201 = at_at_2_1 / 4u;
-            t200 = t201 < bias_lines ? bias[(at_at_1 * bias_stride0 + t201) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t202 = sums_sums_sums_sums_0_1 + t200;
-        const float t203 = 0.5f * t202 * (1.0f + erff(t202 * 0.70710677f));
-        const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
-        float t204 = 0.0f;
-        if (t195) {
-            const unsigned t205 = at_at_2_2 / 4u;
-            t204 = t205 < bias_lines ? bias[(at_at_1 * bias_stride0 + t205) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t206 = sums_sums_sums_sums_0_2 + t204;
-        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
-        const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
-        float t208 = 0.0f;
-        if (t195) {
-            const unsigned t209 = at_at_2_3 / 4u;
-            t208 = t209 < bias_lines ? bias[(at_at_1 * bias_stride0 + t209) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t210 = sums_sums_sums_sums_0_3 + t208;
-        const float t211 = 0.5f * t210 * (1.0f + erff(t210 * 0.70710677f));
-        const unsigned t212 = block_origin_2 + t194 / 4u * 4u;
-        if (at_at_1 < out_shape0) {
-            out[at_at_1 * out_stride0 + t212 / 4u] = make_float4(t199, t203, t207, t211);
-        }
-        const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
-        const bool t213 = at_at_1_1 < bias_shape0;
-        float t214 = 0.0f;
-        if (t213) {
-            const unsigned t215 = at_at_2 / 4u;
-            t214 = t215 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t215) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t216 = sums_sums_sums_sums_1_0 + t214;
-        const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
-        float t218 = 0.0f;
-        if (t213) {
-            const unsigned t219 = at_at_2_1 / 4u;
-            t218 = t219 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t219) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t220 = sums_sums_sums_sums_1_1 + t218;
-        const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
-        float t222 = 0.0f;
-        if (t213) {
-            const unsigned t223 = at_at_2_2 / 4u;
-            t222 = t223 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t223) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t224 = sums_sums_sums_sums_1_2 + t222;
-        const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
-        float t226 = 0.0f;
-        if (t213) {
-            const unsigned t227 = at_at_2_3 / 4u;
-            t226 = t227 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t227) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t228 = sums_sums_sums_sums_1_3 + t226;
-        const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
-        if (at_at_1_1 < out_shape0) {
-            out[at_at_1_1 * out_stride0 + t212 / 4u] = make_float4(t217, t221, t225, t229);
-        }
-        const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
-        const bool t230 = at_at_1_2 < bias_shape0;
-        float t231 = 0.0f;
-        if (t230) {
-            const unsigned t232 = at_at_2 / 4u;
-            t231 = t232 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t232) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t233 = sums_sums_sums_sums_2_0 + t231;
-        const float t234 = 0.5f * t233 * (1.0f + erff(t233 * 0.70710677f));
-        float t235 = 0.0f;
-        if (t230) {
-            const unsigned t236 = at_at_2_1 / 4u;
-            t235 = t236 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t236) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t237 = sums_sums_sums_sums_2_1 + t235;
-        const float t238 = 0.5f * t237 * (1.0f + erff(t237 * 0.70710677f));
-        float t239 = 0.0f;
-        if (t230) {
-            const unsigned t240 = at_at_2_2 / 4u;
-            t239 = t240 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t240) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t241 = sums_sums_sums_sums_2_2 + t239;
-        const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
-        float t243 = 0.0f;
-        if (t230) {
-            const unsigned t244 = at_at_2_3 / 4u;
-            t243 = t244 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t244) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t245 = sums_sums_sums_sums_2_3 + t243;
-        const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
-        if (at_at_1_2 < out_shape0) {
-            out[at_at_1_2 * out_stride0 + t212 / 4u] = make_float4(t234, t238, t242, t246);
-        }
-        const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
-        const bool t247 = at_at_1_3 < bias_shape0;
-        float t248 = 0.0f;
-        if (t247) {
-            const unsigned t249 = at_at_2 / 4u;
-            t248 = t249 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t249) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t250 = sums_sums_sums_sums_3_0 + t248;
-        const float t251 = 0.5f * t250 * (1.0f + erff(t250 * 0.70710677f));
-        float t252 = 0.0f;
-        if (t247) {
-            const unsigned t253 = at_at_2_1 / 4u;
-            t252 = t253 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t253) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t254 = sums_sums_sums_sums_3_1 + t252;
-        const float t255 = 0.5f * t254 * (1.0f + erff(t254 * 0.70710677f));
-        float t256 = 0.0f;
-        if (t247) {
-            const unsigned t257 = at_at_2_2 / 4u;
-            t256 = t257 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t257) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t258 = sums_sums_sums_sums_3_2 + t256;
-        const float t259 = 0.5f * t258 * (1.0f + erff(t258 * 0.70710677f));
-        float t260 = 0.0f;
-        if (t247) {
-            const unsigned t261 = at_at_2_3 / 4u;
-            t260 = t261 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t261) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t262 = sums_sums_sums_sums_3_3 + t260;
-        const float t263 = 0.5f * t262 * (1.0f + erff(t262 * 0.70710677f));
-        if (at_at_1_3 < out_shape0) {
-            out[at_at_1_3 * out_stride0 + t212 / 4u] = make_float4(t251, t255, t259, t263);
+            const unsigned t193 = threadIdx.x / 8u * 4u;
+            const unsigned t194 = threadIdx.x % 8u * 4u;
+            const unsigned at_at_1 = block_origin_1 + t193;
+            const unsigned at_at_2 = block_origin_2 + t194;
+            const bool t195 = at_at_1 < bias_shape0;
+            float t196 = 0.0f;
+            if (t195) {
+                const unsigned t197 = at_at_2 / 4u;
+                t196 = t197 < bias_lines ? bias[(at_at_1 * bias_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t198 = sums_sums_sums_sums_0_0 + t196;
+            const float t199 = 0.5f * t198 * (1.0f + erff(t198 * 0.70710677f));
+            const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
+            float t200 = 0.0f;
+            if (t195) {
+                const unsigned t201 = at_at_2_1 / 4u;
+                t200 = t201 < bias_lines ? bias[(at_at_1 * bias_stride0 + t201) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t202 = sums_sums_sums_sums_0_1 + t200;
+            const float t203 = 0.5f * t202 * (1.0f + erff(t202 * 0.70710677f));
+            const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
+            float t204 = 0.0f;
+            if (t195) {
+                const unsigned t205 = at_at_2_2 / 4u;
+                t204 = t205 < bias_lines ? bias[(at_at_1 * bias_stride0 + t205) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t206 = sums_sums_sums_sums_0_2 + t204;
+            const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+            const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
+            float t208 = 0.0f;
+            if (t195) {
+                const unsigned t209 = at_at_2_3 / 4u;
+                t208 = t209 < bias_lines ? bias[(at_at_1 * bias_stride0 + t209) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t210 = sums_sums_sums_sums_0_3 + t208;
+            const float t211 = 0.5f * t210 * (1.0f + erff(t210 * 0.70710677f));
+            const unsigned t212 = block_origin_2 + t194 / 4u * 4u;
+            if (at_at_1 < out_shape0) {
+                out[at_at_1 * out_stride0 + t212 / 4u] = make_float4(t199, t203, t207, t211);
+            }
+            const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
+            const bool t213 = at_at_1_1 < bias_shape0;
+            float t214 = 0.0f;
+            if (t213) {
+                const unsigned t215 = at_at_2 / 4u;
+                t214 = t215 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t215) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t216 = sums_sums_sums_sums_1_0 + t214;
+            const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
+            float t218 = 0.0f;
+            if (t213) {
+                const unsigned t219 = at_at_2_1 / 4u;
+                t218 = t219 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t219) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t220 = sums_sums_sums_sums_1_1 + t218;
+            const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
+            float t222 = 0.0f;
+            if (t213) {
+                const unsigned t223 = at_at_2_2 / 4u;
+                t222 = t223 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t223) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t224 = sums_sums_sums_sums_1_2 + t222;
+            const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
+            float t226 = 0.0f;
+            if (t213) {
+                const unsigned t227 = at_at_2_3 / 4u;
+                t226 = t227 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t227) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t228 = sums_sums_sums_sums_1_3 + t226;
+            const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
+            if (at_at_1_1 < out_shape0) {
+                out[at_at_1_1 * out_stride0 + t212 / 4u] = make_float4(t217, t221, t225, t229);
+            }
+            const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
+            const bool t230 = at_at_1_2 < bias_shape0;
+            float t231 = 0.0f;
+            if (t230) {
+                const unsigned t232 = at_at_2 / 4u;
+                t231 = t232 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t232) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t233 = sums_sums_sums_sums_2_0 + t231;
+            const float t234 = 0.5f * t233 * (1.0f + erff(t233 * 0.70710677f));
+            float t235 = 0.0f;
+            if (t230) {
+                const unsigned t236 = at_at_2_1 / 4u;
+                t235 = t236 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t236) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t237 = sums_sums_sums_sums_2_1 + t235;
+            const float t238 = 0.5f * t237 * (1.0f + erff(t237 * 0.70710677f));
+            float t239 = 0.0f;
+            if (t230) {
+                const unsigned t240 = at_at_2_2 / 4u;
+                t239 = t240 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t240) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t241 = sums_sums_sums_sums_2_2 + t239;
+            const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
+            float t243 = 0.0f;
+            if (t230) {
+                const unsigned t244 = at_at_2_3 / 4u;
+                t243 = t244 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t244) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t245 = sums_sums_sums_sums_2_3 + t243;
+            const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
+            if (at_at_1_2 < out_shape0) {
+                out[at_at_1_2 * out_stride0 + t212 / 4u] = make_float4(t234, t238, t242, t246);
+            }
+            const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
+            const bool t247 = at_at_1_3 < bias_shape0;
+            float t248 = 0.0f;
+            if (t247) {
+                const unsigned t249 = at_at_2 / 4u;
+                t248 = t249 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t249) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t250 = sums_sums_sums_sums_3_0 + t248;
+            const float t251 = 0.5f * t250 * (1.0f + erff(t250 * 0.70710677f));
+            float t252 = 0.0f;
+            if (t247) {
+                const unsigned t253 = at_at_2_1 / 4u;
+                t252 = t253 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t253) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t254 = sums_sums_sums_sums_3_1 + t252;
+            const float t255 = 0.5f * t254 * (1.0f + erff(t254 * 0.70710677f));
+            float t256 = 0.0f;
+            if (t247) {
+                const unsigned t257 = at_at_2_2 / 4u;
+                t256 = t257 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t257) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t258 = sums_sums_sums_sums_3_2 + t256;
+            const float t259 = 0.5f * t258 * (1.0f + erff(t258 * 0.70710677f));
+            float t260 = 0.0f;
+            if (t247) {
+                const unsigned t261 = at_at_2_3 / 4u;
+                t260 = t261 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t261) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t262 = sums_sums_sums_sums_3_3 + t260;
+            const float t263 = 0.5f * t262 * (1.0f + erff(t262 * 0.70710677f));
+            if (at_at_1_3 < out_shape0) {
+                out[at_at_1_3 * out_stride0 + t212 / 4u] = make_float4(t251, t255, t259, t263);
+            }
         }
     }
     t9 = false;

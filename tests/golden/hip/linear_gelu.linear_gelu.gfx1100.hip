@@ -162,753 +162,755 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     } else {
         count = t7 / cube_count_x + (unsigned)(t7 % cube_count_x != 0u);
     }
-    for (unsigned block = 0u; block < count; block++) {
-        const unsigned t45 = block * 4u;
-        const unsigned t46 = t12 + t13 - t45;
-        t12 = t45;
-        t13 = t46;
-        const unsigned t47 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
-        const unsigned block_origin_2 = t48 % 2u * 32u;
-        const unsigned block_origin_1 = t48 / 2u % 4u * 32u;
-        float sums_sums_sums_sums_0_0 = 0.0f;
-        float sums_sums_sums_sums_0_1 = 0.0f;
-        float sums_sums_sums_sums_0_2 = 0.0f;
-        float sums_sums_sums_sums_0_3 = 0.0f;
-        float sums_sums_sums_sums_1_0 = 0.0f;
-        float sums_sums_sums_sums_1_1 = 0.0f;
-        float sums_sums_sums_sums_1_2 = 0.0f;
-        float sums_sums_sums_sums_1_3 = 0.0f;
-        float sums_sums_sums_sums_2_0 = 0.0f;
-        float sums_sums_sums_sums_2_1 = 0.0f;
-        float sums_sums_sums_sums_2_2 = 0.0f;
-        float sums_sums_sums_sums_2_3 = 0.0f;
-        float sums_sums_sums_sums_3_0 = 0.0f;
-        float sums_sums_sums_sums_3_1 = 0.0f;
-        float sums_sums_sums_sums_3_2 = 0.0f;
-        float sums_sums_sums_sums_3_3 = 0.0f;
-        if (!t11 || t46 != 0u) {
-            t11 = false;
-            t14 = t45;
-            __syncthreads();
-            if (t45 < t10) {
-                const unsigned t49 = min(t1 + t45 / 4u * cube_count_x, 7u);
-                const unsigned t50 = t49 + (t49 % 4u * 2u + t49 / 4u - t49);
-                const unsigned t51 = t50 / 2u % 4u * 32u;
-                const unsigned t52 = t45 % 4u * 16u;
-                if (t2 < 32u) {
-                    const unsigned t53 = t2 / 4u * 4u;
-                    const unsigned t54 = t51 + t53;
-                    const unsigned t55 = t52 + t2 % 4u * 4u / 4u * 4u;
-                    float t56 = 0.0f;
-                    float t57 = 0.0f;
-                    float t58 = 0.0f;
-                    float t59 = 0.0f;
-                    if (t54 < a_shape0) {
-                        const float4 t60 = a[t54 * a_stride0 + t55 / 4u];
-                        t56 = t60.x;
-                        t57 = t60.y;
-                        t58 = t60.z;
-                        t59 = t60.w;
-                    }
-                    table_0_0 = t56;
-                    table_1_0 = t57;
-                    table_2_0 = t58;
-                    table_3_0 = t59;
-                    const unsigned t61 = t51 + (t53 + 1u);
-                    float t62 = 0.0f;
-                    float t63 = 0.0f;
-                    float t64 = 0.0f;
-                    float t65 = 0.0f;
-                    if (t61 < a_shape0) {
-                        const float4 t66 = a[t61 * a_stride0 + t55 / 4u];
-                        t62 = t66.x;
-                        t63 = t66.y;
-                        t64 = t66.z;
-                        t65 = t66.w;
-                    }
-                    table_0_1 = t62;
-                    table_1_1 = t63;
-                    table_2_1 = t64;
-                    table_3_1 = t65;
-                    const unsigned t67 = t51 + (t53 + 2u);
-                    float t68 = 0.0f;
-                    float t69 = 0.0f;
-                    float t70 = 0.0f;
-                    float t71 = 0.0f;
-                    if (t67 < a_shape0) {
-                        const float4 t72 = a[t67 * a_stride0 + t55 / 4u];
-                        t68 = t72.x;
-                        t69 = t72.y;
-                        t70 = t72.z;
-                        t71 = t72.w;
-                    }
-                    table_0_2 = t68;
-                    table_1_2 = t69;
-                    table_2_2 = t70;
-                    table_3_2 = t71;
-                    const unsigned t73 = t51 + (t53 + 3u);
-                    float t74 = 0.0f;
-                    float t75 = 0.0f;
-                    float t76 = 0.0f;
-                    float t77 = 0.0f;
-                    if (t73 < a_shape0) {
-                        const float4 t78 = a[t73 * a_stride0 + t55 / 4u];
-                        t74 = t78.x;
-                        t75 = t78.y;
-                        t76 = t78.z;
-                        t77 = t78.w;
-                    }
-                    table_0_3 = t74;
-                    table_1_3 = t75;
-                    table_2_3 = t76;
-                    table_3_3 = t77;
-                }
-                const unsigned t79 = t2 / 8u;
-                const unsigned t80 = (t50 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                const float4 t81 = b[(t52 + t79) * b_stride0 + t80];
-                table_0_0_1 = t81.x;
-                table_0_1_1 = t81.y;
-                table_0_2_1 = t81.z;
-                table_0_3_1 = t81.w;
-                const float4 t82 = b[(t52 + (t79 + 8u)) * b_stride0 + t80];
-                table_1_0_1 = t82.x;
-                table_1_1_1 = t82.y;
-                table_1_2_1 = t82.z;
-                table_1_3_1 = t82.w;
-            }
-        }
-        t11 = true;
-        t13 = 0u;
-        for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t83 = t45 + round;
-            const bool t84 = t83 < t10;
-            if (!t11 || t13 != round) {
+    if (0u < count) {
+        for (unsigned block = 0u; block < count; block++) {
+            const unsigned t45 = block * 4u;
+            const unsigned t46 = t12 + t13 - t45;
+            t12 = t45;
+            t13 = t46;
+            const unsigned t47 = min(t1 + block * cube_count_x, 7u);
+            const unsigned t48 = t47 + (t47 % 4u * 2u + t47 / 4u - t47);
+            const unsigned block_origin_2 = t48 % 2u * 32u;
+            const unsigned block_origin_1 = t48 / 2u % 4u * 32u;
+            float sums_sums_sums_sums_0_0 = 0.0f;
+            float sums_sums_sums_sums_0_1 = 0.0f;
+            float sums_sums_sums_sums_0_2 = 0.0f;
+            float sums_sums_sums_sums_0_3 = 0.0f;
+            float sums_sums_sums_sums_1_0 = 0.0f;
+            float sums_sums_sums_sums_1_1 = 0.0f;
+            float sums_sums_sums_sums_1_2 = 0.0f;
+            float sums_sums_sums_sums_1_3 = 0.0f;
+            float sums_sums_sums_sums_2_0 = 0.0f;
+            float sums_sums_sums_sums_2_1 = 0.0f;
+            float sums_sums_sums_sums_2_2 = 0.0f;
+            float sums_sums_sums_sums_2_3 = 0.0f;
+            float sums_sums_sums_sums_3_0 = 0.0f;
+            float sums_sums_sums_sums_3_1 = 0.0f;
+            float sums_sums_sums_sums_3_2 = 0.0f;
+            float sums_sums_sums_sums_3_3 = 0.0f;
+            if (!t11 || t46 != 0u) {
                 t11 = false;
-                t14 = t83;
+                t14 = t45;
                 __syncthreads();
-                if (t84) {
-                    const unsigned t85 = min(t1 + t83 / 4u * cube_count_x, 7u);
-                    const unsigned t86 = t85 + (t85 % 4u * 2u + t85 / 4u - t85);
-                    const unsigned t87 = t86 / 2u % 4u * 32u;
-                    const unsigned t88 = t83 % 4u * 16u;
+                if (t45 < t10) {
+                    const unsigned t49 = min(t1 + t45 / 4u * cube_count_x, 7u);
+                    const unsigned t50 = t49 + (t49 % 4u * 2u + t49 / 4u - t49);
+                    const unsigned t51 = t50 / 2u % 4u * 32u;
+                    const unsigned t52 = t45 % 4u * 16u;
                     if (t2 < 32u) {
-                        const unsigned t89 = t2 / 4u * 4u;
-                        const unsigned t90 = t87 + t89;
-                        const unsigned t91 = t88 + t2 % 4u * 4u / 4u * 4u;
-                        float t92 = 0.0f;
-                        float t93 = 0.0f;
-                        float t94 = 0.0f;
-                        float t95 = 0.0f;
-                        if (t90 < a_shape0) {
-                            const float4 t96 = a[t90 * a_stride0 + t91 / 4u];
-                            t92 = t96.x;
-                            t93 = t96.y;
-                            t94 = t96.z;
-                            t95 = t96.w;
+                        const unsigned t53 = t2 / 4u * 4u;
+                        const unsigned t54 = t51 + t53;
+                        const unsigned t55 = t52 + t2 % 4u * 4u / 4u * 4u;
+                        float t56 = 0.0f;
+                        float t57 = 0.0f;
+                        float t58 = 0.0f;
+                        float t59 = 0.0f;
+                        if (t54 < a_shape0) {
+                            const float4 t60 = a[t54 * a_stride0 + t55 / 4u];
+                            t56 = t60.x;
+                            t57 = t60.y;
+                            t58 = t60.z;
+                            t59 = t60.w;
                         }
-                        table_0_0 = t92;
-                        table_1_0 = t93;
-                        table_2_0 = t94;
-                        table_3_0 = t95;
-                        const unsigned t97 = t87 + (t89 + 1u);
-                        float t98 = 0.0f;
-                        float t99 = 0.0f;
-                        float t100 = 0.0f;
-                        float t101 = 0.0f;
-                        if (t97 < a_shape0) {
-                            const float4 t102 = a[t97 * a_stride0 + t91 / 4u];
-                            t98 = t102.x;
-                            t99 = t102.y;
-                            t100 = t102.z;
-                            t101 = t102.w;
+                        table_0_0 = t56;
+                        table_1_0 = t57;
+                        table_2_0 = t58;
+                        table_3_0 = t59;
+                        const unsigned t61 = t51 + (t53 + 1u);
+                        float t62 = 0.0f;
+                        float t63 = 0.0f;
+                        float t64 = 0.0f;
+                        float t65 = 0.0f;
+                        if (t61 < a_shape0) {
+                            const float4 t66 = a[t61 * a_stride0 + t55 / 4u];
+                            t62 = t66.x;
+                            t63 = t66.y;
+                            t64 = t66.z;
+                            t65 = t66.w;
                         }
-                        table_0_1 = t98;
-                        table_1_1 = t99;
-                        table_2_1 = t100;
-                        table_3_1 = t101;
-                        const unsigned t103 = t87 + (t89 + 2u);
-                        float t104 = 0.0f;
-                        float t105 = 0.0f;
-                        float t106 = 0.0f;
-                        float t107 = 0.0f;
-                        if (t103 < a_shape0) {
-                            const float4 t108 = a[t103 * a_stride0 + t91 / 4u];
-                            t104 = t108.x;
-                            t105 = t108.y;
-                            t106 = t108.z;
-                            t107 = t108.w;
+                        table_0_1 = t62;
+                        table_1_1 = t63;
+                        table_2_1 = t64;
+                        table_3_1 = t65;
+                        const unsigned t67 = t51 + (t53 + 2u);
+                        float t68 = 0.0f;
+                        float t69 = 0.0f;
+                        float t70 = 0.0f;
+                        float t71 = 0.0f;
+                        if (t67 < a_shape0) {
+                            const float4 t72 = a[t67 * a_stride0 + t55 / 4u];
+                            t68 = t72.x;
+                            t69 = t72.y;
+                            t70 = t72.z;
+                            t71 = t72.w;
                         }
-                        table_0_2 = t104;
-                        table_1_2 = t105;
-                        table_2_2 = t106;
-                        table_3_2 = t107;
-                        const unsigned t109 = t87 + (t89 + 3u);
-                        float t110 = 0.0f;
-                        float t111 = 0.0f;
-                        float t112 = 0.0f;
-                        float t113 = 0.0f;
-                        if (t109 < a_shape0) {
-                            const float4 t114 = a[t109 * a_stride0 + t91 / 4u];
-                            t110 = t114.x;
-                            t111 = t114.y;
-                            t112 = t114.z;
-                            t113 = t114.w;
+                        table_0_2 = t68;
+                        table_1_2 = t69;
+                        table_2_2 = t70;
+                        table_3_2 = t71;
+                        const unsigned t73 = t51 + (t53 + 3u);
+                        float t74 = 0.0f;
+                        float t75 = 0.0f;
+                        float t76 = 0.0f;
+                        float t77 = 0.0f;
+                        if (t73 < a_shape0) {
+                            const float4 t78 = a[t73 * a_stride0 + t55 / 4u];
+                            t74 = t78.x;
+                            t75 = t78.y;
+                            t76 = t78.z;
+                            t77 = t78.w;
                         }
-                        table_0_3 = t110;
-                        table_1_3 = t111;
-                        table_2_3 = t112;
-                        table_3_3 = t113;
+                        table_0_3 = t74;
+                        table_1_3 = t75;
+                        table_2_3 = t76;
+                        table_3_3 = t77;
                     }
-                    const unsigned t115 = t2 / 8u;
-                    const unsigned t116 = (t86 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    const float4 t117 = b[(t88 + t115) * b_stride0 + t116];
-                    table_0_0_1 = t117.x;
-                    table_0_1_1 = t117.y;
-                    table_0_2_1 = t117.z;
-                    table_0_3_1 = t117.w;
-                    const float4 t118 = b[(t88 + (t115 + 8u)) * b_stride0 + t116];
-                    table_1_0_1 = t118.x;
-                    table_1_1_1 = t118.y;
-                    table_1_2_1 = t118.z;
-                    table_1_3_1 = t118.w;
+                    const unsigned t79 = t2 / 8u;
+                    const unsigned t80 = (t50 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                    const float4 t81 = b[(t52 + t79) * b_stride0 + t80];
+                    table_0_0_1 = t81.x;
+                    table_0_1_1 = t81.y;
+                    table_0_2_1 = t81.z;
+                    table_0_3_1 = t81.w;
+                    const float4 t82 = b[(t52 + (t79 + 8u)) * b_stride0 + t80];
+                    table_1_0_1 = t82.x;
+                    table_1_1_1 = t82.y;
+                    table_1_2_1 = t82.z;
+                    table_1_3_1 = t82.w;
                 }
             }
             t11 = true;
-            t13 = round;
-            t13 = round + 1u;
-            const unsigned t119 = t83 + 1u;
-            const unsigned t120 = (t83 - t14) % 2u * 144u;
-            const bool t121 = t2 < 32u;
-            if (t121) {
-                const unsigned t122 = t2 % 4u;
-                const unsigned t123 = t122 * 4u;
-                const unsigned t124 = t2 / 4u;
-                slots[t120 + (t122 * 36u + t124)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
-                slots[t120 + ((t123 + 1u) * 9u + t124)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
-                slots[t120 + ((t123 + 2u) * 9u + t124)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
-                slots[t120 + ((t123 + 3u) * 9u + t124)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
-            }
-            const unsigned t125 = t2 / 8u;
-            const unsigned t126 = t2 % 8u;
-            slots_1[t120 + (t125 * 9u + t126)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
-            const unsigned t127 = t125 + 8u;
-            slots_1[t120 + (t127 * 9u + t126)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
-            __syncthreads();
-            if (t119 < t10) {
-                const unsigned t128 = min(t1 + t119 / 4u * cube_count_x, 7u);
-                const unsigned t129 = t128 + (t128 % 4u * 2u + t128 / 4u - t128);
-                const unsigned t130 = t129 / 2u % 4u * 32u;
-                const unsigned t131 = t119 % 4u * 16u;
-                if (t121) {
-                    const unsigned t132 = t2 / 4u * 4u;
-                    const unsigned t133 = t130 + t132;
-                    const unsigned t134 = t131 + t2 % 4u * 4u / 4u * 4u;
-                    float t135 = 0.0f;
-                    float t136 = 0.0f;
-                    float t137 = 0.0f;
-                    float t138 = 0.0f;
-                    if (t133 < a_shape0) {
-                        const float4 t139 = a[t133 * a_stride0 + t134 / 4u];
-                        t135 = t139.x;
-                        t136 = t139.y;
-                        t137 = t139.z;
-                        t138 = t139.w;
+            t13 = 0u;
+            for (unsigned round = 0u; round < 4u; round++) {
+                const unsigned t83 = t45 + round;
+                const bool t84 = t83 < t10;
+                if (!t11 || t13 != round) {
+                    t11 = false;
+                    t14 = t83;
+                    __syncthreads();
+                    if (t84) {
+                        const unsigned t85 = min(t1 + t83 / 4u * cube_count_x, 7u);
+                        const unsigned t86 = t85 + (t85 % 4u * 2u + t85 / 4u - t85);
+                        const unsigned t87 = t86 / 2u % 4u * 32u;
+                        const unsigned t88 = t83 % 4u * 16u;
+                        if (t2 < 32u) {
+                            const unsigned t89 = t2 / 4u * 4u;
+                            const unsigned t90 = t87 + t89;
+                            const unsigned t91 = t88 + t2 % 4u * 4u / 4u * 4u;
+                            float t92 = 0.0f;
+                            float t93 = 0.0f;
+                            float t94 = 0.0f;
+                            float t95 = 0.0f;
+                            if (t90 < a_shape0) {
+                                const float4 t96 = a[t90 * a_stride0 + t91 / 4u];
+                                t92 = t96.x;
+                                t93 = t96.y;
+                                t94 = t96.z;
+                                t95 = t96.w;
+                            }
+                            table_0_0 = t92;
+                            table_1_0 = t93;
+                            table_2_0 = t94;
+                            table_3_0 = t95;
+                            const unsigned t97 = t87 + (t89 + 1u);
+                            float t98 = 0.0f;
+                            float t99 = 0.0f;
+                            float t100 = 0.0f;
+                            float t101 = 0.0f;
+                            if (t97 < a_shape0) {
+                                const float4 t102 = a[t97 * a_stride0 + t91 / 4u];
+                                t98 = t102.x;
+                                t99 = t102.y;
+                                t100 = t102.z;
+                                t101 = t102.w;
+                            }
+                            table_0_1 = t98;
+                            table_1_1 = t99;
+                            table_2_1 = t100;
+                            table_3_1 = t101;
+                            const unsigned t103 = t87 + (t89 + 2u);
+                            float t104 = 0.0f;
+                            float t105 = 0.0f;
+                            float t106 = 0.0f;
+                            float t107 = 0.0f;
+                            if (t103 < a_shape0) {
+                                const float4 t108 = a[t103 * a_stride0 + t91 / 4u];
+                                t104 = t108.x;
+                                t105 = t108.y;
+                                t106 = t108.z;
+                                t107 = t108.w;
+                            }
+                            table_0_2 = t104;
+                            table_1_2 = t105;
+                            table_2_2 = t106;
+                            table_3_2 = t107;
+                            const unsigned t109 = t87 + (t89 + 3u);
+                            float t110 = 0.0f;
+                            float t111 = 0.0f;
+                            float t112 = 0.0f;
+                            float t113 = 0.0f;
+                            if (t109 < a_shape0) {
+                                const float4 t114 = a[t109 * a_stride0 + t91 / 4u];
+                                t110 = t114.x;
+                                t111 = t114.y;
+                                t112 = t114.z;
+                                t113 = t114.w;
+                            }
+                            table_0_3 = t110;
+                            table_1_3 = t111;
+                            table_2_3 = t112;
+                            table_3_3 = t113;
+                        }
+                        const unsigned t115 = t2 / 8u;
+                        const unsigned t116 = (t86 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                        const float4 t117 = b[(t88 + t115) * b_stride0 + t116];
+                        table_0_0_1 = t117.x;
+                        table_0_1_1 = t117.y;
+                        table_0_2_1 = t117.z;
+                        table_0_3_1 = t117.w;
+                        const float4 t118 = b[(t88 + (t115 + 8u)) * b_stride0 + t116];
+                        table_1_0_1 = t118.x;
+                        table_1_1_1 = t118.y;
+                        table_1_2_1 = t118.z;
+                        table_1_3_1 = t118.w;
                     }
-                    table_0_0 = t135;
-                    table_1_0 = t136;
-                    table_2_0 = t137;
-                    table_3_0 = t138;
-                    const unsigned t140 = t130 + (t132 + 1u);
-                    float t141 = 0.0f;
-                    float t142 = 0.0f;
-                    float t143 = 0.0f;
-                    float t144 = 0.0f;
-                    if (t140 < a_shape0) {
-                        const float4 t145 = a[t140 * a_stride0 + t134 / 4u];
-                        t141 = t145.x;
-                        t142 = t145.y;
-                        t143 = t145.z;
-                        t144 = t145.w;
-                    }
-                    table_0_1 = t141;
-                    table_1_1 = t142;
-                    table_2_1 = t143;
-                    table_3_1 = t144;
-                    const unsigned t146 = t130 + (t132 + 2u);
-                    float t147 = 0.0f;
-                    float t148 = 0.0f;
-                    float t149 = 0.0f;
-                    float t150 = 0.0f;
-                    if (t146 < a_shape0) {
-                        const float4 t151 = a[t146 * a_stride0 + t134 / 4u];
-                        t147 = t151.x;
-                        t148 = t151.y;
-                        t149 = t151.z;
-                        t150 = t151.w;
-                    }
-                    table_0_2 = t147;
-                    table_1_2 = t148;
-                    table_2_2 = t149;
-                    table_3_2 = t150;
-                    const unsigned t152 = t130 + (t132 + 3u);
-                    float t153 = 0.0f;
-                    float t154 = 0.0f;
-                    float t155 = 0.0f;
-                    float t156 = 0.0f;
-                    if (t152 < a_shape0) {
-                        const float4 t157 = a[t152 * a_stride0 + t134 / 4u];
-                        t153 = t157.x;
-                        t154 = t157.y;
-                        t155 = t157.z;
-                        t156 = t157.w;
-                    }
-                    table_0_3 = t153;
-                    table_1_3 = t154;
-                    table_2_3 = t155;
-                    table_3_3 = t156;
                 }
-                const unsigned t158 = (t129 % 2u * 32u + t126 * 4u) / 4u;
-                const float4 t159 = b[(t131 + t125) * b_stride0 + t158];
-                table_0_0_1 = t159.x;
-                table_0_1_1 = t159.y;
-                table_0_2_1 = t159.z;
-                table_0_3_1 = t159.w;
-                const float4 t160 = b[(t131 + t127) * b_stride0 + t158];
-                table_1_0_1 = t160.x;
-                table_1_1_1 = t160.y;
-                table_1_2_1 = t160.z;
-                table_1_3_1 = t160.w;
+                t11 = true;
+                t13 = round;
+                t13 = round + 1u;
+                const unsigned t119 = t83 + 1u;
+                const unsigned t120 = (t83 - t14) % 2u * 144u;
+                const bool t121 = t2 < 32u;
+                if (t121) {
+                    const unsigned t122 = t2 % 4u;
+                    const unsigned t123 = t122 * 4u;
+                    const unsigned t124 = t2 / 4u;
+                    slots[t120 + (t122 * 36u + t124)] = make_float4(table_0_0, table_0_1, table_0_2, table_0_3);
+                    slots[t120 + ((t123 + 1u) * 9u + t124)] = make_float4(table_1_0, table_1_1, table_1_2, table_1_3);
+                    slots[t120 + ((t123 + 2u) * 9u + t124)] = make_float4(table_2_0, table_2_1, table_2_2, table_2_3);
+                    slots[t120 + ((t123 + 3u) * 9u + t124)] = make_float4(table_3_0, table_3_1, table_3_2, table_3_3);
+                }
+                const unsigned t125 = t2 / 8u;
+                const unsigned t126 = t2 % 8u;
+                slots_1[t120 + (t125 * 9u + t126)] = make_float4(table_0_0_1, table_0_1_1, table_0_2_1, table_0_3_1);
+                const unsigned t127 = t125 + 8u;
+                slots_1[t120 + (t127 * 9u + t126)] = make_float4(table_1_0_1, table_1_1_1, table_1_2_1, table_1_3_1);
+                __syncthreads();
+                if (t119 < t10) {
+                    const unsigned t128 = min(t1 + t119 / 4u * cube_count_x, 7u);
+                    const unsigned t129 = t128 + (t128 % 4u * 2u + t128 / 4u - t128);
+                    const unsigned t130 = t129 / 2u % 4u * 32u;
+                    const unsigned t131 = t119 % 4u * 16u;
+                    if (t121) {
+                        const unsigned t132 = t2 / 4u * 4u;
+                        const unsigned t133 = t130 + t132;
+                        const unsigned t134 = t131 + t2 % 4u * 4u / 4u * 4u;
+                        float t135 = 0.0f;
+                        float t136 = 0.0f;
+                        float t137 = 0.0f;
+                        float t138 = 0.0f;
+                        if (t133 < a_shape0) {
+                            const float4 t139 = a[t133 * a_stride0 + t134 / 4u];
+                            t135 = t139.x;
+                            t136 = t139.y;
+                            t137 = t139.z;
+                            t138 = t139.w;
+                        }
+                        table_0_0 = t135;
+                        table_1_0 = t136;
+                        table_2_0 = t137;
+                        table_3_0 = t138;
+                        const unsigned t140 = t130 + (t132 + 1u);
+                        float t141 = 0.0f;
+                        float t142 = 0.0f;
+                        float t143 = 0.0f;
+                        float t144 = 0.0f;
+                        if (t140 < a_shape0) {
+                            const float4 t145 = a[t140 * a_stride0 + t134 / 4u];
+                            t141 = t145.x;
+                            t142 = t145.y;
+                            t143 = t145.z;
+                            t144 = t145.w;
+                        }
+                        table_0_1 = t141;
+                        table_1_1 = t142;
+                        table_2_1 = t143;
+                        table_3_1 = t144;
+                        const unsigned t146 = t130 + (t132 + 2u);
+                        float t147 = 0.0f;
+                        float t148 = 0.0f;
+                        float t149 = 0.0f;
+                        float t150 = 0.0f;
+                        if (t146 < a_shape0) {
+                            const float4 t151 = a[t146 * a_stride0 + t134 / 4u];
+                            t147 = t151.x;
+                            t148 = t151.y;
+                            t149 = t151.z;
+                            t150 = t151.w;
+                        }
+                        table_0_2 = t147;
+                        table_1_2 = t148;
+                        table_2_2 = t149;
+                        table_3_2 = t150;
+                        const unsigned t152 = t130 + (t132 + 3u);
+                        float t153 = 0.0f;
+                        float t154 = 0.0f;
+                        float t155 = 0.0f;
+                        float t156 = 0.0f;
+                        if (t152 < a_shape0) {
+                            const float4 t157 = a[t152 * a_stride0 + t134 / 4u];
+                            t153 = t157.x;
+                            t154 = t157.y;
+                            t155 = t157.z;
+                            t156 = t157.w;
+                        }
+                        table_0_3 = t153;
+                        table_1_3 = t154;
+                        table_2_3 = t155;
+                        table_3_3 = t156;
+                    }
+                    const unsigned t158 = (t129 % 2u * 32u + t126 * 4u) / 4u;
+                    const float4 t159 = b[(t131 + t125) * b_stride0 + t158];
+                    table_0_0_1 = t159.x;
+                    table_0_1_1 = t159.y;
+                    table_0_2_1 = t159.z;
+                    table_0_3_1 = t159.w;
+                    const float4 t160 = b[(t131 + t127) * b_stride0 + t158];
+                    table_1_0_1 = t160.x;
+                    table_1_1_1 = t160.y;
+                    table_1_2_1 = t160.z;
+                    table_1_3_1 = t160.w;
+                }
+                const unsigned t161 = t126 * 4u / 4u;
+                const float4 t162 = slots_1[t120 + t161];
+                const unsigned t163 = t125 * 4u / 4u;
+                const float4 t164 = slots[t120 + t163];
+                sums_sums_sums_sums_0_0 += t164.x * t162.x;
+                sums_sums_sums_sums_0_1 += t164.x * t162.y;
+                sums_sums_sums_sums_0_2 += t164.x * t162.z;
+                sums_sums_sums_sums_0_3 += t164.x * t162.w;
+                sums_sums_sums_sums_1_0 += t164.y * t162.x;
+                sums_sums_sums_sums_1_1 += t164.y * t162.y;
+                sums_sums_sums_sums_1_2 += t164.y * t162.z;
+                sums_sums_sums_sums_1_3 += t164.y * t162.w;
+                sums_sums_sums_sums_2_0 += t164.z * t162.x;
+                sums_sums_sums_sums_2_1 += t164.z * t162.y;
+                sums_sums_sums_sums_2_2 += t164.z * t162.z;
+                sums_sums_sums_sums_2_3 += t164.z * t162.w;
+                sums_sums_sums_sums_3_0 += t164.w * t162.x;
+                sums_sums_sums_sums_3_1 += t164.w * t162.y;
+                sums_sums_sums_sums_3_2 += t164.w * t162.z;
+                sums_sums_sums_sums_3_3 += t164.w * t162.w;
+                const float4 t165 = slots_1[t120 + (t161 + 9u)];
+                const float4 t166 = slots[t120 + (t163 + 9u)];
+                sums_sums_sums_sums_0_0 += t166.x * t165.x;
+                sums_sums_sums_sums_0_1 += t166.x * t165.y;
+                sums_sums_sums_sums_0_2 += t166.x * t165.z;
+                sums_sums_sums_sums_0_3 += t166.x * t165.w;
+                sums_sums_sums_sums_1_0 += t166.y * t165.x;
+                sums_sums_sums_sums_1_1 += t166.y * t165.y;
+                sums_sums_sums_sums_1_2 += t166.y * t165.z;
+                sums_sums_sums_sums_1_3 += t166.y * t165.w;
+                sums_sums_sums_sums_2_0 += t166.z * t165.x;
+                sums_sums_sums_sums_2_1 += t166.z * t165.y;
+                sums_sums_sums_sums_2_2 += t166.z * t165.z;
+                sums_sums_sums_sums_2_3 += t166.z * t165.w;
+                sums_sums_sums_sums_3_0 += t166.w * t165.x;
+                sums_sums_sums_sums_3_1 += t166.w * t165.y;
+                sums_sums_sums_sums_3_2 += t166.w * t165.z;
+                sums_sums_sums_sums_3_3 += t166.w * t165.w;
+                const float4 t167 = slots_1[t120 + (t161 + 18u)];
+                const float4 t168 = slots[t120 + (t163 + 18u)];
+                sums_sums_sums_sums_0_0 += t168.x * t167.x;
+                sums_sums_sums_sums_0_1 += t168.x * t167.y;
+                sums_sums_sums_sums_0_2 += t168.x * t167.z;
+                sums_sums_sums_sums_0_3 += t168.x * t167.w;
+                sums_sums_sums_sums_1_0 += t168.y * t167.x;
+                sums_sums_sums_sums_1_1 += t168.y * t167.y;
+                sums_sums_sums_sums_1_2 += t168.y * t167.z;
+                sums_sums_sums_sums_1_3 += t168.y * t167.w;
+                sums_sums_sums_sums_2_0 += t168.z * t167.x;
+                sums_sums_sums_sums_2_1 += t168.z * t167.y;
+                sums_sums_sums_sums_2_2 += t168.z * t167.z;
+                sums_sums_sums_sums_2_3 += t168.z * t167.w;
+                sums_sums_sums_sums_3_0 += t168.w * t167.x;
+                sums_sums_sums_sums_3_1 += t168.w * t167.y;
+                sums_sums_sums_sums_3_2 += t168.w * t167.z;
+                sums_sums_sums_sums_3_3 += t168.w * t167.w;
+                const float4 t169 = slots_1[t120 + (t161 + 27u)];
+                const float4 t170 = slots[t120 + (t163 + 27u)];
+                sums_sums_sums_sums_0_0 += t170.x * t169.x;
+                sums_sums_sums_sums_0_1 += t170.x * t169.y;
+                sums_sums_sums_sums_0_2 += t170.x * t169.z;
+                sums_sums_sums_sums_0_3 += t170.x * t169.w;
+                sums_sums_sums_sums_1_0 += t170.y * t169.x;
+                sums_sums_sums_sums_1_1 += t170.y * t169.y;
+                sums_sums_sums_sums_1_2 += t170.y * t169.z;
+                sums_sums_sums_sums_1_3 += t170.y * t169.w;
+                sums_sums_sums_sums_2_0 += t170.z * t169.x;
+                sums_sums_sums_sums_2_1 += t170.z * t169.y;
+                sums_sums_sums_sums_2_2 += t170.z * t169.z;
+                sums_sums_sums_sums_2_3 += t170.z * t169.w;
+                sums_sums_sums_sums_3_0 += t170.w * t169.x;
+                sums_sums_sums_sums_3_1 += t170.w * t169.y;
+                sums_sums_sums_sums_3_2 += t170.w * t169.z;
+                sums_sums_sums_sums_3_3 += t170.w * t169.w;
+                const float4 t171 = slots_1[t120 + (t161 + 36u)];
+                const float4 t172 = slots[t120 + (t163 + 36u)];
+                sums_sums_sums_sums_0_0 += t172.x * t171.x;
+                sums_sums_sums_sums_0_1 += t172.x * t171.y;
+                sums_sums_sums_sums_0_2 += t172.x * t171.z;
+                sums_sums_sums_sums_0_3 += t172.x * t171.w;
+                sums_sums_sums_sums_1_0 += t172.y * t171.x;
+                sums_sums_sums_sums_1_1 += t172.y * t171.y;
+                sums_sums_sums_sums_1_2 += t172.y * t171.z;
+                sums_sums_sums_sums_1_3 += t172.y * t171.w;
+                sums_sums_sums_sums_2_0 += t172.z * t171.x;
+                sums_sums_sums_sums_2_1 += t172.z * t171.y;
+                sums_sums_sums_sums_2_2 += t172.z * t171.z;
+                sums_sums_sums_sums_2_3 += t172.z * t171.w;
+                sums_sums_sums_sums_3_0 += t172.w * t171.x;
+                sums_sums_sums_sums_3_1 += t172.w * t171.y;
+                sums_sums_sums_sums_3_2 += t172.w * t171.z;
+                sums_sums_sums_sums_3_3 += t172.w * t171.w;
+                const float4 t173 = slots_1[t120 + (t161 + 45u)];
+                const float4 t174 = slots[t120 + (t163 + 45u)];
+                sums_sums_sums_sums_0_0 += t174.x * t173.x;
+                sums_sums_sums_sums_0_1 += t174.x * t173.y;
+                sums_sums_sums_sums_0_2 += t174.x * t173.z;
+                sums_sums_sums_sums_0_3 += t174.x * t173.w;
+                sums_sums_sums_sums_1_0 += t174.y * t173.x;
+                sums_sums_sums_sums_1_1 += t174.y * t173.y;
+                sums_sums_sums_sums_1_2 += t174.y * t173.z;
+                sums_sums_sums_sums_1_3 += t174.y * t173.w;
+                sums_sums_sums_sums_2_0 += t174.z * t173.x;
+                sums_sums_sums_sums_2_1 += t174.z * t173.y;
+                sums_sums_sums_sums_2_2 += t174.z * t173.z;
+                sums_sums_sums_sums_2_3 += t174.z * t173.w;
+                sums_sums_sums_sums_3_0 += t174.w * t173.x;
+                sums_sums_sums_sums_3_1 += t174.w * t173.y;
+                sums_sums_sums_sums_3_2 += t174.w * t173.z;
+                sums_sums_sums_sums_3_3 += t174.w * t173.w;
+                const float4 t175 = slots_1[t120 + (t161 + 54u)];
+                const float4 t176 = slots[t120 + (t163 + 54u)];
+                sums_sums_sums_sums_0_0 += t176.x * t175.x;
+                sums_sums_sums_sums_0_1 += t176.x * t175.y;
+                sums_sums_sums_sums_0_2 += t176.x * t175.z;
+                sums_sums_sums_sums_0_3 += t176.x * t175.w;
+                sums_sums_sums_sums_1_0 += t176.y * t175.x;
+                sums_sums_sums_sums_1_1 += t176.y * t175.y;
+                sums_sums_sums_sums_1_2 += t176.y * t175.z;
+                sums_sums_sums_sums_1_3 += t176.y * t175.w;
+                sums_sums_sums_sums_2_0 += t176.z * t175.x;
+                sums_sums_sums_sums_2_1 += t176.z * t175.y;
+                sums_sums_sums_sums_2_2 += t176.z * t175.z;
+                sums_sums_sums_sums_2_3 += t176.z * t175.w;
+                sums_sums_sums_sums_3_0 += t176.w * t175.x;
+                sums_sums_sums_sums_3_1 += t176.w * t175.y;
+                sums_sums_sums_sums_3_2 += t176.w * t175.z;
+                sums_sums_sums_sums_3_3 += t176.w * t175.w;
+                const float4 t177 = slots_1[t120 + (t161 + 63u)];
+                const float4 t178 = slots[t120 + (t163 + 63u)];
+                sums_sums_sums_sums_0_0 += t178.x * t177.x;
+                sums_sums_sums_sums_0_1 += t178.x * t177.y;
+                sums_sums_sums_sums_0_2 += t178.x * t177.z;
+                sums_sums_sums_sums_0_3 += t178.x * t177.w;
+                sums_sums_sums_sums_1_0 += t178.y * t177.x;
+                sums_sums_sums_sums_1_1 += t178.y * t177.y;
+                sums_sums_sums_sums_1_2 += t178.y * t177.z;
+                sums_sums_sums_sums_1_3 += t178.y * t177.w;
+                sums_sums_sums_sums_2_0 += t178.z * t177.x;
+                sums_sums_sums_sums_2_1 += t178.z * t177.y;
+                sums_sums_sums_sums_2_2 += t178.z * t177.z;
+                sums_sums_sums_sums_2_3 += t178.z * t177.w;
+                sums_sums_sums_sums_3_0 += t178.w * t177.x;
+                sums_sums_sums_sums_3_1 += t178.w * t177.y;
+                sums_sums_sums_sums_3_2 += t178.w * t177.z;
+                sums_sums_sums_sums_3_3 += t178.w * t177.w;
+                const float4 t179 = slots_1[t120 + (t161 + 72u)];
+                const float4 t180 = slots[t120 + (t163 + 72u)];
+                sums_sums_sums_sums_0_0 += t180.x * t179.x;
+                sums_sums_sums_sums_0_1 += t180.x * t179.y;
+                sums_sums_sums_sums_0_2 += t180.x * t179.z;
+                sums_sums_sums_sums_0_3 += t180.x * t179.w;
+                sums_sums_sums_sums_1_0 += t180.y * t179.x;
+                sums_sums_sums_sums_1_1 += t180.y * t179.y;
+                sums_sums_sums_sums_1_2 += t180.y * t179.z;
+                sums_sums_sums_sums_1_3 += t180.y * t179.w;
+                sums_sums_sums_sums_2_0 += t180.z * t179.x;
+                sums_sums_sums_sums_2_1 += t180.z * t179.y;
+                sums_sums_sums_sums_2_2 += t180.z * t179.z;
+                sums_sums_sums_sums_2_3 += t180.z * t179.w;
+                sums_sums_sums_sums_3_0 += t180.w * t179.x;
+                sums_sums_sums_sums_3_1 += t180.w * t179.y;
+                sums_sums_sums_sums_3_2 += t180.w * t179.z;
+                sums_sums_sums_sums_3_3 += t180.w * t179.w;
+                const float4 t181 = slots_1[t120 + (t161 + 81u)];
+                const float4 t182 = slots[t120 + (t163 + 81u)];
+                sums_sums_sums_sums_0_0 += t182.x * t181.x;
+                sums_sums_sums_sums_0_1 += t182.x * t181.y;
+                sums_sums_sums_sums_0_2 += t182.x * t181.z;
+                sums_sums_sums_sums_0_3 += t182.x * t181.w;
+                sums_sums_sums_sums_1_0 += t182.y * t181.x;
+                sums_sums_sums_sums_1_1 += t182.y * t181.y;
+                sums_sums_sums_sums_1_2 += t182.y * t181.z;
+                sums_sums_sums_sums_1_3 += t182.y * t181.w;
+                sums_sums_sums_sums_2_0 += t182.z * t181.x;
+                sums_sums_sums_sums_2_1 += t182.z * t181.y;
+                sums_sums_sums_sums_2_2 += t182.z * t181.z;
+                sums_sums_sums_sums_2_3 += t182.z * t181.w;
+                sums_sums_sums_sums_3_0 += t182.w * t181.x;
+                sums_sums_sums_sums_3_1 += t182.w * t181.y;
+                sums_sums_sums_sums_3_2 += t182.w * t181.z;
+                sums_sums_sums_sums_3_3 += t182.w * t181.w;
+                const float4 t183 = slots_1[t120 + (t161 + 90u)];
+                const float4 t184 = slots[t120 + (t163 + 90u)];
+                sums_sums_sums_sums_0_0 += t184.x * t183.x;
+                sums_sums_sums_sums_0_1 += t184.x * t183.y;
+                sums_sums_sums_sums_0_2 += t184.x * t183.z;
+                sums_sums_sums_sums_0_3 += t184.x * t183.w;
+                sums_sums_sums_sums_1_0 += t184.y * t183.x;
+                sums_sums_sums_sums_1_1 += t184.y * t183.y;
+                sums_sums_sums_sums_1_2 += t184.y * t183.z;
+                sums_sums_sums_sums_1_3 += t184.y * t183.w;
+                sums_sums_sums_sums_2_0 += t184.z * t183.x;
+                sums_sums_sums_sums_2_1 += t184.z * t183.y;
+                sums_sums_sums_sums_2_2 += t184.z * t183.z;
+                sums_sums_sums_sums_2_3 += t184.z * t183.w;
+                sums_sums_sums_sums_3_0 += t184.w * t183.x;
+                sums_sums_sums_sums_3_1 += t184.w * t183.y;
+                sums_sums_sums_sums_3_2 += t184.w * t183.z;
+                sums_sums_sums_sums_3_3 += t184.w * t183.w;
+                const float4 t185 = slots_1[t120 + (t161 + 99u)];
+                const float4 t186 = slots[t120 + (t163 + 99u)];
+                sums_sums_sums_sums_0_0 += t186.x * t185.x;
+                sums_sums_sums_sums_0_1 += t186.x * t185.y;
+                sums_sums_sums_sums_0_2 += t186.x * t185.z;
+                sums_sums_sums_sums_0_3 += t186.x * t185.w;
+                sums_sums_sums_sums_1_0 += t186.y * t185.x;
+                sums_sums_sums_sums_1_1 += t186.y * t185.y;
+                sums_sums_sums_sums_1_2 += t186.y * t185.z;
+                sums_sums_sums_sums_1_3 += t186.y * t185.w;
+                sums_sums_sums_sums_2_0 += t186.z * t185.x;
+                sums_sums_sums_sums_2_1 += t186.z * t185.y;
+                sums_sums_sums_sums_2_2 += t186.z * t185.z;
+                sums_sums_sums_sums_2_3 += t186.z * t185.w;
+                sums_sums_sums_sums_3_0 += t186.w * t185.x;
+                sums_sums_sums_sums_3_1 += t186.w * t185.y;
+                sums_sums_sums_sums_3_2 += t186.w * t185.z;
+                sums_sums_sums_sums_3_3 += t186.w * t185.w;
+                const float4 t187 = slots_1[t120 + (t161 + 108u)];
+                const float4 t188 = slots[t120 + (t163 + 108u)];
+                sums_sums_sums_sums_0_0 += t188.x * t187.x;
+                sums_sums_sums_sums_0_1 += t188.x * t187.y;
+                sums_sums_sums_sums_0_2 += t188.x * t187.z;
+                sums_sums_sums_sums_0_3 += t188.x * t187.w;
+                sums_sums_sums_sums_1_0 += t188.y * t187.x;
+                sums_sums_sums_sums_1_1 += t188.y * t187.y;
+                sums_sums_sums_sums_1_2 += t188.y * t187.z;
+                sums_sums_sums_sums_1_3 += t188.y * t187.w;
+                sums_sums_sums_sums_2_0 += t188.z * t187.x;
+                sums_sums_sums_sums_2_1 += t188.z * t187.y;
+                sums_sums_sums_sums_2_2 += t188.z * t187.z;
+                sums_sums_sums_sums_2_3 += t188.z * t187.w;
+                sums_sums_sums_sums_3_0 += t188.w * t187.x;
+                sums_sums_sums_sums_3_1 += t188.w * t187.y;
+                sums_sums_sums_sums_3_2 += t188.w * t187.z;
+                sums_sums_sums_sums_3_3 += t188.w * t187.w;
+                const float4 t189 = slots_1[t120 + (t161 + 117u)];
+                const float4 t190 = slots[t120 + (t163 + 117u)];
+                sums_sums_sums_sums_0_0 += t190.x * t189.x;
+                sums_sums_sums_sums_0_1 += t190.x * t189.y;
+                sums_sums_sums_sums_0_2 += t190.x * t189.z;
+                sums_sums_sums_sums_0_3 += t190.x * t189.w;
+                sums_sums_sums_sums_1_0 += t190.y * t189.x;
+                sums_sums_sums_sums_1_1 += t190.y * t189.y;
+                sums_sums_sums_sums_1_2 += t190.y * t189.z;
+                sums_sums_sums_sums_1_3 += t190.y * t189.w;
+                sums_sums_sums_sums_2_0 += t190.z * t189.x;
+                sums_sums_sums_sums_2_1 += t190.z * t189.y;
+                sums_sums_sums_sums_2_2 += t190.z * t189.z;
+                sums_sums_sums_sums_2_3 += t190.z * t189.w;
+                sums_sums_sums_sums_3_0 += t190.w * t189.x;
+                sums_sums_sums_sums_3_1 += t190.w * t189.y;
+                sums_sums_sums_sums_3_2 += t190.w * t189.z;
+                sums_sums_sums_sums_3_3 += t190.w * t189.w;
+                const float4 t191 = slots_1[t120 + (t161 + 126u)];
+                const float4 t192 = slots[t120 + (t163 + 126u)];
+                sums_sums_sums_sums_0_0 += t192.x * t191.x;
+                sums_sums_sums_sums_0_1 += t192.x * t191.y;
+                sums_sums_sums_sums_0_2 += t192.x * t191.z;
+                sums_sums_sums_sums_0_3 += t192.x * t191.w;
+                sums_sums_sums_sums_1_0 += t192.y * t191.x;
+                sums_sums_sums_sums_1_1 += t192.y * t191.y;
+                sums_sums_sums_sums_1_2 += t192.y * t191.z;
+                sums_sums_sums_sums_1_3 += t192.y * t191.w;
+                sums_sums_sums_sums_2_0 += t192.z * t191.x;
+                sums_sums_sums_sums_2_1 += t192.z * t191.y;
+                sums_sums_sums_sums_2_2 += t192.z * t191.z;
+                sums_sums_sums_sums_2_3 += t192.z * t191.w;
+                sums_sums_sums_sums_3_0 += t192.w * t191.x;
+                sums_sums_sums_sums_3_1 += t192.w * t191.y;
+                sums_sums_sums_sums_3_2 += t192.w * t191.z;
+                sums_sums_sums_sums_3_3 += t192.w * t191.w;
+                const float4 t193 = slots_1[t120 + (t161 + 135u)];
+                const float4 t194 = slots[t120 + (t163 + 135u)];
+                sums_sums_sums_sums_0_0 += t194.x * t193.x;
+                sums_sums_sums_sums_0_1 += t194.x * t193.y;
+                sums_sums_sums_sums_0_2 += t194.x * t193.z;
+                sums_sums_sums_sums_0_3 += t194.x * t193.w;
+                sums_sums_sums_sums_1_0 += t194.y * t193.x;
+                sums_sums_sums_sums_1_1 += t194.y * t193.y;
+                sums_sums_sums_sums_1_2 += t194.y * t193.z;
+                sums_sums_sums_sums_1_3 += t194.y * t193.w;
+                sums_sums_sums_sums_2_0 += t194.z * t193.x;
+                sums_sums_sums_sums_2_1 += t194.z * t193.y;
+                sums_sums_sums_sums_2_2 += t194.z * t193.z;
+                sums_sums_sums_sums_2_3 += t194.z * t193.w;
+                sums_sums_sums_sums_3_0 += t194.w * t193.x;
+                sums_sums_sums_sums_3_1 += t194.w * t193.y;
+                sums_sums_sums_sums_3_2 += t194.w * t193.z;
+                sums_sums_sums_sums_3_3 += t194.w * t193.w;
             }
-            const unsigned t161 = t126 * 4u / 4u;
-            const float4 t162 = slots_1[t120 + t161];
-            const unsigned t163 = t125 * 4u / 4u;
-            const float4 t164 = slots[t120 + t163];
-            sums_sums_sums_sums_0_0 += t164.x * t162.x;
-            sums_sums_sums_sums_0_1 += t164.x * t162.y;
-            sums_sums_sums_sums_0_2 += t164.x * t162.z;
-            sums_sums_sums_sums_0_3 += t164.x * t162.w;
-            sums_sums_sums_sums_1_0 += t164.y * t162.x;
-            sums_sums_sums_sums_1_1 += t164.y * t162.y;
-            sums_sums_sums_sums_1_2 += t164.y * t162.z;
-            sums_sums_sums_sums_1_3 += t164.y * t162.w;
-            sums_sums_sums_sums_2_0 += t164.z * t162.x;
-            sums_sums_sums_sums_2_1 += t164.z * t162.y;
-            sums_sums_sums_sums_2_2 += t164.z * t162.z;
-            sums_sums_sums_sums_2_3 += t164.z * t162.w;
-            sums_sums_sums_sums_3_0 += t164.w * t162.x;
-            sums_sums_sums_sums_3_1 += t164.w * t162.y;
-            sums_sums_sums_sums_3_2 += t164.w * t162.z;
-            sums_sums_sums_sums_3_3 += t164.w * t162.w;
-            const float4 t165 = slots_1[t120 + (t161 + 9u)];
-            const float4 t166 = slots[t120 + (t163 + 9u)];
-            sums_sums_sums_sums_0_0 += t166.x * t165.x;
-            sums_sums_sums_sums_0_1 += t166.x * t165.y;
-            sums_sums_sums_sums_0_2 += t166.x * t165.z;
-            sums_sums_sums_sums_0_3 += t166.x * t165.w;
-            sums_sums_sums_sums_1_0 += t166.y * t165.x;
-            sums_sums_sums_sums_1_1 += t166.y * t165.y;
-            sums_sums_sums_sums_1_2 += t166.y * t165.z;
-            sums_sums_sums_sums_1_3 += t166.y * t165.w;
-            sums_sums_sums_sums_2_0 += t166.z * t165.x;
-            sums_sums_sums_sums_2_1 += t166.z * t165.y;
-            sums_sums_sums_sums_2_2 += t166.z * t165.z;
-            sums_sums_sums_sums_2_3 += t166.z * t165.w;
-            sums_sums_sums_sums_3_0 += t166.w * t165.x;
-            sums_sums_sums_sums_3_1 += t166.w * t165.y;
-            sums_sums_sums_sums_3_2 += t166.w * t165.z;
-            sums_sums_sums_sums_3_3 += t166.w * t165.w;
-            const float4 t167 = slots_1[t120 + (t161 + 18u)];
-            const float4 t168 = slots[t120 + (t163 + 18u)];
-            sums_sums_sums_sums_0_0 += t168.x * t167.x;
-            sums_sums_sums_sums_0_1 += t168.x * t167.y;
-            sums_sums_sums_sums_0_2 += t168.x * t167.z;
-            sums_sums_sums_sums_0_3 += t168.x * t167.w;
-            sums_sums_sums_sums_1_0 += t168.y * t167.x;
-            sums_sums_sums_sums_1_1 += t168.y * t167.y;
-            sums_sums_sums_sums_1_2 += t168.y * t167.z;
-            sums_sums_sums_sums_1_3 += t168.y * t167.w;
-            sums_sums_sums_sums_2_0 += t168.z * t167.x;
-            sums_sums_sums_sums_2_1 += t168.z * t167.y;
-            sums_sums_sums_sums_2_2 += t168.z * t167.z;
-            sums_sums_sums_sums_2_3 += t168.z * t167.w;
-            sums_sums_sums_sums_3_0 += t168.w * t167.x;
-            sums_sums_sums_sums_3_1 += t168.w * t167.y;
-            sums_sums_sums_sums_3_2 += t168.w * t167.z;
-            sums_sums_sums_sums_3_3 += t168.w * t167.w;
-            const float4 t169 = slots_1[t120 + (t161 + 27u)];
-            const float4 t170 = slots[t120 + (t163 + 27u)];
-            sums_sums_sums_sums_0_0 += t170.x * t169.x;
-            sums_sums_sums_sums_0_1 += t170.x * t169.y;
-            sums_sums_sums_sums_0_2 += t170.x * t169.z;
-            sums_sums_sums_sums_0_3 += t170.x * t169.w;
-            sums_sums_sums_sums_1_0 += t170.y * t169.x;
-            sums_sums_sums_sums_1_1 += t170.y * t169.y;
-            sums_sums_sums_sums_1_2 += t170.y * t169.z;
-            sums_sums_sums_sums_1_3 += t170.y * t169.w;
-            sums_sums_sums_sums_2_0 += t170.z * t169.x;
-            sums_sums_sums_sums_2_1 += t170.z * t169.y;
-            sums_sums_sums_sums_2_2 += t170.z * t169.z;
-            sums_sums_sums_sums_2_3 += t170.z * t169.w;
-            sums_sums_sums_sums_3_0 += t170.w * t169.x;
-            sums_sums_sums_sums_3_1 += t170.w * t169.y;
-            sums_sums_sums_sums_3_2 += t170.w * t169.z;
-            sums_sums_sums_sums_3_3 += t170.w * t169.w;
-            const float4 t171 = slots_1[t120 + (t161 + 36u)];
-            const float4 t172 = slots[t120 + (t163 + 36u)];
-            sums_sums_sums_sums_0_0 += t172.x * t171.x;
-            sums_sums_sums_sums_0_1 += t172.x * t171.y;
-            sums_sums_sums_sums_0_2 += t172.x * t171.z;
-            sums_sums_sums_sums_0_3 += t172.x * t171.w;
-            sums_sums_sums_sums_1_0 += t172.y * t171.x;
-            sums_sums_sums_sums_1_1 += t172.y * t171.y;
-            sums_sums_sums_sums_1_2 += t172.y * t171.z;
-            sums_sums_sums_sums_1_3 += t172.y * t171.w;
-            sums_sums_sums_sums_2_0 += t172.z * t171.x;
-            sums_sums_sums_sums_2_1 += t172.z * t171.y;
-            sums_sums_sums_sums_2_2 += t172.z * t171.z;
-            sums_sums_sums_sums_2_3 += t172.z * t171.w;
-            sums_sums_sums_sums_3_0 += t172.w * t171.x;
-            sums_sums_sums_sums_3_1 += t172.w * t171.y;
-            sums_sums_sums_sums_3_2 += t172.w * t171.z;
-            sums_sums_sums_sums_3_3 += t172.w * t171.w;
-            const float4 t173 = slots_1[t120 + (t161 + 45u)];
-            const float4 t174 = slots[t120 + (t163 + 45u)];
-            sums_sums_sums_sums_0_0 += t174.x * t173.x;
-            sums_sums_sums_sums_0_1 += t174.x * t173.y;
-            sums_sums_sums_sums_0_2 += t174.x * t173.z;
-            sums_sums_sums_sums_0_3 += t174.x * t173.w;
-            sums_sums_sums_sums_1_0 += t174.y * t173.x;
-            sums_sums_sums_sums_1_1 += t174.y * t173.y;
-            sums_sums_sums_sums_1_2 += t174.y * t173.z;
-            sums_sums_sums_sums_1_3 += t174.y * t173.w;
-            sums_sums_sums_sums_2_0 += t174.z * t173.x;
-            sums_sums_sums_sums_2_1 += t174.z * t173.y;
-            sums_sums_sums_sums_2_2 += t174.z * t173.z;
-            sums_sums_sums_sums_2_3 += t174.z * t173.w;
-            sums_sums_sums_sums_3_0 += t174.w * t173.x;
-            sums_sums_sums_sums_3_1 += t174.w * t173.y;
-            sums_sums_sums_sums_3_2 += t174.w * t173.z;
-            sums_sums_sums_sums_3_3 += t174.w * t173.w;
-            const float4 t175 = slots_1[t120 + (t161 + 54u)];
-            const float4 t176 = slots[t120 + (t163 + 54u)];
-            sums_sums_sums_sums_0_0 += t176.x * t175.x;
-            sums_sums_sums_sums_0_1 += t176.x * t175.y;
-            sums_sums_sums_sums_0_2 += t176.x * t175.z;
-            sums_sums_sums_sums_0_3 += t176.x * t175.w;
-            sums_sums_sums_sums_1_0 += t176.y * t175.x;
-            sums_sums_sums_sums_1_1 += t176.y * t175.y;
-            sums_sums_sums_sums_1_2 += t176.y * t175.z;
-            sums_sums_sums_sums_1_3 += t176.y * t175.w;
-            sums_sums_sums_sums_2_0 += t176.z * t175.x;
-            sums_sums_sums_sums_2_1 += t176.z * t175.y;
-            sums_sums_sums_sums_2_2 += t176.z * t175.z;
-            sums_sums_sums_sums_2_3 += t176.z * t175.w;
-            sums_sums_sums_sums_3_0 += t176.w * t175.x;
-            sums_sums_sums_sums_3_1 += t176.w * t175.y;
-            sums_sums_sums_sums_3_2 += t176.w * t175.z;
-            sums_sums_sums_sums_3_3 += t176.w * t175.w;
-            const float4 t177 = slots_1[t120 + (t161 + 63u)];
-            const float4 t178 = slots[t120 + (t163 + 63u)];
-            sums_sums_sums_sums_0_0 += t178.x * t177.x;
-            sums_sums_sums_sums_0_1 += t178.x * t177.y;
-            sums_sums_sums_sums_0_2 += t178.x * t177.z;
-            sums_sums_sums_sums_0_3 += t178.x * t177.w;
-            sums_sums_sums_sums_1_0 += t178.y * t177.x;
-            sums_sums_sums_sums_1_1 += t178.y * t177.y;
-            sums_sums_sums_sums_1_2 += t178.y * t177.z;
-            sums_sums_sums_sums_1_3 += t178.y * t177.w;
-            sums_sums_sums_sums_2_0 += t178.z * t177.x;
-            sums_sums_sums_sums_2_1 += t178.z * t177.y;
-            sums_sums_sums_sums_2_2 += t178.z * t177.z;
-            sums_sums_sums_sums_2_3 += t178.z * t177.w;
-            sums_sums_sums_sums_3_0 += t178.w * t177.x;
-            sums_sums_sums_sums_3_1 += t178.w * t177.y;
-            sums_sums_sums_sums_3_2 += t178.w * t177.z;
-            sums_sums_sums_sums_3_3 += t178.w * t177.w;
-            const float4 t179 = slots_1[t120 + (t161 + 72u)];
-            const float4 t180 = slots[t120 + (t163 + 72u)];
-            sums_sums_sums_sums_0_0 += t180.x * t179.x;
-            sums_sums_sums_sums_0_1 += t180.x * t179.y;
-            sums_sums_sums_sums_0_2 += t180.x * t179.z;
-            sums_sums_sums_sums_0_3 += t180.x * t179.w;
-            sums_sums_sums_sums_1_0 += t180.y * t179.x;
-            sums_sums_sums_sums_1_1 += t180.y * t179.y;
-            sums_sums_sums_sums_1_2 += t180.y * t179.z;
-            sums_sums_sums_sums_1_3 += t180.y * t179.w;
-            sums_sums_sums_sums_2_0 += t180.z * t179.x;
-            sums_sums_sums_sums_2_1 += t180.z * t179.y;
-            sums_sums_sums_sums_2_2 += t180.z * t179.z;
-            sums_sums_sums_sums_2_3 += t180.z * t179.w;
-            sums_sums_sums_sums_3_0 += t180.w * t179.x;
-            sums_sums_sums_sums_3_1 += t180.w * t179.y;
-            sums_sums_sums_sums_3_2 += t180.w * t179.z;
-            sums_sums_sums_sums_3_3 += t180.w * t179.w;
-            const float4 t181 = slots_1[t120 + (t161 + 81u)];
-            const float4 t182 = slots[t120 + (t163 + 81u)];
-            sums_sums_sums_sums_0_0 += t182.x * t181.x;
-            sums_sums_sums_sums_0_1 += t182.x * t181.y;
-            sums_sums_sums_sums_0_2 += t182.x * t181.z;
-            sums_sums_sums_sums_0_3 += t182.x * t181.w;
-            sums_sums_sums_sums_1_0 += t182.y * t181.x;
-            sums_sums_sums_sums_1_1 += t182.y * t181.y;
-            sums_sums_sums_sums_1_2 += t182.y * t181.z;
-            sums_sums_sums_sums_1_3 += t182.y * t181.w;
-            sums_sums_sums_sums_2_0 += t182.z * t181.x;
-            sums_sums_sums_sums_2_1 += t182.z * t181.y;
-            sums_sums_sums_sums_2_2 += t182.z * t181.z;
-            sums_sums_sums_sums_2_3 += t182.z * t181.w;
-            sums_sums_sums_sums_3_0 += t182.w * t181.x;
-            sums_sums_sums_sums_3_1 += t182.w * t181.y;
-            sums_sums_sums_sums_3_2 += t182.w * t181.z;
-            sums_sums_sums_sums_3_3 += t182.w * t181.w;
-            const float4 t183 = slots_1[t120 + (t161 + 90u)];
-            const float4 t184 = slots[t120 + (t163 + 90u)];
-            sums_sums_sums_sums_0_0 += t184.x * t183.x;
-            sums_sums_sums_sums_0_1 += t184.x * t183.y;
-            sums_sums_sums_sums_0_2 += t184.x * t183.z;
-            sums_sums_sums_sums_0_3 += t184.x * t183.w;
-            sums_sums_sums_sums_1_0 += t184.y * t183.x;
-            sums_sums_sums_sums_1_1 += t184.y * t183.y;
-            sums_sums_sums_sums_1_2 += t184.y * t183.z;
-            sums_sums_sums_sums_1_3 += t184.y * t183.w;
-            sums_sums_sums_sums_2_0 += t184.z * t183.x;
-            sums_sums_sums_sums_2_1 += t184.z * t183.y;
-            sums_sums_sums_sums_2_2 += t184.z * t183.z;
-            sums_sums_sums_sums_2_3 += t184.z * t183.w;
-            sums_sums_sums_sums_3_0 += t184.w * t183.x;
-            sums_sums_sums_sums_3_1 += t184.w * t183.y;
-            sums_sums_sums_sums_3_2 += t184.w * t183.z;
-            sums_sums_sums_sums_3_3 += t184.w * t183.w;
-            const float4 t185 = slots_1[t120 + (t161 + 99u)];
-            const float4 t186 = slots[t120 + (t163 + 99u)];
-            sums_sums_sums_sums_0_0 += t186.x * t185.x;
-            sums_sums_sums_sums_0_1 += t186.x * t185.y;
-            sums_sums_sums_sums_0_2 += t186.x * t185.z;
-            sums_sums_sums_sums_0_3 += t186.x * t185.w;
-            sums_sums_sums_sums_1_0 += t186.y * t185.x;
-            sums_sums_sums_sums_1_1 += t186.y * t185.y;
-            sums_sums_sums_sums_1_2 += t186.y * t185.z;
-            sums_sums_sums_sums_1_3 += t186.y * t185.w;
-            sums_sums_sums_sums_2_0 += t186.z * t185.x;
-            sums_sums_sums_sums_2_1 += t186.z * t185.y;
-            sums_sums_sums_sums_2_2 += t186.z * t185.z;
-            sums_sums_sums_sums_2_3 += t186.z * t185.w;
-            sums_sums_sums_sums_3_0 += t186.w * t185.x;
-            sums_sums_sums_sums_3_1 += t186.w * t185.y;
-            sums_sums_sums_sums_3_2 += t186.w * t185.z;
-            sums_sums_sums_sums_3_3 += t186.w * t185.w;
-            const float4 t187 = slots_1[t120 + (t161 + 108u)];
-            const float4 t188 = slots[t120 + (t163 + 108u)];
-            sums_sums_sums_sums_0_0 += t188.x * t187.x;
-            sums_sums_sums_sums_0_1 += t188.x * t187.y;
-            sums_sums_sums_sums_0_2 += t188.x * t187.z;
-            sums_sums_sums_sums_0_3 += t188.x * t187.w;
-            sums_sums_sums_sums_1_0 += t188.y * t187.x;
-            sums_sums_sums_sums_1_1 += t188.y * t187.y;
-            sums_sums_sums_sums_1_2 += t188.y * t187.z;
-            sums_sums_sums_sums_1_3 += t188.y * t187.w;
-            sums_sums_sums_sums_2_0 += t188.z * t187.x;
-            sums_sums_sums_sums_2_1 += t188.z * t187.y;
-            sums_sums_sums_sums_2_2 += t188.z * t187.z;
-            sums_sums_sums_sums_2_3 += t188.z * t187.w;
-            sums_sums_sums_sums_3_0 += t188.w * t187.x;
-            sums_sums_sums_sums_3_1 += t188.w * t187.y;
-            sums_sums_sums_sums_3_2 += t188.w * t187.z;
-            sums_sums_sums_sums_3_3 += t188.w * t187.w;
-            const float4 t189 = slots_1[t120 + (t161 + 117u)];
-            const float4 t190 = slots[t120 + (t163 + 117u)];
-            sums_sums_sums_sums_0_0 += t190.x * t189.x;
-            sums_sums_sums_sums_0_1 += t190.x * t189.y;
-            sums_sums_sums_sums_0_2 += t190.x * t189.z;
-            sums_sums_sums_sums_0_3 += t190.x * t189.w;
-            sums_sums_sums_sums_1_0 += t190.y * t189.x;
-            sums_sums_sums_sums_1_1 += t190.y * t189.y;
-            sums_sums_sums_sums_1_2 += t190.y * t189.z;
-            sums_sums_sums_sums_1_3 += t190.y * t189.w;
-            sums_sums_sums_sums_2_0 += t190.z * t189.x;
-            sums_sums_sums_sums_2_1 += t190.z * t189.y;
-            sums_sums_sums_sums_2_2 += t190.z * t189.z;
-            sums_sums_sums_sums_2_3 += t190.z * t189.w;
-            sums_sums_sums_sums_3_0 += t190.w * t189.x;
-            sums_sums_sums_sums_3_1 += t190.w * t189.y;
-            sums_sums_sums_sums_3_2 += t190.w * t189.z;
-            sums_sums_sums_sums_3_3 += t190.w * t189.w;
-            const float4 t191 = slots_1[t120 + (t161 + 126u)];
-            const float4 t192 = slots[t120 + (t163 + 126u)];
-            sums_sums_sums_sums_0_0 += t192.x * t191.x;
-            sums_sums_sums_sums_0_1 += t192.x * t191.y;
-            sums_sums_sums_sums_0_2 += t192.x * t191.z;
-            sums_sums_sums_sums_0_3 += t192.x * t191.w;
-            sums_sums_sums_sums_1_0 += t192.y * t191.x;
-            sums_sums_sums_sums_1_1 += t192.y * t191.y;
-            sums_sums_sums_sums_1_2 += t192.y * t191.z;
-            sums_sums_sums_sums_1_3 += t192.y * t191.w;
-            sums_sums_sums_sums_2_0 += t192.z * t191.x;
-            sums_sums_sums_sums_2_1 += t192.z * t191.y;
-            sums_sums_sums_sums_2_2 += t192.z * t191.z;
-            sums_sums_sums_sums_2_3 += t192.z * t191.w;
-            sums_sums_sums_sums_3_0 += t192.w * t191.x;
-            sums_sums_sums_sums_3_1 += t192.w * t191.y;
-            sums_sums_sums_sums_3_2 += t192.w * t191.z;
-            sums_sums_sums_sums_3_3 += t192.w * t191.w;
-            const float4 t193 = slots_1[t120 + (t161 + 135u)];
-            const float4 t194 = slots[t120 + (t163 + 135u)];
-            sums_sums_sums_sums_0_0 += t194.x * t193.x;
-            sums_sums_sums_sums_0_1 += t194.x * t193.y;
-            sums_sums_sums_sums_0_2 += t194.x * t193.z;
-            sums_sums_sums_sums_0_3 += t194.x * t193.w;
-            sums_sums_sums_sums_1_0 += t194.y * t193.x;
-            sums_sums_sums_sums_1_1 += t194.y * t193.y;
-            sums_sums_sums_sums_1_2 += t194.y * t193.z;
-            sums_sums_sums_sums_1_3 += t194.y * t193.w;
-            sums_sums_sums_sums_2_0 += t194.z * t193.x;
-            sums_sums_sums_sums_2_1 += t194.z * t193.y;
-            sums_sums_sums_sums_2_2 += t194.z * t193.z;
-            sums_sums_sums_sums_2_3 += t194.z * t193.w;
-            sums_sums_sums_sums_3_0 += t194.w * t193.x;
-            sums_sums_sums_sums_3_1 += t194.w * t193.y;
-            sums_sums_sums_sums_3_2 += t194.w * t193.z;
-            sums_sums_sums_sums_3_3 += t194.w * t193.w;
-        }
-        const unsigned t195 = t2 / 8u * 4u;
-        const unsigned t196 = t2 % 8u * 4u;
-        const unsigned at_at_1 = block_origin_1 + t195;
-        const unsigned at_at_2 = block_origin_2 + t196;
-        const bool t197 = at_at_1 < bias_shape0;
-        float t198 = 0.0f;
-        if (t197) {
-            const unsigned t199 = at_at_2 / 4u;
-            t198 = t199 < bias_lines ? bias[(at_at_1 * bias_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t200 = sums_sums_sums_sums_0_0 + t198;
-        const float t201 = 0.5f * t200 * (1.0f + erff(t200 * 0.70710677f));
-        const unsigned at_at_2_1 = block_origin_2 + (t196 + 1u);
-        float t202 = 0.0f;
-        if (t197) {
-            const unsigned t203 = at_at_2_1 / 4u;
-            t202 = t203 < bias_lines ? bias[(at_at_1 * bias_stride0 + t203) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t204 = sums_sums_sums_sums_0_1 + t202;
-        const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
-        const unsigned at_at_2_2 = block_origin_2 + (t196 + 2u);
-        float t206 = 0.0f;
-        if (t197) {
-            const unsigned t207 = at_at_2_2 / 4u;
-            t206 = t207 < bias_lines ? bias[(at_at_1 * bias_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t208 = sums_sums_sums_sums_0_2 + t206;
-        const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
-        const unsigned at_at_2_3 = block_origin_2 + (t196 + 3u);
-        float t210 = 0.0f;
-        if (t197) {
-            const unsigned t211 = at_at_2_3 / 4u;
-            t210 = t211 < bias_lines ? bias[(at_at_1 * bias_stride0 + t211) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t212 = sums_sums_sums_sums_0_3 + t210;
-        const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
-        const unsigned t214 = block_origin_2 + t196 / 4u * 4u;
-        if (at_at_1 < out_shape0) {
-            out[at_at_1 * out_stride0 + t214 / 4u] = make_float4(t201, t205, t209, t213);
-        }
-        const unsigned at_at_1_1 = block_origin_1 + (t195 + 1u);
-        const bool t215 = at_at_1_1 < bias_shape0;
-        float t216 = 0.0f;
-        if (t215) {
-            const unsigned t217 = at_at_2 / 4u;
-            t216 = t217 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t217) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t218 = sums_sums_sums_sums_1_0 + t216;
-        const float t219 = 0.5f * t218 * (1.0f + erff(t218 * 0.70710677f));
-        float t220 = 0.0f;
-        if (t215) {
-            const unsigned t221 = at_at_2_1 / 4u;
-            t220 = t221 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t221) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t222 = sums_sums_sums_sums_1_1 + t220;
-        const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
-        float t224 = 0.0f;
-        if (t215) {
-            const unsigned t225 = at_at_2_2 / 4u;
-            t224 = t225 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t225) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t226 = sums_sums_sums_sums_1_2 + t224;
-        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
-        float t228 = 0.0f;
-        if (t215) {
-            const unsigned t229 = at_at_2_3 / 4u;
-            t228 = t229 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t229) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t230 = sums_sums_sums_sums_1_3 + t228;
-        const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
-        if (at_at_1_1 < out_shape0) {
-            out[at_at_1_1 * out_stride0 + t214 / 4u] = make_float4(t219, t223, t227, t231);
-        }
-        const unsigned at_at_1_2 = block_origin_1 + (t195 + 2u);
-        const bool t232 = at_at_1_2 < bias_shape0;
-        float t233 = 0.0f;
-        if (t232) {
-            const unsigned t234 = at_at_2 / 4u;
-            t233 = t234 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t234) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t235 = sums_sums_sums_sums_2_0 + t233;
-        const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
-        float t237 = 0.0f;
-        if (t232) {
-            const unsigned t238 = at_at_2_1 / 4u;
-            t237 = t238 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t238) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t239 = sums_sums_sums_sums_2_1 + t237;
-        const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
-        float t241 = 0.0f;
-        if (t232) {
-            const unsigned t242 = at_at_2_2 / 4u;
-            t241 = t242 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t242) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t243 = sums_sums_sums_sums_2_2 + t241;
-        const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
-        float t245 = 0.0f;
-        if (t232) {
-            const unsigned t246 = at_at_2_3 / 4u;
-            t245 = t246 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t246) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t247 = sums_sums_sums_sums_2_3 + t245;
-        const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
-        if (at_at_1_2 < out_shape0) {
-            out[at_at_1_2 * out_stride0 + t214 / 4u] = make_float4(t236, t240, t244, t248);
-        }
-        const unsigned at_at_1_3 = block_origin_1 + (t195 + 3u);
-        const bool t249 = at_at_1_3 < bias_shape0;
-        float t250 = 0.0f;
-        if (t249) {
-            const unsigned t251 = at_at_2 / 4u;
-            t250 = t251 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t251) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t252 = sums_sums_sums_sums_3_0 + t250;
-        const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
-        float t254 = 0.0f;
-        if (t249) {
-            const unsigned t255 = at_at_2_1 / 4u;
-            t254 = t255 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t256 = sums_sums_sums_sums_3_1 + t254;
-        const float t257 = 0.5f * t256 * (1.0f + erff(t256 * 0.70710677f));
-        float t258 = 0.0f;
-        if (t249) {
-            const unsigned t259 = at_at_2_2 / 4u;
-            t258 = t259 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t259) * 4u + at_at_2_2 % 4u] : 0.0f;
-        }
-        const float t260 = sums_sums_sums_sums_3_2 + t258;
-        const float t261 = 0.5f * t260 * (1.0f + erff(t260 * 0.70710677f));
-        float t262 = 0.0f;
-        if (t249) {
-            const unsigned t263 = at_at_2_3 / 4u;
-            t262 = t263 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t263) * 4u + at_at_2_3 % 4u] : 0.0f;
-        }
-        const float t264 = sums_sums_sums_sums_3_3 + t262;
-        const float t265 = 0.5f * t264 * (1.0f + erff(t264 * 0.70710677f));
-        if (at_at_1_3 < out_shape0) {
-            out[at_at_1_3 * out_stride0 + t214 / 4u] = make_float4(t253, t257, t261, t265);
+            const unsigned t195 = t2 / 8u * 4u;
+            const unsigned t196 = t2 % 8u * 4u;
+            const unsigned at_at_1 = block_origin_1 + t195;
+            const unsigned at_at_2 = block_origin_2 + t196;
+            const bool t197 = at_at_1 < bias_shape0;
+            float t198 = 0.0f;
+            if (t197) {
+                const unsigned t199 = at_at_2 / 4u;
+                t198 = t199 < bias_lines ? bias[(at_at_1 * bias_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t200 = sums_sums_sums_sums_0_0 + t198;
+            const float t201 = 0.5f * t200 * (1.0f + erff(t200 * 0.70710677f));
+            const unsigned at_at_2_1 = block_origin_2 + (t196 + 1u);
+            float t202 = 0.0f;
+            if (t197) {
+                const unsigned t203 = at_at_2_1 / 4u;
+                t202 = t203 < bias_lines ? bias[(at_at_1 * bias_stride0 + t203) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t204 = sums_sums_sums_sums_0_1 + t202;
+            const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
+            const unsigned at_at_2_2 = block_origin_2 + (t196 + 2u);
+            float t206 = 0.0f;
+            if (t197) {
+                const unsigned t207 = at_at_2_2 / 4u;
+                t206 = t207 < bias_lines ? bias[(at_at_1 * bias_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t208 = sums_sums_sums_sums_0_2 + t206;
+            const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
+            const unsigned at_at_2_3 = block_origin_2 + (t196 + 3u);
+            float t210 = 0.0f;
+            if (t197) {
+                const unsigned t211 = at_at_2_3 / 4u;
+                t210 = t211 < bias_lines ? bias[(at_at_1 * bias_stride0 + t211) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t212 = sums_sums_sums_sums_0_3 + t210;
+            const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
+            const unsigned t214 = block_origin_2 + t196 / 4u * 4u;
+            if (at_at_1 < out_shape0) {
+                out[at_at_1 * out_stride0 + t214 / 4u] = make_float4(t201, t205, t209, t213);
+            }
+            const unsigned at_at_1_1 = block_origin_1 + (t195 + 1u);
+            const bool t215 = at_at_1_1 < bias_shape0;
+            float t216 = 0.0f;
+            if (t215) {
+                const unsigned t217 = at_at_2 / 4u;
+                t216 = t217 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t217) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t218 = sums_sums_sums_sums_1_0 + t216;
+            const float t219 = 0.5f * t218 * (1.0f + erff(t218 * 0.70710677f));
+            float t220 = 0.0f;
+            if (t215) {
+                const unsigned t221 = at_at_2_1 / 4u;
+                t220 = t221 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t221) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t222 = sums_sums_sums_sums_1_1 + t220;
+            const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
+            float t224 = 0.0f;
+            if (t215) {
+                const unsigned t225 = at_at_2_2 / 4u;
+                t224 = t225 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t225) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t226 = sums_sums_sums_sums_1_2 + t224;
+            const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
+            float t228 = 0.0f;
+            if (t215) {
+                const unsigned t229 = at_at_2_3 / 4u;
+                t228 = t229 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t229) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t230 = sums_sums_sums_sums_1_3 + t228;
+            const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
+            if (at_at_1_1 < out_shape0) {
+                out[at_at_1_1 * out_stride0 + t214 / 4u] = make_float4(t219, t223, t227, t231);
+            }
+            const unsigned at_at_1_2 = block_origin_1 + (t195 + 2u);
+            const bool t232 = at_at_1_2 < bias_shape0;
+            float t233 = 0.0f;
+            if (t232) {
+                const unsigned t234 = at_at_2 / 4u;
+                t233 = t234 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t234) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t235 = sums_sums_sums_sums_2_0 + t233;
+            const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
+            float t237 = 0.0f;
+            if (t232) {
+                const unsigned t238 = at_at_2_1 / 4u;
+                t237 = t238 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t238) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t239 = sums_sums_sums_sums_2_1 + t237;
+            const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
+            float t241 = 0.0f;
+            if (t232) {
+                const unsigned t242 = at_at_2_2 / 4u;
+                t241 = t242 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t242) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t243 = sums_sums_sums_sums_2_2 + t241;
+            const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
+            float t245 = 0.0f;
+            if (t232) {
+                const unsigned t246 = at_at_2_3 / 4u;
+                t245 = t246 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t246) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t247 = sums_sums_sums_sums_2_3 + t245;
+            const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+            if (at_at_1_2 < out_shape0) {
+                out[at_at_1_2 * out_stride0 + t214 / 4u] = make_float4(t236, t240, t244, t248);
+            }
+            const unsigned at_at_1_3 = block_origin_1 + (t195 + 3u);
+            const bool t249 = at_at_1_3 < bias_shape0;
+            float t250 = 0.0f;
+            if (t249) {
+                const unsigned t251 = at_at_2 / 4u;
+                t250 = t251 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t251) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t252 = sums_sums_sums_sums_3_0 + t250;
+            const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
+            float t254 = 0.0f;
+            if (t249) {
+                const unsigned t255 = at_at_2_1 / 4u;
+                t254 = t255 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t256 = sums_sums_sums_sums_3_1 + t254;
+            const float t257 = 0.5f * t256 * (1.0f + erff(t256 * 0.70710677f));
+            float t258 = 0.0f;
+            if (t249) {
+                const unsigned t259 = at_at_2_2 / 4u;
+                t258 = t259 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t259) * 4u + at_at_2_2 % 4u] : 0.0f;
+            }
+            const float t260 = sums_sums_sums_sums_3_2 + t258;
+            const float t261 = 0.5f * t260 * (1.0f + erff(t260 * 0.70710677f));
+            float t262 = 0.0f;
+            if (t249) {
+                const unsigned t263 = at_at_2_3 / 4u;
+                t262 = t263 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t263) * 4u + at_at_2_3 % 4u] : 0.0f;
+            }
+            const float t264 = sums_sums_sums_sums_3_3 + t262;
+            const float t265 = 0.5f * t264 * (1.0f + erff(t264 * 0.70710677f));
+            if (at_at_1_3 < out_shape0) {
+                out[at_at_1_3 * out_stride0 + t214 / 4u] = make_float4(t253, t257, t261, t265);
+            }
         }
     }
     t11 = false;

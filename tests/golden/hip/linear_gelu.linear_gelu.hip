@@ -121,600 +121,602 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     } else {
         count = t6 / cube_count_x + (unsigned)(t6 % cube_count_x != 0u);
     }
-    for (unsigned block = 0u; block < count; block++) {
-        const unsigned t32 = block * 4u;
-        const unsigned t33 = t11 + t12 - t32;
-        t11 = t32;
-        t12 = t33;
-        const unsigned t34 = min(t1 + block * cube_count_x, 7u);
-        const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
-        const unsigned block_origin_2 = t35 % 2u * 32u;
-        const unsigned block_origin_1 = t35 / 2u % 4u * 32u;
-        float sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3,
-            sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7,
-            sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11,
-            sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15;
-        sums_sums_sums_sums_0 = 0.0f;
-        sums_sums_sums_sums_1 = 0.0f;
-        sums_sums_sums_sums_2 = 0.0f;
-        sums_sums_sums_sums_3 = 0.0f;
-        sums_sums_sums_sums_4 = 0.0f;
-        sums_sums_sums_sums_5 = 0.0f;
-        sums_sums_sums_sums_6 = 0.0f;
-        sums_sums_sums_sums_7 = 0.0f;
-        sums_sums_sums_sums_8 = 0.0f;
-        sums_sums_sums_sums_9 = 0.0f;
-        sums_sums_sums_sums_10 = 0.0f;
-        sums_sums_sums_sums_11 = 0.0f;
-        sums_sums_sums_sums_12 = 0.0f;
-        sums_sums_sums_sums_13 = 0.0f;
-        sums_sums_sums_sums_14 = 0.0f;
-        sums_sums_sums_sums_15 = 0.0f;
-        if (!t10 || t33 != 0u) {
-            t10 = false;
-            t13 = t32;
-            __syncthreads();
-            if (t32 < t9) {
-                const unsigned t36 = min(t1 + t32 / 4u * cube_count_x, 7u);
-                const unsigned t37 = t36 + (t36 % 4u * 2u + t36 / 4u - t36);
-                const unsigned t38 = t37 / 2u % 4u * 32u;
-                const unsigned t39 = t32 % 4u * 16u;
-                const unsigned t40 = unit_pos_plane / 4u;
-                const unsigned t41 = t38 + t40;
-                const unsigned t42 = t39 + unit_pos_plane % 4u * 4u / 4u * 4u;
-                float t43 = 0.0f;
-                float t44 = 0.0f;
-                float t45 = 0.0f;
-                float t46 = 0.0f;
-                if (t41 < a_shape0) {
-                    const float4 t47 = a[t41 * a_stride0 + t42 / 4u];
-                    t43 = t47.x;
-                    t44 = t47.y;
-                    t45 = t47.z;
-                    t46 = t47.w;
-                }
-                table_0 = t43;
-                table_1 = t44;
-                table_2 = t45;
-                table_3 = t46;
-                const unsigned t48 = t38 + (t40 + 16u);
-                float t49 = 0.0f;
-                float t50 = 0.0f;
-                float t51 = 0.0f;
-                float t52 = 0.0f;
-                if (t48 < a_shape0) {
-                    const float4 t53 = a[t48 * a_stride0 + t42 / 4u];
-                    t49 = t53.x;
-                    t50 = t53.y;
-                    t51 = t53.z;
-                    t52 = t53.w;
-                }
-                table_4 = t49;
-                table_5 = t50;
-                table_6 = t51;
-                table_7 = t52;
-                const unsigned t54 = unit_pos_plane / 8u;
-                const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                const float4 t56 = b[(t39 + t54) * b_stride0 + t55];
-                table_0_1 = t56.x;
-                table_1_1 = t56.y;
-                table_2_1 = t56.z;
-                table_3_1 = t56.w;
-                const float4 t57 = b[(t39 + (t54 + 8u)) * b_stride0 + t55];
-                table_4_1 = t57.x;
-                table_5_1 = t57.y;
-                table_6_1 = t57.z;
-                table_7_1 = t57.w;
-            }
-        }
-        t10 = true;
-        t12 = 0u;
-        for (unsigned round = 0u; round < 4u; round++) {
-            const unsigned t58 = t32 + round;
-            const bool t59 = t58 < t9;
-            if (!t10 || t12 != round) {
+    if (0u < count) {
+        for (unsigned block = 0u; block < count; block++) {
+            const unsigned t32 = block * 4u;
+            const unsigned t33 = t11 + t12 - t32;
+            t11 = t32;
+            t12 = t33;
+            const unsigned t34 = min(t1 + block * cube_count_x, 7u);
+            const unsigned t35 = t34 + (t34 % 4u * 2u + t34 / 4u - t34);
+            const unsigned block_origin_2 = t35 % 2u * 32u;
+            const unsigned block_origin_1 = t35 / 2u % 4u * 32u;
+            float sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3,
+                sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7,
+                sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11,
+                sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15;
+            sums_sums_sums_sums_0 = 0.0f;
+            sums_sums_sums_sums_1 = 0.0f;
+            sums_sums_sums_sums_2 = 0.0f;
+            sums_sums_sums_sums_3 = 0.0f;
+            sums_sums_sums_sums_4 = 0.0f;
+            sums_sums_sums_sums_5 = 0.0f;
+            sums_sums_sums_sums_6 = 0.0f;
+            sums_sums_sums_sums_7 = 0.0f;
+            sums_sums_sums_sums_8 = 0.0f;
+            sums_sums_sums_sums_9 = 0.0f;
+            sums_sums_sums_sums_10 = 0.0f;
+            sums_sums_sums_sums_11 = 0.0f;
+            sums_sums_sums_sums_12 = 0.0f;
+            sums_sums_sums_sums_13 = 0.0f;
+            sums_sums_sums_sums_14 = 0.0f;
+            sums_sums_sums_sums_15 = 0.0f;
+            if (!t10 || t33 != 0u) {
                 t10 = false;
-                t13 = t58;
+                t13 = t32;
                 __syncthreads();
-                if (t59) {
-                    const unsigned t60 = min(t1 + t58 / 4u * cube_count_x, 7u);
-                    const unsigned t61 = t60 + (t60 % 4u * 2u + t60 / 4u - t60);
-                    const unsigned t62 = t61 / 2u % 4u * 32u;
-                    const unsigned t63 = t58 % 4u * 16u;
-                    const unsigned t64 = unit_pos_plane / 4u;
-                    const unsigned t65 = t62 + t64;
-                    const unsigned t66 = t63 + unit_pos_plane % 4u * 4u / 4u * 4u;
-                    float t67 = 0.0f;
-                    float t68 = 0.0f;
-                    float t69 = 0.0f;
-                    float t70 = 0.0f;
-                    if (t65 < a_shape0) {
-                        const float4 t71 = a[t65 * a_stride0 + t66 / 4u];
-                        t67 = t71.x;
-                        t68 = t71.y;
-                        t69 = t71.z;
-                        t70 = t71.w;
+                if (t32 < t9) {
+                    const unsigned t36 = min(t1 + t32 / 4u * cube_count_x, 7u);
+                    const unsigned t37 = t36 + (t36 % 4u * 2u + t36 / 4u - t36);
+                    const unsigned t38 = t37 / 2u % 4u * 32u;
+                    const unsigned t39 = t32 % 4u * 16u;
+                    const unsigned t40 = unit_pos_plane / 4u;
+                    const unsigned t41 = t38 + t40;
+                    const unsigned t42 = t39 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                    float t43 = 0.0f;
+                    float t44 = 0.0f;
+                    float t45 = 0.0f;
+                    float t46 = 0.0f;
+                    if (t41 < a_shape0) {
+                        const float4 t47 = a[t41 * a_stride0 + t42 / 4u];
+                        t43 = t47.x;
+                        t44 = t47.y;
+                        t45 = t47.z;
+                        t46 = t47.w;
                     }
-                    table_0 = t67;
-                    table_1 = t68;
-                    table_2 = t69;
-                    table_3 = t70;
-                    const unsigned t72 = t62 + (t64 + 16u);
-                    float t73 = 0.0f;
-                    float t74 = 0.0f;
-                    float t75 = 0.0f;
-                    float t76 = 0.0f;
-                    if (t72 < a_shape0) {
-                        const float4 t77 = a[t72 * a_stride0 + t66 / 4u];
-                        t73 = t77.x;
-                        t74 = t77.y;
-                        t75 = t77.z;
-                        t76 = t77.w;
+                    table_0 = t43;
+                    table_1 = t44;
+                    table_2 = t45;
+                    table_3 = t46;
+                    const unsigned t48 = t38 + (t40 + 16u);
+                    float t49 = 0.0f;
+                    float t50 = 0.0f;
+                    float t51 = 0.0f;
+                    float t52 = 0.0f;
+                    if (t48 < a_shape0) {
+                        const float4 t53 = a[t48 * a_stride0 + t42 / 4u];
+                        t49 = t53.x;
+                        t50 = t53.y;
+                        t51 = t53.z;
+                        t52 = t53.w;
                     }
-                    table_4 = t73;
-                    table_5 = t74;
-                    table_6 = t75;
-                    table_7 = t76;
-                    const unsigned t78 = unit_pos_plane / 8u;
-                    const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
-                    const float4 t80 = b[(t63 + t78) * b_stride0 + t79];
-                    table_0_1 = t80.x;
-                    table_1_1 = t80.y;
-                    table_2_1 = t80.z;
-                    table_3_1 = t80.w;
-                    const float4 t81 = b[(t63 + (t78 + 8u)) * b_stride0 + t79];
-                    table_4_1 = t81.x;
-                    table_5_1 = t81.y;
-                    table_6_1 = t81.z;
-                    table_7_1 = t81.w;
+                    table_4 = t49;
+                    table_5 = t50;
+                    table_6 = t51;
+                    table_7 = t52;
+                    const unsigned t54 = unit_pos_plane / 8u;
+                    const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                    const float4 t56 = b[(t39 + t54) * b_stride0 + t55];
+                    table_0_1 = t56.x;
+                    table_1_1 = t56.y;
+                    table_2_1 = t56.z;
+                    table_3_1 = t56.w;
+                    const float4 t57 = b[(t39 + (t54 + 8u)) * b_stride0 + t55];
+                    table_4_1 = t57.x;
+                    table_5_1 = t57.y;
+                    table_6_1 = t57.z;
+                    table_7_1 = t57.w;
                 }
             }
             t10 = true;
-            t12 = round;
-            t12 = round + 1u;
-            const unsigned t82 = t58 + 1u;
-            const unsigned t83 = (t58 - t13) % 2u * 544u;
-            const unsigned t84 = unit_pos_plane / 4u;
-            const unsigned t85 = unit_pos_plane % 4u * 4u;
-            const unsigned t86 = t84 * 17u;
-            slots[t83 + (t86 + t85)] = table_0;
-            const unsigned t87 = t85 + 1u;
-            slots[t83 + (t86 + t87)] = table_1;
-            const unsigned t88 = t85 + 2u;
-            slots[t83 + (t86 + t88)] = table_2;
-            const unsigned t89 = t85 + 3u;
-            slots[t83 + (t86 + t89)] = table_3;
-            const unsigned t90 = t84 + 16u;
-            const unsigned t91 = t90 * 17u;
-            slots[t83 + (t91 + t85)] = table_4;
-            slots[t83 + (t91 + t87)] = table_5;
-            slots[t83 + (t91 + t88)] = table_6;
-            slots[t83 + (t91 + t89)] = table_7;
-            const unsigned t92 = unit_pos_plane % 8u;
-            const unsigned t93 = t92 * 4u;
-            const unsigned t94 = unit_pos_plane / 8u;
-            const unsigned t95 = t92 * 68u;
-            slots_1[t83 + (t95 + t94)] = table_0_1;
-            const unsigned t96 = (t93 + 1u) * 17u;
-            slots_1[t83 + (t96 + t94)] = table_1_1;
-            const unsigned t97 = (t93 + 2u) * 17u;
-            slots_1[t83 + (t97 + t94)] = table_2_1;
-            const unsigned t98 = (t93 + 3u) * 17u;
-            slots_1[t83 + (t98 + t94)] = table_3_1;
-            const unsigned t99 = t94 + 8u;
-            slots_1[t83 + (t95 + t99)] = table_4_1;
-            slots_1[t83 + (t96 + t99)] = table_5_1;
-            slots_1[t83 + (t97 + t99)] = table_6_1;
-            slots_1[t83 + (t98 + t99)] = table_7_1;
-            __syncthreads();
-            if (t82 < t9) {
-                const unsigned t100 = min(t1 + t82 / 4u * cube_count_x, 7u);
-                const unsigned t101 = t100 + (t100 % 4u * 2u + t100 / 4u - t100);
-                const unsigned t102 = t101 / 2u % 4u * 32u;
-                const unsigned t103 = t82 % 4u * 16u;
-                const unsigned t104 = t102 + t84;
-                const unsigned t105 = t103 + t85 / 4u * 4u;
-                float t106 = 0.0f;
-                float t107 = 0.0f;
-                float t108 = 0.0f;
-                float t109 = 0.0f;
-                if (t104 < a_shape0) {
-                    const float4 t110 = a[t104 * a_stride0 + t105 / 4u];
-                    t106 = t110.x;
-                    t107 = t110.y;
-                    t108 = t110.z;
-                    t109 = t110.w;
+            t12 = 0u;
+            for (unsigned round = 0u; round < 4u; round++) {
+                const unsigned t58 = t32 + round;
+                const bool t59 = t58 < t9;
+                if (!t10 || t12 != round) {
+                    t10 = false;
+                    t13 = t58;
+                    __syncthreads();
+                    if (t59) {
+                        const unsigned t60 = min(t1 + t58 / 4u * cube_count_x, 7u);
+                        const unsigned t61 = t60 + (t60 % 4u * 2u + t60 / 4u - t60);
+                        const unsigned t62 = t61 / 2u % 4u * 32u;
+                        const unsigned t63 = t58 % 4u * 16u;
+                        const unsigned t64 = unit_pos_plane / 4u;
+                        const unsigned t65 = t62 + t64;
+                        const unsigned t66 = t63 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                        float t67 = 0.0f;
+                        float t68 = 0.0f;
+                        float t69 = 0.0f;
+                        float t70 = 0.0f;
+                        if (t65 < a_shape0) {
+                            const float4 t71 = a[t65 * a_stride0 + t66 / 4u];
+                            t67 = t71.x;
+                            t68 = t71.y;
+                            t69 = t71.z;
+                            t70 = t71.w;
+                        }
+                        table_0 = t67;
+                        table_1 = t68;
+                        table_2 = t69;
+                        table_3 = t70;
+                        const unsigned t72 = t62 + (t64 + 16u);
+                        float t73 = 0.0f;
+                        float t74 = 0.0f;
+                        float t75 = 0.0f;
+                        float t76 = 0.0f;
+                        if (t72 < a_shape0) {
+                            const float4 t77 = a[t72 * a_stride0 + t66 / 4u];
+                            t73 = t77.x;
+                            t74 = t77.y;
+                            t75 = t77.z;
+                            t76 = t77.w;
+                        }
+                        table_4 = t73;
+                        table_5 = t74;
+                        table_6 = t75;
+                        table_7 = t76;
+                        const unsigned t78 = unit_pos_plane / 8u;
+                        const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                        const float4 t80 = b[(t63 + t78) * b_stride0 + t79];
+                        table_0_1 = t80.x;
+                        table_1_1 = t80.y;
+                        table_2_1 = t80.z;
+                        table_3_1 = t80.w;
+                        const float4 t81 = b[(t63 + (t78 + 8u)) * b_stride0 + t79];
+                        table_4_1 = t81.x;
+                        table_5_1 = t81.y;
+                        table_6_1 = t81.z;
+                        table_7_1 = t81.w;
+                    }
                 }
-                table_0 = t106;
-                table_1 = t107;
-                table_2 = t108;
-                table_3 = t109;
-                const unsigned t111 = t102 + t90;
-                float t112 = 0.0f;
-                float t113 = 0.0f;
-                float t114 = 0.0f;
-                float t115 = 0.0f;
-                if (t111 < a_shape0) {
-                    const float4 t116 = a[t111 * a_stride0 + t105 / 4u];
-                    t112 = t116.x;
-                    t113 = t116.y;
-                    t114 = t116.z;
-                    t115 = t116.w;
+                t10 = true;
+                t12 = round;
+                t12 = round + 1u;
+                const unsigned t82 = t58 + 1u;
+                const unsigned t83 = (t58 - t13) % 2u * 544u;
+                const unsigned t84 = unit_pos_plane / 4u;
+                const unsigned t85 = unit_pos_plane % 4u * 4u;
+                const unsigned t86 = t84 * 17u;
+                slots[t83 + (t86 + t85)] = table_0;
+                const unsigned t87 = t85 + 1u;
+                slots[t83 + (t86 + t87)] = table_1;
+                const unsigned t88 = t85 + 2u;
+                slots[t83 + (t86 + t88)] = table_2;
+                const unsigned t89 = t85 + 3u;
+                slots[t83 + (t86 + t89)] = table_3;
+                const unsigned t90 = t84 + 16u;
+                const unsigned t91 = t90 * 17u;
+                slots[t83 + (t91 + t85)] = table_4;
+                slots[t83 + (t91 + t87)] = table_5;
+                slots[t83 + (t91 + t88)] = table_6;
+                slots[t83 + (t91 + t89)] = table_7;
+                const unsigned t92 = unit_pos_plane % 8u;
+                const unsigned t93 = t92 * 4u;
+                const unsigned t94 = unit_pos_plane / 8u;
+                const unsigned t95 = t92 * 68u;
+                slots_1[t83 + (t95 + t94)] = table_0_1;
+                const unsigned t96 = (t93 + 1u) * 17u;
+                slots_1[t83 + (t96 + t94)] = table_1_1;
+                const unsigned t97 = (t93 + 2u) * 17u;
+                slots_1[t83 + (t97 + t94)] = table_2_1;
+                const unsigned t98 = (t93 + 3u) * 17u;
+                slots_1[t83 + (t98 + t94)] = table_3_1;
+                const unsigned t99 = t94 + 8u;
+                slots_1[t83 + (t95 + t99)] = table_4_1;
+                slots_1[t83 + (t96 + t99)] = table_5_1;
+                slots_1[t83 + (t97 + t99)] = table_6_1;
+                slots_1[t83 + (t98 + t99)] = table_7_1;
+                __syncthreads();
+                if (t82 < t9) {
+                    const unsigned t100 = min(t1 + t82 / 4u * cube_count_x, 7u);
+                    const unsigned t101 = t100 + (t100 % 4u * 2u + t100 / 4u - t100);
+                    const unsigned t102 = t101 / 2u % 4u * 32u;
+                    const unsigned t103 = t82 % 4u * 16u;
+                    const unsigned t104 = t102 + t84;
+                    const unsigned t105 = t103 + t85 / 4u * 4u;
+                    float t106 = 0.0f;
+                    float t107 = 0.0f;
+                    float t108 = 0.0f;
+                    float t109 = 0.0f;
+                    if (t104 < a_shape0) {
+                        const float4 t110 = a[t104 * a_stride0 + t105 / 4u];
+                        t106 = t110.x;
+                        t107 = t110.y;
+                        t108 = t110.z;
+                        t109 = t110.w;
+                    }
+                    table_0 = t106;
+                    table_1 = t107;
+                    table_2 = t108;
+                    table_3 = t109;
+                    const unsigned t111 = t102 + t90;
+                    float t112 = 0.0f;
+                    float t113 = 0.0f;
+                    float t114 = 0.0f;
+                    float t115 = 0.0f;
+                    if (t111 < a_shape0) {
+                        const float4 t116 = a[t111 * a_stride0 + t105 / 4u];
+                        t112 = t116.x;
+                        t113 = t116.y;
+                        t114 = t116.z;
+                        t115 = t116.w;
+                    }
+                    table_4 = t112;
+                    table_5 = t113;
+                    table_6 = t114;
+                    table_7 = t115;
+                    const unsigned t117 = (t101 % 2u * 32u + t93 / 4u * 4u) / 4u;
+                    const float4 t118 = b[(t103 + t94) * b_stride0 + t117];
+                    table_0_1 = t118.x;
+                    table_1_1 = t118.y;
+                    table_2_1 = t118.z;
+                    table_3_1 = t118.w;
+                    const float4 t119 = b[(t103 + t99) * b_stride0 + t117];
+                    table_4_1 = t119.x;
+                    table_5_1 = t119.y;
+                    table_6_1 = t119.z;
+                    table_7_1 = t119.w;
                 }
-                table_4 = t112;
-                table_5 = t113;
-                table_6 = t114;
-                table_7 = t115;
-                const unsigned t117 = (t101 % 2u * 32u + t93 / 4u * 4u) / 4u;
-                const float4 t118 = b[(t103 + t94) * b_stride0 + t117];
-                table_0_1 = t118.x;
-                table_1_1 = t118.y;
-                table_2_1 = t118.z;
-                table_3_1 = t118.w;
-                const float4 t119 = b[(t103 + t99) * b_stride0 + t117];
-                table_4_1 = t119.x;
-                table_5_1 = t119.y;
-                table_6_1 = t119.z;
-                table_7_1 = t119.w;
+                const unsigned t120 = unit_pos_plane % 16u * 17u;
+                const unsigned t121 = unit_pos_plane / 16u;
+                const unsigned t122 = t83 + (t120 + t121);
+                const unsigned t123 = __float_as_uint(slots_1[t122]);
+                const unsigned t124 = t83 + (t120 + 272u + t121);
+                const unsigned t125 = __float_as_uint(slots_1[t124]);
+                const unsigned t126 = __float_as_uint(slots[t122]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+                }
+                const unsigned t127 = __float_as_uint(slots[t124]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+                }
+                const unsigned t128 = t83 + (t120 + 4u + t121);
+                const unsigned t129 = __float_as_uint(slots_1[t128]);
+                const unsigned t130 = t83 + (t120 + 276u + t121);
+                const unsigned t131 = __float_as_uint(slots_1[t130]);
+                const unsigned t132 = __float_as_uint(slots[t128]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+                }
+                const unsigned t133 = __float_as_uint(slots[t130]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+                }
+                const unsigned t134 = t83 + (t120 + 8u + t121);
+                const unsigned t135 = __float_as_uint(slots_1[t134]);
+                const unsigned t136 = t83 + (t120 + 280u + t121);
+                const unsigned t137 = __float_as_uint(slots_1[t136]);
+                const unsigned t138 = __float_as_uint(slots[t134]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+                }
+                const unsigned t139 = __float_as_uint(slots[t136]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+                }
+                const unsigned t140 = t83 + (t120 + 12u + t121);
+                const unsigned t141 = __float_as_uint(slots_1[t140]);
+                const unsigned t142 = t83 + (t120 + 284u + t121);
+                const unsigned t143 = __float_as_uint(slots_1[t142]);
+                const unsigned t144 = __float_as_uint(slots[t140]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+                }
+                const unsigned t145 = __float_as_uint(slots[t142]);
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+                }
+                {
+                    typedef unsigned __attribute__((ext_vector_type(2))) Words;
+                    typedef float Operand;
+                    typedef float __attribute__((ext_vector_type(4))) Sums;
+                    const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
+                        __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
+                    [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+                }
             }
-            const unsigned t120 = unit_pos_plane % 16u * 17u;
-            const unsigned t121 = unit_pos_plane / 16u;
-            const unsigned t122 = t83 + (t120 + t121);
-            const unsigned t123 = __float_as_uint(slots_1[t122]);
-            const unsigned t124 = t83 + (t120 + 272u + t121);
-            const unsigned t125 = __float_as_uint(slots_1[t124]);
-            const unsigned t126 = __float_as_uint(slots[t122]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+            const unsigned t146 = unit_pos_plane / 16u * 4u;
+            const unsigned t147 = unit_pos_plane % 16u;
+            const unsigned at_at_1 = block_origin_1 + t146;
+            const unsigned at_at_2 = block_origin_2 + t147;
+            const bool t148 = at_at_1 < bias_shape0;
+            float t149 = 0.0f;
+            if (t148) {
+                const unsigned t150 = at_at_2 / 4u;
+                t149 = t150 < bias_lines ? bias[(at_at_1 * bias_stride0 + t150) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t126}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+            const float t151 = sums_sums_sums_sums_0 + t149;
+            const float t152 = 0.5f * t151 * (1.0f + erff(t151 * 0.70710677f));
+            const bool t153 = at_at_1 < out_shape0;
+            if (t153) {
+                const unsigned t154 = at_at_2 / 4u;
+                if (t154 < out_lines) { out[(at_at_1 * out_stride0 + t154) * 4u + at_at_2 % 4u] = t152; }
             }
-            const unsigned t127 = __float_as_uint(slots[t124]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t123}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+            const unsigned at_at_1_1 = block_origin_1 + (t146 + 1u);
+            const bool t155 = at_at_1_1 < bias_shape0;
+            float t156 = 0.0f;
+            if (t155) {
+                const unsigned t157 = at_at_2 / 4u;
+                t156 = t157 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t157) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t127}), __builtin_bit_cast(Operand, unsigned{t125}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+            const float t158 = sums_sums_sums_sums_1 + t156;
+            const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
+            const bool t160 = at_at_1_1 < out_shape0;
+            if (t160) {
+                const unsigned t161 = at_at_2 / 4u;
+                if (t161 < out_lines) { out[(at_at_1_1 * out_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
             }
-            const unsigned t128 = t83 + (t120 + 4u + t121);
-            const unsigned t129 = __float_as_uint(slots_1[t128]);
-            const unsigned t130 = t83 + (t120 + 276u + t121);
-            const unsigned t131 = __float_as_uint(slots_1[t130]);
-            const unsigned t132 = __float_as_uint(slots[t128]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+            const unsigned at_at_1_2 = block_origin_1 + (t146 + 2u);
+            const bool t162 = at_at_1_2 < bias_shape0;
+            float t163 = 0.0f;
+            if (t162) {
+                const unsigned t164 = at_at_2 / 4u;
+                t163 = t164 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t132}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+            const float t165 = sums_sums_sums_sums_2 + t163;
+            const float t166 = 0.5f * t165 * (1.0f + erff(t165 * 0.70710677f));
+            const bool t167 = at_at_1_2 < out_shape0;
+            if (t167) {
+                const unsigned t168 = at_at_2 / 4u;
+                if (t168 < out_lines) { out[(at_at_1_2 * out_stride0 + t168) * 4u + at_at_2 % 4u] = t166; }
             }
-            const unsigned t133 = __float_as_uint(slots[t130]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t129}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+            const unsigned at_at_1_3 = block_origin_1 + (t146 + 3u);
+            const bool t169 = at_at_1_3 < bias_shape0;
+            float t170 = 0.0f;
+            if (t169) {
+                const unsigned t171 = at_at_2 / 4u;
+                t170 = t171 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t171) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t133}), __builtin_bit_cast(Operand, unsigned{t131}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+            const float t172 = sums_sums_sums_sums_3 + t170;
+            const float t173 = 0.5f * t172 * (1.0f + erff(t172 * 0.70710677f));
+            const bool t174 = at_at_1_3 < out_shape0;
+            if (t174) {
+                const unsigned t175 = at_at_2 / 4u;
+                if (t175 < out_lines) { out[(at_at_1_3 * out_stride0 + t175) * 4u + at_at_2 % 4u] = t173; }
             }
-            const unsigned t134 = t83 + (t120 + 8u + t121);
-            const unsigned t135 = __float_as_uint(slots_1[t134]);
-            const unsigned t136 = t83 + (t120 + 280u + t121);
-            const unsigned t137 = __float_as_uint(slots_1[t136]);
-            const unsigned t138 = __float_as_uint(slots[t134]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+            const unsigned at_at_2_1 = block_origin_2 + (t147 + 16u);
+            float t176 = 0.0f;
+            if (t148) {
+                const unsigned t177 = at_at_2_1 / 4u;
+                t176 = t177 < bias_lines ? bias[(at_at_1 * bias_stride0 + t177) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t138}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+            const float t178 = sums_sums_sums_sums_4 + t176;
+            const float t179 = 0.5f * t178 * (1.0f + erff(t178 * 0.70710677f));
+            if (t153) {
+                const unsigned t180 = at_at_2_1 / 4u;
+                if (t180 < out_lines) { out[(at_at_1 * out_stride0 + t180) * 4u + at_at_2_1 % 4u] = t179; }
             }
-            const unsigned t139 = __float_as_uint(slots[t136]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t135}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+            float t181 = 0.0f;
+            if (t155) {
+                const unsigned t182 = at_at_2_1 / 4u;
+                t181 = t182 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t182) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t139}), __builtin_bit_cast(Operand, unsigned{t137}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+            const float t183 = sums_sums_sums_sums_5 + t181;
+            const float t184 = 0.5f * t183 * (1.0f + erff(t183 * 0.70710677f));
+            if (t160) {
+                const unsigned t185 = at_at_2_1 / 4u;
+                if (t185 < out_lines) { out[(at_at_1_1 * out_stride0 + t185) * 4u + at_at_2_1 % 4u] = t184; }
             }
-            const unsigned t140 = t83 + (t120 + 12u + t121);
-            const unsigned t141 = __float_as_uint(slots_1[t140]);
-            const unsigned t142 = t83 + (t120 + 284u + t121);
-            const unsigned t143 = __float_as_uint(slots_1[t142]);
-            const unsigned t144 = __float_as_uint(slots[t140]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_0, sums_sums_sums_sums_1, sums_sums_sums_sums_2, sums_sums_sums_sums_3);
+            float t186 = 0.0f;
+            if (t162) {
+                const unsigned t187 = at_at_2_1 / 4u;
+                t186 = t187 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t187) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t144}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_4, sums_sums_sums_sums_5, sums_sums_sums_sums_6, sums_sums_sums_sums_7);
+            const float t188 = sums_sums_sums_sums_6 + t186;
+            const float t189 = 0.5f * t188 * (1.0f + erff(t188 * 0.70710677f));
+            if (t167) {
+                const unsigned t190 = at_at_2_1 / 4u;
+                if (t190 < out_lines) { out[(at_at_1_2 * out_stride0 + t190) * 4u + at_at_2_1 % 4u] = t189; }
             }
-            const unsigned t145 = __float_as_uint(slots[t142]);
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t141}), Sums{sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_8, sums_sums_sums_sums_9, sums_sums_sums_sums_10, sums_sums_sums_sums_11);
+            float t191 = 0.0f;
+            if (t169) {
+                const unsigned t192 = at_at_2_1 / 4u;
+                t191 = t192 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t192) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            {
-                typedef unsigned __attribute__((ext_vector_type(2))) Words;
-                typedef float Operand;
-                typedef float __attribute__((ext_vector_type(4))) Sums;
-                const Sums Result = __builtin_amdgcn_mfma_f32_16x16x4f32(
-                    __builtin_bit_cast(Operand, unsigned{t145}), __builtin_bit_cast(Operand, unsigned{t143}), Sums{sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15}, 0, 0, 0);
-                [Result](auto&... Each) { int At = 0; ((Each = Result[At++]), ...); }(sums_sums_sums_sums_12, sums_sums_sums_sums_13, sums_sums_sums_sums_14, sums_sums_sums_sums_15);
+            const float t193 = sums_sums_sums_sums_7 + t191;
+            const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
+            if (t174) {
+                const unsigned t195 = at_at_2_1 / 4u;
+                if (t195 < out_lines) { out[(at_at_1_3 * out_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
             }
-        }
-        const unsigned t146 = unit_pos_plane / 16u * 4u;
-        const unsigned t147 = unit_pos_plane % 16u;
-        const unsigned at_at_1 = block_origin_1 + t146;
-        const unsigned at_at_2 = block_origin_2 + t147;
-        const bool t148 = at_at_1 < bias_shape0;
-        float t149 = 0.0f;
-        if (t148) {
-            const unsigned t150 = at_at_2 / 4u;
-            t149 = t150 < bias_lines ? bias[(at_at_1 * bias_stride0 + t150) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t151 = sums_sums_sums_sums_0 + t149;
-        const float t152 = 0.5f * t151 * (1.0f + erff(t151 * 0.70710677f));
-        const bool t153 = at_at_1 < out_shape0;
-        if (t153) {
-            const unsigned t154 = at_at_2 / 4u;
-            if (t154 < out_lines) { out[(at_at_1 * out_stride0 + t154) * 4u + at_at_2 % 4u] = t152; }
-        }
-        const unsigned at_at_1_1 = block_origin_1 + (t146 + 1u);
-        const bool t155 = at_at_1_1 < bias_shape0;
-        float t156 = 0.0f;
-        if (t155) {
-            const unsigned t157 = at_at_2 / 4u;
-            t156 = t157 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t157) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t158 = sums_sums_sums_sums_1 + t156;
-        const float t159 = 0.5f * t158 * (1.0f + erff(t158 * 0.70710677f));
-        const bool t160 = at_at_1_1 < out_shape0;
-        if (t160) {
-            const unsigned t161 = at_at_2 / 4u;
-            if (t161 < out_lines) { out[(at_at_1_1 * out_stride0 + t161) * 4u + at_at_2 % 4u] = t159; }
-        }
-        const unsigned at_at_1_2 = block_origin_1 + (t146 + 2u);
-        const bool t162 = at_at_1_2 < bias_shape0;
-        float t163 = 0.0f;
-        if (t162) {
-            const unsigned t164 = at_at_2 / 4u;
-            t163 = t164 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t164) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t165 = sums_sums_sums_sums_2 + t163;
-        const float t166 = 0.5f * t165 * (1.0f + erff(t165 * 0.70710677f));
-        const bool t167 = at_at_1_2 < out_shape0;
-        if (t167) {
-            const unsigned t168 = at_at_2 / 4u;
-            if (t168 < out_lines) { out[(at_at_1_2 * out_stride0 + t168) * 4u + at_at_2 % 4u] = t166; }
-        }
-        const unsigned at_at_1_3 = block_origin_1 + (t146 + 3u);
-        const bool t169 = at_at_1_3 < bias_shape0;
-        float t170 = 0.0f;
-        if (t169) {
-            const unsigned t171 = at_at_2 / 4u;
-            t170 = t171 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t171) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t172 = sums_sums_sums_sums_3 + t170;
-        const float t173 = 0.5f * t172 * (1.0f + erff(t172 * 0.70710677f));
-        const bool t174 = at_at_1_3 < out_shape0;
-        if (t174) {
-            const unsigned t175 = at_at_2 / 4u;
-            if (t175 < out_lines) { out[(at_at_1_3 * out_stride0 + t175) * 4u + at_at_2 % 4u] = t173; }
-        }
-        const unsigned at_at_2_1 = block_origin_2 + (t147 + 16u);
-        float t176 = 0.0f;
-        if (t148) {
-            const unsigned t177 = at_at_2_1 / 4u;
-            t176 = t177 < bias_lines ? bias[(at_at_1 * bias_stride0 + t177) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t178 = sums_sums_sums_sums_4 + t176;
-        const float t179 = 0.5f * t178 * (1.0f + erff(t178 * 0.70710677f));
-        if (t153) {
-            const unsigned t180 = at_at_2_1 / 4u;
-            if (t180 < out_lines) { out[(at_at_1 * out_stride0 + t180) * 4u + at_at_2_1 % 4u] = t179; }
-        }
-        float t181 = 0.0f;
-        if (t155) {
-            const unsigned t182 = at_at_2_1 / 4u;
-            t181 = t182 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t182) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t183 = sums_sums_sums_sums_5 + t181;
-        const float t184 = 0.5f * t183 * (1.0f + erff(t183 * 0.70710677f));
-        if (t160) {
-            const unsigned t185 = at_at_2_1 / 4u;
-            if (t185 < out_lines) { out[(at_at_1_1 * out_stride0 + t185) * 4u + at_at_2_1 % 4u] = t184; }
-        }
-        float t186 = 0.0f;
-        if (t162) {
-            const unsigned t187 = at_at_2_1 / 4u;
-            t186 = t187 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t187) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t188 = sums_sums_sums_sums_6 + t186;
-        const float t189 = 0.5f * t188 * (1.0f + erff(t188 * 0.70710677f));
-        if (t167) {
-            const unsigned t190 = at_at_2_1 / 4u;
-            if (t190 < out_lines) { out[(at_at_1_2 * out_stride0 + t190) * 4u + at_at_2_1 % 4u] = t189; }
-        }
-        float t191 = 0.0f;
-        if (t169) {
-            const unsigned t192 = at_at_2_1 / 4u;
-            t191 = t192 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t192) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t193 = sums_sums_sums_sums_7 + t191;
-        const float t194 = 0.5f * t193 * (1.0f + erff(t193 * 0.70710677f));
-        if (t174) {
-            const unsigned t195 = at_at_2_1 / 4u;
-            if (t195 < out_lines) { out[(at_at_1_3 * out_stride0 + t195) * 4u + at_at_2_1 % 4u] = t194; }
-        }
-        const unsigned at_at_1_4 = block_origin_1 + (t146 + 16u);
-        const bool t196 = at_at_1_4 < bias_shape0;
-        float t197 = 0.0f;
-        if (t196) {
-            const unsigned t198 = at_at_2 / 4u;
-            t197 = t198 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t198) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t199 = sums_sums_sums_sums_8 + t197;
-        const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
-        const bool t201 = at_at_1_4 < out_shape0;
-        if (t201) {
-            const unsigned t202 = at_at_2 / 4u;
-            if (t202 < out_lines) { out[(at_at_1_4 * out_stride0 + t202) * 4u + at_at_2 % 4u] = t200; }
-        }
-        const unsigned at_at_1_5 = block_origin_1 + (t146 + 17u);
-        const bool t203 = at_at_1_5 < bias_shape0;
-        float t204 = 0.0f;
-        if (t203) {
-            const unsigned t205 = at_at_2 / 4u;
-            t204 = t205 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t205) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t206 = sums_sums_sums_sums_9 + t204;
-        const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
-        const bool t208 = at_at_1_5 < out_shape0;
-        if (t208) {
-            const unsigned t209 = at_at_2 / 4u;
-            if (t209 < out_lines) { out[(at_at_1_5 * out_stride0 + t209) * 4u + at_at_2 % 4u] = t207; }
-        }
-        const unsigned at_at_1_6 = block_origin_1 + (t146 + 18u);
-        const bool t210 = at_at_1_6 < bias_shape0;
-        float t211 = 0.0f;
-        if (t210) {
-            const unsigned t212 = at_at_2 / 4u;
-            t211 = t212 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t213 = sums_sums_sums_sums_10 + t211;
-        const float t214 = 0.5f * t213 * (1.0f + erff(t213 * 0.70710677f));
-        const bool t215 = at_at_1_6 < out_shape0;
-        if (t215) {
-            const unsigned t216 = at_at_2 / 4u;
-            if (t216 < out_lines) { out[(at_at_1_6 * out_stride0 + t216) * 4u + at_at_2 % 4u] = t214; }
-        }
-        const unsigned at_at_1_7 = block_origin_1 + (t146 + 19u);
-        const bool t217 = at_at_1_7 < bias_shape0;
-        float t218 = 0.0f;
-        if (t217) {
-            const unsigned t219 = at_at_2 / 4u;
-            t218 = t219 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t219) * 4u + at_at_2 % 4u] : 0.0f;
-        }
-        const float t220 = sums_sums_sums_sums_11 + t218;
-        const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
-        const bool t222 = at_at_1_7 < out_shape0;
-        if (t222) {
-            const unsigned t223 = at_at_2 / 4u;
-            if (t223 < out_lines) { out[(at_at_1_7 * out_stride0 + t223) * 4u + at_at_2 % 4u] = t221; }
-        }
-        float t224 = 0.0f;
-        if (t196) {
-            const unsigned t225 = at_at_2_1 / 4u;
-            t224 = t225 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t225) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t226 = sums_sums_sums_sums_12 + t224;
-        const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
-        if (t201) {
-            const unsigned t228 = at_at_2_1 / 4u;
-            if (t228 < out_lines) { out[(at_at_1_4 * out_stride0 + t228) * 4u + at_at_2_1 % 4u] = t227; }
-        }
-        float t229 = 0.0f;
-        if (t203) {
-            const unsigned t230 = at_at_2_1 / 4u;
-            t229 = t230 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t230) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t231 = sums_sums_sums_sums_13 + t229;
-        const float t232 = 0.5f * t231 * (1.0f + erff(t231 * 0.70710677f));
-        if (t208) {
-            const unsigned t233 = at_at_2_1 / 4u;
-            if (t233 < out_lines) { out[(at_at_1_5 * out_stride0 + t233) * 4u + at_at_2_1 % 4u] = t232; }
-        }
-        float t234 = 0.0f;
-        if (t210) {
-            const unsigned t235 = at_at_2_1 / 4u;
-            t234 = t235 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t236 = sums_sums_sums_sums_14 + t234;
-        const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
-        if (t215) {
-            const unsigned t238 = at_at_2_1 / 4u;
-            if (t238 < out_lines) { out[(at_at_1_6 * out_stride0 + t238) * 4u + at_at_2_1 % 4u] = t237; }
-        }
-        float t239 = 0.0f;
-        if (t217) {
-            const unsigned t240 = at_at_2_1 / 4u;
-            t239 = t240 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t240) * 4u + at_at_2_1 % 4u] : 0.0f;
-        }
-        const float t241 = sums_sums_sums_sums_15 + t239;
-        const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
-        if (t222) {
-            const unsigned t243 = at_at_2_1 / 4u;
-            if (t243 < out_lines) { out[(at_at_1_7 * out_stride0 + t243) * 4u + at_at_2_1 % 4u] = t242; }
+            const unsigned at_at_1_4 = block_origin_1 + (t146 + 16u);
+            const bool t196 = at_at_1_4 < bias_shape0;
+            float t197 = 0.0f;
+            if (t196) {
+                const unsigned t198 = at_at_2 / 4u;
+                t197 = t198 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t198) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t199 = sums_sums_sums_sums_8 + t197;
+            const float t200 = 0.5f * t199 * (1.0f + erff(t199 * 0.70710677f));
+            const bool t201 = at_at_1_4 < out_shape0;
+            if (t201) {
+                const unsigned t202 = at_at_2 / 4u;
+                if (t202 < out_lines) { out[(at_at_1_4 * out_stride0 + t202) * 4u + at_at_2 % 4u] = t200; }
+            }
+            const unsigned at_at_1_5 = block_origin_1 + (t146 + 17u);
+            const bool t203 = at_at_1_5 < bias_shape0;
+            float t204 = 0.0f;
+            if (t203) {
+                const unsigned t205 = at_at_2 / 4u;
+                t204 = t205 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t205) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t206 = sums_sums_sums_sums_9 + t204;
+            const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+            const bool t208 = at_at_1_5 < out_shape0;
+            if (t208) {
+                const unsigned t209 = at_at_2 / 4u;
+                if (t209 < out_lines) { out[(at_at_1_5 * out_stride0 + t209) * 4u + at_at_2 % 4u] = t207; }
+            }
+            const unsigned at_at_1_6 = block_origin_1 + (t146 + 18u);
+            const bool t210 = at_at_1_6 < bias_shape0;
+            float t211 = 0.0f;
+            if (t210) {
+                const unsigned t212 = at_at_2 / 4u;
+                t211 = t212 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t213 = sums_sums_sums_sums_10 + t211;
+            const float t214 = 0.5f * t213 * (1.0f + erff(t213 * 0.70710677f));
+            const bool t215 = at_at_1_6 < out_shape0;
+            if (t215) {
+                const unsigned t216 = at_at_2 / 4u;
+                if (t216 < out_lines) { out[(at_at_1_6 * out_stride0 + t216) * 4u + at_at_2 % 4u] = t214; }
+            }
+            const unsigned at_at_1_7 = block_origin_1 + (t146 + 19u);
+            const bool t217 = at_at_1_7 < bias_shape0;
+            float t218 = 0.0f;
+            if (t217) {
+                const unsigned t219 = at_at_2 / 4u;
+                t218 = t219 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t219) * 4u + at_at_2 % 4u] : 0.0f;
+            }
+            const float t220 = sums_sums_sums_sums_11 + t218;
+            const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
+            const bool t222 = at_at_1_7 < out_shape0;
+            if (t222) {
+                const unsigned t223 = at_at_2 / 4u;
+                if (t223 < out_lines) { out[(at_at_1_7 * out_stride0 + t223) * 4u + at_at_2 % 4u] = t221; }
+            }
+            float t224 = 0.0f;
+            if (t196) {
+                const unsigned t225 = at_at_2_1 / 4u;
+                t224 = t225 < bias_lines ? bias[(at_at_1_4 * bias_stride0 + t225) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t226 = sums_sums_sums_sums_12 + t224;
+            const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
+            if (t201) {
+                const unsigned t228 = at_at_2_1 / 4u;
+                if (t228 < out_lines) { out[(at_at_1_4 * out_stride0 + t228) * 4u + at_at_2_1 % 4u] = t227; }
+            }
+            float t229 = 0.0f;
+            if (t203) {
+                const unsigned t230 = at_at_2_1 / 4u;
+                t229 = t230 < bias_lines ? bias[(at_at_1_5 * bias_stride0 + t230) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t231 = sums_sums_sums_sums_13 + t229;
+            const float t232 = 0.5f * t231 * (1.0f + erff(t231 * 0.70710677f));
+            if (t208) {
+                const unsigned t233 = at_at_2_1 / 4u;
+                if (t233 < out_lines) { out[(at_at_1_5 * out_stride0 + t233) * 4u + at_at_2_1 % 4u] = t232; }
+            }
+            float t234 = 0.0f;
+            if (t210) {
+                const unsigned t235 = at_at_2_1 / 4u;
+                t234 = t235 < bias_lines ? bias[(at_at_1_6 * bias_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t236 = sums_sums_sums_sums_14 + t234;
+            const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
+            if (t215) {
+                const unsigned t238 = at_at_2_1 / 4u;
+                if (t238 < out_lines) { out[(at_at_1_6 * out_stride0 + t238) * 4u + at_at_2_1 % 4u] = t237; }
+            }
+            float t239 = 0.0f;
+            if (t217) {
+                const unsigned t240 = at_at_2_1 / 4u;
+                t239 = t240 < bias_lines ? bias[(at_at_1_7 * bias_stride0 + t240) * 4u + at_at_2_1 % 4u] : 0.0f;
+            }
+            const float t241 = sums_sums_sums_sums_15 + t239;
+            const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
+            if (t222) {
+                const unsigned t243 = at_at_2_1 / 4u;
+                if (t243 < out_lines) { out[(at_at_1_7 * out_stride0 + t243) * 4u + at_at_2_1 % 4u] = t242; }
+            }
         }
     }
     t10 = false;

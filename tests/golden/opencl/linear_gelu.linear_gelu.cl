@@ -114,457 +114,459 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
     } else {
         count = t7 / cube_count_x + (uint)(t7 % cube_count_x != 0u);
     }
-    for (uint block = 0u; block < count; block++) {
-        const uint t28 = block * 4u;
-        const uint t29 = t13 + t14 - t28;
-        t13 = t28;
-        t14 = t29;
-        const uint t30 = min(t1 + block * cube_count_x, 7u);
-        const uint t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
-        const uint block_origin_2 = t31 % 2u * 32u;
-        const uint block_origin_1 = t31 / 2u % 4u * 32u;
-        float4 sums_sums_sums_sums_0 = t11;
-        float4 sums_sums_sums_sums_1 = t11;
-        float4 sums_sums_sums_sums_2 = t11;
-        float4 sums_sums_sums_sums_3 = t11;
-        if (!t12 || t29 != 0u) {
-            t12 = false;
-            t15 = t28;
-            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (t28 < t10) {
-                const uint t32 = min(t1 + t28 / 4u * cube_count_x, 7u);
-                const uint t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
-                const uint t34 = t33 / 2u % 4u * 32u;
-                const uint t35 = t28 % 4u * 16u;
-                if (t2 < 32u) {
-                    const uint t36 = t2 / 4u * 4u;
-                    const uint t37 = t34 + t36;
-                    const uint t38 = t35 + t2 % 4u * 4u / 4u * 4u;
-                    float4 t39 = t11;
-                    if (t37 < a_shape0) {
-                        t39 = a[a_offset + (t37 * a_stride0 + t38 / 4u)];
-                    }
-                    table_0 = (float4)(t39.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = (float4)(t39.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = (float4)(t39.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = (float4)(t39.w, table_3.y, table_3.z, table_3.w);
-                    const uint t40 = t34 + (t36 + 1u);
-                    float4 t41 = t11;
-                    if (t40 < a_shape0) {
-                        t41 = a[a_offset + (t40 * a_stride0 + t38 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, t41.x, table_0.z, table_0.w);
-                    table_1 = (float4)(table_1.x, t41.y, table_1.z, table_1.w);
-                    table_2 = (float4)(table_2.x, t41.z, table_2.z, table_2.w);
-                    table_3 = (float4)(table_3.x, t41.w, table_3.z, table_3.w);
-                    const uint t42 = t34 + (t36 + 2u);
-                    float4 t43 = t11;
-                    if (t42 < a_shape0) {
-                        t43 = a[a_offset + (t42 * a_stride0 + t38 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, table_0.y, t43.x, table_0.w);
-                    table_1 = (float4)(table_1.x, table_1.y, t43.y, table_1.w);
-                    table_2 = (float4)(table_2.x, table_2.y, t43.z, table_2.w);
-                    table_3 = (float4)(table_3.x, table_3.y, t43.w, table_3.w);
-                    const uint t44 = t34 + (t36 + 3u);
-                    float4 t45 = t11;
-                    if (t44 < a_shape0) {
-                        t45 = a[a_offset + (t44 * a_stride0 + t38 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t45.x);
-                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t45.y);
-                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t45.z);
-                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t45.w);
-                }
-                const uint t46 = t2 / 8u;
-                const uint t47 = (t33 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                table_0_1 = b[b_offset + ((t35 + t46) * b_stride0 + t47)];
-                table_1_1 = b[b_offset + ((t35 + (t46 + 8u)) * b_stride0 + t47)];
-            }
-        }
-        t12 = true;
-        t14 = 0u;
-        for (uint round = 0u; round < 4u; round++) {
-            const uint t48 = t28 + round;
-            const bool t49 = t48 < t10;
-            if (!t12 || t14 != round) {
+    if (0u < count) {
+        for (uint block = 0u; block < count; block++) {
+            const uint t28 = block * 4u;
+            const uint t29 = t13 + t14 - t28;
+            t13 = t28;
+            t14 = t29;
+            const uint t30 = min(t1 + block * cube_count_x, 7u);
+            const uint t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
+            const uint block_origin_2 = t31 % 2u * 32u;
+            const uint block_origin_1 = t31 / 2u % 4u * 32u;
+            float4 sums_sums_sums_sums_0 = t11;
+            float4 sums_sums_sums_sums_1 = t11;
+            float4 sums_sums_sums_sums_2 = t11;
+            float4 sums_sums_sums_sums_3 = t11;
+            if (!t12 || t29 != 0u) {
                 t12 = false;
-                t15 = t48;
+                t15 = t28;
                 barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-                if (t49) {
-                    const uint t50 = min(t1 + t48 / 4u * cube_count_x, 7u);
-                    const uint t51 = t50 + (t50 % 4u * 2u + t50 / 4u - t50);
-                    const uint t52 = t51 / 2u % 4u * 32u;
-                    const uint t53 = t48 % 4u * 16u;
+                if (t28 < t10) {
+                    const uint t32 = min(t1 + t28 / 4u * cube_count_x, 7u);
+                    const uint t33 = t32 + (t32 % 4u * 2u + t32 / 4u - t32);
+                    const uint t34 = t33 / 2u % 4u * 32u;
+                    const uint t35 = t28 % 4u * 16u;
                     if (t2 < 32u) {
-                        const uint t54 = t2 / 4u * 4u;
-                        const uint t55 = t52 + t54;
-                        const uint t56 = t53 + t2 % 4u * 4u / 4u * 4u;
-                        float4 t57 = t11;
-                        if (t55 < a_shape0) {
-                            t57 = a[a_offset + (t55 * a_stride0 + t56 / 4u)];
+                        const uint t36 = t2 / 4u * 4u;
+                        const uint t37 = t34 + t36;
+                        const uint t38 = t35 + t2 % 4u * 4u / 4u * 4u;
+                        float4 t39 = t11;
+                        if (t37 < a_shape0) {
+                            t39 = a[a_offset + (t37 * a_stride0 + t38 / 4u)];
                         }
-                        table_0 = (float4)(t57.x, table_0.y, table_0.z, table_0.w);
-                        table_1 = (float4)(t57.y, table_1.y, table_1.z, table_1.w);
-                        table_2 = (float4)(t57.z, table_2.y, table_2.z, table_2.w);
-                        table_3 = (float4)(t57.w, table_3.y, table_3.z, table_3.w);
-                        const uint t58 = t52 + (t54 + 1u);
-                        float4 t59 = t11;
-                        if (t58 < a_shape0) {
-                            t59 = a[a_offset + (t58 * a_stride0 + t56 / 4u)];
+                        table_0 = (float4)(t39.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = (float4)(t39.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = (float4)(t39.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = (float4)(t39.w, table_3.y, table_3.z, table_3.w);
+                        const uint t40 = t34 + (t36 + 1u);
+                        float4 t41 = t11;
+                        if (t40 < a_shape0) {
+                            t41 = a[a_offset + (t40 * a_stride0 + t38 / 4u)];
                         }
-                        table_0 = (float4)(table_0.x, t59.x, table_0.z, table_0.w);
-                        table_1 = (float4)(table_1.x, t59.y, table_1.z, table_1.w);
-                        table_2 = (float4)(table_2.x, t59.z, table_2.z, table_2.w);
-                        table_3 = (float4)(table_3.x, t59.w, table_3.z, table_3.w);
-                        const uint t60 = t52 + (t54 + 2u);
-                        float4 t61 = t11;
-                        if (t60 < a_shape0) {
-                            t61 = a[a_offset + (t60 * a_stride0 + t56 / 4u)];
+                        table_0 = (float4)(table_0.x, t41.x, table_0.z, table_0.w);
+                        table_1 = (float4)(table_1.x, t41.y, table_1.z, table_1.w);
+                        table_2 = (float4)(table_2.x, t41.z, table_2.z, table_2.w);
+                        table_3 = (float4)(table_3.x, t41.w, table_3.z, table_3.w);
+                        const uint t42 = t34 + (t36 + 2u);
+                        float4 t43 = t11;
+                        if (t42 < a_shape0) {
+                            t43 = a[a_offset + (t42 * a_stride0 + t38 / 4u)];
                         }
-                        table_0 = (float4)(table_0.x, table_0.y, t61.x, table_0.w);
-                        table_1 = (float4)(table_1.x, table_1.y, t61.y, table_1.w);
-                        table_2 = (float4)(table_2.x, table_2.y, t61.z, table_2.w);
-                        table_3 = (float4)(table_3.x, table_3.y, t61.w, table_3.w);
-                        const uint t62 = t52 + (t54 + 3u);
-                        float4 t63 = t11;
-                        if (t62 < a_shape0) {
-                            t63 = a[a_offset + (t62 * a_stride0 + t56 / 4u)];
+                        table_0 = (float4)(table_0.x, table_0.y, t43.x, table_0.w);
+                        table_1 = (float4)(table_1.x, table_1.y, t43.y, table_1.w);
+                        table_2 = (float4)(table_2.x, table_2.y, t43.z, table_2.w);
+                        table_3 = (float4)(table_3.x, table_3.y, t43.w, table_3.w);
+                        const uint t44 = t34 + (t36 + 3u);
+                        float4 t45 = t11;
+                        if (t44 < a_shape0) {
+                            t45 = a[a_offset + (t44 * a_stride0 + t38 / 4u)];
                         }
-                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t63.x);
-                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t63.y);
-                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t63.z);
-                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t63.w);
+                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t45.x);
+                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t45.y);
+                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t45.z);
+                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t45.w);
                     }
-                    const uint t64 = t2 / 8u;
-                    const uint t65 = (t51 % 2u * 32u + t2 % 8u * 4u) / 4u;
-                    table_0_1 = b[b_offset + ((t53 + t64) * b_stride0 + t65)];
-                    table_1_1 = b[b_offset + ((t53 + (t64 + 8u)) * b_stride0 + t65)];
+                    const uint t46 = t2 / 8u;
+                    const uint t47 = (t33 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                    table_0_1 = b[b_offset + ((t35 + t46) * b_stride0 + t47)];
+                    table_1_1 = b[b_offset + ((t35 + (t46 + 8u)) * b_stride0 + t47)];
                 }
             }
             t12 = true;
-            t14 = round;
-            t14 = round + 1u;
-            const uint t66 = t48 + 1u;
-            const uint t67 = (t48 - t15) % 2u * 144u;
-            const bool t68 = t2 < 32u;
-            if (t68) {
-                const uint t69 = t2 % 4u;
-                const uint t70 = t69 * 4u;
-                const uint t71 = t2 / 4u;
-                slots[t67 + (t69 * 36u + t71)] = table_0;
-                slots[t67 + ((t70 + 1u) * 9u + t71)] = table_1;
-                slots[t67 + ((t70 + 2u) * 9u + t71)] = table_2;
-                slots[t67 + ((t70 + 3u) * 9u + t71)] = table_3;
-            }
-            const uint t72 = t2 / 8u;
-            const uint t73 = t2 % 8u;
-            slots_1[t67 + (t72 * 9u + t73)] = table_0_1;
-            const uint t74 = t72 + 8u;
-            slots_1[t67 + (t74 * 9u + t73)] = table_1_1;
-            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (t66 < t10) {
-                const uint t75 = min(t1 + t66 / 4u * cube_count_x, 7u);
-                const uint t76 = t75 + (t75 % 4u * 2u + t75 / 4u - t75);
-                const uint t77 = t76 / 2u % 4u * 32u;
-                const uint t78 = t66 % 4u * 16u;
-                if (t68) {
-                    const uint t79 = t2 / 4u * 4u;
-                    const uint t80 = t77 + t79;
-                    const uint t81 = t78 + t2 % 4u * 4u / 4u * 4u;
-                    float4 t82 = t11;
-                    if (t80 < a_shape0) {
-                        t82 = a[a_offset + (t80 * a_stride0 + t81 / 4u)];
+            t14 = 0u;
+            for (uint round = 0u; round < 4u; round++) {
+                const uint t48 = t28 + round;
+                const bool t49 = t48 < t10;
+                if (!t12 || t14 != round) {
+                    t12 = false;
+                    t15 = t48;
+                    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+                    if (t49) {
+                        const uint t50 = min(t1 + t48 / 4u * cube_count_x, 7u);
+                        const uint t51 = t50 + (t50 % 4u * 2u + t50 / 4u - t50);
+                        const uint t52 = t51 / 2u % 4u * 32u;
+                        const uint t53 = t48 % 4u * 16u;
+                        if (t2 < 32u) {
+                            const uint t54 = t2 / 4u * 4u;
+                            const uint t55 = t52 + t54;
+                            const uint t56 = t53 + t2 % 4u * 4u / 4u * 4u;
+                            float4 t57 = t11;
+                            if (t55 < a_shape0) {
+                                t57 = a[a_offset + (t55 * a_stride0 + t56 / 4u)];
+                            }
+                            table_0 = (float4)(t57.x, table_0.y, table_0.z, table_0.w);
+                            table_1 = (float4)(t57.y, table_1.y, table_1.z, table_1.w);
+                            table_2 = (float4)(t57.z, table_2.y, table_2.z, table_2.w);
+                            table_3 = (float4)(t57.w, table_3.y, table_3.z, table_3.w);
+                            const uint t58 = t52 + (t54 + 1u);
+                            float4 t59 = t11;
+                            if (t58 < a_shape0) {
+                                t59 = a[a_offset + (t58 * a_stride0 + t56 / 4u)];
+                            }
+                            table_0 = (float4)(table_0.x, t59.x, table_0.z, table_0.w);
+                            table_1 = (float4)(table_1.x, t59.y, table_1.z, table_1.w);
+                            table_2 = (float4)(table_2.x, t59.z, table_2.z, table_2.w);
+                            table_3 = (float4)(table_3.x, t59.w, table_3.z, table_3.w);
+                            const uint t60 = t52 + (t54 + 2u);
+                            float4 t61 = t11;
+                            if (t60 < a_shape0) {
+                                t61 = a[a_offset + (t60 * a_stride0 + t56 / 4u)];
+                            }
+                            table_0 = (float4)(table_0.x, table_0.y, t61.x, table_0.w);
+                            table_1 = (float4)(table_1.x, table_1.y, t61.y, table_1.w);
+                            table_2 = (float4)(table_2.x, table_2.y, t61.z, table_2.w);
+                            table_3 = (float4)(table_3.x, table_3.y, t61.w, table_3.w);
+                            const uint t62 = t52 + (t54 + 3u);
+                            float4 t63 = t11;
+                            if (t62 < a_shape0) {
+                                t63 = a[a_offset + (t62 * a_stride0 + t56 / 4u)];
+                            }
+                            table_0 = (float4)(table_0.x, table_0.y, table_0.z, t63.x);
+                            table_1 = (float4)(table_1.x, table_1.y, table_1.z, t63.y);
+                            table_2 = (float4)(table_2.x, table_2.y, table_2.z, t63.z);
+                            table_3 = (float4)(table_3.x, table_3.y, table_3.z, t63.w);
+                        }
+                        const uint t64 = t2 / 8u;
+                        const uint t65 = (t51 % 2u * 32u + t2 % 8u * 4u) / 4u;
+                        table_0_1 = b[b_offset + ((t53 + t64) * b_stride0 + t65)];
+                        table_1_1 = b[b_offset + ((t53 + (t64 + 8u)) * b_stride0 + t65)];
                     }
-                    table_0 = (float4)(t82.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = (float4)(t82.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = (float4)(t82.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = (float4)(t82.w, table_3.y, table_3.z, table_3.w);
-                    const uint t83 = t77 + (t79 + 1u);
-                    float4 t84 = t11;
-                    if (t83 < a_shape0) {
-                        t84 = a[a_offset + (t83 * a_stride0 + t81 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, t84.x, table_0.z, table_0.w);
-                    table_1 = (float4)(table_1.x, t84.y, table_1.z, table_1.w);
-                    table_2 = (float4)(table_2.x, t84.z, table_2.z, table_2.w);
-                    table_3 = (float4)(table_3.x, t84.w, table_3.z, table_3.w);
-                    const uint t85 = t77 + (t79 + 2u);
-                    float4 t86 = t11;
-                    if (t85 < a_shape0) {
-                        t86 = a[a_offset + (t85 * a_stride0 + t81 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, table_0.y, t86.x, table_0.w);
-                    table_1 = (float4)(table_1.x, table_1.y, t86.y, table_1.w);
-                    table_2 = (float4)(table_2.x, table_2.y, t86.z, table_2.w);
-                    table_3 = (float4)(table_3.x, table_3.y, t86.w, table_3.w);
-                    const uint t87 = t77 + (t79 + 3u);
-                    float4 t88 = t11;
-                    if (t87 < a_shape0) {
-                        t88 = a[a_offset + (t87 * a_stride0 + t81 / 4u)];
-                    }
-                    table_0 = (float4)(table_0.x, table_0.y, table_0.z, t88.x);
-                    table_1 = (float4)(table_1.x, table_1.y, table_1.z, t88.y);
-                    table_2 = (float4)(table_2.x, table_2.y, table_2.z, t88.z);
-                    table_3 = (float4)(table_3.x, table_3.y, table_3.z, t88.w);
                 }
-                const uint t89 = (t76 % 2u * 32u + t73 * 4u) / 4u;
-                table_0_1 = b[b_offset + ((t78 + t72) * b_stride0 + t89)];
-                table_1_1 = b[b_offset + ((t78 + t74) * b_stride0 + t89)];
+                t12 = true;
+                t14 = round;
+                t14 = round + 1u;
+                const uint t66 = t48 + 1u;
+                const uint t67 = (t48 - t15) % 2u * 144u;
+                const bool t68 = t2 < 32u;
+                if (t68) {
+                    const uint t69 = t2 % 4u;
+                    const uint t70 = t69 * 4u;
+                    const uint t71 = t2 / 4u;
+                    slots[t67 + (t69 * 36u + t71)] = table_0;
+                    slots[t67 + ((t70 + 1u) * 9u + t71)] = table_1;
+                    slots[t67 + ((t70 + 2u) * 9u + t71)] = table_2;
+                    slots[t67 + ((t70 + 3u) * 9u + t71)] = table_3;
+                }
+                const uint t72 = t2 / 8u;
+                const uint t73 = t2 % 8u;
+                slots_1[t67 + (t72 * 9u + t73)] = table_0_1;
+                const uint t74 = t72 + 8u;
+                slots_1[t67 + (t74 * 9u + t73)] = table_1_1;
+                barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+                if (t66 < t10) {
+                    const uint t75 = min(t1 + t66 / 4u * cube_count_x, 7u);
+                    const uint t76 = t75 + (t75 % 4u * 2u + t75 / 4u - t75);
+                    const uint t77 = t76 / 2u % 4u * 32u;
+                    const uint t78 = t66 % 4u * 16u;
+                    if (t68) {
+                        const uint t79 = t2 / 4u * 4u;
+                        const uint t80 = t77 + t79;
+                        const uint t81 = t78 + t2 % 4u * 4u / 4u * 4u;
+                        float4 t82 = t11;
+                        if (t80 < a_shape0) {
+                            t82 = a[a_offset + (t80 * a_stride0 + t81 / 4u)];
+                        }
+                        table_0 = (float4)(t82.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = (float4)(t82.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = (float4)(t82.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = (float4)(t82.w, table_3.y, table_3.z, table_3.w);
+                        const uint t83 = t77 + (t79 + 1u);
+                        float4 t84 = t11;
+                        if (t83 < a_shape0) {
+                            t84 = a[a_offset + (t83 * a_stride0 + t81 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, t84.x, table_0.z, table_0.w);
+                        table_1 = (float4)(table_1.x, t84.y, table_1.z, table_1.w);
+                        table_2 = (float4)(table_2.x, t84.z, table_2.z, table_2.w);
+                        table_3 = (float4)(table_3.x, t84.w, table_3.z, table_3.w);
+                        const uint t85 = t77 + (t79 + 2u);
+                        float4 t86 = t11;
+                        if (t85 < a_shape0) {
+                            t86 = a[a_offset + (t85 * a_stride0 + t81 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, table_0.y, t86.x, table_0.w);
+                        table_1 = (float4)(table_1.x, table_1.y, t86.y, table_1.w);
+                        table_2 = (float4)(table_2.x, table_2.y, t86.z, table_2.w);
+                        table_3 = (float4)(table_3.x, table_3.y, t86.w, table_3.w);
+                        const uint t87 = t77 + (t79 + 3u);
+                        float4 t88 = t11;
+                        if (t87 < a_shape0) {
+                            t88 = a[a_offset + (t87 * a_stride0 + t81 / 4u)];
+                        }
+                        table_0 = (float4)(table_0.x, table_0.y, table_0.z, t88.x);
+                        table_1 = (float4)(table_1.x, table_1.y, table_1.z, t88.y);
+                        table_2 = (float4)(table_2.x, table_2.y, table_2.z, t88.z);
+                        table_3 = (float4)(table_3.x, table_3.y, table_3.z, t88.w);
+                    }
+                    const uint t89 = (t76 % 2u * 32u + t73 * 4u) / 4u;
+                    table_0_1 = b[b_offset + ((t78 + t72) * b_stride0 + t89)];
+                    table_1_1 = b[b_offset + ((t78 + t74) * b_stride0 + t89)];
+                }
+                const uint t90 = t73 * 4u / 4u;
+                const float4 t91 = slots_1[t67 + t90];
+                const uint t92 = t72 * 4u / 4u;
+                const float4 t93 = slots[t67 + t92];
+                sums_sums_sums_sums_0 += (float4)(t93.x) * t91;
+                sums_sums_sums_sums_1 += (float4)(t93.y) * t91;
+                sums_sums_sums_sums_2 += (float4)(t93.z) * t91;
+                sums_sums_sums_sums_3 += (float4)(t93.w) * t91;
+                const float4 t94 = slots_1[t67 + (t90 + 9u)];
+                const float4 t95 = slots[t67 + (t92 + 9u)];
+                sums_sums_sums_sums_0 += (float4)(t95.x) * t94;
+                sums_sums_sums_sums_1 += (float4)(t95.y) * t94;
+                sums_sums_sums_sums_2 += (float4)(t95.z) * t94;
+                sums_sums_sums_sums_3 += (float4)(t95.w) * t94;
+                const float4 t96 = slots_1[t67 + (t90 + 18u)];
+                const float4 t97 = slots[t67 + (t92 + 18u)];
+                sums_sums_sums_sums_0 += (float4)(t97.x) * t96;
+                sums_sums_sums_sums_1 += (float4)(t97.y) * t96;
+                sums_sums_sums_sums_2 += (float4)(t97.z) * t96;
+                sums_sums_sums_sums_3 += (float4)(t97.w) * t96;
+                const float4 t98 = slots_1[t67 + (t90 + 27u)];
+                const float4 t99 = slots[t67 + (t92 + 27u)];
+                sums_sums_sums_sums_0 += (float4)(t99.x) * t98;
+                sums_sums_sums_sums_1 += (float4)(t99.y) * t98;
+                sums_sums_sums_sums_2 += (float4)(t99.z) * t98;
+                sums_sums_sums_sums_3 += (float4)(t99.w) * t98;
+                const float4 t100 = slots_1[t67 + (t90 + 36u)];
+                const float4 t101 = slots[t67 + (t92 + 36u)];
+                sums_sums_sums_sums_0 += (float4)(t101.x) * t100;
+                sums_sums_sums_sums_1 += (float4)(t101.y) * t100;
+                sums_sums_sums_sums_2 += (float4)(t101.z) * t100;
+                sums_sums_sums_sums_3 += (float4)(t101.w) * t100;
+                const float4 t102 = slots_1[t67 + (t90 + 45u)];
+                const float4 t103 = slots[t67 + (t92 + 45u)];
+                sums_sums_sums_sums_0 += (float4)(t103.x) * t102;
+                sums_sums_sums_sums_1 += (float4)(t103.y) * t102;
+                sums_sums_sums_sums_2 += (float4)(t103.z) * t102;
+                sums_sums_sums_sums_3 += (float4)(t103.w) * t102;
+                const float4 t104 = slots_1[t67 + (t90 + 54u)];
+                const float4 t105 = slots[t67 + (t92 + 54u)];
+                sums_sums_sums_sums_0 += (float4)(t105.x) * t104;
+                sums_sums_sums_sums_1 += (float4)(t105.y) * t104;
+                sums_sums_sums_sums_2 += (float4)(t105.z) * t104;
+                sums_sums_sums_sums_3 += (float4)(t105.w) * t104;
+                const float4 t106 = slots_1[t67 + (t90 + 63u)];
+                const float4 t107 = slots[t67 + (t92 + 63u)];
+                sums_sums_sums_sums_0 += (float4)(t107.x) * t106;
+                sums_sums_sums_sums_1 += (float4)(t107.y) * t106;
+                sums_sums_sums_sums_2 += (float4)(t107.z) * t106;
+                sums_sums_sums_sums_3 += (float4)(t107.w) * t106;
+                const float4 t108 = slots_1[t67 + (t90 + 72u)];
+                const float4 t109 = slots[t67 + (t92 + 72u)];
+                sums_sums_sums_sums_0 += (float4)(t109.x) * t108;
+                sums_sums_sums_sums_1 += (float4)(t109.y) * t108;
+                sums_sums_sums_sums_2 += (float4)(t109.z) * t108;
+                sums_sums_sums_sums_3 += (float4)(t109.w) * t108;
+                const float4 t110 = slots_1[t67 + (t90 + 81u)];
+                const float4 t111 = slots[t67 + (t92 + 81u)];
+                sums_sums_sums_sums_0 += (float4)(t111.x) * t110;
+                sums_sums_sums_sums_1 += (float4)(t111.y) * t110;
+                sums_sums_sums_sums_2 += (float4)(t111.z) * t110;
+                sums_sums_sums_sums_3 += (float4)(t111.w) * t110;
+                const float4 t112 = slots_1[t67 + (t90 + 90u)];
+                const float4 t113 = slots[t67 + (t92 + 90u)];
+                sums_sums_sums_sums_0 += (float4)(t113.x) * t112;
+                sums_sums_sums_sums_1 += (float4)(t113.y) * t112;
+                sums_sums_sums_sums_2 += (float4)(t113.z) * t112;
+                sums_sums_sums_sums_3 += (float4)(t113.w) * t112;
+                const float4 t114 = slots_1[t67 + (t90 + 99u)];
+                const float4 t115 = slots[t67 + (t92 + 99u)];
+                sums_sums_sums_sums_0 += (float4)(t115.x) * t114;
+                sums_sums_sums_sums_1 += (float4)(t115.y) * t114;
+                sums_sums_sums_sums_2 += (float4)(t115.z) * t114;
+                sums_sums_sums_sums_3 += (float4)(t115.w) * t114;
+                const float4 t116 = slots_1[t67 + (t90 + 108u)];
+                const float4 t117 = slots[t67 + (t92 + 108u)];
+                sums_sums_sums_sums_0 += (float4)(t117.x) * t116;
+                sums_sums_sums_sums_1 += (float4)(t117.y) * t116;
+                sums_sums_sums_sums_2 += (float4)(t117.z) * t116;
+                sums_sums_sums_sums_3 += (float4)(t117.w) * t116;
+                const float4 t118 = slots_1[t67 + (t90 + 117u)];
+                const float4 t119 = slots[t67 + (t92 + 117u)];
+                sums_sums_sums_sums_0 += (float4)(t119.x) * t118;
+                sums_sums_sums_sums_1 += (float4)(t119.y) * t118;
+                sums_sums_sums_sums_2 += (float4)(t119.z) * t118;
+                sums_sums_sums_sums_3 += (float4)(t119.w) * t118;
+                const float4 t120 = slots_1[t67 + (t90 + 126u)];
+                const float4 t121 = slots[t67 + (t92 + 126u)];
+                sums_sums_sums_sums_0 += (float4)(t121.x) * t120;
+                sums_sums_sums_sums_1 += (float4)(t121.y) * t120;
+                sums_sums_sums_sums_2 += (float4)(t121.z) * t120;
+                sums_sums_sums_sums_3 += (float4)(t121.w) * t120;
+                const float4 t122 = slots_1[t67 + (t90 + 135u)];
+                const float4 t123 = slots[t67 + (t92 + 135u)];
+                sums_sums_sums_sums_0 += (float4)(t123.x) * t122;
+                sums_sums_sums_sums_1 += (float4)(t123.y) * t122;
+                sums_sums_sums_sums_2 += (float4)(t123.z) * t122;
+                sums_sums_sums_sums_3 += (float4)(t123.w) * t122;
             }
-            const uint t90 = t73 * 4u / 4u;
-            const float4 t91 = slots_1[t67 + t90];
-            const uint t92 = t72 * 4u / 4u;
-            const float4 t93 = slots[t67 + t92];
-            sums_sums_sums_sums_0 += (float4)(t93.x) * t91;
-            sums_sums_sums_sums_1 += (float4)(t93.y) * t91;
-            sums_sums_sums_sums_2 += (float4)(t93.z) * t91;
-            sums_sums_sums_sums_3 += (float4)(t93.w) * t91;
-            const float4 t94 = slots_1[t67 + (t90 + 9u)];
-            const float4 t95 = slots[t67 + (t92 + 9u)];
-            sums_sums_sums_sums_0 += (float4)(t95.x) * t94;
-            sums_sums_sums_sums_1 += (float4)(t95.y) * t94;
-            sums_sums_sums_sums_2 += (float4)(t95.z) * t94;
-            sums_sums_sums_sums_3 += (float4)(t95.w) * t94;
-            const float4 t96 = slots_1[t67 + (t90 + 18u)];
-            const float4 t97 = slots[t67 + (t92 + 18u)];
-            sums_sums_sums_sums_0 += (float4)(t97.x) * t96;
-            sums_sums_sums_sums_1 += (float4)(t97.y) * t96;
-            sums_sums_sums_sums_2 += (float4)(t97.z) * t96;
-            sums_sums_sums_sums_3 += (float4)(t97.w) * t96;
-            const float4 t98 = slots_1[t67 + (t90 + 27u)];
-            const float4 t99 = slots[t67 + (t92 + 27u)];
-            sums_sums_sums_sums_0 += (float4)(t99.x) * t98;
-            sums_sums_sums_sums_1 += (float4)(t99.y) * t98;
-            sums_sums_sums_sums_2 += (float4)(t99.z) * t98;
-            sums_sums_sums_sums_3 += (float4)(t99.w) * t98;
-            const float4 t100 = slots_1[t67 + (t90 + 36u)];
-            const float4 t101 = slots[t67 + (t92 + 36u)];
-            sums_sums_sums_sums_0 += (float4)(t101.x) * t100;
-            sums_sums_sums_sums_1 += (float4)(t101.y) * t100;
-            sums_sums_sums_sums_2 += (float4)(t101.z) * t100;
-            sums_sums_sums_sums_3 += (float4)(t101.w) * t100;
-            const float4 t102 = slots_1[t67 + (t90 + 45u)];
-            const float4 t103 = slots[t67 + (t92 + 45u)];
-            sums_sums_sums_sums_0 += (float4)(t103.x) * t102;
-            sums_sums_sums_sums_1 += (float4)(t103.y) * t102;
-            sums_sums_sums_sums_2 += (float4)(t103.z) * t102;
-            sums_sums_sums_sums_3 += (float4)(t103.w) * t102;
-            const float4 t104 = slots_1[t67 + (t90 + 54u)];
-            const float4 t105 = slots[t67 + (t92 + 54u)];
-            sums_sums_sums_sums_0 += (float4)(t105.x) * t104;
-            sums_sums_sums_sums_1 += (float4)(t105.y) * t104;
-            sums_sums_sums_sums_2 += (float4)(t105.z) * t104;
-            sums_sums_sums_sums_3 += (float4)(t105.w) * t104;
-            const float4 t106 = slots_1[t67 + (t90 + 63u)];
-            const float4 t107 = slots[t67 + (t92 + 63u)];
-            sums_sums_sums_sums_0 += (float4)(t107.x) * t106;
-            sums_sums_sums_sums_1 += (float4)(t107.y) * t106;
-            sums_sums_sums_sums_2 += (float4)(t107.z) * t106;
-            sums_sums_sums_sums_3 += (float4)(t107.w) * t106;
-            const float4 t108 = slots_1[t67 + (t90 + 72u)];
-            const float4 t109 = slots[t67 + (t92 + 72u)];
-            sums_sums_sums_sums_0 += (float4)(t109.x) * t108;
-            sums_sums_sums_sums_1 += (float4)(t109.y) * t108;
-            sums_sums_sums_sums_2 += (float4)(t109.z) * t108;
-            sums_sums_sums_sums_3 += (float4)(t109.w) * t108;
-            const float4 t110 = slots_1[t67 + (t90 + 81u)];
-            const float4 t111 = slots[t67 + (t92 + 81u)];
-            sums_sums_sums_sums_0 += (float4)(t111.x) * t110;
-            sums_sums_sums_sums_1 += (float4)(t111.y) * t110;
-            sums_sums_sums_sums_2 += (float4)(t111.z) * t110;
-            sums_sums_sums_sums_3 += (float4)(t111.w) * t110;
-            const float4 t112 = slots_1[t67 + (t90 + 90u)];
-            const float4 t113 = slots[t67 + (t92 + 90u)];
-            sums_sums_sums_sums_0 += (float4)(t113.x) * t112;
-            sums_sums_sums_sums_1 += (float4)(t113.y) * t112;
-            sums_sums_sums_sums_2 += (float4)(t113.z) * t112;
-            sums_sums_sums_sums_3 += (float4)(t113.w) * t112;
-            const float4 t114 = slots_1[t67 + (t90 + 99u)];
-            const float4 t115 = slots[t67 + (t92 + 99u)];
-            sums_sums_sums_sums_0 += (float4)(t115.x) * t114;
-            sums_sums_sums_sums_1 += (float4)(t115.y) * t114;
-            sums_sums_sums_sums_2 += (float4)(t115.z) * t114;
-            sums_sums_sums_sums_3 += (float4)(t115.w) * t114;
-            const float4 t116 = slots_1[t67 + (t90 + 108u)];
-            const float4 t117 = slots[t67 + (t92 + 108u)];
-            sums_sums_sums_sums_0 += (float4)(t117.x) * t116;
-            sums_sums_sums_sums_1 += (float4)(t117.y) * t116;
-            sums_sums_sums_sums_2 += (float4)(t117.z) * t116;
-            sums_sums_sums_sums_3 += (float4)(t117.w) * t116;
-            const float4 t118 = slots_1[t67 + (t90 + 117u)];
-            const float4 t119 = slots[t67 + (t92 + 117u)];
-            sums_sums_sums_sums_0 += (float4)(t119.x) * t118;
-            sums_sums_sums_sums_1 += (float4)(t119.y) * t118;
-            sums_sums_sums_sums_2 += (float4)(t119.z) * t118;
-            sums_sums_sums_sums_3 += (float4)(t119.w) * t118;
-            const float4 t120 = slots_1[t67 + (t90 + 126u)];
-            const float4 t121 = slots[t67 + (t92 + 126u)];
-            sums_sums_sums_sums_0 += (float4)(t121.x) * t120;
-            sums_sums_sums_sums_1 += (float4)(t121.y) * t120;
-            sums_sums_sums_sums_2 += (float4)(t121.z) * t120;
-            sums_sums_sums_sums_3 += (float4)(t121.w) * t120;
-            const float4 t122 = slots_1[t67 + (t90 + 135u)];
-            const float4 t123 = slots[t67 + (t92 + 135u)];
-            sums_sums_sums_sums_0 += (float4)(t123.x) * t122;
-            sums_sums_sums_sums_1 += (float4)(t123.y) * t122;
-            sums_sums_sums_sums_2 += (float4)(t123.z) * t122;
-            sums_sums_sums_sums_3 += (float4)(t123.w) * t122;
-        }
-        const uint t124 = t2 / 8u * 4u;
-        const uint t125 = t2 % 8u * 4u;
-        const uint at_at_1 = block_origin_1 + t124;
-        const uint at_at_2 = block_origin_2 + t125;
-        const bool t126 = at_at_1 < bias_shape0;
-        float t127 = 0.0f;
-        if (t126) {
-            const uint t128 = at_at_2 / 4u;
-            const float t129 = t128 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
-            t127 = t129;
-        }
-        const float t130 = sums_sums_sums_sums_0.x + t127;
-        const float t131 = 0.5f * t130 * (1.0f + erf_f32(t130 * 0.70710677f));
-        const uint at_at_2_1 = block_origin_2 + (t125 + 1u);
-        float t132 = 0.0f;
-        if (t126) {
-            const uint t133 = at_at_2_1 / 4u;
-            const float t134 = t133 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t132 = t134;
-        }
-        const float t135 = sums_sums_sums_sums_0.y + t132;
-        const float t136 = 0.5f * t135 * (1.0f + erf_f32(t135 * 0.70710677f));
-        const uint at_at_2_2 = block_origin_2 + (t125 + 2u);
-        float t137 = 0.0f;
-        if (t126) {
-            const uint t138 = at_at_2_2 / 4u;
-            const float t139 = t138 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t137 = t139;
-        }
-        const float t140 = sums_sums_sums_sums_0.z + t137;
-        const float t141 = 0.5f * t140 * (1.0f + erf_f32(t140 * 0.70710677f));
-        const uint at_at_2_3 = block_origin_2 + (t125 + 3u);
-        float t142 = 0.0f;
-        if (t126) {
-            const uint t143 = at_at_2_3 / 4u;
-            const float t144 = t143 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t142 = t144;
-        }
-        const float t145 = sums_sums_sums_sums_0.w + t142;
-        const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
-        const uint t147 = block_origin_2 + t125 / 4u * 4u;
-        if (at_at_1 < out_shape0) {
-            out[out_offset + (at_at_1 * out_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
-        }
-        const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
-        const bool t148 = at_at_1_1 < bias_shape0;
-        float t149 = 0.0f;
-        if (t148) {
-            const uint t150 = at_at_2 / 4u;
-            const float t151 = t150 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
-            t149 = t151;
-        }
-        const float t152 = sums_sums_sums_sums_1.x + t149;
-        const float t153 = 0.5f * t152 * (1.0f + erf_f32(t152 * 0.70710677f));
-        float t154 = 0.0f;
-        if (t148) {
-            const uint t155 = at_at_2_1 / 4u;
-            const float t156 = t155 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t154 = t156;
-        }
-        const float t157 = sums_sums_sums_sums_1.y + t154;
-        const float t158 = 0.5f * t157 * (1.0f + erf_f32(t157 * 0.70710677f));
-        float t159 = 0.0f;
-        if (t148) {
-            const uint t160 = at_at_2_2 / 4u;
-            const float t161 = t160 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t159 = t161;
-        }
-        const float t162 = sums_sums_sums_sums_1.z + t159;
-        const float t163 = 0.5f * t162 * (1.0f + erf_f32(t162 * 0.70710677f));
-        float t164 = 0.0f;
-        if (t148) {
-            const uint t165 = at_at_2_3 / 4u;
-            const float t166 = t165 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t164 = t166;
-        }
-        const float t167 = sums_sums_sums_sums_1.w + t164;
-        const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
-        if (at_at_1_1 < out_shape0) {
-            out[out_offset + (at_at_1_1 * out_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
-        }
-        const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
-        const bool t169 = at_at_1_2 < bias_shape0;
-        float t170 = 0.0f;
-        if (t169) {
-            const uint t171 = at_at_2 / 4u;
-            const float t172 = t171 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
-            t170 = t172;
-        }
-        const float t173 = sums_sums_sums_sums_2.x + t170;
-        const float t174 = 0.5f * t173 * (1.0f + erf_f32(t173 * 0.70710677f));
-        float t175 = 0.0f;
-        if (t169) {
-            const uint t176 = at_at_2_1 / 4u;
-            const float t177 = t176 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t175 = t177;
-        }
-        const float t178 = sums_sums_sums_sums_2.y + t175;
-        const float t179 = 0.5f * t178 * (1.0f + erf_f32(t178 * 0.70710677f));
-        float t180 = 0.0f;
-        if (t169) {
-            const uint t181 = at_at_2_2 / 4u;
-            const float t182 = t181 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t180 = t182;
-        }
-        const float t183 = sums_sums_sums_sums_2.z + t180;
-        const float t184 = 0.5f * t183 * (1.0f + erf_f32(t183 * 0.70710677f));
-        float t185 = 0.0f;
-        if (t169) {
-            const uint t186 = at_at_2_3 / 4u;
-            const float t187 = t186 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t185 = t187;
-        }
-        const float t188 = sums_sums_sums_sums_2.w + t185;
-        const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
-        if (at_at_1_2 < out_shape0) {
-            out[out_offset + (at_at_1_2 * out_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
-        }
-        const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
-        const bool t190 = at_at_1_3 < bias_shape0;
-        float t191 = 0.0f;
-        if (t190) {
-            const uint t192 = at_at_2 / 4u;
-            const float t193 = t192 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
-            t191 = t193;
-        }
-        const float t194 = sums_sums_sums_sums_3.x + t191;
-        const float t195 = 0.5f * t194 * (1.0f + erf_f32(t194 * 0.70710677f));
-        float t196 = 0.0f;
-        if (t190) {
-            const uint t197 = at_at_2_1 / 4u;
-            const float t198 = t197 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
-            t196 = t198;
-        }
-        const float t199 = sums_sums_sums_sums_3.y + t196;
-        const float t200 = 0.5f * t199 * (1.0f + erf_f32(t199 * 0.70710677f));
-        float t201 = 0.0f;
-        if (t190) {
-            const uint t202 = at_at_2_2 / 4u;
-            const float t203 = t202 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
-            t201 = t203;
-        }
-        const float t204 = sums_sums_sums_sums_3.z + t201;
-        const float t205 = 0.5f * t204 * (1.0f + erf_f32(t204 * 0.70710677f));
-        float t206 = 0.0f;
-        if (t190) {
-            const uint t207 = at_at_2_3 / 4u;
-            const float t208 = t207 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
-            t206 = t208;
-        }
-        const float t209 = sums_sums_sums_sums_3.w + t206;
-        const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
-        if (at_at_1_3 < out_shape0) {
-            out[out_offset + (at_at_1_3 * out_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
+            const uint t124 = t2 / 8u * 4u;
+            const uint t125 = t2 % 8u * 4u;
+            const uint at_at_1 = block_origin_1 + t124;
+            const uint at_at_2 = block_origin_2 + t125;
+            const bool t126 = at_at_1 < bias_shape0;
+            float t127 = 0.0f;
+            if (t126) {
+                const uint t128 = at_at_2 / 4u;
+                const float t129 = t128 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
+                t127 = t129;
+            }
+            const float t130 = sums_sums_sums_sums_0.x + t127;
+            const float t131 = 0.5f * t130 * (1.0f + erf_f32(t130 * 0.70710677f));
+            const uint at_at_2_1 = block_origin_2 + (t125 + 1u);
+            float t132 = 0.0f;
+            if (t126) {
+                const uint t133 = at_at_2_1 / 4u;
+                const float t134 = t133 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t132 = t134;
+            }
+            const float t135 = sums_sums_sums_sums_0.y + t132;
+            const float t136 = 0.5f * t135 * (1.0f + erf_f32(t135 * 0.70710677f));
+            const uint at_at_2_2 = block_origin_2 + (t125 + 2u);
+            float t137 = 0.0f;
+            if (t126) {
+                const uint t138 = at_at_2_2 / 4u;
+                const float t139 = t138 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t137 = t139;
+            }
+            const float t140 = sums_sums_sums_sums_0.z + t137;
+            const float t141 = 0.5f * t140 * (1.0f + erf_f32(t140 * 0.70710677f));
+            const uint at_at_2_3 = block_origin_2 + (t125 + 3u);
+            float t142 = 0.0f;
+            if (t126) {
+                const uint t143 = at_at_2_3 / 4u;
+                const float t144 = t143 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t142 = t144;
+            }
+            const float t145 = sums_sums_sums_sums_0.w + t142;
+            const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
+            const uint t147 = block_origin_2 + t125 / 4u * 4u;
+            if (at_at_1 < out_shape0) {
+                out[out_offset + (at_at_1 * out_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
+            }
+            const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
+            const bool t148 = at_at_1_1 < bias_shape0;
+            float t149 = 0.0f;
+            if (t148) {
+                const uint t150 = at_at_2 / 4u;
+                const float t151 = t150 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
+                t149 = t151;
+            }
+            const float t152 = sums_sums_sums_sums_1.x + t149;
+            const float t153 = 0.5f * t152 * (1.0f + erf_f32(t152 * 0.70710677f));
+            float t154 = 0.0f;
+            if (t148) {
+                const uint t155 = at_at_2_1 / 4u;
+                const float t156 = t155 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t154 = t156;
+            }
+            const float t157 = sums_sums_sums_sums_1.y + t154;
+            const float t158 = 0.5f * t157 * (1.0f + erf_f32(t157 * 0.70710677f));
+            float t159 = 0.0f;
+            if (t148) {
+                const uint t160 = at_at_2_2 / 4u;
+                const float t161 = t160 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t159 = t161;
+            }
+            const float t162 = sums_sums_sums_sums_1.z + t159;
+            const float t163 = 0.5f * t162 * (1.0f + erf_f32(t162 * 0.70710677f));
+            float t164 = 0.0f;
+            if (t148) {
+                const uint t165 = at_at_2_3 / 4u;
+                const float t166 = t165 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t164 = t166;
+            }
+            const float t167 = sums_sums_sums_sums_1.w + t164;
+            const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
+            if (at_at_1_1 < out_shape0) {
+                out[out_offset + (at_at_1_1 * out_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
+            }
+            const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
+            const bool t169 = at_at_1_2 < bias_shape0;
+            float t170 = 0.0f;
+            if (t169) {
+                const uint t171 = at_at_2 / 4u;
+                const float t172 = t171 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
+                t170 = t172;
+            }
+            const float t173 = sums_sums_sums_sums_2.x + t170;
+            const float t174 = 0.5f * t173 * (1.0f + erf_f32(t173 * 0.70710677f));
+            float t175 = 0.0f;
+            if (t169) {
+                const uint t176 = at_at_2_1 / 4u;
+                const float t177 = t176 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t175 = t177;
+            }
+            const float t178 = sums_sums_sums_sums_2.y + t175;
+            const float t179 = 0.5f * t178 * (1.0f + erf_f32(t178 * 0.70710677f));
+            float t180 = 0.0f;
+            if (t169) {
+                const uint t181 = at_at_2_2 / 4u;
+                const float t182 = t181 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t180 = t182;
+            }
+            const float t183 = sums_sums_sums_sums_2.z + t180;
+            const float t184 = 0.5f * t183 * (1.0f + erf_f32(t183 * 0.70710677f));
+            float t185 = 0.0f;
+            if (t169) {
+                const uint t186 = at_at_2_3 / 4u;
+                const float t187 = t186 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t185 = t187;
+            }
+            const float t188 = sums_sums_sums_sums_2.w + t185;
+            const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
+            if (at_at_1_2 < out_shape0) {
+                out[out_offset + (at_at_1_2 * out_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
+            }
+            const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
+            const bool t190 = at_at_1_3 < bias_shape0;
+            float t191 = 0.0f;
+            if (t190) {
+                const uint t192 = at_at_2 / 4u;
+                const float t193 = t192 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
+                t191 = t193;
+            }
+            const float t194 = sums_sums_sums_sums_3.x + t191;
+            const float t195 = 0.5f * t194 * (1.0f + erf_f32(t194 * 0.70710677f));
+            float t196 = 0.0f;
+            if (t190) {
+                const uint t197 = at_at_2_1 / 4u;
+                const float t198 = t197 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t196 = t198;
+            }
+            const float t199 = sums_sums_sums_sums_3.y + t196;
+            const float t200 = 0.5f * t199 * (1.0f + erf_f32(t199 * 0.70710677f));
+            float t201 = 0.0f;
+            if (t190) {
+                const uint t202 = at_at_2_2 / 4u;
+                const float t203 = t202 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t201 = t203;
+            }
+            const float t204 = sums_sums_sums_sums_3.z + t201;
+            const float t205 = 0.5f * t204 * (1.0f + erf_f32(t204 * 0.70710677f));
+            float t206 = 0.0f;
+            if (t190) {
+                const uint t207 = at_at_2_3 / 4u;
+                const float t208 = t207 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t206 = t208;
+            }
+            const float t209 = sums_sums_sums_sums_3.w + t206;
+            const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
+            if (at_at_1_3 < out_shape0) {
+                out[out_offset + (at_at_1_3 * out_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
+            }
         }
     }
     t12 = false;

@@ -163,476 +163,478 @@ fn linear_gelu_kernel(
     } else {
         count = t5 / params.cube_count_x + u32(t5 % params.cube_count_x != 0u);
     }
-    for (var block = 0u; block < count; block++) {
-        let t26 = block * 4u;
-        let t27 = t11 + t12 - t26;
-        t11 = t26;
-        t12 = t27;
-        let t28 = min(cube.x + block * params.cube_count_x, 7u);
-        let t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
-        let block_origin_2 = t29 % 2u * 32u;
-        let block_origin_1 = t29 / 2u % 4u * 32u;
-        var sums_sums_sums_sums_0 = t9;
-        var sums_sums_sums_sums_1 = t9;
-        var sums_sums_sums_sums_2 = t9;
-        var sums_sums_sums_sums_3 = t9;
-        if !t10 || t27 != 0u {
-            t10 = false;
-            t13 = t26;
-            storageBarrier();
-            workgroupBarrier();
-            if t26 < t8 {
-                let t30 = min(cube.x + t26 / 4u * params.cube_count_x, 7u);
-                let t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
-                let t32 = t31 / 2u % 4u * 32u;
-                let t33 = t26 % 4u * 16u;
-                if unit < 32u {
-                    let t34 = unit / 4u * 4u;
-                    let t35 = t32 + t34;
-                    let t36 = t33 + unit % 4u * 4u / 4u * 4u;
-                    var t37 = t9;
-                    if t35 < params.a_shape0 {
-                        t37 = a[params.a_offset + (t35 * params.a_stride0 + t36 / 4u)];
-                    }
-                    table_0 = vec4<f32>(t37.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t37.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t37.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t37.w, table_3.y, table_3.z, table_3.w);
-                    let t38 = t32 + (t34 + 1u);
-                    var t39 = t9;
-                    if t38 < params.a_shape0 {
-                        t39 = a[params.a_offset + (t38 * params.a_stride0 + t36 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, t39.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t39.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t39.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t39.w, table_3.z, table_3.w);
-                    let t40 = t32 + (t34 + 2u);
-                    var t41 = t9;
-                    if t40 < params.a_shape0 {
-                        t41 = a[params.a_offset + (t40 * params.a_stride0 + t36 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t41.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t41.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t41.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t41.w, table_3.w);
-                    let t42 = t32 + (t34 + 3u);
-                    var t43 = t9;
-                    if t42 < params.a_shape0 {
-                        t43 = a[params.a_offset + (t42 * params.a_stride0 + t36 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t43.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t43.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t43.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t43.w);
-                }
-                let t44 = unit / 8u;
-                let t45 = (t31 % 2u * 32u + unit % 8u * 4u) / 4u;
-                table_0_1 = b[params.b_offset + ((t33 + t44) * params.b_stride0 + t45)];
-                table_1_1 = b[params.b_offset + ((t33 + (t44 + 8u)) * params.b_stride0 + t45)];
-            }
-        }
-        t10 = true;
-        t12 = 0u;
-        for (var round_ = 0u; round_ < 4u; round_++) {
-            let t46 = t26 + round_;
-            let t47 = t46 < t8;
-            if !t10 || t12 != round_ {
+    if 0u < count {
+        for (var block = 0u; block < count; block++) {
+            let t26 = block * 4u;
+            let t27 = t11 + t12 - t26;
+            t11 = t26;
+            t12 = t27;
+            let t28 = min(cube.x + block * params.cube_count_x, 7u);
+            let t29 = t28 + (t28 % 4u * 2u + t28 / 4u - t28);
+            let block_origin_2 = t29 % 2u * 32u;
+            let block_origin_1 = t29 / 2u % 4u * 32u;
+            var sums_sums_sums_sums_0 = t9;
+            var sums_sums_sums_sums_1 = t9;
+            var sums_sums_sums_sums_2 = t9;
+            var sums_sums_sums_sums_3 = t9;
+            if !t10 || t27 != 0u {
                 t10 = false;
-                t13 = t46;
+                t13 = t26;
                 storageBarrier();
                 workgroupBarrier();
-                if t47 {
-                    let t48 = min(cube.x + t46 / 4u * params.cube_count_x, 7u);
-                    let t49 = t48 + (t48 % 4u * 2u + t48 / 4u - t48);
-                    let t50 = t49 / 2u % 4u * 32u;
-                    let t51 = t46 % 4u * 16u;
+                if t26 < t8 {
+                    let t30 = min(cube.x + t26 / 4u * params.cube_count_x, 7u);
+                    let t31 = t30 + (t30 % 4u * 2u + t30 / 4u - t30);
+                    let t32 = t31 / 2u % 4u * 32u;
+                    let t33 = t26 % 4u * 16u;
                     if unit < 32u {
-                        let t52 = unit / 4u * 4u;
-                        let t53 = t50 + t52;
-                        let t54 = t51 + unit % 4u * 4u / 4u * 4u;
-                        var t55 = t9;
-                        if t53 < params.a_shape0 {
-                            t55 = a[params.a_offset + (t53 * params.a_stride0 + t54 / 4u)];
+                        let t34 = unit / 4u * 4u;
+                        let t35 = t32 + t34;
+                        let t36 = t33 + unit % 4u * 4u / 4u * 4u;
+                        var t37 = t9;
+                        if t35 < params.a_shape0 {
+                            t37 = a[params.a_offset + (t35 * params.a_stride0 + t36 / 4u)];
                         }
-                        table_0 = vec4<f32>(t55.x, table_0.y, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(t55.y, table_1.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(t55.z, table_2.y, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(t55.w, table_3.y, table_3.z, table_3.w);
-                        let t56 = t50 + (t52 + 1u);
-                        var t57 = t9;
-                        if t56 < params.a_shape0 {
-                            t57 = a[params.a_offset + (t56 * params.a_stride0 + t54 / 4u)];
+                        table_0 = vec4<f32>(t37.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(t37.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(t37.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(t37.w, table_3.y, table_3.z, table_3.w);
+                        let t38 = t32 + (t34 + 1u);
+                        var t39 = t9;
+                        if t38 < params.a_shape0 {
+                            t39 = a[params.a_offset + (t38 * params.a_stride0 + t36 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, t57.x, table_0.z, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, t57.y, table_1.z, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, t57.z, table_2.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, t57.w, table_3.z, table_3.w);
-                        let t58 = t50 + (t52 + 2u);
-                        var t59 = t9;
-                        if t58 < params.a_shape0 {
-                            t59 = a[params.a_offset + (t58 * params.a_stride0 + t54 / 4u)];
+                        table_0 = vec4<f32>(table_0.x, t39.x, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, t39.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, t39.z, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, t39.w, table_3.z, table_3.w);
+                        let t40 = t32 + (t34 + 2u);
+                        var t41 = t9;
+                        if t40 < params.a_shape0 {
+                            t41 = a[params.a_offset + (t40 * params.a_stride0 + t36 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, t59.x, table_0.w);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, t59.y, table_1.w);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, t59.z, table_2.w);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, t59.w, table_3.w);
-                        let t60 = t50 + (t52 + 3u);
-                        var t61 = t9;
-                        if t60 < params.a_shape0 {
-                            t61 = a[params.a_offset + (t60 * params.a_stride0 + t54 / 4u)];
+                        table_0 = vec4<f32>(table_0.x, table_0.y, t41.x, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, t41.y, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, t41.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, t41.w, table_3.w);
+                        let t42 = t32 + (t34 + 3u);
+                        var t43 = t9;
+                        if t42 < params.a_shape0 {
+                            t43 = a[params.a_offset + (t42 * params.a_stride0 + t36 / 4u)];
                         }
-                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t61.x);
-                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t61.y);
-                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t61.z);
-                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t61.w);
+                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t43.x);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t43.y);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t43.z);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t43.w);
                     }
-                    let t62 = unit / 8u;
-                    let t63 = (t49 % 2u * 32u + unit % 8u * 4u) / 4u;
-                    table_0_1 = b[params.b_offset + ((t51 + t62) * params.b_stride0 + t63)];
-                    table_1_1 = b[params.b_offset + ((t51 + (t62 + 8u)) * params.b_stride0 + t63)];
+                    let t44 = unit / 8u;
+                    let t45 = (t31 % 2u * 32u + unit % 8u * 4u) / 4u;
+                    table_0_1 = b[params.b_offset + ((t33 + t44) * params.b_stride0 + t45)];
+                    table_1_1 = b[params.b_offset + ((t33 + (t44 + 8u)) * params.b_stride0 + t45)];
                 }
             }
             t10 = true;
-            t12 = round_;
-            t12 = round_ + 1u;
-            let t64 = t46 + 1u;
-            let t65 = (t46 - t13) % 2u * 144u;
-            let t66 = unit < 32u;
-            if t66 {
-                let t67 = unit % 4u;
-                let t68 = t67 * 4u;
-                let t69 = unit / 4u;
-                slots[t65 + (t67 * 36u + t69)] = table_0;
-                slots[t65 + ((t68 + 1u) * 9u + t69)] = table_1;
-                slots[t65 + ((t68 + 2u) * 9u + t69)] = table_2;
-                slots[t65 + ((t68 + 3u) * 9u + t69)] = table_3;
-            }
-            let t70 = unit / 8u;
-            let t71 = unit % 8u;
-            slots_1[t65 + (t70 * 9u + t71)] = table_0_1;
-            let t72 = t70 + 8u;
-            slots_1[t65 + (t72 * 9u + t71)] = table_1_1;
-            storageBarrier();
-            workgroupBarrier();
-            if t64 < t8 {
-                let t73 = min(cube.x + t64 / 4u * params.cube_count_x, 7u);
-                let t74 = t73 + (t73 % 4u * 2u + t73 / 4u - t73);
-                let t75 = t74 / 2u % 4u * 32u;
-                let t76 = t64 % 4u * 16u;
-                if t66 {
-                    let t77 = unit / 4u * 4u;
-                    let t78 = t75 + t77;
-                    let t79 = t76 + unit % 4u * 4u / 4u * 4u;
-                    var t80 = t9;
-                    if t78 < params.a_shape0 {
-                        t80 = a[params.a_offset + (t78 * params.a_stride0 + t79 / 4u)];
+            t12 = 0u;
+            for (var round_ = 0u; round_ < 4u; round_++) {
+                let t46 = t26 + round_;
+                let t47 = t46 < t8;
+                if !t10 || t12 != round_ {
+                    t10 = false;
+                    t13 = t46;
+                    storageBarrier();
+                    workgroupBarrier();
+                    if t47 {
+                        let t48 = min(cube.x + t46 / 4u * params.cube_count_x, 7u);
+                        let t49 = t48 + (t48 % 4u * 2u + t48 / 4u - t48);
+                        let t50 = t49 / 2u % 4u * 32u;
+                        let t51 = t46 % 4u * 16u;
+                        if unit < 32u {
+                            let t52 = unit / 4u * 4u;
+                            let t53 = t50 + t52;
+                            let t54 = t51 + unit % 4u * 4u / 4u * 4u;
+                            var t55 = t9;
+                            if t53 < params.a_shape0 {
+                                t55 = a[params.a_offset + (t53 * params.a_stride0 + t54 / 4u)];
+                            }
+                            table_0 = vec4<f32>(t55.x, table_0.y, table_0.z, table_0.w);
+                            table_1 = vec4<f32>(t55.y, table_1.y, table_1.z, table_1.w);
+                            table_2 = vec4<f32>(t55.z, table_2.y, table_2.z, table_2.w);
+                            table_3 = vec4<f32>(t55.w, table_3.y, table_3.z, table_3.w);
+                            let t56 = t50 + (t52 + 1u);
+                            var t57 = t9;
+                            if t56 < params.a_shape0 {
+                                t57 = a[params.a_offset + (t56 * params.a_stride0 + t54 / 4u)];
+                            }
+                            table_0 = vec4<f32>(table_0.x, t57.x, table_0.z, table_0.w);
+                            table_1 = vec4<f32>(table_1.x, t57.y, table_1.z, table_1.w);
+                            table_2 = vec4<f32>(table_2.x, t57.z, table_2.z, table_2.w);
+                            table_3 = vec4<f32>(table_3.x, t57.w, table_3.z, table_3.w);
+                            let t58 = t50 + (t52 + 2u);
+                            var t59 = t9;
+                            if t58 < params.a_shape0 {
+                                t59 = a[params.a_offset + (t58 * params.a_stride0 + t54 / 4u)];
+                            }
+                            table_0 = vec4<f32>(table_0.x, table_0.y, t59.x, table_0.w);
+                            table_1 = vec4<f32>(table_1.x, table_1.y, t59.y, table_1.w);
+                            table_2 = vec4<f32>(table_2.x, table_2.y, t59.z, table_2.w);
+                            table_3 = vec4<f32>(table_3.x, table_3.y, t59.w, table_3.w);
+                            let t60 = t50 + (t52 + 3u);
+                            var t61 = t9;
+                            if t60 < params.a_shape0 {
+                                t61 = a[params.a_offset + (t60 * params.a_stride0 + t54 / 4u)];
+                            }
+                            table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t61.x);
+                            table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t61.y);
+                            table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t61.z);
+                            table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t61.w);
+                        }
+                        let t62 = unit / 8u;
+                        let t63 = (t49 % 2u * 32u + unit % 8u * 4u) / 4u;
+                        table_0_1 = b[params.b_offset + ((t51 + t62) * params.b_stride0 + t63)];
+                        table_1_1 = b[params.b_offset + ((t51 + (t62 + 8u)) * params.b_stride0 + t63)];
                     }
-                    table_0 = vec4<f32>(t80.x, table_0.y, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(t80.y, table_1.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(t80.z, table_2.y, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(t80.w, table_3.y, table_3.z, table_3.w);
-                    let t81 = t75 + (t77 + 1u);
-                    var t82 = t9;
-                    if t81 < params.a_shape0 {
-                        t82 = a[params.a_offset + (t81 * params.a_stride0 + t79 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, t82.x, table_0.z, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, t82.y, table_1.z, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, t82.z, table_2.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, t82.w, table_3.z, table_3.w);
-                    let t83 = t75 + (t77 + 2u);
-                    var t84 = t9;
-                    if t83 < params.a_shape0 {
-                        t84 = a[params.a_offset + (t83 * params.a_stride0 + t79 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, t84.x, table_0.w);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, t84.y, table_1.w);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, t84.z, table_2.w);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, t84.w, table_3.w);
-                    let t85 = t75 + (t77 + 3u);
-                    var t86 = t9;
-                    if t85 < params.a_shape0 {
-                        t86 = a[params.a_offset + (t85 * params.a_stride0 + t79 / 4u)];
-                    }
-                    table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t86.x);
-                    table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t86.y);
-                    table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t86.z);
-                    table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t86.w);
                 }
-                let t87 = (t74 % 2u * 32u + t71 * 4u) / 4u;
-                table_0_1 = b[params.b_offset + ((t76 + t70) * params.b_stride0 + t87)];
-                table_1_1 = b[params.b_offset + ((t76 + t72) * params.b_stride0 + t87)];
+                t10 = true;
+                t12 = round_;
+                t12 = round_ + 1u;
+                let t64 = t46 + 1u;
+                let t65 = (t46 - t13) % 2u * 144u;
+                let t66 = unit < 32u;
+                if t66 {
+                    let t67 = unit % 4u;
+                    let t68 = t67 * 4u;
+                    let t69 = unit / 4u;
+                    slots[t65 + (t67 * 36u + t69)] = table_0;
+                    slots[t65 + ((t68 + 1u) * 9u + t69)] = table_1;
+                    slots[t65 + ((t68 + 2u) * 9u + t69)] = table_2;
+                    slots[t65 + ((t68 + 3u) * 9u + t69)] = table_3;
+                }
+                let t70 = unit / 8u;
+                let t71 = unit % 8u;
+                slots_1[t65 + (t70 * 9u + t71)] = table_0_1;
+                let t72 = t70 + 8u;
+                slots_1[t65 + (t72 * 9u + t71)] = table_1_1;
+                storageBarrier();
+                workgroupBarrier();
+                if t64 < t8 {
+                    let t73 = min(cube.x + t64 / 4u * params.cube_count_x, 7u);
+                    let t74 = t73 + (t73 % 4u * 2u + t73 / 4u - t73);
+                    let t75 = t74 / 2u % 4u * 32u;
+                    let t76 = t64 % 4u * 16u;
+                    if t66 {
+                        let t77 = unit / 4u * 4u;
+                        let t78 = t75 + t77;
+                        let t79 = t76 + unit % 4u * 4u / 4u * 4u;
+                        var t80 = t9;
+                        if t78 < params.a_shape0 {
+                            t80 = a[params.a_offset + (t78 * params.a_stride0 + t79 / 4u)];
+                        }
+                        table_0 = vec4<f32>(t80.x, table_0.y, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(t80.y, table_1.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(t80.z, table_2.y, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(t80.w, table_3.y, table_3.z, table_3.w);
+                        let t81 = t75 + (t77 + 1u);
+                        var t82 = t9;
+                        if t81 < params.a_shape0 {
+                            t82 = a[params.a_offset + (t81 * params.a_stride0 + t79 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, t82.x, table_0.z, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, t82.y, table_1.z, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, t82.z, table_2.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, t82.w, table_3.z, table_3.w);
+                        let t83 = t75 + (t77 + 2u);
+                        var t84 = t9;
+                        if t83 < params.a_shape0 {
+                            t84 = a[params.a_offset + (t83 * params.a_stride0 + t79 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, t84.x, table_0.w);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, t84.y, table_1.w);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, t84.z, table_2.w);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, t84.w, table_3.w);
+                        let t85 = t75 + (t77 + 3u);
+                        var t86 = t9;
+                        if t85 < params.a_shape0 {
+                            t86 = a[params.a_offset + (t85 * params.a_stride0 + t79 / 4u)];
+                        }
+                        table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t86.x);
+                        table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t86.y);
+                        table_2 = vec4<f32>(table_2.x, table_2.y, table_2.z, t86.z);
+                        table_3 = vec4<f32>(table_3.x, table_3.y, table_3.z, t86.w);
+                    }
+                    let t87 = (t74 % 2u * 32u + t71 * 4u) / 4u;
+                    table_0_1 = b[params.b_offset + ((t76 + t70) * params.b_stride0 + t87)];
+                    table_1_1 = b[params.b_offset + ((t76 + t72) * params.b_stride0 + t87)];
+                }
+                let t88 = t71 * 4u / 4u;
+                let t89 = slots_1[t65 + t88];
+                let t90 = t70 * 4u / 4u;
+                let t91 = slots[t65 + t90];
+                sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t89;
+                sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t89;
+                sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t89;
+                sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t89;
+                let t92 = slots_1[t65 + (t88 + 9u)];
+                let t93 = slots[t65 + (t90 + 9u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t93.x) * t92;
+                sums_sums_sums_sums_1 += vec4<f32>(t93.y) * t92;
+                sums_sums_sums_sums_2 += vec4<f32>(t93.z) * t92;
+                sums_sums_sums_sums_3 += vec4<f32>(t93.w) * t92;
+                let t94 = slots_1[t65 + (t88 + 18u)];
+                let t95 = slots[t65 + (t90 + 18u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t95.x) * t94;
+                sums_sums_sums_sums_1 += vec4<f32>(t95.y) * t94;
+                sums_sums_sums_sums_2 += vec4<f32>(t95.z) * t94;
+                sums_sums_sums_sums_3 += vec4<f32>(t95.w) * t94;
+                let t96 = slots_1[t65 + (t88 + 27u)];
+                let t97 = slots[t65 + (t90 + 27u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t97.x) * t96;
+                sums_sums_sums_sums_1 += vec4<f32>(t97.y) * t96;
+                sums_sums_sums_sums_2 += vec4<f32>(t97.z) * t96;
+                sums_sums_sums_sums_3 += vec4<f32>(t97.w) * t96;
+                let t98 = slots_1[t65 + (t88 + 36u)];
+                let t99 = slots[t65 + (t90 + 36u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t99.x) * t98;
+                sums_sums_sums_sums_1 += vec4<f32>(t99.y) * t98;
+                sums_sums_sums_sums_2 += vec4<f32>(t99.z) * t98;
+                sums_sums_sums_sums_3 += vec4<f32>(t99.w) * t98;
+                let t100 = slots_1[t65 + (t88 + 45u)];
+                let t101 = slots[t65 + (t90 + 45u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t101.x) * t100;
+                sums_sums_sums_sums_1 += vec4<f32>(t101.y) * t100;
+                sums_sums_sums_sums_2 += vec4<f32>(t101.z) * t100;
+                sums_sums_sums_sums_3 += vec4<f32>(t101.w) * t100;
+                let t102 = slots_1[t65 + (t88 + 54u)];
+                let t103 = slots[t65 + (t90 + 54u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t103.x) * t102;
+                sums_sums_sums_sums_1 += vec4<f32>(t103.y) * t102;
+                sums_sums_sums_sums_2 += vec4<f32>(t103.z) * t102;
+                sums_sums_sums_sums_3 += vec4<f32>(t103.w) * t102;
+                let t104 = slots_1[t65 + (t88 + 63u)];
+                let t105 = slots[t65 + (t90 + 63u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t105.x) * t104;
+                sums_sums_sums_sums_1 += vec4<f32>(t105.y) * t104;
+                sums_sums_sums_sums_2 += vec4<f32>(t105.z) * t104;
+                sums_sums_sums_sums_3 += vec4<f32>(t105.w) * t104;
+                let t106 = slots_1[t65 + (t88 + 72u)];
+                let t107 = slots[t65 + (t90 + 72u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t107.x) * t106;
+                sums_sums_sums_sums_1 += vec4<f32>(t107.y) * t106;
+                sums_sums_sums_sums_2 += vec4<f32>(t107.z) * t106;
+                sums_sums_sums_sums_3 += vec4<f32>(t107.w) * t106;
+                let t108 = slots_1[t65 + (t88 + 81u)];
+                let t109 = slots[t65 + (t90 + 81u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t109.x) * t108;
+                sums_sums_sums_sums_1 += vec4<f32>(t109.y) * t108;
+                sums_sums_sums_sums_2 += vec4<f32>(t109.z) * t108;
+                sums_sums_sums_sums_3 += vec4<f32>(t109.w) * t108;
+                let t110 = slots_1[t65 + (t88 + 90u)];
+                let t111 = slots[t65 + (t90 + 90u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t111.x) * t110;
+                sums_sums_sums_sums_1 += vec4<f32>(t111.y) * t110;
+                sums_sums_sums_sums_2 += vec4<f32>(t111.z) * t110;
+                sums_sums_sums_sums_3 += vec4<f32>(t111.w) * t110;
+                let t112 = slots_1[t65 + (t88 + 99u)];
+                let t113 = slots[t65 + (t90 + 99u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t113.x) * t112;
+                sums_sums_sums_sums_1 += vec4<f32>(t113.y) * t112;
+                sums_sums_sums_sums_2 += vec4<f32>(t113.z) * t112;
+                sums_sums_sums_sums_3 += vec4<f32>(t113.w) * t112;
+                let t114 = slots_1[t65 + (t88 + 108u)];
+                let t115 = slots[t65 + (t90 + 108u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t115.x) * t114;
+                sums_sums_sums_sums_1 += vec4<f32>(t115.y) * t114;
+                sums_sums_sums_sums_2 += vec4<f32>(t115.z) * t114;
+                sums_sums_sums_sums_3 += vec4<f32>(t115.w) * t114;
+                let t116 = slots_1[t65 + (t88 + 117u)];
+                let t117 = slots[t65 + (t90 + 117u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t117.x) * t116;
+                sums_sums_sums_sums_1 += vec4<f32>(t117.y) * t116;
+                sums_sums_sums_sums_2 += vec4<f32>(t117.z) * t116;
+                sums_sums_sums_sums_3 += vec4<f32>(t117.w) * t116;
+                let t118 = slots_1[t65 + (t88 + 126u)];
+                let t119 = slots[t65 + (t90 + 126u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t119.x) * t118;
+                sums_sums_sums_sums_1 += vec4<f32>(t119.y) * t118;
+                sums_sums_sums_sums_2 += vec4<f32>(t119.z) * t118;
+                sums_sums_sums_sums_3 += vec4<f32>(t119.w) * t118;
+                let t120 = slots_1[t65 + (t88 + 135u)];
+                let t121 = slots[t65 + (t90 + 135u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t121.x) * t120;
+                sums_sums_sums_sums_1 += vec4<f32>(t121.y) * t120;
+                sums_sums_sums_sums_2 += vec4<f32>(t121.z) * t120;
+                sums_sums_sums_sums_3 += vec4<f32>(t121.w) * t120;
             }
-            let t88 = t71 * 4u / 4u;
-            let t89 = slots_1[t65 + t88];
-            let t90 = t70 * 4u / 4u;
-            let t91 = slots[t65 + t90];
-            sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t89;
-            sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t89;
-            sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t89;
-            sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t89;
-            let t92 = slots_1[t65 + (t88 + 9u)];
-            let t93 = slots[t65 + (t90 + 9u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t93.x) * t92;
-            sums_sums_sums_sums_1 += vec4<f32>(t93.y) * t92;
-            sums_sums_sums_sums_2 += vec4<f32>(t93.z) * t92;
-            sums_sums_sums_sums_3 += vec4<f32>(t93.w) * t92;
-            let t94 = slots_1[t65 + (t88 + 18u)];
-            let t95 = slots[t65 + (t90 + 18u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t95.x) * t94;
-            sums_sums_sums_sums_1 += vec4<f32>(t95.y) * t94;
-            sums_sums_sums_sums_2 += vec4<f32>(t95.z) * t94;
-            sums_sums_sums_sums_3 += vec4<f32>(t95.w) * t94;
-            let t96 = slots_1[t65 + (t88 + 27u)];
-            let t97 = slots[t65 + (t90 + 27u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t97.x) * t96;
-            sums_sums_sums_sums_1 += vec4<f32>(t97.y) * t96;
-            sums_sums_sums_sums_2 += vec4<f32>(t97.z) * t96;
-            sums_sums_sums_sums_3 += vec4<f32>(t97.w) * t96;
-            let t98 = slots_1[t65 + (t88 + 36u)];
-            let t99 = slots[t65 + (t90 + 36u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t99.x) * t98;
-            sums_sums_sums_sums_1 += vec4<f32>(t99.y) * t98;
-            sums_sums_sums_sums_2 += vec4<f32>(t99.z) * t98;
-            sums_sums_sums_sums_3 += vec4<f32>(t99.w) * t98;
-            let t100 = slots_1[t65 + (t88 + 45u)];
-            let t101 = slots[t65 + (t90 + 45u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t101.x) * t100;
-            sums_sums_sums_sums_1 += vec4<f32>(t101.y) * t100;
-            sums_sums_sums_sums_2 += vec4<f32>(t101.z) * t100;
-            sums_sums_sums_sums_3 += vec4<f32>(t101.w) * t100;
-            let t102 = slots_1[t65 + (t88 + 54u)];
-            let t103 = slots[t65 + (t90 + 54u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t103.x) * t102;
-            sums_sums_sums_sums_1 += vec4<f32>(t103.y) * t102;
-            sums_sums_sums_sums_2 += vec4<f32>(t103.z) * t102;
-            sums_sums_sums_sums_3 += vec4<f32>(t103.w) * t102;
-            let t104 = slots_1[t65 + (t88 + 63u)];
-            let t105 = slots[t65 + (t90 + 63u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t105.x) * t104;
-            sums_sums_sums_sums_1 += vec4<f32>(t105.y) * t104;
-            sums_sums_sums_sums_2 += vec4<f32>(t105.z) * t104;
-            sums_sums_sums_sums_3 += vec4<f32>(t105.w) * t104;
-            let t106 = slots_1[t65 + (t88 + 72u)];
-            let t107 = slots[t65 + (t90 + 72u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t107.x) * t106;
-            sums_sums_sums_sums_1 += vec4<f32>(t107.y) * t106;
-            sums_sums_sums_sums_2 += vec4<f32>(t107.z) * t106;
-            sums_sums_sums_sums_3 += vec4<f32>(t107.w) * t106;
-            let t108 = slots_1[t65 + (t88 + 81u)];
-            let t109 = slots[t65 + (t90 + 81u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t109.x) * t108;
-            sums_sums_sums_sums_1 += vec4<f32>(t109.y) * t108;
-            sums_sums_sums_sums_2 += vec4<f32>(t109.z) * t108;
-            sums_sums_sums_sums_3 += vec4<f32>(t109.w) * t108;
-            let t110 = slots_1[t65 + (t88 + 90u)];
-            let t111 = slots[t65 + (t90 + 90u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t111.x) * t110;
-            sums_sums_sums_sums_1 += vec4<f32>(t111.y) * t110;
-            sums_sums_sums_sums_2 += vec4<f32>(t111.z) * t110;
-            sums_sums_sums_sums_3 += vec4<f32>(t111.w) * t110;
-            let t112 = slots_1[t65 + (t88 + 99u)];
-            let t113 = slots[t65 + (t90 + 99u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t113.x) * t112;
-            sums_sums_sums_sums_1 += vec4<f32>(t113.y) * t112;
-            sums_sums_sums_sums_2 += vec4<f32>(t113.z) * t112;
-            sums_sums_sums_sums_3 += vec4<f32>(t113.w) * t112;
-            let t114 = slots_1[t65 + (t88 + 108u)];
-            let t115 = slots[t65 + (t90 + 108u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t115.x) * t114;
-            sums_sums_sums_sums_1 += vec4<f32>(t115.y) * t114;
-            sums_sums_sums_sums_2 += vec4<f32>(t115.z) * t114;
-            sums_sums_sums_sums_3 += vec4<f32>(t115.w) * t114;
-            let t116 = slots_1[t65 + (t88 + 117u)];
-            let t117 = slots[t65 + (t90 + 117u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t117.x) * t116;
-            sums_sums_sums_sums_1 += vec4<f32>(t117.y) * t116;
-            sums_sums_sums_sums_2 += vec4<f32>(t117.z) * t116;
-            sums_sums_sums_sums_3 += vec4<f32>(t117.w) * t116;
-            let t118 = slots_1[t65 + (t88 + 126u)];
-            let t119 = slots[t65 + (t90 + 126u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t119.x) * t118;
-            sums_sums_sums_sums_1 += vec4<f32>(t119.y) * t118;
-            sums_sums_sums_sums_2 += vec4<f32>(t119.z) * t118;
-            sums_sums_sums_sums_3 += vec4<f32>(t119.w) * t118;
-            let t120 = slots_1[t65 + (t88 + 135u)];
-            let t121 = slots[t65 + (t90 + 135u)];
-            sums_sums_sums_sums_0 += vec4<f32>(t121.x) * t120;
-            sums_sums_sums_sums_1 += vec4<f32>(t121.y) * t120;
-            sums_sums_sums_sums_2 += vec4<f32>(t121.z) * t120;
-            sums_sums_sums_sums_3 += vec4<f32>(t121.w) * t120;
-        }
-        let t122 = unit / 8u * 4u;
-        let t123 = unit % 8u * 4u;
-        let at_at_1 = block_origin_1 + t122;
-        let at_at_2 = block_origin_2 + t123;
-        let t124 = at_at_1 < params.bias_shape0;
-        var t125 = 0.0;
-        if t124 {
-            let t126 = at_at_2 / 4u;
-            let t127 = t126 < params.bias_lines;
-            let t128 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t126)) * 4u + at_at_2 % 4u, t127)], t127);
-            t125 = t128;
-        }
-        let t129 = sums_sums_sums_sums_0.x + t125;
-        let t130 = 0.5 * t129 * (1.0 + erf_f32(t129 * 0.70710677));
-        let at_at_2_1 = block_origin_2 + (t123 + 1u);
-        var t131 = 0.0;
-        if t124 {
-            let t132 = at_at_2_1 / 4u;
-            let t133 = t132 < params.bias_lines;
-            let t134 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t132)) * 4u + at_at_2_1 % 4u, t133)], t133);
-            t131 = t134;
-        }
-        let t135 = sums_sums_sums_sums_0.y + t131;
-        let t136 = 0.5 * t135 * (1.0 + erf_f32(t135 * 0.70710677));
-        let at_at_2_2 = block_origin_2 + (t123 + 2u);
-        var t137 = 0.0;
-        if t124 {
-            let t138 = at_at_2_2 / 4u;
-            let t139 = t138 < params.bias_lines;
-            let t140 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t138)) * 4u + at_at_2_2 % 4u, t139)], t139);
-            t137 = t140;
-        }
-        let t141 = sums_sums_sums_sums_0.z + t137;
-        let t142 = 0.5 * t141 * (1.0 + erf_f32(t141 * 0.70710677));
-        let at_at_2_3 = block_origin_2 + (t123 + 3u);
-        var t143 = 0.0;
-        if t124 {
-            let t144 = at_at_2_3 / 4u;
-            let t145 = t144 < params.bias_lines;
-            let t146 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t144)) * 4u + at_at_2_3 % 4u, t145)], t145);
-            t143 = t146;
-        }
-        let t147 = sums_sums_sums_sums_0.w + t143;
-        let t148 = 0.5 * t147 * (1.0 + erf_f32(t147 * 0.70710677));
-        let t149 = block_origin_2 + t123 / 4u * 4u;
-        if at_at_1 < params.out_shape0 {
-            out[params.out_offset + (at_at_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t130, t136, t142, t148);
-        }
-        let at_at_1_1 = block_origin_1 + (t122 + 1u);
-        let t150 = at_at_1_1 < params.bias_shape0;
-        var t151 = 0.0;
-        if t150 {
-            let t152 = at_at_2 / 4u;
-            let t153 = t152 < params.bias_lines;
-            let t154 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t152)) * 4u + at_at_2 % 4u, t153)], t153);
-            t151 = t154;
-        }
-        let t155 = sums_sums_sums_sums_1.x + t151;
-        let t156 = 0.5 * t155 * (1.0 + erf_f32(t155 * 0.70710677));
-        var t157 = 0.0;
-        if t150 {
-            let t158 = at_at_2_1 / 4u;
-            let t159 = t158 < params.bias_lines;
-            let t160 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t158)) * 4u + at_at_2_1 % 4u, t159)], t159);
-            t157 = t160;
-        }
-        let t161 = sums_sums_sums_sums_1.y + t157;
-        let t162 = 0.5 * t161 * (1.0 + erf_f32(t161 * 0.70710677));
-        var t163 = 0.0;
-        if t150 {
-            let t164 = at_at_2_2 / 4u;
-            let t165 = t164 < params.bias_lines;
-            let t166 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t164)) * 4u + at_at_2_2 % 4u, t165)], t165);
-            t163 = t166;
-        }
-        let t167 = sums_sums_sums_sums_1.z + t163;
-        let t168 = 0.5 * t167 * (1.0 + erf_f32(t167 * 0.70710677));
-        var t169 = 0.0;
-        if t150 {
-            let t170 = at_at_2_3 / 4u;
-            let t171 = t170 < params.bias_lines;
-            let t172 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t170)) * 4u + at_at_2_3 % 4u, t171)], t171);
-            t169 = t172;
-        }
-        let t173 = sums_sums_sums_sums_1.w + t169;
-        let t174 = 0.5 * t173 * (1.0 + erf_f32(t173 * 0.70710677));
-        if at_at_1_1 < params.out_shape0 {
-            out[params.out_offset + (at_at_1_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t156, t162, t168, t174);
-        }
-        let at_at_1_2 = block_origin_1 + (t122 + 2u);
-        let t175 = at_at_1_2 < params.bias_shape0;
-        var t176 = 0.0;
-        if t175 {
-            let t177 = at_at_2 / 4u;
-            let t178 = t177 < params.bias_lines;
-            let t179 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t177)) * 4u + at_at_2 % 4u, t178)], t178);
-            t176 = t179;
-        }
-        let t180 = sums_sums_sums_sums_2.x + t176;
-        let t181 = 0.5 * t180 * (1.0 + erf_f32(t180 * 0.70710677));
-        var t182 = 0.0;
-        if t175 {
-            let t183 = at_at_2_1 / 4u;
-            let t184 = t183 < params.bias_lines;
-            let t185 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t183)) * 4u + at_at_2_1 % 4u, t184)], t184);
-            t182 = t185;
-        }
-        let t186 = sums_sums_sums_sums_2.y + t182;
-        let t187 = 0.5 * t186 * (1.0 + erf_f32(t186 * 0.70710677));
-        var t188 = 0.0;
-        if t175 {
-            let t189 = at_at_2_2 / 4u;
-            let t190 = t189 < params.bias_lines;
-            let t191 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t189)) * 4u + at_at_2_2 % 4u, t190)], t190);
-            t188 = t191;
-        }
-        let t192 = sums_sums_sums_sums_2.z + t188;
-        let t193 = 0.5 * t192 * (1.0 + erf_f32(t192 * 0.70710677));
-        var t194 = 0.0;
-        if t175 {
-            let t195 = at_at_2_3 / 4u;
-            let t196 = t195 < params.bias_lines;
-            let t197 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t195)) * 4u + at_at_2_3 % 4u, t196)], t196);
-            t194 = t197;
-        }
-        let t198 = sums_sums_sums_sums_2.w + t194;
-        let t199 = 0.5 * t198 * (1.0 + erf_f32(t198 * 0.70710677));
-        if at_at_1_2 < params.out_shape0 {
-            out[params.out_offset + (at_at_1_2 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t181, t187, t193, t199);
-        }
-        let at_at_1_3 = block_origin_1 + (t122 + 3u);
-        let t200 = at_at_1_3 < params.bias_shape0;
-        var t201 = 0.0;
-        if t200 {
-            let t202 = at_at_2 / 4u;
-            let t203 = t202 < params.bias_lines;
-            let t204 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t202)) * 4u + at_at_2 % 4u, t203)], t203);
-            t201 = t204;
-        }
-        let t205 = sums_sums_sums_sums_3.x + t201;
-        let t206 = 0.5 * t205 * (1.0 + erf_f32(t205 * 0.70710677));
-        var t207 = 0.0;
-        if t200 {
-            let t208 = at_at_2_1 / 4u;
-            let t209 = t208 < params.bias_lines;
-            let t210 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t208)) * 4u + at_at_2_1 % 4u, t209)], t209);
-            t207 = t210;
-        }
-        let t211 = sums_sums_sums_sums_3.y + t207;
-        let t212 = 0.5 * t211 * (1.0 + erf_f32(t211 * 0.70710677));
-        var t213 = 0.0;
-        if t200 {
-            let t214 = at_at_2_2 / 4u;
-            let t215 = t214 < params.bias_lines;
-            let t216 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t214)) * 4u + at_at_2_2 % 4u, t215)], t215);
-            t213 = t216;
-        }
-        let t217 = sums_sums_sums_sums_3.z + t213;
-        let t218 = 0.5 * t217 * (1.0 + erf_f32(t217 * 0.70710677));
-        var t219 = 0.0;
-        if t200 {
-            let t220 = at_at_2_3 / 4u;
-            let t221 = t220 < params.bias_lines;
-            let t222 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t220)) * 4u + at_at_2_3 % 4u, t221)], t221);
-            t219 = t222;
-        }
-        let t223 = sums_sums_sums_sums_3.w + t219;
-        let t224 = 0.5 * t223 * (1.0 + erf_f32(t223 * 0.70710677));
-        if at_at_1_3 < params.out_shape0 {
-            out[params.out_offset + (at_at_1_3 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t206, t212, t218, t224);
+            let t122 = unit / 8u * 4u;
+            let t123 = unit % 8u * 4u;
+            let at_at_1 = block_origin_1 + t122;
+            let at_at_2 = block_origin_2 + t123;
+            let t124 = at_at_1 < params.bias_shape0;
+            var t125 = 0.0;
+            if t124 {
+                let t126 = at_at_2 / 4u;
+                let t127 = t126 < params.bias_lines;
+                let t128 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t126)) * 4u + at_at_2 % 4u, t127)], t127);
+                t125 = t128;
+            }
+            let t129 = sums_sums_sums_sums_0.x + t125;
+            let t130 = 0.5 * t129 * (1.0 + erf_f32(t129 * 0.70710677));
+            let at_at_2_1 = block_origin_2 + (t123 + 1u);
+            var t131 = 0.0;
+            if t124 {
+                let t132 = at_at_2_1 / 4u;
+                let t133 = t132 < params.bias_lines;
+                let t134 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t132)) * 4u + at_at_2_1 % 4u, t133)], t133);
+                t131 = t134;
+            }
+            let t135 = sums_sums_sums_sums_0.y + t131;
+            let t136 = 0.5 * t135 * (1.0 + erf_f32(t135 * 0.70710677));
+            let at_at_2_2 = block_origin_2 + (t123 + 2u);
+            var t137 = 0.0;
+            if t124 {
+                let t138 = at_at_2_2 / 4u;
+                let t139 = t138 < params.bias_lines;
+                let t140 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t138)) * 4u + at_at_2_2 % 4u, t139)], t139);
+                t137 = t140;
+            }
+            let t141 = sums_sums_sums_sums_0.z + t137;
+            let t142 = 0.5 * t141 * (1.0 + erf_f32(t141 * 0.70710677));
+            let at_at_2_3 = block_origin_2 + (t123 + 3u);
+            var t143 = 0.0;
+            if t124 {
+                let t144 = at_at_2_3 / 4u;
+                let t145 = t144 < params.bias_lines;
+                let t146 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t144)) * 4u + at_at_2_3 % 4u, t145)], t145);
+                t143 = t146;
+            }
+            let t147 = sums_sums_sums_sums_0.w + t143;
+            let t148 = 0.5 * t147 * (1.0 + erf_f32(t147 * 0.70710677));
+            let t149 = block_origin_2 + t123 / 4u * 4u;
+            if at_at_1 < params.out_shape0 {
+                out[params.out_offset + (at_at_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t130, t136, t142, t148);
+            }
+            let at_at_1_1 = block_origin_1 + (t122 + 1u);
+            let t150 = at_at_1_1 < params.bias_shape0;
+            var t151 = 0.0;
+            if t150 {
+                let t152 = at_at_2 / 4u;
+                let t153 = t152 < params.bias_lines;
+                let t154 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t152)) * 4u + at_at_2 % 4u, t153)], t153);
+                t151 = t154;
+            }
+            let t155 = sums_sums_sums_sums_1.x + t151;
+            let t156 = 0.5 * t155 * (1.0 + erf_f32(t155 * 0.70710677));
+            var t157 = 0.0;
+            if t150 {
+                let t158 = at_at_2_1 / 4u;
+                let t159 = t158 < params.bias_lines;
+                let t160 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t158)) * 4u + at_at_2_1 % 4u, t159)], t159);
+                t157 = t160;
+            }
+            let t161 = sums_sums_sums_sums_1.y + t157;
+            let t162 = 0.5 * t161 * (1.0 + erf_f32(t161 * 0.70710677));
+            var t163 = 0.0;
+            if t150 {
+                let t164 = at_at_2_2 / 4u;
+                let t165 = t164 < params.bias_lines;
+                let t166 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t164)) * 4u + at_at_2_2 % 4u, t165)], t165);
+                t163 = t166;
+            }
+            let t167 = sums_sums_sums_sums_1.z + t163;
+            let t168 = 0.5 * t167 * (1.0 + erf_f32(t167 * 0.70710677));
+            var t169 = 0.0;
+            if t150 {
+                let t170 = at_at_2_3 / 4u;
+                let t171 = t170 < params.bias_lines;
+                let t172 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t170)) * 4u + at_at_2_3 % 4u, t171)], t171);
+                t169 = t172;
+            }
+            let t173 = sums_sums_sums_sums_1.w + t169;
+            let t174 = 0.5 * t173 * (1.0 + erf_f32(t173 * 0.70710677));
+            if at_at_1_1 < params.out_shape0 {
+                out[params.out_offset + (at_at_1_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t156, t162, t168, t174);
+            }
+            let at_at_1_2 = block_origin_1 + (t122 + 2u);
+            let t175 = at_at_1_2 < params.bias_shape0;
+            var t176 = 0.0;
+            if t175 {
+                let t177 = at_at_2 / 4u;
+                let t178 = t177 < params.bias_lines;
+                let t179 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t177)) * 4u + at_at_2 % 4u, t178)], t178);
+                t176 = t179;
+            }
+            let t180 = sums_sums_sums_sums_2.x + t176;
+            let t181 = 0.5 * t180 * (1.0 + erf_f32(t180 * 0.70710677));
+            var t182 = 0.0;
+            if t175 {
+                let t183 = at_at_2_1 / 4u;
+                let t184 = t183 < params.bias_lines;
+                let t185 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t183)) * 4u + at_at_2_1 % 4u, t184)], t184);
+                t182 = t185;
+            }
+            let t186 = sums_sums_sums_sums_2.y + t182;
+            let t187 = 0.5 * t186 * (1.0 + erf_f32(t186 * 0.70710677));
+            var t188 = 0.0;
+            if t175 {
+                let t189 = at_at_2_2 / 4u;
+                let t190 = t189 < params.bias_lines;
+                let t191 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t189)) * 4u + at_at_2_2 % 4u, t190)], t190);
+                t188 = t191;
+            }
+            let t192 = sums_sums_sums_sums_2.z + t188;
+            let t193 = 0.5 * t192 * (1.0 + erf_f32(t192 * 0.70710677));
+            var t194 = 0.0;
+            if t175 {
+                let t195 = at_at_2_3 / 4u;
+                let t196 = t195 < params.bias_lines;
+                let t197 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t195)) * 4u + at_at_2_3 % 4u, t196)], t196);
+                t194 = t197;
+            }
+            let t198 = sums_sums_sums_sums_2.w + t194;
+            let t199 = 0.5 * t198 * (1.0 + erf_f32(t198 * 0.70710677));
+            if at_at_1_2 < params.out_shape0 {
+                out[params.out_offset + (at_at_1_2 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t181, t187, t193, t199);
+            }
+            let at_at_1_3 = block_origin_1 + (t122 + 3u);
+            let t200 = at_at_1_3 < params.bias_shape0;
+            var t201 = 0.0;
+            if t200 {
+                let t202 = at_at_2 / 4u;
+                let t203 = t202 < params.bias_lines;
+                let t204 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t202)) * 4u + at_at_2 % 4u, t203)], t203);
+                t201 = t204;
+            }
+            let t205 = sums_sums_sums_sums_3.x + t201;
+            let t206 = 0.5 * t205 * (1.0 + erf_f32(t205 * 0.70710677));
+            var t207 = 0.0;
+            if t200 {
+                let t208 = at_at_2_1 / 4u;
+                let t209 = t208 < params.bias_lines;
+                let t210 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t208)) * 4u + at_at_2_1 % 4u, t209)], t209);
+                t207 = t210;
+            }
+            let t211 = sums_sums_sums_sums_3.y + t207;
+            let t212 = 0.5 * t211 * (1.0 + erf_f32(t211 * 0.70710677));
+            var t213 = 0.0;
+            if t200 {
+                let t214 = at_at_2_2 / 4u;
+                let t215 = t214 < params.bias_lines;
+                let t216 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t214)) * 4u + at_at_2_2 % 4u, t215)], t215);
+                t213 = t216;
+            }
+            let t217 = sums_sums_sums_sums_3.z + t213;
+            let t218 = 0.5 * t217 * (1.0 + erf_f32(t217 * 0.70710677));
+            var t219 = 0.0;
+            if t200 {
+                let t220 = at_at_2_3 / 4u;
+                let t221 = t220 < params.bias_lines;
+                let t222 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t220)) * 4u + at_at_2_3 % 4u, t221)], t221);
+                t219 = t222;
+            }
+            let t223 = sums_sums_sums_sums_3.w + t219;
+            let t224 = 0.5 * t223 * (1.0 + erf_f32(t223 * 0.70710677));
+            if at_at_1_3 < params.out_shape0 {
+                out[params.out_offset + (at_at_1_3 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t206, t212, t218, t224);
+            }
         }
     }
     t10 = false;
