@@ -44,6 +44,7 @@ class Recorder(GraphDevice):
         pass
 
     call = clear = copy_in = copy_out = has_passed = capture_number = build_graph = ignore
+    pointer_attribute = end_of_allocation = ignore
 
     def trace(self, call, arrays):
         """The launches, with blocks numbered as they appear among the arrays, the result and the parameters."""
