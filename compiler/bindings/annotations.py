@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
 
 from cubec.compiler import types
 from cubec.compiler.bindings.signatures import OpenSignature
 from cubec.compiler.check import views
 from cubec.compiler.check.modules import Definition
+
+# What a plan puts behind a tile.
+TileMemory = Literal["plain", "packed", "unbound"]
 
 ANY = "_typing.Any"
 _NUMBERS = {"Int": "int", "Float": "float", "Numeric": "float", "Scalar": "float"}
@@ -32,29 +35,31 @@ class Annotations:
     def __init__(self, signature: OpenSignature, classes: Mapping[Any, str]) -> None:
         self.signature, self.classes = signature, classes
 
-    def of(self, type_: types.Type) -> str:
+    def of(self, type_: types.Type, memories: Collection[TileMemory] = ()) -> str:
+        """`memories` is for a tile. With none, its array is plain."""
         match type_:
             case types.Scalar():
                 return "bool" if type_ is types.BOOL else "float" if type_.is_float else "int"
             case types.Reference():
-                return self.of(type_.target)
+                return self.of(type_.target, memories)
             case types.Buffer(element) | types.Tensor(element):
-                scalar = types.lane_type(element)
-                is_numpy = isinstance(scalar, types.Scalar) and scalar in _NUMPY
-                return f"_cubec.Array[{f'_numpy.{_NUMPY[types.scalar_of(scalar)]}' if is_numpy else ANY}]"
+                return _array(element)
             case types.Array() | types.Line():
                 return f"_cubec.Items[{self.of(type_.element)}]"
             case types.Tuple():
                 return f"tuple[{', '.join(map(self.of, type_.items)) or '()'}]"
             case types.Enum() if type_.is_option:
-                return f"{self.of(type_.parts[0]).removesuffix(' | None')} | None"
+                return f"{self.of(type_.parts[0], memories).removesuffix(' | None')} | None"
             case types.Struct() if views.is_handle(type_):
                 if types.is_std(type_, "View"):
                     return f"_cubec.Array[{ANY}] | _cubec.View"
                 return "_cubec.TensorMap" if types.is_std(type_, "TensorMap") else "_cubec.View"
             case types.Struct() if types.is_std(type_, "Tile"):
-                # A built operand is a record. With a plan, None stands for an unbound one.
-                return f"_cubec.Array[{ANY}] | _cubec.Record | None"
+                element = next((each for each in type_.arguments[:1] if isinstance(each, types.Type)), types.Hole())
+                arrays = [_array(element)] * ("plain" in memories or not memories)
+                arrays += [_array(types.U32)] * ("packed" in memories)
+                # A built operand is a record, and so is a view.
+                return _union([*arrays, "_cubec.Record", *["None"] * ("unbound" in memories)])
             case types.Struct() if views.is_library(type_):
                 # `cubec.layout` makes these too.
                 return "_cubec.Record"
@@ -80,6 +85,12 @@ class Annotations:
             if all(names):
                 return list(filter(None, names))
         return []
+
+
+def _array(element: types.Type) -> str:
+    scalar = types.lane_type(element)
+    is_numpy = isinstance(scalar, types.Scalar) and scalar in _NUMPY
+    return f"_cubec.Array[{f'_numpy.{_NUMPY[types.scalar_of(scalar)]}' if is_numpy else ANY}]"
 
 
 def _union(names: Iterable[str]) -> str:

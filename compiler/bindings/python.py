@@ -6,11 +6,11 @@ import ast
 import itertools
 import re
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubec.compiler import limits
-from cubec.compiler.bindings.annotations import Annotations, declarations
+from cubec.compiler.bindings.annotations import Annotations, TileMemory, declarations
 from cubec.compiler.bindings.naming import python_names
 from cubec.compiler.bindings.signatures import OpenSignature, place_of, types_and_constants
 from cubec.compiler.check import kernels, paths
@@ -66,8 +66,10 @@ class Class(NamedTuple):
 
 
 class Binder:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """`memories` has what the plans put behind each tile, by the names of its kernel and its parameter."""
+
+    def __init__(self, program: Program, memories: Mapping[tuple[str, str], Collection[TileMemory]]) -> None:
+        self.program, self.memories = program, memories
         self.kernels, items = program.kernels, types_and_constants(program)
         visible = {name: each for name, each in items.items() if _has_class(each)}
         reached = self._reached([*self.kernels.values(), *visible.values()])
@@ -104,8 +106,9 @@ class Binder:
         names = python_names([*(each.name for each in item.parameters), *(each.name for each in item.generics)])
         parameters: list[Parameter | str] = []
         for each in item.parameters:
-            annotation = annotations.of(signature.type_of(each.type))
-            default = _default(each.default, annotation) if each.default else None
+            memories = self.memories.get((name, each.name), ())
+            annotation = annotations.of(signature.type_of(each.type), memories)
+            default = _default(each.default, annotation) if each.default else "None" if "unbound" in memories else None
             # Python has no required parameter after one with a default, unless it goes by name.
             if not default and "*" not in parameters and any(getattr(one, "default", None) for one in parameters):
                 parameters.append("*")

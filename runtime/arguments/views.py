@@ -29,6 +29,11 @@ FORMATS = {"q8": 8, "q4": 4, "q2": 2, "q8s": 8, "q4s": 4, "q2s": 2, "e4m3": 8, "
 SCALE_TYPES = {"f32": types.F32, "f16": types.F16, "bf16": types.BF16, "e4m3": types.E4M3, "e8m0": types.U8}
 
 
+def values_per_word(format: str | None) -> int:
+    """One where there is no format."""
+    return 32 // FORMATS[format] if format else 1
+
+
 def coordinates(numbers: Sequence[int]) -> Any:
     """As the language spells them: one axis is no tuple."""
     return Size(numbers[0]) if len(numbers) == 1 else tuple(map(Size, numbers))
@@ -56,7 +61,7 @@ class QuantScheme:
 
     @property
     def per_word(self) -> int:
-        return 32 // FORMATS[self.format]
+        return values_per_word(self.format)
 
     def block_for(self, rank: int) -> tuple[int, ...] | None:
         if self.block and len(self.block) > rank:

@@ -62,6 +62,8 @@ def register(
     launches = [_Launch(each, fixed) for each in (backward if isinstance(backward, Sequence) else [backward])]
     _require_known("`fixed`", fixed, {each for one in (launch, *launches) for each in one.fixed_names})
     require_passable(kernel.name, launch.arguments.values())
+    for one in launches:
+        require_passable(one.kernel.name, (each for each in one.arguments.values() if each.is_tile))
     _require_known("`outputs`", outputs, [each.name for each in launch.arguments.values() if each.is_mutable])
     inputs = {each.name: each for each in launch.arguments.values() if each.name not in outputs}
     makers = {each: _maker(launch.arguments[each], how, inputs, zeroed) for each, how in outputs.items()}

@@ -92,15 +92,18 @@ def test_run_saves_a_tile_as_it_was_given(command):
         ("build linear_gelu.cube --target wgsl", 2, "takes the tile `a`; say how that is cut and bound with --plan"),
         ("run tiles.cube pick", 2, "takes the tile `line`"),
         ("export tiles.cube --kernel pick --plan scale.toml --for js -o out", 2, "scale.toml has no such operand"),
+        ("bindings tiles.cube --plan typo.toml -o bound.py", 2, "in `pick`, `line` is a tile, and typo.toml has no"),
         ("build plain.cube --plan pick.toml --target wgsl", 2, "--plan is for a kernel that takes a `Tile`"),
         ("build tiles.cube --plan tiles.cube --target wgsl", 1, "tiles.cube is not TOML"),
         (f"build {GELU} --target wgsl --set T=f32 a.rank=1", 2, "`a.rank` must be `3` or `2`"),
         (f"build {GELU} --target wgsl --set T=f32 space.k=x", 2, "`space.k` must be a whole number"),
+        (f"build {GELU} --target wgsl --set T=f32 space.k=5000000000", 2, "from 1 to 999999999"),
         (f"export {GELU} --for js --set T=f32 out.rank=2 -o out", 1, "`out` is written, and is broadcast"),
     ],
 )
 def test_a_wrong_call_is_explained(command, line, status, words):
     Path("plain.cube").write_text("#[launch(units = 1)] kernel fn f() {}")
+    Path("typo.toml").write_text(Path("pick.toml").read_text().replace("line =", "Line ="))
     assert words in command(line, status)
 
 
@@ -128,3 +131,9 @@ def test_a_kernel_without_a_plan_is_left_out_of_a_module_with_a_note(command):
     printed = command("bindings tiles.cube --plan pick.toml -o bound.py --set --target wgsl")
     assert "note: `untile` is not embedded: in `untile`, `stored` is a tile, and pick.toml has no such" in printed
     assert "`pick`" not in printed
+
+
+def test_a_note_names_the_plan_that_failed(command):
+    Path("other.toml").write_text(Path("pick.toml").read_text().replace("line = { ", 'line = { delivery = "tma", '))
+    printed = command("bindings tiles.cube --plan pick.toml --plan other.toml -o bound.py --set --target wgsl")
+    assert "note: `pick` is not embedded with other.toml: " in printed and "with pick.toml" not in printed

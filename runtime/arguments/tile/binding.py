@@ -10,7 +10,7 @@ from cubec.compiler.types import Scalar
 from cubec.runtime.arguments import views
 from cubec.runtime.arguments.conversion import described
 from cubec.runtime.arguments.tile import shapes
-from cubec.runtime.arguments.tile.builder import Arg, Launcher
+from cubec.runtime.arguments.tile.builder import Arg, Launcher, shape_of_view
 from cubec.runtime.arguments.tile.operand import Operand
 from cubec.runtime.arguments.tile.refusal import Reason, Refusal
 from cubec.runtime.arguments.tile.written import Steps, WrittenPlan
@@ -37,7 +37,7 @@ def _buffer(plan: WrittenPlan, name: str, value: Any, stream: int | None) -> tup
     if plan.steps(name).unbound:
         raise Refusal(Reason.NO_MEMORY, f"`{name}` is unbound in {plan.title}, so it takes None or is left out")
     if isinstance(value, views.View):
-        return value, value.shape
+        return value, shape_of_view(name, value)
     if (region := region_of(value, name, stream)) is None:
         problem = f"`{name}` is bound by {plan.title}, so it must be an array or a view, not {described(value)}"
         raise Refusal(Reason.BAD_VALUE, problem)

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
-import numpy as np
-
 from cubec.compiler import types
 from cubec.compiler.check.tiles import BOUNDARIES, DELIVERIES
+from cubec.compiler.errors import LaunchError
 from cubec.compiler.host.arrays import contiguous_strides
-from cubec.runtime import devices
+from cubec.runtime import devices, parameters
 from cubec.runtime.arguments import views
 from cubec.runtime.arguments.conversion import described
 from cubec.runtime.arguments.tile.operand import Operand, memory_of_array, over, spec_for
@@ -67,7 +66,7 @@ class Launcher:
             raise Refusal(Reason.DEVICE, f"{problem}; give the launcher that device")
         if is_view:
             dtype = None if isinstance(array, views.Quantized) else region.dtype
-            return Arg(Statement(self._plan, name, _memory_of_view(buffer, dtype)), buffer)
+            return Arg(Statement(self._plan, name, _memory_of_view(name, buffer, dtype)), buffer)
         return Arg(Statement(self._plan, name, memory_of_array(region)), buffer, region)
 
     def unbound(
@@ -89,18 +88,28 @@ class Launcher:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise Refusal(Reason.BAD_VALUE, f"`{name}` must be True or False, not {described(value)}")
-    return bool(value)
+    try:
+        return parameters.flag(name, value)
+    except LaunchError as error:
+        raise Refusal(Reason.BAD_VALUE, str(error)) from None
 
 
-def _memory_of_view(view: Any, dtype: types.Scalar | None) -> Memory:
+def shape_of_view(name: str, view: views.View) -> tuple[int, ...]:
+    if (shape := views.shape_of(view)) is None:
+        problem = f"`{name}` is a view that ends in a layout from a .cube file, so a plan cannot know its shape"
+        advice = "end it with `cubec.layout.slice(origin, shape)` in Python, or give it to an unbound tile's `over`"
+        raise Refusal(Reason.EXTENT, f"{problem}; {advice}")
+    return shape
+
+
+def _memory_of_view(name: str, view: Any, dtype: types.Scalar | None) -> Memory:
     """Strides that tell its order. They are multiples of any width, since a view has its own limit."""
+    shape = shape_of_view(name, view)
     source, order = views.unpermuted(view)
     widest = types.LINE_SIZES[-1]
     strides = tuple(widest ** (len(order) - 1 - axis) for axis in order)
     lanes = gcd(widest, (source.scheme.block or (0,))[-1]) if isinstance(source, views.Quantized) else 1
-    return Memory("view", dtype, view.shape, strides, widest=lanes)
+    return Memory("view", dtype, shape, strides, widest=lanes)
 
 
 @dataclass(frozen=True, repr=False)

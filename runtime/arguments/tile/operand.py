@@ -65,7 +65,8 @@ class Spec(Derivation):
         given, (low, high) = memory_of_array(region), Region(region.dtype, self.shape, self.strides).reach
         # A host array is copied at each launch, so its strides matter only where dimensions are folded.
         has_any_strides = not self.home and self.bound_shape == self.shape
-        is_alike = given.shape == own.shape and (given.strides == own.strides or has_any_strides)
+        steps = zip(own.shape, own.strides, given.strides, strict=True)
+        is_alike = given.shape == own.shape and (has_any_strides or all(it == to or n == 1 for n, it, to in steps))
         is_flat = self.home and given.strides == (1,) and low == 0
         if not (is_alike or (is_flat and high <= region.size)):
             problem = f"has the shape {own.shape} and the strides {own.strides}, not {given.shape} and {given.strides}"
@@ -114,6 +115,8 @@ class Operand(Record):
     """An argument for a kernel's `&Tile<T>` or `&mut Tile<T>`. It refers to its array and copies nothing."""
 
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__
+    # By identity, since arrays compare element by element.
+    __eq__, __hash__ = object.__eq__, object.__hash__
     _definition, _variant, _names = compiled.TILE, None, ("store", "region")
     spec: Spec
     # Those of a view that has been rebound.
@@ -209,7 +212,7 @@ class DeviceOperand(Operand):
     """Over an array on the device. A loop makes one for each launch, so it holds one tuple and works out the rest."""
 
     __slots__ = ("_checked",)
-    __init__, __eq__, __hash__ = object.__init__, object.__eq__, object.__hash__
+    __init__ = object.__init__
     # Its spec, the array, and PyTorch's test for a tensor like it.
     _checked: tuple[Spec, Any, Callable[[Any], bool] | None]
 

@@ -57,7 +57,8 @@ def whole_number(what: str, value: Any, lowest: int, highest: int = 2**62) -> in
     """A symbol stays one."""
     if parameters.is_whole(value) and lowest <= (number := parameters.whole(value)) <= highest:
         return number
-    span = f"from {lowest} up" if highest == 2**62 else f"from {lowest} to {highest}"
+    is_open = highest == 2**62 and not (parameters.is_whole(value) and parameters.whole(value) > highest)
+    span = f"from {lowest} up" if is_open else f"from {lowest} to {highest}"
     raise Refusal(Reason.BAD_VALUE, f"{what} must be a whole number {span}, not {described(value)}")
 
 

@@ -180,6 +180,11 @@ class Projection:
             raise Refusal(Reason.BAD_VALUE, f"nothing can follow the division in `{self}`; divide last")
         return self
 
+    def _number(self, verb: str, other: Any) -> Any:
+        if isinstance(other, Projection):
+            raise Refusal(Reason.BAD_VALUE, f"`{self}` can be {verb} only by a whole number, not by `{other}`")
+        return other
+
     def __add__(self, other: Any) -> Projection:
         terms, added = dict(self._undivided().terms), Projection.of(other)._undivided()
         for name, coefficient in added.terms:
@@ -188,7 +193,7 @@ class Projection:
         return Projection(kept, self.offset + added.offset)
 
     def __mul__(self, other: Any) -> Projection:
-        factor = _term("a coefficient", other)
+        factor = _term("a coefficient", self._number("multiplied", other))
         terms = tuple((name, each * factor) for name, each in self._undivided().terms if factor)
         return Projection(terms, self.offset * factor)
 
@@ -204,7 +209,7 @@ class Projection:
         return -self + Projection.of(other)
 
     def __floordiv__(self, divisor: Any) -> Projection:
-        return replace(self, divisor=self.divisor * whole_number("a divisor", divisor, 1))
+        return replace(self, divisor=self.divisor * whole_number("a divisor", self._number("divided", divisor), 1))
 
     def _refuse(self, other: Any) -> Never:
         advice = "it can be added to, multiplied by a whole number, and last divided by one with `//`"

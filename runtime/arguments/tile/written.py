@@ -22,7 +22,7 @@ from cubec.runtime.arguments.tile.builder import Arg, Launcher
 from cubec.runtime.arguments.tile.refusal import Reason, Refusal, listed, one_of, text, whole_number
 from cubec.runtime.arguments.tile.space import Level, Projection, Space, axis
 from cubec.runtime.arguments.tile.stand_in import StandIn
-from cubec.runtime.arguments.views import FORMATS
+from cubec.runtime.arguments.views import values_per_word
 from cubec.runtime.arrays import dtypes
 
 _SCHEDULE_KEYS = "levels", "units", "cubes"
@@ -68,7 +68,7 @@ class Steps(NamedTuple):
     @property
     def fields(self) -> int:
         """How many values an element of its buffer holds."""
-        return 32 // FORMATS[self.packed] if self.packed else 1
+        return values_per_word(self.packed)
 
     @property
     def rank(self) -> int:
@@ -118,9 +118,12 @@ class WrittenPlan:
         count = device.processors if isinstance(cubes, str) else cubes
         return Launcher(self.space(found), levels, device, units, count)
 
+    def lacking(self, tiles: Collection[str]) -> set[str]:
+        return set(tiles) - dict(self.operands).keys()
+
     def binds(self, tiles: Collection[str]) -> bool:
         """Whether it is a plan for a kernel with these tiles."""
-        return bool(tiles) and set(tiles) <= dict(self.operands).keys()
+        return bool(tiles) and not self.lacking(tiles)
 
     def steps(self, name: str) -> Steps:
         operands = dict(self.operands)

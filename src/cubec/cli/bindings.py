@@ -13,6 +13,7 @@ import cubec
 from cubec.cli import files, generated, parsing, settings
 from cubec.cli.failure import UsageError
 from cubec.compiler import types
+from cubec.compiler.bindings.annotations import TileMemory
 from cubec.compiler.bindings.signatures import tile_parameters
 from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.modules import Program, read_source
@@ -73,8 +74,8 @@ def run(options: argparse.Namespace) -> None:
         return embedded.trees.setdefault((source.name, source.text), parse(source))
 
     program = snapshot.load(embed_tree) if embeds else snapshot.load()
-    binder = Binder(program)
     plans = settings.plans_for(program, list(program.kernels), options.plan)
+    binder = Binder(program, _memories(program, plans))
     if embeds:
         _embed(program, options, plans, embedded)
         # Evaluating the constants parses the library's files that they need, which embeds those trees too.
@@ -99,6 +100,22 @@ def _relative(path: Path, start: Path | str) -> str:
     return Path(os.path.relpath(path, start)).as_posix()
 
 
+def _memories(program: Program, plans: list[WrittenPlan]) -> dict[tuple[str, str], set[TileMemory]]:
+    """By kernel and tile. A plan that binds no kernel is refused, in the words for the kernel that it comes nearest."""
+    tiles = {name: own for name, each in program.kernels.items() if plans and (own := tile_parameters(program, each))}
+    found: dict[tuple[str, str], set[TileMemory]] = {}
+    for plan in plans:
+        shares = {kernel: len(plan.lacking(own)) / len(own) for kernel, own in tiles.items()}
+        nearest = min(shares, key=shares.__getitem__)
+        settings.plan_of(nearest, tiles[nearest], [plan])
+        for kernel, own in tiles.items():
+            for name in own if plan.binds(own) else ():
+                steps = plan.steps(name)
+                memory: TileMemory = "unbound" if steps.unbound else "packed" if steps.packed else "plain"
+                found.setdefault((kernel, name), set()).add(memory)
+    return found
+
+
 def _combinations(words: list[str], line_sizes: list[int | None]) -> list[settings.Settings]:
     choices: dict[str, list[str]] = {}
     for word in dict.fromkeys(words):
@@ -119,7 +136,7 @@ def _embed(program: Program, options: argparse.Namespace, plans: list[WrittenPla
     chosen = {word: settings.named_target(*word.split(":", 1)) for word in options.target or _TARGETS}
     every = _combinations(list(filter(None, options.set or ())), options.line_size or [None])
     served: set[tuple[str, str]] = set()
-    refusals: list[tuple[str, str, Error, set[tuple[str, str]]]] = []
+    refusals: list[tuple[str, str, str, Error, set[tuple[str, str]]]] = []
     pairs = [(name, own) for name in names for own in _each_plan(program, name, plans)]
     for (name, own), stated, word in itertools.product(pairs, every, chosen):
         stated.read, stated.plans = set(), own
@@ -129,17 +146,19 @@ def _embed(program: Program, options: argparse.Namespace, plans: list[WrittenPla
         except (UsageError, UnsupportedError, StaticAssertionError, Refusal) as error:
             if options.kernel and (options.target or isinstance(error, UsageError)):
                 raise
-            refusals.append((name, word, error, stated.read))
-    notes: dict[tuple[str, str], dict[str, None]] = {}
-    for name, word, refusal, read in refusals:
+            # Another plan may have served the same kernel.
+            plan = f" with {own[0].title}" if sum(each == name for each, _ in pairs) > 1 else ""
+            refusals.append((name, plan, word, error, stated.read))
+    notes: dict[tuple[str, str, str], dict[str, None]] = {}
+    for name, plan, word, refusal, read in refusals:
         if not embedded.variants or read - served:
             raise refusal
         why = refusal.message if isinstance(refusal, LocatedError) else str(refusal)
-        notes.setdefault((name, why), {})[word] = None
+        notes.setdefault((name, plan, why), {})[word] = None
     if not embedded.variants:
         raise Error(f"{options.file} has no `kernel fn` to embed")
-    for (name, why), words in notes.items():
+    for (name, plan, why), words in notes.items():
         where = f" for {', '.join(words)}" * (len(words) < len(chosen))
-        print(f"note: `{name}` is not embedded{where}: {why}", file=sys.stderr)
+        print(f"note: `{name}` is not embedded{plan}{where}: {why}", file=sys.stderr)
     for stated in every:
         stated.refuse_unused()

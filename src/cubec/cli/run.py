@@ -35,7 +35,7 @@ An array stands behind a view as it is, or in one of these:
   x='view(x.npy, Rows { rows: 3, cols: 4 })'   x='tensor_map(x.npy, (64, 64), 128)'
   w='quantized(values.npy, scales.npy, "q4", (1, 32))'
 
-With --plan, an array or a view also stands behind a tile.
+With --plan, an array or a quantized view also stands behind a tile.
 
   cubec run saxpy.cube saxpy a=2.0 x=x.npy y=y.npy -o out"""
 

@@ -103,7 +103,7 @@ def plan_of(kernel: str, tiles: Sequence[str], plans: Sequence[WrittenPlan]) -> 
         return None
     if not plans:
         raise UsageError(f"`{kernel}` takes the tile `{tiles[0]}`; say how that is cut and bound with --plan FILE.toml")
-    plan = max(plans, key=lambda each: len(set(tiles) & dict(each.operands).keys()))
+    plan = min(plans, key=lambda each: len(each.lacking(tiles)))
     try:
         for name in tiles:
             plan.steps(name)
@@ -323,7 +323,7 @@ def _example(type_: types.Type) -> str:
 
 def _number(name: str, text: str) -> int:
     if not (text.isdecimal() and len(text) < 10 and int(text)):
-        raise UsageError(f"`{name}` must be a whole number from 1 up, not `{text}`")
+        raise UsageError(f"`{name}` must be a whole number from 1 to 999999999, not `{text}`")
     return int(text)
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.paths import EXAMPLES
+from support.tile_references import PLANS, TILES
 
 import cubec
 from cubec.cli import generated, main
@@ -104,6 +105,11 @@ WRONG_CALLS = [
     "filters.Edge()",
     "filters.Affine(1, 2).gian + 1",
     "filters.sharpen(x)",
+    "tiles.pick(None, x)",
+    "tiles.pick(integers, x)",
+    "tiles.unpack(x, values=x, largest=x)",
+    "tiles.unpack(words, x, values=x, largest=x)",
+    "tiles.unpack(words, values=x)",
 ]
 
 
@@ -163,11 +169,14 @@ def test_the_example_runs(capsys):
 def test_mypy_accepts_the_module_and_finds_each_wrong_call():
     pytest.importorskip("mypy")
     write(options="--set F=f32 A=Relu --target wgsl"), write("awkward")
+    shutil.copy(TILES, "tiles.cube")
+    write("tiles", shlex.join(["--plan", str(PLANS / "pick.toml"), "--plan", str(PLANS / "unpack.toml")]))
     Path("use.py").write_text(AWKWARD_USE)
     Path("wrong.py").write_text(
         "\n".join(
             [
-                "import filters, numpy as np; x, integers = np.zeros(4, np.float32), np.zeros(4, np.int32)",
+                "import filters, tiles, numpy as np; x, integers = np.zeros(4, np.float32), np.zeros(4, np.int32)",
+                "words = np.zeros(4, np.uint32); tiles.pick(x, x); tiles.unpack(words, values=x, largest=x)",
                 *WRONG_CALLS,
                 "",
             ]
@@ -176,7 +185,7 @@ def test_mypy_accepts_the_module_and_finds_each_wrong_call():
     words = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", os.devnull, *map(str, Path().glob("*.py"))]
     report = subprocess.run(words, capture_output=True, text=True).stdout
     found = set(re.findall(r"(?m)^(.*?):(\d+): error", report))
-    assert found == {("wrong.py", str(at + 2)) for at in range(len(WRONG_CALLS))}, report
+    assert found == {("wrong.py", str(at + 3)) for at in range(len(WRONG_CALLS))}, report
 
 
 def test_awkward_names_and_comments():

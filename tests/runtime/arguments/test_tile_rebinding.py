@@ -139,6 +139,12 @@ def test_an_array_of_another_library():
         copied(plan, of_torch.rebound(x.requires_grad_()))
 
 
+def test_operands_compare_by_identity():
+    for first, second in [cubec.view(numbers(each), WINDOW) for each in (0, 1)], np.zeros((2, 6, 16), "f4"):
+        operand = planned(INTERP).arg(first).axes("m", "n").build()
+        assert operand.rebound(second) != operand and operand in {operand}
+
+
 def test_a_rebound_operand_lets_the_first_array_go_and_can_be_copied():
     plan, first = planned(INTERP), numbers(0)
     operand = plan.arg(cubec.view(first, WINDOW)).axes("m", "n").build().rebound(numbers(1))

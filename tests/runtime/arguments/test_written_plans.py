@@ -49,6 +49,7 @@ def test_a_file_is_its_mapping_however_it_was_saved(tmp_path):
         ({"level": []}, "the plan: there is no key `level`; did you mean `levels`"),
         ({"space": {}}, "at `space`: a space has 1 to 32 axes"),
         ({"space": {"m": "any"}}, 'at `space.m`: unless it is "dynamic", it must be a whole number from 0 up'),
+        ({"space": {"m": 2**63}}, f"at `space.m`: .* from 0 to {2**62}, not"),
         ({"merged": {"all": "mk"}}, "at `merged.all`: it must be a list"),
         ({"merged": {"all": ["m", "z"]}}, "at `merged`: a part of `all` cannot be 'z'"),
         ({"cubes": 0}, 'at `cubes`: unless it is "processors"'),
@@ -71,7 +72,8 @@ def test_a_file_is_its_mapping_however_it_was_saved(tmp_path):
         (with_source(axes=["m"], tiled=[{"k": 4}]), "at `operands.stored`: a tiled axis of `stored` cannot be 'k'"),
         (with_source(axes=["m"], gathered=["k"]), "at `operands.stored`: `stored` has both a projection and labels"),
         (with_source(gathered=["2*z"]), "at `operands.stored.gathered`: an axis cannot be 'z'"),
-        (with_source(gathered=["m * k"]), "at `operands.stored.gathered`: a coefficient must be"),
+        (with_source(gathered=["m * k"]), "at `operands.stored.gathered`: `m` can be multiplied only by a whole"),
+        (with_source(gathered=["m // k"]), "`m` can be divided only by a whole number, not by `k`"),
         (with_source(gathered=["m // 2 + k"]), "divide last"),
         *((with_source(gathered=[each]), "is no coordinate") for each in ("m +", "m % 2", "exit()", "1 // 0", "\0")),
     ],
@@ -142,6 +144,24 @@ def test_a_batch_of_one_or_none_is_broadcast_and_a_view_is_an_operand():
     refused("`z` is dynamic in the plan, and no argument gives its extent", copy.using(plan=unnamed), x, single)
     refused("`stored` is bound by the plan, so it must be an array or a view, not 3", copy, 3, out)
     refused("`line` is a tile, and the plan has no such operand", KERNELS.pick.using(plan=COPY), x, x)
+
+
+def test_a_view_with_its_own_layout_must_state_its_shape():
+    layout = """
+        struct Rows { count: usize }
+        impl Layout for Rows {
+            type Coords = (usize, usize);
+            type Source = usize;
+            fn to_source(&self, pos: (usize, usize)) -> usize { pos.0 * 5 + pos.1 }
+            fn shape(&self) -> (usize, usize) { (self.count, 5) }
+        }"""
+    module = cubec.compile(TILES.read_text("utf-8") + layout, "interp")
+    copy, rows, x, out = module.untile.using(plan=COPY), module.Rows(3), numbers(15), numbers(3, 5)
+    refused("`stored` is a view that ends in a layout .* `cubec.layout.slice", copy, cubec.view(x, rows), out)
+    with pytest.raises(tile.Refusal, match="`x` is a view that ends in a layout"):
+        tile.Launcher(tile.Space(m=3, k=5), device="interp").arg(cubec.view(x, rows), "x")
+    copy(cubec.view(x, rows, cubec.layout.slice((0, 0), (3, 5))), out)
+    assert_array_equal(out.ravel(), x)
 
 
 def test_gathered_packed_tiled_and_unbound_operands():

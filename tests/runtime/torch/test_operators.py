@@ -301,6 +301,8 @@ def test_a_tile_kernel_with_a_plan_is_an_operator_for_any_size():
     torch.library.opcheck(fused, (a, weights.T, bias))
     unpack = register("tests::unpack", cubec.load(TILES).unpack.using(plan=PLANS / "unpack.toml"))
     assert [each.name for each in unpack._schema.arguments] == ["words", "values", "largest"]
+    with pytest.raises(cubec.LaunchError, match=r"register `unpack.using\(plan="):
+        register("tests::bad", kernel, outputs={"out": "a"}, backward=cubec.load(TILES).unpack)
 
 
 def launches(k):
