@@ -27,8 +27,8 @@ from cubec.runtime import timing
 
 SIZE = 4096
 # The outer and the inner tile of twice-tiled storage.
-WIDE_TILES = [((256, 256), (64, 64)), ((512, 512), (256, 64)), ((256, 128), (16, 64))]
-NARROW_TILES = [((256, 64), (32, 32)), ((256, 64), (16, 16)), ((256, 64), (8, 8))]
+TILINGS = [((256, 256), (64, 64)), ((512, 512), (256, 64)), ((256, 128), (16, 64))]
+TILINGS += [((256, 64), (32, 32)), ((256, 64), (16, 16)), ((256, 64), (8, 8))]
 CONTIGUOUS = [
     ("mk,kn->mn", {"m": 4096, "n": 4096, "k": 4096}),
     ("bhqd,bhkd->bhqk", {"b": 8, "h": 16, "q": 1024, "k": 1024, "d": 128}),
@@ -123,19 +123,17 @@ def tiled_storage():
     labelled = (a, "mk"), (b, "kn"), (out, "mn")
     left, right, result = (plan.arg(each).axes(*axes).build() for each, axes in labelled)
     strided = partial(kernel, left, right, bias, result)
-    for name, tilings in ("rows of 128 bytes", WIDE_TILES), ("narrower rows", NARROW_TILES):
-        for (height, width), (rows, columns) in tilings:
-            shape = SIZE // height, height // rows, rows, SIZE // width, width // columns, columns
-            stored = [each.view(shape).permute(0, 3, 1, 4, 2, 5).contiguous() for each, _ in labelled]
-            stored[2].fill_(torch.nan)
-            bound = [
-                plan.arg(it).axes(*axes).tiled(*axes * 2).build()
-                for it, (_, axes) in zip(stored, labelled, strict=True)
-            ]
-            times = cold_times({"ours": partial(kernel, *bound[:2], bias, bound[2]), "strided": strided})
-            check(stored[2].permute(0, 2, 4, 1, 3, 5).reshape(out.shape), out, 0)
-            detail = f"{rows} x {columns} in {height} x {width}"
-            report_operations(f"Twice-tiled storage, {name}", 2 * SIZE**3, times, {"strided": 0.95}, detail=detail)
+    for (height, width), (rows, columns) in TILINGS:
+        shape = SIZE // height, height // rows, rows, SIZE // width, width // columns, columns
+        stored = [each.view(shape).permute(0, 3, 1, 4, 2, 5).contiguous() for each, _ in labelled]
+        stored[2].fill_(torch.nan)
+        bound = [
+            plan.arg(it).axes(*axes).tiled(*axes * 2).build() for it, (_, axes) in zip(stored, labelled, strict=True)
+        ]
+        times = cold_times({"ours": partial(kernel, *bound[:2], bias, bound[2]), "strided": strided})
+        check(stored[2].permute(0, 2, 4, 1, 3, 5).reshape(out.shape), out, 0)
+        detail = f"{rows} x {columns} in {height} x {width}"
+        report_operations("Twice-tiled storage", 2 * SIZE**3, times, {"strided": 0.95}, detail=detail)
 
 
 def softmax():

@@ -138,7 +138,7 @@ def _counted(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]
     with body.nested(branches=True, loop=LoopExits(written.label, end, _new_exit(body, "continue"))):
         before = matching.bind_irrefutable(body, written.pattern, item(places.local(counter)))
         repeated = typed.For(UNIT, written.span, counter, *counting[:4], _round(body, written.body, before))
-    return [*lets, *following.with_followers(body, repeated, visits)]
+    return [*lets, *following.with_followers(body, written, repeated, visits)]
 
 
 def _unrolled(body: Body, written: tree.For, end: Exit) -> list[typed.Expression]:

@@ -1,12 +1,14 @@
 """A `for` over a walk tells each `#[scoped]` value that its body uses where it is.
 
 It calls `enter(self, walk, first)` before its first round, and `follow(self, walk, position)` as each one starts.
+One that only counts, as `for _ in walk.take(n)` does, calls just `resume(self, walk)`, before its first round.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from cubec.compiler import typed, types
 from cubec.compiler.check import places
@@ -14,12 +16,13 @@ from cubec.compiler.check.context import Body
 from cubec.compiler.check.iteration import Visit
 from cubec.compiler.check.scoped import call_on_each, sequence
 from cubec.compiler.errors import CompileError
+from cubec.compiler.syntax import tree
 from cubec.compiler.types import BOOL, UNIT
 
 _FOLLOW = "follow"
 
 
-def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typed.Expression]:
+def with_followers(body: Body, written: tree.For, loop: typed.For, visits: list[Visit]) -> list[typed.Expression]:
     if not (visits and (users := _outer_uses(body, loop.body))):
         return [loop]
     walks: dict[types.Type, Visit] = {}
@@ -32,16 +35,27 @@ def with_followers(body: Body, loop: typed.For, visits: list[Visit]) -> list[typ
             message = f"`{user.span.text}` is used in two nested loops over one level, and can follow only one"
             raise CompileError(message, inner.span, "make the ring inside the outer loop")
 
-    def told(name: str) -> list[typed.Expression]:
-        return [call for visit in walks.values() for user in users for call in call_on_each(body, user, name, *visit)]
+    def told(name: str, count: int = 2) -> list[typed.Expression]:
+        pairs = product(walks.values(), users)
+        return [call for visit, user in pairs for call in call_on_each(body, user, name, *visit[:count])]
 
     span = loop.span
-    # The positions are in terms of the counter.
-    entry = sequence([typed.Let(UNIT, span, loop.variable, loop.start), *told("enter")], span)
-    followed = replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))
+    if _only_counts(written, visits):
+        entry, followed = sequence(told("resume", 1), span), loop
+    else:
+        # The positions are in terms of the counter.
+        entry = sequence([typed.Let(UNIT, span, loop.variable, loop.start), *told("enter")], span)
+        followed = replace(loop, body=sequence([*told(_FOLLOW), loop.body], span))
     # In one branch, so that the driver's compiler knows in the loop what the entry has done.
     has_rounds = typed.Apply(BOOL, span, "lt", (loop.start, loop.end))
     return [typed.If(UNIT, span, has_rounds, sequence([entry, followed], span))]
+
+
+def _only_counts(written: tree.For, visits: list[Visit]) -> bool:
+    match written:
+        case tree.For(pattern=tree.Wildcard(), values=tree.Call(callee=tree.Member(segment=last))):
+            return last.name == "take" and all(isinstance(visit.position, typed.Local) for visit in visits)
+    return False
 
 
 def _outer_uses(body: Body, round_: typed.Expression) -> list[typed.Expression]:

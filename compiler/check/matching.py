@@ -39,18 +39,19 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     shapes: list[coverage.Shape] = []
     type_: Type | None = None
     last = None
-    arms = [part for arm in written.arms for part in _separated(body, arm, held)]
-    for arm in arms:
-        case = _Case()
-        shape = _analyse(body, arm.pattern, held, case)
+    arms = []
+    for arm in [part for arm in written.arms for part in _separated(body, arm, held)]:
+        shape = _analyse(body, arm.pattern, held, case := _Case())
         shapes += [] if arm.guard else [shape]
+        arms += [] if _binds_absent_tile(case) else [(arm, case)]
+    for arm, case in arms:
         with body.nested(branches=True):
             lets = _declare(body, case)
             guard = operators.condition(body, arm.guard) if arm.guard else None
             value = expressions.branch(body, arm.body, type_, hint)
         type_ = expressions.agreed(type_, value)
         # Coverage makes the last test needless.
-        if arm is arms[-1] and not guard:
+        if arm is arms[-1][0] and not guard:
             last = typed.Block(value.type, arm.body.span, tuple(lets), value)
             break
         taken: typed.Expression = typed.Leave(NEVER, value.span, label, value)
@@ -62,6 +63,17 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     if last is None and result is not NEVER:
         last = typed.Block(result, span, (), places.zero(result, span))
     return typed.Block(result, span, tuple(steps), last, label)
+
+
+def _binds_absent_tile(case: _Case) -> bool:
+    """A tile in a variant that the launch did not pass has no plan to compile for, and the case cannot run."""
+
+    def is_absent(type_: Type) -> bool:
+        if types.is_std(type_, "Tile"):
+            return isinstance(type_.parts[0], types.Opaque)
+        return not isinstance(type_, types.Enum) and any(map(is_absent, type_.parts))
+
+    return any(is_absent(current(value.type)) for _, value in case.bindings)
 
 
 def _separated(body: Body, arm: tree.Arm, subject: typed.Expression) -> list[tree.Arm]:
@@ -115,6 +127,8 @@ def bind_or_leave(
     """`let pattern = value else { ... };`"""
     (let, held), case, span = places.hold(value, "subject"), _Case(), pattern.span
     _analyse(body, pattern, held, case)
+    if _binds_absent_tile(case):
+        raise CompileError("this tile was not passed, so what follows cannot be compiled", span, "use `if let`")
     otherwise = expressions.branch(body, written, None, None)
     if otherwise.type is not NEVER:
         raise CompileError("this `else` must end in `return`, `break` or `continue`", written.span)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from cubec.compiler import typed, types
 from cubec.compiler.check import comptime, expressions, places
@@ -37,9 +37,20 @@ def call(body: Body, name: str, arguments: Sequence[tree.Expression], span: Span
         raise CompileError("`tensor_descriptor` takes a tensor", span)
     if "tma" not in body.checker.target.features:
         raise UnsupportedConstructError("`tensor_descriptor` needs a target with TMA", span)
-    if problem := box_problem(box, swizzle, place.type.rank or 0, types.scalar_of(place.type.element).size):
+    rank, size = place.type.rank or 0, types.scalar_of(place.type.element).size
+    if len(box) == 5 and box[1] == 1 and swizzle in (16, 32, 64) and is_interleaved(box, swizzle, size):
+        # Its rows count pieces of 16 bytes.
+        problem = box_problem((*box[:-1], box[-1] * size // 16), 0, rank, size)
+    else:
+        problem = box_problem(box, swizzle, rank, size)
+    if problem:
         raise CompileError(problem, span)
     return typed.Address(types.U64, span, "descriptor", place, box, swizzle)
+
+
+def is_interleaved(box: tuple[Any, ...], swizzle: int, size: int) -> bool:
+    """Whether a box's rows are several of its swizzle's, which TMA allows only in its interleaved mode."""
+    return type(box[-1]) is int and 0 < swizzle < box[-1] * size and box[-1] * size % swizzle == 0
 
 
 def box_problem(box: tuple[object, ...], swizzle: object, rank: int, size: int) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cubec.compiler import abi
+from cubec.compiler.check.native import is_interleaved
 from cubec.compiler.host.arrays import Buffer, Strided
 from cubec.compiler.host.tracing import Message, all_of, negated, require, select
 from cubec.compiler.specialisation import Alignment
@@ -15,7 +16,7 @@ from cubec.compiler.specialisation import Alignment
 GRAIN = 16
 # As CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion number them. TMA only moves bits.
 # Promotion to 256 bytes is no faster, and costs a fifth of a matmul whose rows straddle the cache's lines.
-_UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_128_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, (0, 32, 64, 128), 2
+_UNSIGNED_KINDS, _SWIZZLES, _PROMOTE_128_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}, {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}, 2
 
 
 class Encoding(NamedTuple):
@@ -26,6 +27,7 @@ class Encoding(NamedTuple):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    interleave: int
     swizzle: int
     promotion: int
 
@@ -76,6 +78,9 @@ def encoding(buffer: Buffer[Strided], descriptor: abi.Descriptor) -> Encoding:
     for holds, message in demands(buffer, descriptor):
         require(holds, partial(list, message))
     array = _described(buffer, descriptor)
-    axes = array.shape[::-1], tuple(byte_strides(array)[::-1]), descriptor.box[::-1]
-    swizzle = _SWIZZLES.index(descriptor.swizzle)
-    return Encoding(_UNSIGNED_KINDS[array.dtype.size], array.address, *axes, swizzle, _PROMOTE_128_BYTES)
+    size, extents, box = array.dtype.size, array.shape[::-1], descriptor.box[::-1]
+    if interleave := int(is_interleaved(descriptor.box, descriptor.swizzle, size)):
+        # The mode of 16 bytes, in which the innermost axis counts those.
+        extents, box = ((each[0] * size // GRAIN, *each[1:]) for each in (extents, box))
+    axes, swizzle = (extents, tuple(byte_strides(array)[::-1]), box), _SWIZZLES[descriptor.swizzle]
+    return Encoding(_UNSIGNED_KINDS[size], array.address, *axes, interleave, swizzle, _PROMOTE_128_BYTES)

@@ -289,10 +289,10 @@ class CudaDevice(GraphDevice):
         return _Loaded(function, _as_pointer(int(function)), description, [f"{start}x", *description.block_codes])
 
     def descriptor(self, encoding: tma.Encoding) -> bytes:
-        kind, address, extents, strides, box, swizzle, promotion = encoding
+        kind, address, extents, strides, box, *modes = encoding
         rank = len(extents)
         numbers = call(struct.Struct(f"<{rank}Q").pack, *extents), call(struct.Struct(f"<{rank}Q").pack, *strides, 0)
-        settings = struct.pack(f"<{rank}I", *box), struct.pack(f"<{rank}I", *[1] * rank), 0, swizzle, promotion, 0
+        settings = struct.pack(f"<{rank}I", *box), struct.pack(f"<{rank}I", *[1] * rank), *modes, 0
         return call(_described, address, (self, kind, rank, *numbers, *settings))
 
     def enqueue(self, loaded: Any, grid: Grid, blocks: Sequence[Block], values: Sequence[Any], stream: Any) -> None:

@@ -35,12 +35,12 @@ class Access:
         self.line_axis = max(terms, key=self._promise)[0] if terms else None
         self.minor = self._minor()
         self.width = self._width()
-        is_bounded = statement.boundary != "unchecked"
         self.unended = self.stepped - self._ended()
         self.guardable = {"zero": self.unended, "clamp": self.stepped, "unchecked": set()}[statement.boundary]
         self.guarded = {name for name in self.guardable if self._overhangs(name)}
-        self.is_checked = [is_bounded and self._can_leave(at) for at in range(len(self.dimensions))]
+        self.is_checked = self._checks()
         self.even_depths = [depth for depth in range(len(self.plan.cuts)) if self._cuts_evenly(depth)]
+        self.runs, self.run_along = self._runs(), {name: self._run_along(name) for name in self.space.named}
 
     def lay_out(self, dimensions: list[Dimension]) -> None:
         self.dimensions = dimensions
@@ -116,7 +116,7 @@ class Access:
             or any(each % width for each in (*others, last.offset, last.modulus))
         ):
             return f"its innermost coordinate, `{last}`, does not run in whole lines"
-        if self.statement.boundary == "clamp" and not (last.label or last.modulus):
+        if self.statement.boundary == "clamp" and (self.statement.any_extent or not (last.label or last.modulus)):
             return f"its innermost coordinate, `{last}`, is clamped value by value"
         whole = self.space.named[self.space.wholes[name]]
         is_reused = self.named.count(name) > 1 + (
@@ -140,8 +140,9 @@ class Access:
 
     def _ended(self) -> set[str]:
         """The axes that need no test of their own, since a dimension of the buffer ends where they do."""
-        ended = set()
-        for at, each in enumerate(() if self.statement.any_extent else self.projections):
+        # The view that a kernel puts behind an unbound operand may be longer than its shape.
+        ended, may_be_longer = set(), self.statement.any_extent or self.statement.memory.kind == "none"
+        for at, each in enumerate(() if may_be_longer else self.projections):
             name = each.terms[0][0] if self.statement.is_tiled and each.terms and not each.modulus else each.label
             if name not in self.plan.outermost or (each.divisor > 1 and self.space.named[name].is_dynamic):
                 continue
@@ -157,6 +158,9 @@ class Access:
             last = coefficient * ((self.plan.padded(name) if is_unguarded else self.space.named[name].extent) - 1)
             low, high = low + minimum(last, 0), high + maximum(last, 0)
         return low, high
+
+    def _checks(self) -> list[bool]:
+        return [self.statement.boundary != "unchecked" and self._can_leave(at) for at in range(len(self.dimensions))]
 
     def _can_leave(self, at: int) -> bool:
         projection = self.projections[at]
@@ -187,8 +191,7 @@ class Access:
             bool(digits) and is_linear and all(nests(each.terms[0][0], each.divisor * each.modulus) for each in digits)
         )
 
-    @property
-    def runs(self) -> tuple[int, ...]:
+    def _runs(self) -> tuple[int, ...]:
         """The levels whose regions are each one stored tile with no gaps."""
         tile, found = dict.fromkeys(self.stepped, 1), set()
         for each in reversed([each.projection for each in self.dimensions if each.is_gapless]):
@@ -196,7 +199,7 @@ class Access:
             found |= {depth for depth in self.even_depths if tile.items() <= self.plan.cuts[depth].window.items()}
         return tuple(sorted(found))
 
-    def run_along(self, name: str | None) -> int:
+    def _run_along(self, name: str) -> int:
         """How many steps along an axis, from a multiple of that many, follow one bound dimension. 0 for all."""
 
         def is_own(each: Dimension) -> bool:

@@ -12,11 +12,7 @@ from cubec.compiler.host.tracing import div_ceil
 from cubec.runtime.arguments.tile.refusal import Reason, one_of
 from cubec.runtime.arguments.tile.space import Projection, axis
 from cubec.runtime.arguments.tile.statement import Statement
-from cubec.runtime.arguments.views import FORMATS
-
-TMA_RANK = 5
-# A stage for wgmma is columns of this many bytes, each of them a box.
-COLUMN_BYTES = 128
+from cubec.runtime.arguments.views import values_per_word
 
 
 @dataclass(frozen=True)
@@ -29,12 +25,12 @@ class Dimension:
     source: int | None
     # Whether it is one of the last, within a stored tile that has no gaps. Its extent and its stride are compiled in.
     is_gapless: bool = False
-    # Whether a box of TMA steps along it, so that no finer one of another axis can be folded into it.
-    ends_fold: bool = False
+    # Whether it is folded with the next into one dimension of the bound tensor.
+    joins_next: bool = False
 
 
 def fields_per_word(statement: Statement) -> int:
-    return 32 // FORMATS[statement.packing] if statement.packing else 1
+    return values_per_word(statement.packing)
 
 
 def dimensions_of(statement: Statement) -> list[Dimension]:
@@ -44,8 +40,6 @@ def dimensions_of(statement: Statement) -> list[Dimension]:
     given = [Dimension(Projection(), extent, memory.strides[at], at) for at, extent in enumerate(memory.shape)]
     dimensions = _labelled(statement, given) if statement.projections is None else _projected(statement, given)
     dimensions = dimensions or [Dimension(Projection(), 1, 1, None)]
-    if statement.is_tiled and len(folded(boxed := _for_boxes(statement, dimensions))) <= TMA_RANK:
-        dimensions = boxed
     if len(folded(dimensions)) > limits.TENSOR_RANK:
         problem = f"has {len(dimensions)} dimensions, and the limit is {limits.TENSOR_RANK}"
         raise statement.refusal(Reason.BAD_VALUE, problem, "reshape it to fewer")
@@ -58,34 +52,11 @@ def dimensions_of(statement: Statement) -> list[Dimension]:
 def folded(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
     """Those of each dimension of the bound tensor. A tile with no gaps is bound as rows, however deeply it nests."""
     folds: list[list[Dimension]] = []
-    for each in dimensions[:-1]:
-        if not (folds and folds[-1][-1].is_gapless and not folds[-1][-1].ends_fold):
+    for each in dimensions:
+        if not (folds and folds[-1][-1].joins_next):
             folds.append([])
         folds[-1].append(each)
-    return [*folds, [dimensions[-1]]]
-
-
-def steps_in_stage(statement: Statement, digit: Projection) -> bool:
-    """Whether the rows of a stage differ in this coordinate of tiled storage."""
-    name, stage = digit.terms[0][0] if digit.terms else "", statement.plan.stage
-    return digit.modulus != 1 and stage.window.get(name, 1) > digit.divisor
-
-
-def _for_boxes(statement: Statement, dimensions: list[Dimension]) -> list[Dimension]:
-    """With the folds cut so that a stage is one box."""
-    plan, last, line = statement.plan, dimensions[-1], dimensions[-1].projection.terms
-    if "tma" not in plan.device.features or not plan.stage_depth or not line or not statement.memory.dtype:
-        return dimensions
-    # A narrower row is copied piece by piece, at offsets that folding makes constant.
-    if last.extent < min(COLUMN_BYTES // statement.memory.dtype.size, plan.stage.window.get(line[0][0], 1)):
-        return dimensions
-    result, finer = [last], None
-    for each in reversed(dimensions[:-1]):
-        own = each.projection.terms
-        is_spanned = each.is_gapless and own != line and steps_in_stage(statement, each.projection)
-        result.insert(0, replace(each, ends_fold=is_spanned and finer not in (None, own)))
-        finer = finer if each.projection.modulus == 1 else own
-    return result
+    return folds
 
 
 def _refuse_contradictions(statement: Statement) -> None:
@@ -169,7 +140,8 @@ def _tiled(statement: Statement, given: list[Dimension], axes: tuple[str, ...]) 
         values = extent * (1 if digits else fields_per_word(statement))
         is_gapless = bool(is_gapless and (extent == 1 or each.stride == volume))
         projection = replace(axis(axes[owner]) // max(sizes[owner], 1), modulus=max(values, 1))
-        digits.insert(0, Dimension(projection, extent, volume if is_gapless else each.stride, each.source, is_gapless))
+        stride, joins_next = volume if is_gapless else each.stride, is_gapless and len(digits) > 1
+        digits.insert(0, Dimension(projection, extent, stride, each.source, is_gapless, joins_next))
         sizes[owner], volume = sizes[owner] * values, volume * extent
     counts = []
     for count, name, size in zip(given, axes, sizes, strict=False):

@@ -356,3 +356,29 @@ def test_a_description_is_matched_to_the_librarys_struct_by_name():
     cubes, planes = (tiles.Variant.among(tiles.TAKERS, name) for name in ("cubes", "planes"))
     known = tiles._known(shuffled, tiles.Level(cubes, planes, (64,), 0, 0, 0, 0, stages=3))
     assert repr(known) == "Level { stages: 3, team: Taker::Planes, window: [64] }"
+
+
+OPTIONAL = """
+use std::tile::{Map, Point, Tile};
+struct Add { other: Tile<f32> }
+impl Map for Add { fn apply<V>(&self, value: V, at: Point) -> V { value + self.other.read(at) } }
+fn first(bias: Option<&Tile<f32>>, at: Point) -> f32 { match bias { None => 7.0, Some(tile) => tile.read(at) } }
+
+#[launch(cubes = out.cubes(), cube_dim = out.units())]
+kernel fn biased(x: &Tile<f32>, bias: Option<&Tile<f32>>, out: &mut Tile<f32>, seen: &mut Array<f32>) {
+    for block in out.walk() {
+        if let Some(other) = bias { out.at(block).map_from(x, Add { other: *other }); } else { out.at(block).copy_from(x); }
+        if UNIT_POS == 0 { seen[0] = first(bias, block.first()); }
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("bias", [None, np.full(8, 2, "f4")])
+def test_a_tile_may_be_optional(device, bias):
+    x, out, seen = np.arange(32, dtype="f4").reshape(4, 8), np.zeros((4, 8), "f4"), np.zeros(1, "f4")
+    plan = tile.Launcher(tile.Space(m=4, n=8), [tile.cubes(m=4)], device, units=32)
+    source, result = (plan.arg(each).axes("m", "n").build() for each in (x, out))
+    cubec.compile(OPTIONAL).biased(source, None if bias is None else plan.arg(bias).axes("n").build(), result, seen)
+    assert_array_equal(out, x if bias is None else x + bias)
+    assert seen[0] == (7 if bias is None else 2)

@@ -201,3 +201,20 @@ def test_a_buffer_of_any_extent_ends_where_it_or_its_axis_does(seed):
             assert_array_equal(out, expected)
             sources.add(KERNELS.staged_copy.emit("cuda:sm_90a", *bound))
         assert len(sources) == 1
+
+
+@pytest.mark.parametrize("tiles", [None, (2, 4), (4, 2)])
+@pytest.mark.parametrize("shape", [(4, 4), (4, 24), (20, 8)])
+def test_a_clamped_buffer_of_any_extent_repeats_its_last_value(device, shape, tiles):
+    x = np.arange(np.prod(shape), dtype="f4").reshape(shape)
+    plan = tile.Launcher(tile.Space(i=12, j=16), [tile.cubes(i=8, j=8), tile.units(i=1, j=1)], device, units=32)
+    arg = plan.arg(x).axes("i", "j")
+    if tiles:
+        stored = x.reshape(shape[0] // tiles[0], tiles[0], -1, tiles[1]).transpose(0, 2, 1, 3).copy()
+        arg = plan.arg(stored).axes("i", "j").tiled()
+    source, whole = arg.boundary("clamp", any_extent=True).build(), np.pad(x, (0, 16), "edge")[:12, :16]
+    padded = np.pad(whole, 2, "edge")
+    diagonals = padded[:-4, 4:] + padded[4:, :-4]
+    for name, expected in ("staged_copy", whole), ("diagonal_neighbours", diagonals), ("diagonal_blocks", diagonals):
+        getattr(KERNELS, name)(source, plan.arg(out := np.zeros_like(whole)).axes("i", "j").build())
+        assert_array_equal(out, expected)

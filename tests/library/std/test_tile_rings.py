@@ -167,8 +167,13 @@ FORMS = {
     "adapters": (True, f"for _ in block.walk().skip(at).step_by(2).rev() {{ {ADD} }}", lambda at: range(at, 5, 2)),
     "twice": (
         False,
-        f"{ADD} for _ in block.walk().take(2) {{ {ADD} }} for _ in block.walk() {{}} {ADD}",
+        f"{ADD} for region in block.walk().take(2) {{ {ADD} }} for _ in block.walk() {{}} {ADD}",
         lambda at: [0, 0, 1, 2],
+    ),
+    "counted": (
+        True,
+        f"{ADD} for _ in block.walk().take(1) {{ {ADD} {ADD} }} for _ in block.walk().take(2) {{ {ADD} }}",
+        lambda at: range(5),
     ),
     "unused": (False, "", lambda at: []),
     "passed by value": (True, "add_all(ring, &mut sums, block, at);", lambda at: {0, 1, 2, 3, 4} - {at}),

@@ -33,9 +33,12 @@ def stored(matrix, outer, inner):
         ((128, 128), (64, 128), 100, "tma"),
         ((64, 128), (16, 64), 64, "tma"),
         ((64, 128), (8, 64), 100, "tma"),
-        ((64, 64), (32, 32), 64, "async"),
-        ((64, 64), (16, 16), 100, "async"),
-        ((32, 128), (8, 8), 64, "async"),
+        ((64, 64), (32, 32), 64, "tma"),
+        ((128, 128), (16, 16), 100, "tma"),
+        ((32, 128), (8, 8), 64, "tma"),
+        ((256, 64), (128, 16), 64, "tma"),
+        ((32, 32), (16, 16), 64, "async"),
+        ((16, 16), (8, 8), 64, "async"),
         ((96, 64), (12, 32), 96, "async"),
     ],
 )
@@ -99,3 +102,41 @@ def test_an_unbound_operand_keeps_its_delivery_over_plain_memory(arch, instructi
             source = KERNELS.product_of_views.emit(f"cuda:{arch}", *forms, left, right, out)
             loads = [line for line in source.splitlines() if instruction in line and ".global.shared" not in line]
             assert bool(loads) == (kind in ("plain", "shorter"))
+
+
+SCRATCH = """
+use std::tile::Tile;
+#[launch(cubes = out.cubes(), cube_dim = out.units())]
+kernel fn through<U>(form: &Tile<f32>, x: &Tile<f32>, memory: &mut View<Line<U, 4>, (usize, usize)>, out: &mut Tile<f32>) {
+    let mut scratch = form.over(*memory);
+    for block in out.walk() {
+        scratch.at(block).copy_from(x);
+        sync_cube();
+        let mut stage = scratch.at(block).stage();
+        stage.copy_from(&scratch);
+        out.at(block).copy_from(&stage);
+    }
+}
+"""
+
+
+def test_an_unbound_operand_stages_what_was_written_and_ends_with_its_axes():
+    kernel, x = cubec.compile(SCRATCH).through, integers(13, 32).astype("f4")
+    for device in devices("sm_90a"):
+        plan = tile.Launcher(tile.Space(m=13, n=32), [tile.cubes(m=16, n=32)], device, units=32)
+        form, longer = plan.unbound(x.shape, "f32").axes("m", "n").build_spec(), device.zeros((20, 32), "f32")
+        out = np.zeros_like(x)
+        source, result = (plan.arg(each).axes("m", "n").build() for each in (x, out))
+        kernel(form, source, longer, result)
+        assert_array_equal(out, x)
+        assert_array_equal(longer, np.pad(x, [(0, 7), (0, 0)]))
+        with pytest.raises(cubec.CompileError, match="the view must hold the tile's type"):
+            kernel(form, source, device.zeros((20, 32), "i32"), result)
+
+
+def test_one_row_of_a_wider_array(device):
+    wide, out = cubec.device(device).tensor(np.arange(64, dtype="f4").reshape(4, 16)), np.zeros((1, 8), "f4")
+    plan = tile.Launcher(tile.Space(m=1, n=8), [tile.cubes(m=1, n=8)], device, units=32)
+    row = cubec.Tensor(wide.region.arranged((1, 8), (16, 1), 16))
+    KERNELS.staged_copy(*(plan.arg(each).axes("m", "n").build() for each in (row, out)))
+    assert_array_equal(out[0], np.arange(16, 24))

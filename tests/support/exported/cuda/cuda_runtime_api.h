@@ -32,13 +32,13 @@ inline cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3, void** 
 // The descriptor holds what was asked for.
 inline int encode_tiled(
     uint64_t* out, int kind, uint32_t rank, void* address, const uint64_t* extents, const uint64_t* strides,
-    const uint32_t* box, const uint32_t*, int, int swizzle, int promotion, int
+    const uint32_t* box, const uint32_t*, int interleave, int swizzle, int promotion, int
 ) {
     std::vector<uint64_t> numbers = {uint64_t(kind), uint64_t(address)};
     numbers.insert(numbers.end(), extents, extents + rank);
     numbers.insert(numbers.end(), strides, strides + rank - 1);
     numbers.insert(numbers.end(), box, box + rank);
-    numbers.insert(numbers.end(), {uint64_t(swizzle), uint64_t(promotion)});
+    numbers.insert(numbers.end(), {uint64_t(interleave), uint64_t(swizzle), uint64_t(promotion)});
     numbers.resize(16);
     std::memcpy(out, numbers.data(), 128);
     return 0;
