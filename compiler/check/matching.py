@@ -40,7 +40,7 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     type_: Type | None = None
     last = None
     arms = []
-    for arm in [part for arm in written.arms for part in _separated(body, arm, held)]:
+    for arm in [part for whole in written.arms for part in _separated(body, whole, held)]:
         shape = _analyse(body, arm.pattern, held, case := _Case())
         shapes += [] if arm.guard else [shape]
         arms += [] if _binds_absent_tile(case) else [(arm, case)]

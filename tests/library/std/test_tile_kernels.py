@@ -367,7 +367,8 @@ fn first(bias: Option<&Tile<f32>>, at: Point) -> f32 { match bias { None => 7.0,
 #[launch(cubes = out.cubes(), cube_dim = out.units())]
 kernel fn biased(x: &Tile<f32>, bias: Option<&Tile<f32>>, out: &mut Tile<f32>, seen: &mut Array<f32>) {
     for block in out.walk() {
-        if let Some(other) = bias { out.at(block).map_from(x, Add { other: *other }); } else { out.at(block).copy_from(x); }
+        if let Some(other) = bias { out.at(block).map_from(x, Add { other: *other }); }
+        else { out.at(block).copy_from(x); }
         if UNIT_POS == 0 { seen[0] = first(bias, block.first()); }
     }
 }

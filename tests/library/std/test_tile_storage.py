@@ -107,8 +107,8 @@ def test_an_unbound_operand_keeps_its_delivery_over_plain_memory(arch, instructi
 SCRATCH = """
 use std::tile::Tile;
 #[launch(cubes = out.cubes(), cube_dim = out.units())]
-kernel fn through<U>(form: &Tile<f32>, x: &Tile<f32>, memory: &mut View<Line<U, 4>, (usize, usize)>, out: &mut Tile<f32>) {
-    let mut scratch = form.over(*memory);
+kernel fn through<U>(form: &Tile<f32>, x: &Tile<f32>, v: &mut View<Line<U, 4>, (usize, usize)>, out: &mut Tile<f32>) {
+    let mut scratch = form.over(*v);
     for block in out.walk() {
         scratch.at(block).copy_from(x);
         sync_cube();
