@@ -240,9 +240,10 @@ class DeviceOperand(Operand):
     def __reduce__(self) -> tuple[Any, ...]:
         return over, self._checked[:2]
 
-    def rebound(self, buffer: Any, *more: Any) -> Operand:
-        if more:
-            return super().rebound(buffer, *more)
+    # With `*more` or `super()`, Python would take a slower path for each call.
+    def rebound(self, buffer: Any, another: Any = None) -> Operand:  # type: ignore[override]
+        if another is not None:
+            return Operand.rebound(self, buffer, another)
         # Comparing with the last buffer costs less than the full checks.
         spec, last, guard = self._checked
         if guard and guard(buffer):
