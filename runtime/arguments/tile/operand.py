@@ -241,7 +241,7 @@ class DeviceOperand(Operand):
         return over, self._checked[:2]
 
     # With `*more` or `super()`, Python would take a slower path for each call.
-    def rebound(self, buffer: Any, another: Any = None) -> Operand:  # type: ignore[override]
+    def rebound(self, buffer: Any, another: Any = None) -> Operand:
         if another is not None:
             return Operand.rebound(self, buffer, another)
         # Comparing with the last buffer costs less than the full checks.
