@@ -10,6 +10,7 @@ import re
 import shutil
 import struct
 import subprocess
+import tomllib
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -406,10 +407,10 @@ def test_a_fault_in_a_printer_is_caught(name, owner, attribute, fault, tmp_path,
 class TileExport(Export):
     """linear_gelu for Hopper, with calls that are mostly fit for TMA."""
 
-    def __init__(self):
+    def __init__(self, plan=LINEAR_GELU_PLAN, chosen=("b.transposed=true",)):
         self.target, self.codes, program = default_target("cuda", "sm_90a"), [], files.load(LINEAR_GELU)
-        stated = settings.Settings(["T=f16", "b.transposed=true"], None, is_for_export=True)
-        stated.plans = [cubec.tile.load(LINEAR_GELU_PLAN)]
+        stated = settings.Settings(["T=f16", *chosen], None, is_for_export=True)
+        stated.plans = [cubec.tile.load(plan)]
         kernel = kernels.exported(
             program, settings.alternatives(program, "linear_gelu", self.target, stated), False, []
         )
@@ -418,7 +419,7 @@ class TileExport(Export):
             each.code = self.noting(each.code)
         self.kernels, draws = {"linear_gelu": kernel}, Draws(self.target, "tiles")
         self.calls = [("linear_gelu", self.arguments(draws)) for _ in range(60)]
-        self.kernel = cubec.load(LINEAR_GELU).linear_gelu.using(plan=LINEAR_GELU_PLAN)
+        self.kernel = cubec.load(LINEAR_GELU).linear_gelu.using(plan=plan)
 
     def arguments(self, draws):
         batches, m = draws.pick(1, 2, 5), draws.pick(1, 100, 4096)
@@ -432,9 +433,28 @@ class TileExport(Export):
         ]
 
 
+class NarrowTileExport(TileExport):
+    """B is stored in tiles that TMA moves in its interleaved mode."""
+
+    def __init__(self):
+        plan = tomllib.loads(LINEAR_GELU_PLAN.read_text(encoding="utf-8"))
+        plan["space"]["k"], plan["operands"]["b"] = 256, {"axes": ["k", "n"], "tiled": [{"k": 16, "n": 16}]}
+        super().__init__(plan, ())
+
+    def arguments(self, draws):
+        batches, m, n = draws.pick(1, 2, 5), draws.pick(1, 100, 4096), draws.pick(32, 80, 4096)
+        return [
+            draws.placed("f16", 3, False, (batches, m, 256), [m * 256, 256, 1], 0, 0),
+            draws.placed("f16", 4, False, (16, n // 16, 16, 16), [n * 16, 256, 16, 1], 1, draws.pick(0, 2)),
+            draws.placed("f16", 1, False, (n,), [1], 1, 1 << 40),
+            draws.placed("f16", 3, True, (batches, m, n), [m * n, n, 1], 2, 0),
+        ]
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="missing driver: g++, which runs exported launchers")
-def test_exported_tiles_launch_the_code_that_python_does_wherever_tma_can_move_them(tmp_path):
-    tiles, matched = TileExport(), []
+@pytest.mark.parametrize("kind", [TileExport, NarrowTileExport])
+def test_exported_tiles_launch_the_code_that_python_does_wherever_tma_can_move_them(kind, tmp_path):
+    tiles, matched = kind(), []
     launcher, options, best = tiles.kernel._launcher, tiles.kernel._options, tiles.kernels["linear_gelu"].variants[0]
     for (_, arguments), found in zip(tiles.calls, tiles.in_cpp(tmp_path, ["linear_gelu"]), strict=True):
         given = launcher.adapted(tuple(each.python for each in arguments), {}, options, tiles.target)
@@ -448,3 +468,4 @@ def test_exported_tiles_launch_the_code_that_python_does_wherever_tma_can_move_t
     assert 15 < len(matched) < 45 and len(set(matched)) == 1
     assert matched[0].generated.source == tiles.sources[0]
     assert "wgmma.mma_async" in tiles.sources[0] and "cp.async.bulk.tensor" in tiles.sources[0]
+    assert ("tensor.5d" in tiles.sources[0]) == (kind is NarrowTileExport)
