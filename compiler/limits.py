@@ -27,6 +27,8 @@ LOCAL_ARRAY_VALUES = 16_384
 ARRAY_VALUES = 1 << 20
 BLOCK_VALUES = 1 << 18
 TENSOR_RANK = 16
+# A box of TMA has at most this many dimensions, each of at most this extent.
+TMA_RANK, TMA_EXTENT = 5, 256
 LOOP_ADAPTERS = 32
 
 # The compiler's tables for a program are not made for two threads at once.

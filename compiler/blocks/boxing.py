@@ -9,8 +9,8 @@ from cubec.compiler.blocks.facts import Facts, extents_of, followed_axis, moved_
 from cubec.compiler.blocks.tiles import PIECE_BYTES, Tile
 from cubec.compiler.ir import blocks
 from cubec.compiler.ir.blocks import element_of, shape_of
+from cubec.compiler.limits import TMA_EXTENT, TMA_RANK
 
-_MOST_ROWS = 256
 # Smaller boxes, or more down a block, would be too many for the one unit that starts them, and for its registers.
 _FEWEST_ROWS_APART, _MOST_APART = 16, 8
 
@@ -27,7 +27,7 @@ class Boxing(NamedTuple):
 
 def of_tile(facts: Facts, tile: Tile) -> Boxing | None:
     assert isinstance(tile.value, blocks.Gather)
-    heights = [count for count in range(_MOST_ROWS, 0, -8) if tile.rows % count == 0]
+    heights = [count for count in range(TMA_EXTENT, 0, -8) if tile.rows % count == 0]
     heights = heights[:1] + [each for each in heights[1:] if each * _MOST_APART >= tile.rows]
     found = of_access(facts, tile.value, tile.inner, heights, tile.pitch)
     # Padding has no place in the buffer.
@@ -39,7 +39,7 @@ def of_access(
 ) -> Boxing | None:
     """With the first of these heights that will do, if TMA can move it."""
     run, size = facts.run_of(access), element_of(moved_by(access)).size
-    if not (access.tensor and run and run.axis == inner and len(access.indices) <= 5):
+    if not (access.tensor and run and run.axis == inner and len(access.indices) <= TMA_RANK):
         return None
     if facts.alignment(access) * size != PIECE_BYTES or not all(map(facts.is_positional, access.indices)):
         return None

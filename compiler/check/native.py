@@ -11,6 +11,7 @@ from cubec.compiler.check import comptime, expressions, places
 from cubec.compiler.check.context import Body
 from cubec.compiler.check.inference import current
 from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError, counted
+from cubec.compiler.limits import TMA_EXTENT, TMA_RANK
 from cubec.compiler.syntax import tree
 
 
@@ -38,7 +39,7 @@ def call(body: Body, name: str, arguments: Sequence[tree.Expression], span: Span
     if "tma" not in body.checker.target.features:
         raise UnsupportedConstructError("`tensor_descriptor` needs a target with TMA", span)
     rank, size = place.type.rank or 0, types.scalar_of(place.type.element).size
-    if len(box) == 5 and box[1] == 1 and swizzle in (16, 32, 64) and is_interleaved(box, swizzle, size):
+    if len(box) == TMA_RANK and box[1] == 1 and swizzle in (16, 32, 64) and is_interleaved(box, swizzle, size):
         # Its rows count pieces of 16 bytes.
         problem = box_problem((*box[:-1], box[-1] * size // 16), 0, rank, size)
     else:
@@ -55,13 +56,13 @@ def is_interleaved(box: tuple[Any, ...], swizzle: int, size: int) -> bool:
 
 def box_problem(box: tuple[object, ...], swizzle: object, rank: int, size: int) -> str | None:
     """What is past a tensor map's limits. They are TMA's, and hold on every target."""
-    if not 1 <= rank <= 5:
-        return f"a tensor map has rank 1 to 5, not {rank}"
+    if not 1 <= rank <= TMA_RANK:
+        return f"a tensor map has rank 1 to {TMA_RANK}, not {rank}"
     if len(box) != rank:
         return f"the box has {counted(len(box), 'extent')}, and the tensor has rank {rank}"
-    extents = [extent for extent in box if type(extent) is int and 1 <= extent <= 256]
+    extents = [extent for extent in box if type(extent) is int and 1 <= extent <= TMA_EXTENT]
     if len(extents) != rank:
-        return f"each extent of a box is from 1 to 256, which {box} is not"
+        return f"each extent of a box is from 1 to {TMA_EXTENT}, which {box} is not"
     if swizzle not in (0, 32, 64, 128):
         return f"a swizzle spans 32, 64 or 128 bytes, not {swizzle!r}"
     if swizzle and swizzle != extents[-1] * size:

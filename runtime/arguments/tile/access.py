@@ -7,10 +7,11 @@ from math import prod
 
 from cubec.compiler import types
 from cubec.compiler.host.tracing import example, maximum, minimum
-from cubec.runtime.arguments.tile.labels import Dimension, dimensions_of, fields_per_word, folded
+from cubec.runtime.arguments.tile.labels import Dimension, dimensions_of, folded
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.space import Projection
 from cubec.runtime.arguments.tile.statement import Statement
+from cubec.runtime.arguments.views import values_per_word
 
 LINE_BYTES = 16
 
@@ -24,7 +25,7 @@ class Access:
     def __init__(self, statement: Statement) -> None:
         self.statement, self.plan, self.space = statement, statement.plan, statement.plan.space
         self.lay_out(dimensions_of(statement))
-        self.fields = fields_per_word(statement)
+        self.fields = values_per_word(statement.packing)
         # Of a value in a stage. A kernel may take packed or quantized values as any float, of at least two bytes.
         self.size = 2 if statement.packing or not statement.memory.dtype else statement.memory.dtype.size
         self.named = [name for each in self.projections for name, _ in each.terms]

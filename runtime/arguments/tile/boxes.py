@@ -6,11 +6,11 @@ from dataclasses import replace
 from math import prod
 
 from cubec.compiler import types
+from cubec.compiler.limits import TMA_RANK
 from cubec.runtime.arguments.tile.access import Access
 from cubec.runtime.arguments.tile.labels import Dimension
 from cubec.runtime.arguments.tile.space import Projection
 
-TMA_RANK = 5
 # A stage for wgmma is columns of at most this many bytes.
 COLUMN_BYTES = 128
 _MOST_INTERLEAVED_BYTES = 4096

@@ -6,14 +6,14 @@ from math import prod
 
 from cubec.compiler.host import tma
 from cubec.compiler.host.tracing import minimum
+from cubec.compiler.limits import TMA_EXTENT, TMA_RANK
 from cubec.runtime.arguments.tile.access import LINE_BYTES, Access
-from cubec.runtime.arguments.tile.boxes import COLUMN_BYTES, TMA_RANK, arranged
+from cubec.runtime.arguments.tile.boxes import COLUMN_BYTES, arranged
 from cubec.runtime.arguments.tile.refusal import Reason
 from cubec.runtime.arguments.tile.statement import Statement
 from cubec.runtime.arrays.memory import Region
 
 TMA_REACH = 2**30
-_TMA_EXTENT = 256
 # Sums are stored in boxes of this many rows.
 _STORED_ROWS = 16
 
@@ -23,9 +23,11 @@ class Derivation(Access):
         super().__init__(statement)
         given = self.dimensions
         self.delivery = self._delivery() if statement.is_staged else "registers"
-        if statement.is_tiled:
-            self.lay_out(self.dimensions if self.delivery == "tma" else given)
+        # Trying TMA rearranges tiled storage, which only TMA keeps.
+        if statement.is_tiled and self.delivery == "tma":
             self.is_checked = self._checks()
+        elif statement.is_tiled:
+            self.lay_out(given)
         self.is_storable = self.delivery == "tma" and self._is_storable()
 
     def _delivery(self) -> str:
@@ -69,8 +71,8 @@ class Derivation(Access):
         if self.statement.boundary == "clamp":
             return "it does not clamp"
         window = {name: extent for name, extent in self.plan.stage.window.items() if name in self.stepped}
-        if not all(0 < extent <= _TMA_EXTENT for extent in window.values()) or self.plan.stage.ragged & self.stepped:
-            return f"a stage must be an even cut with static extents of at most {_TMA_EXTENT}"
+        if not all(0 < extent <= TMA_EXTENT for extent in window.values()) or self.plan.stage.ragged & self.stepped:
+            return f"a stage must be an even cut with static extents of at most {TMA_EXTENT}"
         # A product sums over the axes of the loop, or with no loop over any, so then TMA must be asked for.
         if summed := self.guarded & (self.plan.looped or (set() if self._asks_for_boxes() else self.guarded)):
             return f"a level overhangs `{min(summed)}`, past which it would not give zeros"

@@ -29,10 +29,6 @@ class Dimension:
     joins_next: bool = False
 
 
-def fields_per_word(statement: Statement) -> int:
-    return values_per_word(statement.packing)
-
-
 def dimensions_of(statement: Statement) -> list[Dimension]:
     """In the order in which they are bound. Those that broadcast are left out, but for a view."""
     memory = statement.memory
@@ -107,7 +103,7 @@ def _labelled(statement: Statement, given: list[Dimension]) -> list[Dimension]:
     named = list(zip(given[leading:], axes, strict=True))
     if statement.in_stride_order:
         named.sort(key=lambda pair: _coarseness(statement, *pair), reverse=True)
-    fields = [1] * (len(named) - 1) + [fields_per_word(statement)]
+    fields = [1] * (len(named) - 1) + [values_per_word(statement.packing)]
     if statement.packing and not named:
         raise statement.refusal(Reason.PACKING, "is packed along its innermost axis, and has none", "use `axes`")
     return dimensions + [_exact(statement, *pair, each) for pair, each in zip(named, fields, strict=False)]
@@ -137,7 +133,7 @@ def _tiled(statement: Statement, given: list[Dimension], axes: tuple[str, ...]) 
     is_gapless = statement.memory.kind in ("device", "host") and 0 not in statement.memory.shape
     for each, owner in reversed(list(zip(given[len(axes) :], owners, strict=True))):
         extent = int(each.extent)
-        values = extent * (1 if digits else fields_per_word(statement))
+        values = extent * (1 if digits else values_per_word(statement.packing))
         is_gapless = bool(is_gapless and (extent == 1 or each.stride == volume))
         projection = replace(axis(axes[owner]) // max(sizes[owner], 1), modulus=max(values, 1))
         stride, joins_next = volume if is_gapless else each.stride, is_gapless and len(digits) > 1
