@@ -407,6 +407,11 @@ def is_std(type_: Type, name: str) -> bool:
     return declaration is not None and declaration.name == name and declaration.qualified_name.startswith("std::")
 
 
+def is_sequence(type_: Type) -> bool:
+    """Whether it is a vector, a matrix or a quaternion of the library, which a host may give as its items in order."""
+    return isinstance(type_, Struct) and type_.declaration.qualified_name.startswith("std::vector::")
+
+
 def lane_type(type_: Type) -> Type:
     """What a line or an atomic holds, or else the type itself."""
     return type_.element if isinstance(type_, (Line, Atomic)) else type_

@@ -113,6 +113,12 @@ def is_overloaded(checker: Checker, subject: Type, trait: Definition, span: Span
     return any(impl.module is not trait.module for impl, _ in found)
 
 
+def takes(checker: Checker, subject: Type, trait: Definition, operand: Type, span: Span) -> bool:
+    """Whether it has an operator's trait for this right operand."""
+    found = (_trait_bindings(checker, *each, trait) for each in _implementations(checker, subject, trait, span))
+    return any(unify(wanted, operand) for bindings in found for wanted in bindings.values())
+
+
 def implements(checker: Checker, subject: Type, module: str, name: str, span: Span) -> list[Type] | None:
     """The generic arguments with which the type first has this trait of the library, or None if it lacks it."""
     trait = checker.program.library_item(module, name)

@@ -8,7 +8,7 @@ from cubec.compiler import ops, typed, types
 from cubec.compiler.arithmetic import wrap
 from cubec.compiler.check import comptime, declared, expressions, impls, places, untyped
 from cubec.compiler.check.context import Body
-from cubec.compiler.check.inference import current, unify
+from cubec.compiler.check.inference import Pending, at_defaults, current, unify
 from cubec.compiler.check.widening import note_arithmetic, note_cast
 from cubec.compiler.errors import CompileError, Span
 from cubec.compiler.syntax import tree
@@ -178,6 +178,12 @@ def overloaded(body: Body, name: str, values: list[typed.Expression], span: Span
         return None
     trait = body.checker.program.library_item("ops", name)
     method = next(each.name for each in trait.members.values() if isinstance(each.item, tree.Function))
+    if isinstance(literal := current(values[0].type), Pending):
+        # In `2.0 * v` the literal keeps its default if that has the operator, and else takes a type from `v`.
+        right = current(values[1].type)
+        for option in at_defaults(literal), *(part for part in right.walk() if isinstance(part, types.Scalar)):
+            if impls.takes(body.checker, option, trait, right, span) and unify(literal, option):
+                break
     subject, *others = (current(value.type, settle=at == 0) for at, value in enumerate(values))
     if not impls.is_overloaded(body.checker, subject, trait, span):
         generic = f"<{others[0]}>" if others and others[0] != subject else ""

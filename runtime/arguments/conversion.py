@@ -108,7 +108,8 @@ def parts(name: str, type_: types.Type, value: Any) -> tuple[int, list[tuple[str
         return (0, []) if value is None else (1, [(name, type_.parts[0], value)])
     if types.is_std(type_, "View") or types.is_std(type_, "TypedView"):
         return 0, [(name, type_.parts[0], value)]
-    if isinstance(type_, types.Struct | types.Enum):
+    is_in_order = types.is_sequence(type_) and not isinstance(value, Record)
+    if isinstance(type_, types.Struct | types.Enum) and not is_in_order:
         variant = _variant(name, type_, value)
         names, items = (type_.names, type_.items) if isinstance(type_, types.Struct) else type_.variants[variant][1:3]
         given = value._items if isinstance(value, Record) else ()
