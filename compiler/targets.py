@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from cubec.compiler.errors import UnsupportedError, advice_for
 
 NAMES = ("cuda", "hip", "wgsl", "opencl")
-FEATURES = ("f64", "i64", "planes", "mma", "fp8_mma", "async_copy", "tma", "clusters", "wgmma", "mfma", "wmma")
+FEATURES = (
+    "f64", "i64", "atomic64", "planes", "mma", "fp8_mma", "async_copy", "tma", "clusters", "wgmma", "mfma", "wmma",
+)  # fmt: skip
 # The first CUDA architecture that has each.
 _CUDA_FEATURES = {"planes": 75, "mma": 80, "async_copy": 80, "fp8_mma": 89, "tma": 90, "clusters": 90}
 _WGSL_COLLECTIVES = "plane_ballot", "plane_sum", "plane_prod", "plane_inclusive_sum", "plane_exclusive_sum"
@@ -77,7 +79,7 @@ class Target:
 
 
 def default_target(name: str, arch: str | None = None) -> Target:
-    wide = frozenset({"f64", "i64"})
+    wide = frozenset({"f64", "i64", "atomic64"})
     if name == "cuda":
         arch = arch or "sm_80"
         version = re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)

@@ -17,6 +17,7 @@ from cubec.compiler.syntax.hints import CONSTANT_SIZE
 from cubec.compiler.types import Hole, Known, OpenSize, Type
 
 CONTAINERS = ("Line", "Array", "Tensor", "Atomic", "Block")
+_ATOMIC_ELEMENTS = types.I32, types.U32, types.F32, types.I64, types.U64, types.F64
 TYPE_NAMES = (*types.SCALARS, "usize", "str", *CONTAINERS)
 _BLOCK_FORM = "write `Block<T, rows, columns>`"
 
@@ -101,8 +102,8 @@ def container(checker: Checker, scope: Scope, segment: tree.Segment) -> Type:
     if name in ("Array", "Tensor"):
         return types.Buffer(element) if name == "Array" else types.Tensor(element)
     if name == "Atomic":
-        if not isinstance(element, Hole) and element not in (types.I32, types.U32, types.F32):
-            raise CompileError(f"an atomic holds `i32`, `u32` or `f32`, not `{element}`", span)
+        if not isinstance(element, Hole) and element not in _ATOMIC_ELEMENTS:
+            raise CompileError(f"an atomic holds `i32`, `u32`, `f32`, `i64`, `u64` or `f64`, not `{element}`", span)
         return types.Atomic(element)
     lanes = size(checker, scope, arguments[1]) if arguments[1:] else checker.line_size if arguments else OpenSize()
     return line_of(element, lanes, span)

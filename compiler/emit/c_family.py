@@ -36,6 +36,7 @@ def emit(module: Module) -> tuple[str, abi.Description]:
         shared=shared,
         dynamic_shared_bytes=dynamic,
         uses_doubles=printer.uses_doubles,
+        uses_wide_atomics=printer.uses_wide_atomics,
         vector_bytes=min(printer.vector_bytes, module.target.vector_bytes),
         body=body,
     )
@@ -50,7 +51,7 @@ class _CPrinter(Printer):
     def __init__(self, module: Module) -> None:
         self.dialect = dialects.DIALECTS[module.target.name]
         super().__init__(module, Names(dialects.is_reserved))
-        self.uses_doubles, self.vector_bytes = False, 16
+        self.uses_doubles, self.uses_wide_atomics, self.vector_bytes = False, False, 16
         self.has_ptx = "ptx" in module.target.native_languages
         self.helpers: dict[str, str] = {}
         # With `restrict`, a compiler may keep a value in a register across a barrier or an atomic.
@@ -342,6 +343,7 @@ class _CPrinter(Printer):
 
     def atomic(self, atomic: ir.Atomic, place: str, operands: list[Text]) -> Text:
         is_plain = atomic.operation in ("load", "store")
+        self.uses_wide_atomics |= types.size_of(atomic.type) == 8
         address = f"&{place}"
         if is_plain or atomic.type is not atomic.memory.element:
             qualifiers = "volatile " * is_plain + self.dialect.spaces[atomic.memory.space]

@@ -32,7 +32,7 @@ _KEYWORDS = frozenset(
 _VECTOR = "u?(?:char|short|int|long|longlong)|float|double|half|bool|quad"
 _RESERVED = re.compile(
     rf"(?:{_VECTOR})\d+(?:x\d+)?|\w+_t|atomic[A-Z]\w*|(?:hip|cuda)[A-Z]\w*"
-    r"|(?:as_|atomic_|cl_|cles_|convert_|get_|make_|memory_order|memory_scope|native_|vload|vstore)\w*[a-z0-9]"
+    r"|(?:as_|atom_|atomic_|cl_|cles_|convert_|get_|make_|memory_order|memory_scope|native_|vload|vstore)\w*[a-z0-9]"
 )
 
 
@@ -148,6 +148,11 @@ OPENCL = Dialect(
         "sync_cube": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
         "swap": "atomic_xchg({0}, {1})", "compare_exchange": "atomic_cmpxchg({0}, {1}, {2})",
         **{name: f"atomic_{theirs.lower()}({{0}}, {{1}})" for name, theirs in _ATOMIC_NAMES.items()},
+        "swap u64": "atom_xchg({0}, {1})", "compare_exchange u64": "atom_cmpxchg({0}, {1}, {2})",
+        **{
+            f"{name} {wide}": f"atom_{theirs.lower()}({{0}}, {{1}})"
+            for name, theirs in _ATOMIC_NAMES.items() for wide in ("i64", "u64")
+        },
     },
     fast_spellings={
         "div": "native_divide({0}, {1})",

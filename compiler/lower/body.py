@@ -404,3 +404,5 @@ def require_support(target: Target, type_: types.Type, span: Span) -> None:
     for part in type_.walk():
         if isinstance(part, types.Scalar) and part in _FEATURES and _FEATURES[part] not in target.features:
             raise UnsupportedConstructError(f"this {target.name} target has no `{part}`", span)
+        if isinstance(part, types.Atomic) and types.size_of(part) == 8 and "atomic64" not in target.features:
+            raise UnsupportedConstructError(f"this {target.name} target has no `{part}`", span)

@@ -12,11 +12,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 from cubec.compiler import arithmetic, types
-from cubec.compiler.errors import Span
+from cubec.compiler.errors import Span, UnsupportedConstructError
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Legaliser
 from cubec.compiler.targets import Target
-from cubec.compiler.types import BOOL, F32, U32, Line, Scalar, Type, lanes_of, scalar_of, size_of
+from cubec.compiler.types import BOOL, U32, Line, Scalar, Type, lanes_of, scalar_of, size_of
 
 _WIDEST_CELL = 16
 
@@ -37,9 +37,17 @@ def legalise_memory(body: ir.Block, target: Target, span: Span) -> ir.Block:
             accesses[statement.memory.base or statement.memory].append(statement)
         elif isinstance(statement, ir.Address | ir.Prefetch):
             accesses.setdefault(statement.memory, [])
+    for memory, uses in () if target.casts_pointers else accesses.items():
+        if any(map(_is_wide_atomic, uses)) and any(size_of(use.type) < 8 for use in uses):
+            message = f"this {target.name} target cannot keep 64-bit atomics and narrower values in one buffer"
+            raise UnsupportedConstructError(message, span, f"give the atomics of `{memory.name}` a tensor of their own")
     rewriter = _InCells(target, span)
     rewriter.memories = {memory: _in_cells(memory, uses, target) for memory, uses in accesses.items()}
     return rewriter.run(body)
+
+
+def _is_wide_atomic(use: ir.Access) -> bool:
+    return isinstance(use, ir.Atomic) and size_of(use.type) == 8
 
 
 def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Memory:
@@ -57,6 +65,8 @@ def _in_cells(memory: ir.Memory, uses: list[ir.Access], target: Target) -> ir.Me
     elif is_narrow and memory.space == "shared":
         # Wider than it need be, but writes to neighbours cannot collide.
         cell = element
+    elif not target.casts_pointers and any(map(_is_wide_atomic, uses)):
+        cell = types.I64 if elements == {types.I64} else types.U64
     elif is_narrow or (atomic and not target.casts_pointers):
         cell = types.I32 if elements == {types.I32} else U32
         atomic |= any(isinstance(use, ir.Store) and size_of(use.type) < 4 for use in uses)
@@ -145,12 +155,17 @@ class _InCells(Legaliser):
     def atomic(self, old: ir.Atomic) -> ir.Value | None:
         build, name, memory = self.build, old.operation, self.memory(old.memory)
         index, guard, operands = self.value(old.index), self.value(old.guard), self.all(old.operands)
-        if old.type is F32 and self.target.has_float_atomics and name in ("fetch_add", "fetch_sub"):
-            addend = operands[0] if name == "fetch_add" else build.apply("neg", operands[0])
-            return build.atomic("fetch_add", F32, memory, index, guard, addend)
-        # The C dialects cast the address, so there an integer atomic keeps its own type.
-        bits = (U32 if old.type is F32 else old.type) if self.target.casts_pointers else memory.element
-        computes = name.startswith("fetch_") if old.type is F32 else name in ("fetch_min", "fetch_max")
+        scalar = scalar_of(old.type)
+        has_sum = scalar.is_float and self.target.has_float_atomics
+        # CUDA has no difference of these.
+        if name == "fetch_sub" and (has_sum or (scalar.is_integer and scalar.bits == 64)):
+            name, operands = "fetch_add", (build.apply("neg", *operands),)
+        if has_sum and name == "fetch_add":
+            return build.atomic(name, scalar, memory, index, guard, *operands)
+        computes = name.startswith("fetch_") if scalar.is_float else name in ("fetch_min", "fetch_max")
+        # The C dialects cast the address. Of the signed 64-bit operations, CUDA has only those that depend on the sign.
+        keeps_type = scalar.is_integer and (scalar.bits == 32 or computes)
+        bits = (scalar if keeps_type else types.UNSIGNED[scalar.bits]) if self.target.casts_pointers else memory.element
         if bits is old.type or not computes:
             result = build.atomic(name, bits, memory, index, guard, *(build.bitcast(each, bits) for each in operands))
             return build.bitcast(result, old.type)

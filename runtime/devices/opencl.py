@@ -77,12 +77,14 @@ class OpenClDevice(CompilingDevice):
     def __init__(self, index: int, adapter: Adapter) -> None:
         self.handle = handle = adapter.handle
         has_longs = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
+        has_wide_atomics = all(f"cl_khr_int64_{each}_atomics" in handle.extensions for each in ("base", "extended"))
+        offered = {"f64": "cl_khr_fp64" in handle.extensions, "i64": has_longs, "atomic64": has_wide_atomics}
         floats = handle.single_fp_config
         if floats & _IEEE_BASICS != _IEEE_BASICS:
             raise DeviceError("its floats lack infinities and NaN, or do not round to nearest")
         target = replace(
             default_target("opencl"),
-            features=frozenset(["f64"] * ("cl_khr_fp64" in handle.extensions) + ["i64"] * has_longs),
+            features=frozenset(name for name, is_offered in offered.items() if is_offered),
             max_cube_dim=min(handle.max_work_group_size, handle.max_work_item_sizes[0], 1024),
             shared_bytes=handle.local_mem_size - _RESERVED_SHARED_BYTES,
             vector_bytes=16 if adapter.is_gpu else max(4 * handle.native_vector_width_float, 16),

@@ -27,7 +27,9 @@ from cubec.runtime.devices.base import Bytes, CompilingDevice, Grid, Launch
 from cubec.runtime.devices.webgpu_queue import Dispatch, Pipeline, Queue
 
 # Not "shader-f64": it has no math functions beyond the square root, and no browser has it.
-_WANTED_FEATURES = {"subgroup", "subgroups", "shader-int64"}
+_FEATURES = {
+    "subgroup": "planes", "subgroups": "planes", "shader-int64": "i64", "shader-int64-atomic-all-ops": "atomic64",
+}  # fmt: skip
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # WebGPU does not tell how much memory there is. The pool keeps an eighth of this.
 _ASSUMED_MEMORY = 8 << 30
@@ -147,12 +149,12 @@ def _trusted_shader(device: Any, source: str) -> Any:
 
 
 def _target(adapter: Any) -> Target:
-    limits, has_planes = adapter.limits, bool({"subgroup", "subgroups"} & set(adapter.features))
-    narrowest, widest = _plane_dims(adapter) if has_planes else (1, 1)
+    limits, features = adapter.limits, frozenset(_FEATURES[each] for each in adapter.features if each in _FEATURES)
+    narrowest, widest = _plane_dims(adapter) if "planes" in features else (1, 1)
     cubes = limits["max-compute-workgroups-per-dimension"]
     return replace(
         default_target("wgsl"),
-        features=frozenset(["planes"] * has_planes + ["i64"] * ("shader-int64" in adapter.features)),
+        features=features,
         min_plane_dim=narrowest,
         max_plane_dim=widest,
         max_cube_dim=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 1024),
@@ -170,7 +172,7 @@ class WebGpuDevice(CompilingDevice):
         super().__init__("wgpu", index, adapter.description, _target(adapter.handle), _ASSUMED_MEMORY, largest)
         # WebGPU does not tell. Too high a guess only splits work more finely.
         self.is_cpu, self.processors = not adapter.is_gpu, 64 if adapter.is_gpu else 4
-        features = sorted(_WANTED_FEATURES & set(adapter.handle.features))
+        features = sorted(_FEATURES.keys() & set(adapter.handle.features))
         self.handle = adapter.handle.request_device_sync(required_features=features)
         self.queue = Queue(self.handle)
         self.lock = threading.RLock()

@@ -25,7 +25,7 @@ _SHARED_BYTES = 227 * 1024
 _NOMINAL_MEMORY = 1 << 30
 _LARGEST_BUFFER = 1 << 40
 # Without an `arch`, library code must take its portable path.
-_PORTABLE_FEATURES = frozenset({"f64", "i64", "planes"})
+_PORTABLE_FEATURES = frozenset({"f64", "i64", "atomic64", "planes"})
 
 _opened: dict[Target, Interpreter] = {}
 
