@@ -86,7 +86,7 @@ def may_meet(one: Strided, other: Strided) -> bool:
     return meets
 
 
-def _is_same(one: Strided, other: Strided) -> bool:
+def are_one_array(one: Strided, other: Strided) -> bool:
     if one.encoding != other.encoding or len(one.shape) != len(other.shape):
         return False
     one, other = one.footprint, other.footprint
@@ -102,6 +102,10 @@ def _share_a_byte(may_share: bool, one: Strided, other: Strided) -> bool:
     for each in both:
         axes += [(extent, abs(step) * each.dtype.size) for extent, step in zip(each.shape, each.strides, strict=True)]
     return _reaches(may_share, other.byte_range[1] - one.byte_range[0] - 1, axes)
+
+
+def overlap(one: Strided, other: Strided) -> bool:
+    return _share_a_byte(may_meet(one, other), one, other)
 
 
 def twins(buffers: Sequence[Buffer[Strided]]) -> list[int]:
@@ -128,7 +132,7 @@ def repeated(name: str) -> list[str]:
 def _is_twin(written: Buffer[Strided], other: Buffer[Strided]) -> bool:
     if (meets := may_meet(written.region, other.region)) is False:
         return False
-    is_same: bool = decided(meets & _is_same(written.region, other.region))
+    is_same: bool = decided(meets & are_one_array(written.region, other.region))
     only = "only the very same {} can be passed twice"
     require(
         negated(_share_a_byte(meets & negated(is_same), written.region, other.region)),

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from cubec.compiler.errors import LaunchError
 from cubec.compiler.host.arrays import contiguous_strides
 from cubec.runtime.arrays import dlpack, dtypes
 from cubec.runtime.arrays.memory import Region
-from cubec.runtime.parameters import shown
+from cubec.runtime.parameters import refusal, shown
 
 if TYPE_CHECKING:
     from cubec.runtime.devices.base import Device
@@ -53,6 +54,9 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], A
 
 class Tensor:
     """Made by a device's `tensor`, `empty`, `zeros` or `from_address`. Slices and views of it share its memory."""
+
+    # The module of the methods that run kernels, which lies above this layer. The package sets this.
+    kernel_methods: ClassVar[Callable[[], ModuleType]]
 
     def __init__(self, region: Region) -> None:
         assert region.device and region.allocation
@@ -126,6 +130,22 @@ class Tensor:
             if extent > 1 and stride * own % size:
                 return f"a step along axis {axis} is {stride * own} bytes, which is not a multiple of {size}; {advice}"
         return f"its address is not a multiple of {size} bytes; {advice}" if self.region.address % size else None
+
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Tensor:
+        """Its values as another type, converted as by `as`. Its axes keep their order in memory, or take C's."""
+        scalar = dtypes.parse(dtype, "`dtype`")
+        if not (isinstance(order, str) and order in ("K", "C")):
+            raise refusal("order", '"K" or "C"', order)
+        if not copy and scalar is self.region.dtype and (order == "K" or self.region.is_contiguous):
+            return self
+        result: Tensor = Tensor.kernel_methods().converted(self, scalar, order == "K")
+        return result
+
+    def fill(self, value: Any) -> None:
+        Tensor.kernel_methods().assign(self, value, is_one_value=True)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        Tensor.kernel_methods().assign(self[index], value)
 
     def _like_numpy(self, method: str, shape: Sequence[int], arguments: tuple[Any, ...]) -> tuple[int, ...]:
         """The shape that NumPy's method makes of this one."""

@@ -1,5 +1,6 @@
 """A GPU kernel language that compiles to CUDA, HIP, WGSL and OpenCL."""
 
+import functools
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
@@ -60,6 +61,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 # Imported on first use, so that a process's first kernel does not wait for them.
+Tensor.kernel_methods = functools.cache(lambda: importlib.import_module("cubec.library.ops.contiguous.assignment"))
 _MODULES = {"layout": "cubec.layout", "ops": "cubec.ops", "tile": "cubec.tile", "tuning": "cubec.runtime.autotune"}
 _MEMBERS = dict.fromkeys(("TunedKernel", "autotune"), "cubec.runtime.autotune.tuned")
 

@@ -9,6 +9,7 @@ from cubec.compiler.host.tracing import div_ceil, maximum, minimum, pinned
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.operands import kernels
+from cubec.runtime.api.kernel import Kernel
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Device
 
@@ -41,6 +42,7 @@ def flattened(call: Call, x: Region, first: int) -> Region:
 
 
 def copy(call: Call, x: Region, out: Region) -> None:
+    """Converts, if `out` has another type."""
     if not x.size:
         return
     axes = merged([x, out], geometry.in_memory_order(out, range(len(x.shape))))
@@ -50,14 +52,30 @@ def copy(call: Call, x: Region, out: Region) -> None:
     if densest != last and x.strides[last]:
         others = [axis for axis in range(last) if axis != densest]
         return _transpose(call, x.transposed([*others, last, densest]), out.transposed([*others, densest, last]))
-    lanes = pinned(geometry.lanes_for(call.device, x, out))
-    lines = geometry.numbering((*x.shape[:-1], x.shape[-1] // lanes))
-    batch = min(8, 32 // (lanes * x.dtype.size))
-    call.launch(kernels("contiguous").copy, lanes, x, out, lines, units=geometry.cube_units(call.device), batch=batch)
+    if x.strides[last]:
+        return _along_rows(call, kernels("contiguous").copy, x, out, _lanes(call, x, out))
+    _along_rows(call, kernels("contiguous").spread, x, out, _lanes(call, out))
+
+
+def fill(call: Call, value: Any, out: Region) -> None:
+    if out.size:
+        (out,) = geometry.along([out], merged([out], geometry.in_memory_order(out, range(len(out.shape)))))
+        _along_rows(call, kernels("contiguous").fill, value, out, _lanes(call, out))
+
+
+def _lanes(call: Call, *operands: Region) -> int:
+    return geometry.lanes_for(call.device, *sorted(operands, key=lambda each: -each.dtype.size))
+
+
+def _along_rows(call: Call, kernel: Kernel, source: Any, out: Region, lanes: int) -> None:
+    lanes = pinned(lanes)
+    lines = geometry.numbering((*out.shape[:-1], out.shape[-1] // lanes))
+    batch = min(8, 32 // (lanes * out.dtype.size))
+    call.launch(kernel, lanes, source, out, lines, units=geometry.cube_units(call.device), batch=batch)
 
 
 def _transpose(call: Call, x: Region, out: Region) -> None:
-    lanes = pinned(minimum(geometry.lanes_for(call.device, x, out), _WIDEST_SQUARE))
+    lanes = pinned(minimum(_lanes(call, x, out), _WIDEST_SQUARE))
     height, width = (extent // lanes for extent in x.shape[-2:])
     units = geometry.cube_units(call.device)
     # WGSL gives each narrow element a word of shared memory.

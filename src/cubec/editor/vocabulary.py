@@ -86,7 +86,7 @@ TYPES |= {
     "Operators, math and `as` work per element, and `@` is the matrix product",
     "Array<T>": "A flat buffer",
     "Tensor<T>": "A strided buffer, with one index for each axis",
-    "Atomic<T>": "An integer or a float of 32 or 64 bits in a buffer or in shared memory, which units may update at once",
+    "Atomic<T>": "A number of 32 or 64 bits in a buffer or in shared memory, which units may update at once",
 }
 TRAITS = {
     "Float": "`f16`, `bf16`, `f32` and `f64`",
