@@ -19,6 +19,8 @@ from cubec.compiler.ir.lanes import constant_lanes, divides_exactly
 from cubec.compiler.types import BOOL, F32, I32, SIGNED, U32, UNSIGNED, Line, Scalar, Type, scalar_of
 
 _SMALLEST_NORMAL = 2.0**-126
+_SIGN_BIT = 1 << 31
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SUFFIXES = {"i32": "", "u32": "u", "i64": "li", "u64": "lu"}
 # By position: the builtin, the name that it gets, and its component.
 _POSITIONS = {
@@ -90,6 +92,20 @@ def _call(function: str, *arguments: Text) -> Text:
     """Between the commas of a call, `a < b, c > d` would be read as a template list."""
     opens = [each.level <= text.COMPARISON and " < " in each.code for each in arguments[:-1]] + [False]
     return text.call(function, *(each.at(text.ATOM if opens[at] else text.LOOSE) for at, each in enumerate(arguments)))
+
+
+def _is_plain(number: float) -> bool:
+    return number == 0 or _SMALLEST_NORMAL <= abs(number) < math.inf
+
+
+def _test_of_bits(limit: float, is_upper: bool, is_strict: bool) -> tuple[str, int]:
+    """The helper that compares with a finite limit in two steps, and the bits of the last float that passes."""
+    magnitude = arithmetic.to_bits(F32, abs(limit))
+    # Floats in their order, with both zeros at 0.
+    last = (-magnitude if limit < 0 else magnitude) + is_strict * (-1 if is_upper else 1)
+    if is_upper:
+        return ("is_at_most_f32", last) if last >= 0 else ("is_outward_of_f32", _SIGN_BIT - last)
+    return ("is_at_least_f32", _SIGN_BIT - last) if last <= 0 else ("is_outward_of_f32", last)
 
 
 def _is_atomic(memory: ir.Memory) -> bool:
@@ -234,9 +250,23 @@ class _WgslPrinter(Printer):
             return self.operator(operation, operands)
         if name in _FLOAT_BUILTINS or (is_fast and name in _FAST_BUILTINS):
             return _call(_FAST_BUILTINS.get(name, name), *operands)
+        if name in _COMPARISONS:
+            return self.float_comparison(operation, operands)
         name = "fast_tanh" if is_fast and name == "tanh" else name
         width = f"_vec{operation.type.lanes}" if isinstance(operation.type, Line) else ""
         return self.helper(f"{name}{width}_f32", *operands)
+
+    def float_comparison(self, comparison: ir.Operation, operands: list[Text]) -> Text:
+        name, (left, right) = comparison.operation, comparison.operands
+        constants = [each.value for each in (left, right) if isinstance(each, ir.Constant)]
+        # Even `#[fast_math]` keeps a test that can only be meant to find a special value.
+        if comparison.fast_math and left is not right and all(map(_is_plain, constants)):
+            return self.operator(comparison, operands)
+        if name in ("eq", "ne") or len(constants) != 1 or not math.isfinite(constants[0]):
+            return self.helper(f"{name}_f32", *operands)
+        x = operands[isinstance(left, ir.Constant)]
+        test, limit = _test_of_bits(constants[0], (name[0] == "l") == isinstance(right, ir.Constant), name[1] == "t")
+        return self.helper(test, x, Text(f"0x{limit:x}u"))
 
     def integer_operation(self, operation: ir.Operation, source: Scalar, operands: list[Text]) -> Text:
         name = operation.operation

@@ -96,3 +96,74 @@ def test_a_sum_in_an_argument_does_not_spoil_its_reduction(build):
     for results, name in zip(out, ("exp2", "exp", "sin"), strict=True):
         exact = math_error.REFERENCES[name](x.astype("f8") + 0.5)
         assert math_error.errors(results, exact).max() <= math_error.BOUNDS[name], name
+
+
+def nearly_halfway(count):
+    """Dividends, divisors and squares whose results are very near the middle of two floats, at many scales."""
+    random = np.random.default_rng(0)
+    divisors, misses = random.integers(2**22, 2**23, count) * 2 + 1, random.integers(-40, 40, count) * 2 + 1
+    middles = np.array([pow(each, -1, 2**25) for each in divisors.tolist()]) * misses % 2**25
+    dividends = (middles * divisors - misses) >> 25
+    squares = np.arange(2**24 + 1, 2**25, 2) ** 2 / 2.0**48
+    squares = squares[np.argpartition(np.abs(squares.astype("f4") - squares), count)[:count]]
+    signs, scales = random.choice([-1, 1], (2, count)), 2.0 ** random.integers(-110, 70, (2, count))
+    return np.array([*(np.array([dividends, divisors]) * signs * scales), squares * scales[0] ** 2], "f4")
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("trusts_fma", [True, False])
+def test_quotients_and_roots_that_are_hard_to_round(device, monkeypatch, trusts_fma):
+    if not trusts_fma:
+        if not device.startswith("wgpu"):
+            pytest.skip("elsewhere `fma` always rounds once")
+        monkeypatch.setattr(cubec.device(device), "fma_is_fused", False)
+    x, out = nearly_halfway(1 << 14), np.zeros((7, 1 << 14), "f4")
+    source = """
+        #[launch(units = x.shape(1))]
+        kernel fn main(x: &Tensor<f32>, out: &mut Tensor<f32>) {
+            let (a, b, c) = (x[0, ABSOLUTE_POS], x[1, ABSOLUTE_POS], x[2, ABSOLUTE_POS]);
+            // A driver must not merge an operand's own arithmetic with the correction.
+            let (u, v) = (x[3, ABSOLUTE_POS], x[4, ABSOLUTE_POS]);
+            let results = [a / b, sqrt(c), 1.0 / b, a / 3.0, (u + v) / (u * v), sqrt(u * v), sqrt(u + v)];
+            for at in 0..7 { out[at, ABSOLUTE_POS] = results[at]; }
+        }
+    """
+    (a, b, c), (u, v) = x, np.random.default_rng(0).uniform(1, 9, (2, 1 << 14)).astype("f4")
+    cubec.compile(source, device=device).main(np.array([a, b, c, u, v]), out)
+    expected = a / b, np.sqrt(c), 1 / b, a / 3, (u + v) / (u * v), np.sqrt(u * v), np.sqrt(u + v)
+    assert (out != expected).sum(axis=1).tolist() == [0] * 7
+
+
+def test_comparisons_with_constants(build):
+    limits = ["0.0", "-0.0", "1e-45", "-1e-45", "1.0", "-3.0", "3.4028235e38", "-3.4028235e38"]
+    symbols = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal, "==": np.equal}
+    x, out = math_error.edges(np.float32), np.zeros((len(limits), len(math_error.edges(np.float32)), 10), "u4")
+    tests = [
+        f"out[{row}, ABSOLUTE_POS, {2 * at + side}] = ({test}) as u32;"
+        for row, limit in enumerate(limits)
+        for at, symbol in enumerate(symbols)
+        for side, test in enumerate([f"a {symbol} {limit}", f"{limit} {symbol} a"])
+    ]
+    build(f"""
+        #[launch(units = x.len())]
+        kernel fn main(x: &Array<f32>, out: &mut Tensor<u32>) {{ let a = x[ABSOLUTE_POS]; {" ".join(tests)} }}
+    """).main(x, out)
+    for limit, results in zip(map(np.float32, limits), out, strict=True):
+        expected = [compare(*pair) for compare in symbols.values() for pair in ((x, limit), (limit, x))]
+        assert np.array_equal(results.T, expected), limit
+
+
+def test_extremes_and_comparisons_with_either_sign_of_nan(build):
+    bits = np.array([0, 1, 0x3F800000, 0x7F800000, 0x7FC00000, 0x7FFFFFFF], "u4")
+    a, b = (each.ravel().view("f4") for each in np.meshgrid(*[np.concatenate([bits, bits | 1 << 31])] * 2))
+    out = np.zeros((5, len(a)), "f4")
+    build("""
+        #[launch(units = x.len())]
+        kernel fn main(x: &Array<f32>, y: &Array<f32>, out: &mut Tensor<f32>) {
+            let (a, b) = (x[ABSOLUTE_POS], y[ABSOLUTE_POS]);
+            let results = [min(a, b), max(a, b), (a < b) as f32, (a <= b) as f32, (a == b) as f32];
+            for at in 0..5 { out[at, ABSOLUTE_POS] = results[at]; }
+        }
+    """).main(a, b, out)
+    a, b = (np.where(np.isnan(each), np.nan, each) for each in (a, b))
+    assert np.array_equal(out, [np.fmin(a, b), np.fmax(a, b), a < b, a <= b, a == b], equal_nan=True)

@@ -261,3 +261,15 @@ def test_dawn_refuses_what_wgpu_lets_pass():
     head = "@compute @workgroup_size(8) fn main(@builtin(local_invocation_index) unit: u32)"
     bodies = "if unit == 0u { workgroupBarrier(); }", "_ = unit > 1u && unit < 4u || unit == 7u;", "_ = unit;"
     assert [bool(each) for each in dawn.check([f"{head} {{ {body} }}" for body in bodies])] == [True, True, False]
+
+
+def test_fast_math_leaves_comparisons_native_unless_they_look_for_a_special_value():
+    source = """
+        #[fast_math] #[launch(units = 1)]
+        kernel fn main(a: f32, b: f32, out: &mut Array<u32>) {
+            out[0] = (a < b) as u32 + (a >= 0.5) as u32;
+            out[1] = (a != a) as u32 + (b > f32::NEG_INFINITY) as u32;
+        }
+    """
+    body = emitted(source, 1.0, 2.0, np.zeros(2, "u4")).partition("@compute")[2]
+    assert re.findall(r"params\.a [<>=]+|\b[a-z]{2}_f32", body) == ["params.a <", "params.a >=", "ne_f32", "gt_f32"]
