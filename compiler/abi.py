@@ -7,7 +7,8 @@ A launch is a list of buffers and a list of *inputs*. The inputs follow `special
 - a `Tensor` is the offset of its first element, the length of its memory, its shape, and its strides.
 
 Offsets, lengths, the innermost extent and the strides count lines where the elements are lines. The geometry comes
-last: three counts of cubes, the count of units (of blocks, in a block kernel), and the shape of a launch `over` one.
+last: three counts of cubes, the count of units (of blocks, in a block kernel), the shape of a launch `over` one, and
+for each axis of that shape but the first, the multiplier and the shift that divide by its extent.
 """
 
 from __future__ import annotations
@@ -94,10 +95,21 @@ class Plan:
     # Of a block kernel: its block's sizes, and how many cubes take the blocks in turn, or 0 for a cube to each.
     block: tuple[int, ...] = ()
     resident_cubes: int = 0
+    # Where units are independent: how many of a cube lie along the last axis, the one before it, and all the rest.
+    cube_shape: tuple[int, int, int] = (1, 1, 1)
 
     @property
     def units_per_cube(self) -> int:
         return prod(self.cube_dim)
+
+    @property
+    def counts(self) -> tuple[ir.Value, ...]:
+        return self.program[-1].inputs[len(self.requirements) :]
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the cubes tile a shape of several axes, unless they are folded."""
+        return self.mode == "over" and not self.block and len(self.counts) > 1
 
 
 @dataclass(frozen=True)

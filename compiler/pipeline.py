@@ -15,6 +15,7 @@ from cubec.compiler.check.modules import Program
 from cubec.compiler.emit.printer import Module
 from cubec.compiler.emit.text import comment
 from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError
+from cubec.compiler.host.geometry import cube_shape
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
@@ -74,7 +75,7 @@ def located(span: Span) -> Iterator[None]:
 def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted:
     with located(program.kernels[wanted.kernel].item.span):
         kernel = check_kernel(program, target, wanted)
-        plan = _plan(kernel, wanted)
+        plan = _plan(kernel, wanted, target)
         lowered = lower_kernel(kernel, wanted, target, plan)
         accepted = Accepted(kernel, plan, lowered, wanted, target)
         if not kernel.block:
@@ -98,7 +99,7 @@ def interpreted(accepted: Accepted) -> typed.Kernel:
         return accepted.blocks.as_unit_kernel()
 
 
-def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
+def _plan(kernel: typed.Kernel, wanted: Specialisation, target: Target) -> abi.Plan:
     def program(*expressions: typed.Expression) -> ir.Block:
         return simplify(lower_host(kernel.host_parameters, kernel.function.span, wanted, expressions))
 
@@ -110,7 +111,8 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
         for each in kernel.requirements
     )
     count_text = ", ".join(dict.fromkeys(count.span.text for count in kernel.counts))
-    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster, kernel.block)
+    plan = abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster, kernel.block)
+    return replace(plan, cube_shape=cube_shape(kernel, target))
 
 
 @limits.with_large_stack
@@ -177,6 +179,8 @@ def summary(accepted: Accepted) -> str:
     settings = [f"{name} = {value}" for name, value in wanted.bindings]
     settings += [f"LINE_SIZE = {wanted.line_size}"] * (wanted.line_size > 1)
     settings += ["64-bit usize"] * (wanted.index_bits == 64) + ["a folded grid"] * wanted.folded
+    if accepted.plan.is_tiled and not wanted.folded:
+        settings.append("cubes that cover {} x {} x {} positions, last axis first".format(*accepted.plan.cube_shape))
     return f"{wanted.kernel}, with {', '.join(settings)}" if settings else wanted.kernel
 
 

@@ -58,7 +58,8 @@ class Specialisation:
     # Geometry from the caller, in place of `#[launch]`.
     caller_mode: str | None = None
     cube_dim: tuple[int, int, int] | None = None
-    # Whether the cubes are laid out anew to fit the device's grid.
+    # Whether the cubes are laid out anew to fit the device's grid. The units of a launch `over` a shape then follow
+    # each other in a row, where cubes would otherwise tile the shape.
     folded: bool = False
     debug: bool = False
     line_information: bool = False

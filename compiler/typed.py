@@ -360,7 +360,7 @@ class Kernel(FrozenNode):
     resident: int = 0
     # Of a block kernel: the size of a block along each axis of the shape. Its `cube_dim` is one unit.
     block: tuple[int, ...] = ()
-    # What a block kernel's `#[launch]` suggests. Zero leaves it to the compiler.
+    # What `#[launch]` or the caller suggests, unless the mode is `cubes`. Zero leaves it to the compiler.
     hinted_units: int = 0
     hinted_stages: int = 0
     # Of a block kernel that has been made a unit kernel, for each parameter: an input, a binding or an array argument.

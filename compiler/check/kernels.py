@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     cube_dim: tree.Expression | None
     # Those of `_TUNING` that are given.
     tuning: dict[str, tree.Expression]
-    # Of a block kernel, where `cube_dim` and `stages` are hints.
+    # Of a block kernel.
     block: tree.Expression | None = None
     stages: tree.Expression | None = None
 
@@ -63,7 +63,8 @@ def launch_of(kernel: Definition) -> Launch | None:
     if len(given) == len(attribute.arguments) and set(given) - {"cube_dim", "stages"} == {"over", "block"}:
         return Launch("over", given["over"], given.get("cube_dim"), {}, given["block"], given.get("stages"))
     for mode in _MODES:
-        if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * (mode == "cubes"), *tuning}:
+        has_dim = mode == "cubes" or "cube_dim" in given
+        if len(given) == len(attribute.arguments) and set(given) == {mode, *["cube_dim"] * has_dim, *tuning}:
             return Launch(mode, given[mode], given.get("cube_dim"), tuning)
     hint = "write `units = n`, or `over = shape`, or `cubes = c, cube_dim = d`"
     if "block" in given or "stages" in given:
@@ -170,6 +171,8 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
     if launch and launch.block:
         block = _block_sizes(checker, host, launch.block, len(counts))
         tuning, checker.level = _hints(checker, host, launch, wanted), "blocks"
+    elif mode != "cubes" and (wanted.cube_dim or (launch and launch.mode != "cubes" and launch.cube_dim)):
+        tuning["hinted_units"] = prod(cube_dim)
     function = calls.specialise(checker, definition, bindings, given, item.span)
     return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, block=block, **tuning)
 
@@ -251,12 +254,13 @@ def _geometry(
         if wanted.caller_mode:
             raise CompileError("a block kernel takes neither `units` nor `cubes` from its caller", launch.block.span)
         cube_dim = 1, 1, 1
-    elif launch and launch.cube_dim and mode == "cubes" and not wanted.cube_dim:
+    elif launch and launch.cube_dim and (mode == "cubes" or launch.mode != "cubes") and not wanted.cube_dim:
         span = launch.cube_dim.span
         x, y, z, *_ = *_constants(checker, scope, launch.cube_dim, 3), 1, 1
         cube_dim = x, y, z
         if min(cube_dim) < 1:
             raise CompileError("a cube needs at least one unit on each axis", span)
+        cube_dim = cube_dim if mode == "cubes" else _within(cube_dim, target.max_cube_dim)
     if prod(cube_dim) > target.max_cube_dim:
         message = f"a cube of {prod(cube_dim)} units is past this {target.name} target's limit of {target.max_cube_dim}"
         raise CubeSizeError(message, span)
@@ -270,6 +274,13 @@ def _geometry(
     if mode == "over":
         checker.position_type = in_two_passes(checker, scope, lambda body: _counted(body, launch.extent)).type
     return mode, counts, cube_dim
+
+
+def _within(hint: tuple[int, int, int], most: int) -> tuple[int, int, int]:
+    """A hint that is past the target's limit keeps as much of its rows as it can."""
+    x = min(hint[0], most)
+    y = min(hint[1], most // x)
+    return x, y, min(hint[2], most // (x * y))
 
 
 def _counted(body: Body, written: tree.Expression) -> typed.Expression:

@@ -126,7 +126,9 @@ def _variant(program: Program, accepted: pipeline.Accepted, tiles: Tiles | None)
 
 def _may_need_folding(accepted: pipeline.Accepted) -> bool:
     plan, limits = accepted.plan, accepted.target.max_cubes
-    counts: Sequence[ir.Value | None] = plan.program[-1].inputs[len(plan.requirements) :] or [None] * 3
+    if plan.is_tiled:
+        return True
+    counts: Sequence[ir.Value | None] = plan.counts or [None] * 3
     for count, limit in zip(counts if plan.mode == "cubes" else [None], limits, strict=False):
         most = count.value if isinstance(count, ir.Constant) else _largest(accepted) // plan.units_per_cube
         if (plan.resident_cubes or most) > limit:

@@ -19,6 +19,12 @@ def reciprocal(value: int) -> tuple[int, ...]:
     return (wide >> 32) + 1 if bits <= 32 else 0, (wide + 1) & _WORD, (wide + 1) >> 32, 1, bits - 1
 
 
+def narrow(value: int) -> tuple[int, int]:
+    """For a dividend below 2^31, the quotient is `(mul_hi(dividend, multiplier) + dividend) >> shift`."""
+    parts = fields(value)
+    return parts["multiplier"], parts["first_shift"] + parts["second_shift"]
+
+
 def fields(value: int) -> dict[str, int]:
     numbers = tracing.call(reciprocal, value)
     return {name: tracing.within(numbers[at], 0, most) for at, (name, most) in enumerate(_FIELDS.items())}

@@ -7,14 +7,17 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from cubec.compiler import abi, types
-from cubec.compiler.host import tracing
+from cubec.compiler import abi, typed, types
+from cubec.compiler.host import division, tracing
 from cubec.compiler.host.evaluate import evaluate
 from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.targets import Target
 
 # Far more than any device can run, and far less than a count that has wrapped around below zero.
 _MOST_UNITS = 2**56
+# Cubes tile a shape unless they would launch more units than this for every four that it has.
+_MOST_FOR_FOUR = 5
+_ROW_OF_UNITS = 32
 
 
 class Geometry(NamedTuple):
@@ -26,10 +29,19 @@ class Geometry(NamedTuple):
     grid: tuple[int, int, int]
     is_wide: bool
     is_folded: bool
+    divisors: tuple[int, ...] = ()
 
     @property
     def inputs(self) -> list[int]:
-        return [*self.cubes, self.units, *self.shape]
+        return [*self.cubes, self.units, *self.shape, *self.divisors]
+
+
+def cube_shape(kernel: typed.Kernel, target: Target) -> tuple[int, int, int]:
+    """As `abi.Plan` has it. Neighbours in both directions share what they read, and take the same branches."""
+    (x, y, z), rank = kernel.cube_dim, len(kernel.counts) if kernel.mode == "over" else 1
+    if not kernel.hinted_units and x % _ROW_OF_UNITS == 0:
+        x, y = _ROW_OF_UNITS, x // _ROW_OF_UNITS
+    return (x * y * z, 1, 1) if rank < 2 else (x, y * z, 1) if rank == 2 else (x, y, z)
 
 
 def _unmet(kernel: str, requirement: abi.Requirement, inputs: Sequence[Any]) -> tracing.Message:
@@ -66,17 +78,25 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
         lambda: [start, *([plan.count_text] if plan.count_text else shown), "` gives ", *shown, _TOO_MANY],
     )
     is_idle = tracing.decided(total == 0)
-    is_folded = tracing.decided(tracing.negated(is_idle) & tracing.any_of(x > most[0], y > most[1], z > most[2]))
+    grid: tuple[int, ...] = x, y, z
+    is_wasteful, divisors = False, tuple[int, ...]()
+    if plan.is_tiled:
+        extents = counts[-1], counts[-2], prod(counts[:-2])
+        grid = tuple(map(tracing.div_ceil, extents, plan.cube_shape))
+        is_wasteful = (prod(grid) > target.processors) & (4 * prod(grid) * per_cube > _MOST_FOR_FOUR * total)
+        divisors = tuple(part for count in counts[1:] for part in division.narrow(count))
+    is_past = (count > limit for count, limit in zip(grid, most, strict=True))
+    is_folded = tracing.decided(tracing.negated(is_idle) & tracing.any_of(is_wasteful, *is_past))
     tracing.require(
         plan.cluster == 1 or is_idle | ((x % plan.cluster == 0) & tracing.negated(is_folded)),
         lambda: [f"`{kernel}` runs in clusters of {plan.cluster}, which ", *tracing.listed((x, y, z)), _NO_CLUSTERS],
     )
-    across, down, deep = map(partial(tracing.select, is_folded), _folded(tracing.maximum(cubes, 1), most), (x, y, z))
+    across, down, deep = map(partial(tracing.select, is_folded), _folded(tracing.maximum(cubes, 1), most), grid)
     units = cubes * per_cube if plan.mode == "cubes" else total
     is_wide = cubes > NARROW_EXTENT // per_cube
     if plan.block:
         is_wide = tracing.any_of(is_wide, *(count > NARROW_EXTENT for count in (*counts, total)))
-    return Geometry((x, y, z), units, counts, (across, down, deep), is_wide, is_folded)
+    return Geometry((x, y, z), units, counts, (across, down, deep), is_wide, is_folded, divisors)
 
 
 _TOO_MANY, _NO_CLUSTERS = ", which is negative or too large", " cubes cannot be cut into"

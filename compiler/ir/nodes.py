@@ -80,6 +80,13 @@ class Position(Value):
     which: Literal["unit", "cube_x", "cube_y", "cube_z", "cubes_x", "cubes_y", "plane_dim", "lane"]
 
 
+class Coordinate(Value):
+    """An independent unit's place along one axis of the grid. It is `position`, marked for `coarsen` to find."""
+
+    position: Value
+    axis: int
+
+
 class Operation(Value):
     """A pure row of `ops`, one of `ops.CONVERSIONS`, or `line`, `lane` or `with_lane`. Legalising adds a few more.
 
@@ -267,7 +274,7 @@ class Jump(Statement):
 
 
 class Below(Statement):
-    """Tells the first pass that one integer is below another. That pass drops it."""
+    """Tells the passes that remove checks that one integer is below another."""
 
     value: Value
     limit: Value

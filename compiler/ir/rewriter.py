@@ -18,6 +18,9 @@ _RULES: dict[type, dict[type, Any]] = defaultdict(dict)
 
 
 class Rewriter:
+    # Whether `Below` and `Coordinate` stay, for a later pass.
+    keeps_hints = False
+
     def __init__(self) -> None:
         self.build = SimplifyingBuilder()
         self.values: dict[ir.Value, ir.Value] = {}
@@ -149,7 +152,18 @@ class Rewriter:
         self.build.leave(self.labels[old.label])
 
     def below(self, old: ir.Below) -> None:
-        self.build.assume(self.build.apply("lt", *self.all(old.inputs)), True)
+        value, limit = self.all(old.inputs)
+        if self.keeps_hints:
+            self.build.emit(ir.Below(value, limit))
+        self.build.assume(self.build.apply("lt", value, limit), True)
+
+    def coordinate(self, old: ir.Coordinate) -> ir.Value | None:
+        position = self.value(old.position)
+        if not self.keeps_hints or isinstance(position, ir.Constant):
+            return position
+        coordinate = self.build.emit(ir.Coordinate(old.type, position, old.axis))
+        coordinate.bounds = self.build.bounds(position)
+        return coordinate
 
     def source_line(self, old: ir.SourceLine) -> None:
         self.build.emit(old)

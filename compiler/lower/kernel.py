@@ -11,6 +11,7 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.lower.blocks import BlockLowering
 from cubec.compiler.lower.body import Device, Lowering, require_support
+from cubec.compiler.lower.independent import IndependentPositions
 from cubec.compiler.lower.inputs import Inputs
 from cubec.compiler.lower.places import Places
 from cubec.compiler.lower.positions import Positions
@@ -54,8 +55,9 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     arguments = [inputs.parameter(parameter.name, parameter.type) for parameter in function.parameters]
     for parameter in function.parameters:
         require_support(target, parameter.type, parameter.span)
-    equal |= _known_geometry(kernel, outputs[len(kernel.requirements) :], len(inputs.values))
-    positions = Positions(inputs, kernel, target, wanted.folded)
+    equal |= _known_geometry(kernel, plan.counts, len(inputs.values))
+    is_independent = kernel.mode != "cubes" and not kernel.block
+    positions = (IndependentPositions if is_independent else Positions)(inputs, kernel, target, plan, wanted.folded)
     report = Report(build, len(inputs.bindings))
     device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
     lowering = BlockLowering(places, device, kernel.block) if kernel.block else Lowering(places, device)

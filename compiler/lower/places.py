@@ -294,7 +294,9 @@ class Places:
 
 def give_name(value: Place, type_: Type, name: str | None, stated: bool) -> None:
     match value:
-        case ir.Operation() | ir.Load() | ir.Read() | ir.Atomic() | ir.Collective() | BlockOperation():
+        case (
+            ir.Operation() | ir.Load() | ir.Read() | ir.Atomic() | ir.Collective() | ir.Coordinate() | BlockOperation()
+        ):
             if name and (not value.name or stated > value.stated):
                 value.name, value.stated = name, stated
         case Group():

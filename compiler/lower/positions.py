@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from cubec.compiler import ops, typed, types
+from cubec.compiler import abi, ops, typed, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import BlockNumber
 from cubec.compiler.ir.builder import Builder
@@ -26,10 +26,10 @@ def lane(build: Builder, target: Target, units: int) -> ir.Value:
 class Positions:
     """Computes each builtin once, when it is first needed, in a block that precedes the kernel's body."""
 
-    def __init__(self, inputs: Inputs, kernel: typed.Kernel, target: Target, folded: bool) -> None:
+    def __init__(self, inputs: Inputs, kernel: typed.Kernel, target: Target, plan: abi.Plan, folded: bool) -> None:
         self.build, self.places = inputs.build, inputs.places
         self.prologue = self.build.block
-        self.kernel, self.target, self.folded = kernel, target, folded
+        self.kernel, self.target, self.plan, self.folded = kernel, target, plan, folded
         self.units = prod(kernel.cube_dim)
         self.most_cubes = inputs.largest // self.units
         axes = 1 if kernel.mode != "cubes" else len(kernel.counts) or 3
@@ -43,14 +43,12 @@ class Positions:
 
     def is_idle(self) -> ir.Value:
         """Whether this unit was launched only to round the grid up."""
-        if self.kernel.mode != "cubes":
-            return self.build.apply("ge", self["ABSOLUTE_POS"], self.unit_count)
         return self.build.apply("ge", self["CUBE_POS"], self["CUBE_COUNT"]) if self.folded else ir.FALSE
 
     def assume_inside_grid(self) -> None:
         """With `cubes = x.shape(0)`, this is what proves the bounds check of `x[CUBE_POS, j]`."""
         for axis, count in zip(ops.AXES, self.counts, strict=True):
-            if isinstance(count, ir.Input) and self.kernel.mode == "cubes":
+            if isinstance(count, ir.Input):
                 self.build.emit(ir.Below(self[f"CUBE_POS{axis}"], count))
 
     def in_shape(self, type_: types.Type) -> Place:
@@ -85,8 +83,7 @@ class Positions:
             case "UNIT_POS_":
                 return self._digit(self["UNIT_POS"], [self.places.size(dim) for dim in dims], axis)
             case "CUBE_POS" if self.folded:
-                sizes = [self._hardware(f"cubes_{each}", self.target.max_cubes[at], 1) for at, each in enumerate("xy")]
-                return self._flat([self._cube(at) for at in range(3)], sizes)
+                return self._folded_cube()
             case "CUBE_POS":
                 return self._flat([self[f"CUBE_POS{each}"] for each in ops.AXES], self.counts)
             case "CUBE_POS_":
@@ -109,8 +106,7 @@ class Positions:
                 return build.apply("div", self["UNIT_POS"], self["PLANE_DIM"])
             case "UNIT_POS_PLANE":
                 return lane(build, self.target, self.units)
-        # An axis of POS, where the last runs fastest.
-        return self._digit(self["ABSOLUTE_POS"], self.shape[::-1], len(self.shape) - 1 - int(name.removeprefix("POS_")))
+        raise AssertionError(name)
 
     def _hardware(self, which: str, highest: int, lowest: int = 0) -> ir.Value:
         return self.build.cast(self.build.position(which, highest, lowest), self.places.index_type)
@@ -119,6 +115,10 @@ class Positions:
         count = self.counts[axis]
         most = count.value if isinstance(count, ir.Constant) and not self.folded else self.most_cubes
         return self._hardware(f"cube_{'xyz'[axis]}", max(min(self.target.max_cubes[axis], most), 1) - 1)
+
+    def _folded_cube(self) -> ir.Value:
+        sizes = [self._hardware(f"cubes_{each}", self.target.max_cubes[at], 1) for at, each in enumerate("xy")]
+        return self._flat([self._cube(at) for at in range(3)], sizes)
 
     def _flat(self, digits: list[ir.Value], sizes: list[ir.Value]) -> ir.Value:
         flat = digits[2]
