@@ -62,7 +62,19 @@ def match(body: Body, written: tree.Match, hint: Type | None) -> typed.Expressio
     result = expressions.chosen_type(type_, span)
     if last is None and result is not NEVER:
         last = typed.Block(result, span, (), places.zero(result, span))
+    if last and (choice := _as_choice(steps[1:], last)):
+        return typed.Block(result, span, (let,), choice)
     return typed.Block(result, span, tuple(steps), last, label)
+
+
+def _as_choice(steps: Sequence[typed.Expression], last: typed.Block) -> typed.If | None:
+    """Two arms that each only name a value, as in `unwrap_or`, are an `if`, which needs no jump."""
+    match steps:
+        case [typed.If(then=typed.Block(statements=(*lets, typed.Leave(value=value)))) as step] if value:
+            if all(isinstance(each, typed.Local | typed.Constant) for each in (value, last.result)):
+                first = typed.Block(value.type, value.span, tuple(lets), value)
+                return typed.If(last.type, step.span, step.condition, first, last)
+    return None
 
 
 def _binds_absent_tile(case: _Case) -> bool:

@@ -145,6 +145,11 @@ def method(
     if name == "view" and not impls.find_member(checker, body.scope, current(receiver.type, settle=True), segment):
         expressions.require_count(name, arguments, 1, span)
         return _stacked(body, receiver, expressions.operand(body, arguments[0]), span)
+    if name == "get" and (isinstance(receiver.type, types.Tensor) or as_view(receiver)):
+        subject = current((as_view(receiver) or receiver).type, settle=True)
+        if not impls.find_member(checker, body.scope, subject, segment):
+            paths.refuse_arguments(segment)
+            return _optional_item(body, receiver, arguments, span)
     if name == "shape" and arguments and types.is_std(receiver.type, "Tile"):
         return checker.call_member(body, receiver, segment._replace(name="extent"), arguments, hint, span)
     view = as_view(receiver)
@@ -167,6 +172,21 @@ def method(
         count = max(len(arguments) - (name in ("read_or", *_WRITERS)), 0)
         given = [_position(view, indices_of(body, view, arguments[:count], span), span), *arguments[count:]]
     return body.checker.call_member(body, view, segment, given, hint, span)
+
+
+def _optional_item(
+    body: Body, receiver: typed.Expression, written: Sequence[tree.Expression], span: Span
+) -> typed.Expression:
+    """`get` takes what indexing does."""
+    if view := as_view(receiver):
+        function, receiver, position = "of_view", view, _position(view, indices_of(body, view, written, span), span)
+    else:
+        item = places.element(body, receiver, [expressions.as_index(body, index) for index in written], span)
+        assert isinstance(item, typed.Index)
+        axes = types.Tuple(tuple(index.type for index in item.indices))
+        function, position = "of_tensor", typed.Aggregate(axes, span, item.indices)
+    get = impls.Bound(body.checker.program.library_item("get", function), {})
+    return calls.call_function(body, get, [places.borrow(receiver, False, span), position], None, span)
 
 
 def _stacked(body: Body, receiver: typed.Expression, layout: typed.Expression, span: Span) -> typed.Expression:

@@ -210,7 +210,7 @@ class Lowering:
     def _is_variant(self, expression: typed.IsVariant) -> Place:
         enum = self.place(expression.base)
         assert isinstance(enum, Tagged)
-        return self.build.apply("eq", self.places.scalar(enum.tag), expression.variant)
+        return selection.is_variant(self.build, self.places.scalar(enum.tag), expression.variant)
 
     def _extent(self, expression: typed.Extent) -> Place:
         base = self.place(expression.base)

@@ -5,13 +5,13 @@ Such a line is unpacked where it is loaded. In a branch, that makes a unit wait 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.ir.lanes import constant_lanes
 from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.lower.selection import is_zero
+from cubec.compiler.passes.prune import prune
 from cubec.compiler.passes.simplify import simplify
 
 
@@ -20,10 +20,28 @@ def guard_loads(body: ir.Block) -> ir.Block:
     return simplify(flattener.run(body)) if flattener.branches else body
 
 
+def trust_guards(body: ir.Block) -> ir.Block:
+    """`select(c, x, 0)` is `x` if that is a load with the guard `c`, as in `get(i).unwrap_or(0)`."""
+    return prune(_Trusting().run(body)) if any(map(_guarded_load, ir.walk(body))) else body
+
+
+def _guarded_load(statement: ir.Statement) -> ir.Value | None:
+    if not (isinstance(statement, ir.Operation) and statement.operation == "select"):
+        return None
+    test, value, otherwise = statement.operands
+    test = test.operands[0] if isinstance(test, ir.Operation) and test.operation == "splat" else test
+    load = _guarded_load(value) or value
+    return load if isinstance(load, ir.Load) and load.guard is test and is_zero(otherwise) else None
+
+
+class _Trusting(Rewriter):
+    def operation(self, old: ir.Operation) -> ir.Value | None:
+        return self.value(load) if (load := _guarded_load(old)) else super().operation(old)
+
+
 def _is_zero_line(value: ir.Value) -> bool:
     is_narrow = types.lanes_of(value.type) > 1 and types.scalar_of(value.type).bits < 32
-    lanes = constant_lanes(value) if is_narrow else None
-    return bool(lanes and all(each == 0 and math.copysign(1, each) > 0 for each in lanes))
+    return is_narrow and is_zero(value)
 
 
 class _Flattener(Rewriter):

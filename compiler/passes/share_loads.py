@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from cubec.compiler import ops
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.passes.guard_loads import trust_guards
 from cubec.compiler.passes.simplify import simplify
 
 # What is better kept in a register than computed again.
@@ -23,7 +24,7 @@ _MOST_TRIED = 4
 
 
 def share_loads(body: ir.Block) -> ir.Block:
-    numbering = _Numbering(body)
+    numbering = _Numbering(body := trust_guards(body))
     return simplify(_Sharer(numbering).run(body)) if numbering.hidden else body
 
 

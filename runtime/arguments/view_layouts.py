@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 Shape = Sequence[int] | int
+_REPEATING_BORDERS = {"clamp": "Clamped", "wrap": "Wrapped", "reflect": "Reflected"}
 
 
 def _per_axis(name: str, value: Shape, rank: int, lowest: int = 0) -> tuple[int, ...]:
@@ -115,17 +116,22 @@ def swizzled(length: int, bits: int, base: int, shift: int) -> LibraryLayout:
 
 
 def padded(source_shape: Shape, before: Shape, after: Shape | None = None, mode: str = "zero") -> LibraryLayout:
-    """A border, as wide after as before unless stated. It is rejected (`"zero"`) or repeats the edge (`"clamp"`)."""
+    """A border, as wide after as before unless stated. It is rejected (`"zero"`), or repeats the edge (`"clamp"`).
+
+    The modes `"wrap"` and `"reflect"` are those of `numpy.pad`.
+    """
     source = counts("source_shape", source_shape)
     ahead = _per_axis("before", before, len(source))
     behind = ahead if after is None else _per_axis("after", after, len(source))
     extents = tuple(map(sum, zip(source, ahead, behind, strict=True)))
     if max(extents) >= 2**63:
         raise LaunchError("`before` and `after` make an extent of more than 2**63 - 1")
-    if not (isinstance(mode, str) and mode in ("zero", "clamp")):
-        raise refusal("mode", '"zero" or "clamp"', mode)
-    if mode == "clamp":
-        layout = _of_coordinates("Clamped", extents, shape=extents, before=ahead, source_shape=source)
+    if not (isinstance(mode, str) and (mode == "zero" or mode in _REPEATING_BORDERS)):
+        raise refusal("mode", '"zero", "clamp", "wrap" or "reflect"', mode)
+    if mode in ("wrap", "reflect") and any(old == 0 < new for old, new in zip(source, extents, strict=True)):
+        raise LaunchError(f"`source_shape` {source} has an empty axis, which has nothing to {mode} into a border")
+    if mode in _REPEATING_BORDERS:
+        layout = _of_coordinates(_REPEATING_BORDERS[mode], extents, shape=extents, before=ahead, source_shape=source)
     else:
         layout = _of_coordinates("Padded", extents, shape=extents, before=ahead)
     return replace(layout, made_for=source)

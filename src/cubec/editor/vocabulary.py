@@ -137,6 +137,7 @@ BLOCK_ACCESS = {
     "add(&mut self, block: Block<T, R, C>, origin)": "Adds the block to atomics. Outside is dropped",
 }
 VIEW_METHOD = {"view(&self, layout: impl Layout) -> View": "This memory, seen through the layout"}
+GET = {"get(&self, position) -> Option<T>": "The item, or `None` past an edge. It takes what indexing does"}
 ITERATOR_METHODS = {
     "step_by(self, step: usize)": "Every `step`th item, from the first",
     "rev(self)": "The items, from the last",
@@ -225,7 +226,9 @@ def methods(type_: types.Type) -> dict[str, str]:
         case types.Array() | types.Buffer():
             return _CONTAINER
         case types.Tensor():
-            return _CONTAINER | _TENSOR
+            return _CONTAINER | _TENSOR | GET
+        case types.Struct() if types.is_std(type_, "View") or types.is_std(type_, "TypedView"):
+            return GET
         case types.Atomic():
             return _ATOMIC
         case types.Line():

@@ -103,7 +103,7 @@ def test_a_refused_export_says_why_and_writes_nothing(line, status, message, cap
     assert not list(Path().glob("out*"))
 
 
-@pytest.mark.parametrize("layout", ["Broadcast<C, C>", "Clamped<C>", "Im2col<usize>"])
+@pytest.mark.parametrize("layout", ["Broadcast<C, C>", "Clamped<C>", "Wrapped<C>", "Reflected<C>", "Im2col<usize>"])
 def test_a_layout_is_tested_for_repeats_only_where_it_is_written(layout):
     Path("k.cube").write_text(
         "use std::layout::*; type C = (usize, usize); #[launch(over = out.shape())]"
