@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from math import inf
 from typing import Any
 
+from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.host import tracing
 from cubec.compiler.host.arrays import Axis, merged
@@ -68,6 +70,15 @@ def lanes_up_to(most: int, *operands: Region) -> int:
         steps = (tracing.select(extent > 1, stride, 0) for extent, stride in outer)
         lanes = tracing.gcd(lanes, each.shape[-1], each.alignment, *steps, tracing.select(each.strides[-1] == 1, 0, 1))
     return lanes
+
+
+def as_bits(array: Region) -> Region:
+    """For kernels that only move elements. One variant serves all types of a size, and every NaN keeps its bits."""
+    return replace(array, dtype=types.UNSIGNED[8 * array.dtype.size])
+
+
+def index_type(device: Device) -> types.Scalar:
+    return types.I64 if "i64" in device.target.features else types.I32
 
 
 def checked_axis(axis: Any, rank: int) -> int:

@@ -39,9 +39,9 @@ def _plan(call: Call, x: Region, axis: int | None) -> None:
         x = flattened(call, x, 0)
     x, out = geometry.as_rows(x, out, summed)
     if geometry.is_across_rows(x):
-        _scan(call, geometry.as_columns(x), geometry.as_columns(out), 0)
+        scan(call, geometry.as_columns(x), geometry.as_columns(out), 0)
     else:
-        _scan(call, x, out, len(x.shape) - 1)
+        scan(call, x, out, len(x.shape) - 1)
 
 
 def _lanes(device: Device, x: Region, out: Region) -> int:
@@ -65,7 +65,7 @@ def _cut(device: Device, x: Region, out: Region, axis: int) -> Cut:
     return Cut(axis, lanes, units, team, 1, batch, length, div_ceil(extent, length))
 
 
-def _scan(call: Call, x: Region, out: Region, axis: int) -> None:
+def scan(call: Call, x: Region, out: Region, axis: int) -> None:
     cut, sums, carries = _cut(call.device, x, out, axis), accumulator(out.dtype), None
     if axis and call.device.target.name == "cuda" and cut.parts > 1:
         _scan_in_one_pass(call, x, out)
@@ -73,7 +73,7 @@ def _scan(call: Call, x: Region, out: Region, axis: int) -> None:
     if cut.parts > 1:
         carries = call.scratch(cut.results(x), sums)
         reduce_parts(call, Reduction("Sum", sums), cut, x, carries)
-        _scan(call, carries, carries, axis)
+        scan(call, carries, carries, axis)
     module = kernels("cumsum")
     kernel, settings = (module.along_rows, {"team": cut.team}) if axis else (module.down_columns, {})
     arguments = x, out, carries, geometry.numbering(cut.jobs(x)), Size(cut.length)
@@ -94,8 +94,7 @@ def _scan_in_one_pass(call: Call, x: Region, out: Region) -> None:
     batch = _HELD_BYTES // (lanes * sums.size) // (2 if lanes == 1 and x.dtype.size >= 4 else 1)
     length = _ONE_PASS_UNITS * batch * lanes
     rows, parts = x.shape[:-1], div_ceil(x.shape[-1], length)
-    ledger = call.scratch((prod(rows) * parts * module.WORDS_PER_PART[sums.bits > 32],), types.U32)
-    call.launch(module.clear, 1, ledger)
+    ledger = zeros(call, prod(rows) * parts * module.WORDS_PER_PART[sums.bits > 32])
     jobs, ahead = geometry.numbering([*rows, parts]), Size(_PREFETCHED_BYTES // (length * x.dtype.size))
     arguments = x, out, *rests, ledger, jobs, ahead
     # A prefetch counts from the first element, so it cannot reach what lies before that.
@@ -103,6 +102,12 @@ def _scan_in_one_pass(call: Call, x: Region, out: Region) -> None:
     call.launch(
         module.in_one_pass, lanes, *arguments, A=sums, units=_ONE_PASS_UNITS, batch=batch, prefetches=prefetches
     )
+
+
+def zeros(call: Call, words: int) -> Region:
+    """Scratch that is cleared by a launch, and so on each run of a recording too."""
+    call.launch(kernels("cumsum").clear, 1, cleared := call.scratch((words,), types.U32))
+    return cleared
 
 
 def _first(row: Region, count: int) -> Region:

@@ -70,7 +70,7 @@ def _plan(name: str, call: Call, x: Region, axis: Any, keepdims: Any) -> None:
         raise LaunchError(f"there is no {name} of nothing, and an axis that it is taken over has an extent of 0")
 
     if is_indexed:
-        scalar = types.I64 if "i64" in features else types.I32
+        scalar = geometry.index_type(call.device)
     elif name == "sum":
         scalar = sum_type(call.device, x.dtype, length)
     elif name == "mean" and not x.dtype.is_float:
