@@ -82,6 +82,14 @@ def _ballot(strand: Strand, vote: Array) -> Array:
     return words[:, strand.plane_starts]
 
 
+@primitive("match_byte", whole_planes=True)
+def _match_byte(strand: Strand, x: Array) -> Array:
+    byte, peers = spread(x, strand.size) & 0xFF, np.zeros(strand.size, np.uint32)
+    for lane in range(32):
+        peers |= (shuffled(strand, byte, np.full(strand.size, lane)) == byte).astype(np.uint32) << lane
+    return peers
+
+
 @primitive("plane_elect", whole_planes=True)
 def _elect(strand: Strand) -> Array:
     return np.asarray(strand.lanes == 0)

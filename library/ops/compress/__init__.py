@@ -28,7 +28,9 @@ def compress(
 ) -> Any:
     """`x[condition != 0]`, or with an axis, the slices along it whose condition is not zero. It waits for the device."""
     counts, kept = perform(_plan_count, ("x", "condition"), (x, condition), (axis,), None, device)
-    return perform(_plan, ("x", "condition", "counts", "kept"), (x, condition, counts, kept), (axis,), out, device, ("kept",))
+    return perform(
+        _plan, ("x", "condition", "counts", "kept"), (x, condition, counts, kept), (axis,), out, device, ("kept",)
+    )
 
 
 def _chosen_axes(x: Region, condition: Region, axis: Any) -> range:

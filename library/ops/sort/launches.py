@@ -78,7 +78,9 @@ def _by_network(
     else:
         # With few rows, more units finish sooner.
         is_busy = x.size >= 4 * geometry.units_to_fill(device)
-        each = min(width, max(_NETWORK_EACH if is_busy else 4, width // (1 << device.target.max_cube_dim.bit_length() - 1)))
+        each = min(
+            width, max(_NETWORK_EACH if is_busy else 4, width // (1 << device.target.max_cube_dim.bit_length() - 1))
+        )
         units = max(width // each, min(_NETWORK_UNITS, longest_network(device, scalar) // each))
     arguments = x, labels, values, indices, Size(length), Size(result.shape[1]), descending
     settings = {"T": scalar, "I": (indices or x).dtype, "units": units, "team": width // each, "each": each}
@@ -139,11 +141,15 @@ def _round(call: Call, scalar: Scalar, x: Region, has_indices: bool, descending:
         if units == 1:
             call.launch(module.distribute_in_turn, 1, *arrays, *sizes, Size(span), **common)
         else:
-            call.launch(module.distribute, 1, *arrays, ledger, *sizes, units=units, each=each, resident=resident, **common)
+            call.launch(
+                module.distribute, 1, *arrays, ledger, *sizes, units=units, each=each, resident=resident, **common
+            )
 
     return launch
 
+
 _CHAINS = True
+
 
 def _count_digits(call: Call, scalar: Scalar, x: Region, ledger: Region, descending: bool) -> None:
     (rows, length), step = x.shape, 16 * _COUNTING_UNITS
