@@ -6,9 +6,10 @@ A launch is a list of buffers and a list of *inputs*. The inputs follow `special
 - an `Array` is two: its offset in its binding, and its length;
 - a `Tensor` is the offset of its first element, the length of its memory, its shape, and its strides.
 
-Offsets, lengths, the innermost extent and the strides count lines where the elements are lines. The geometry comes
-last: three counts of cubes, the count of units (of blocks, in a block kernel), the shape of a launch `over` one, and
-for each axis of that shape but the first, the multiplier and the shift that divide by its extent.
+Offsets, lengths, the innermost extent and the strides count lines where the elements are lines. Among records,
+an offset counts the widest of `records.pieces`. The geometry comes last: three counts of cubes, the count of units
+(of blocks, in a block kernel), the shape of a launch `over` one, and for each axis of that shape but the first, the
+multiplier and the shift that divide by its extent.
 """
 
 from __future__ import annotations

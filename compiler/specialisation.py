@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cubec.compiler import types
+from cubec.compiler.records import Placement
 from cubec.compiler.types import Known, Type
 
 # With 32-bit positions no buffer or grid is larger, so a negative index is out of range when read as unsigned.
@@ -39,6 +40,8 @@ class BufferForm(NamedTuple):
     transposed: bool = False
     # Rows that TMA cannot describe may still start and end at multiples of 4 or 8 bytes, which suits `cp.async`.
     row_bytes: int = 0
+    # Where it holds records.
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ class Type:
 
 class Scalar(Type, eq=False):
     name: str
-    kind: Literal["bool", "signed", "unsigned", "float"]
+    # Only an array argument has the kind "void": its elements are structs or complex numbers.
+    kind: Literal["bool", "signed", "unsigned", "float", "void"]
     bits: int
     mantissa_bits: int = 0
 

@@ -23,7 +23,7 @@ def assign(body: Body, written: tree.Assign, hint: types.Type | None) -> typed.E
     if written.operator in operators.TRAITS and isinstance(place.type, types.Nominal):
         # As for numbers, the place is found first and read after the value.
         let, held = places.hold(places.borrow(place, True, span), "place")
-        values = [places.dereferenced(held), expressions.operand(body, written.value)]
+        values = [places.dereferenced(held), expressions.operand(body, written.value, place.type)]
         call = operators.overloaded(body, f"{operators.TRAITS[written.operator]}Assign", values, span)
         return typed.Block(types.UNIT, span, (let,), call)
     return typed.Assign(types.UNIT, span, place, *operators.compound(body, written, place))

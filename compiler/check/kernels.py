@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from cubec.compiler import limits, typed, types
+from cubec.compiler import limits, records, typed, types
 from cubec.compiler.check import calls, comptime, declared, expressions, impls, operators, places, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope
@@ -98,11 +98,7 @@ def parameter_type(checker: Checker, kernel: Definition, parameter: tree.Paramet
 def _check_passable(type_: types.Type, span: Span, in_view: bool = False) -> None:
     match type_:
         case types.Reference(types.Buffer(element) | types.Tensor(element)):
-            inner = types.lane_type(element)
-            if inner in types.USIZE.values():
-                raise CompileError("a buffer cannot hold `usize`, whose width varies", span, "use `u32` or `u64`")
-            if not isinstance(inner, types.Scalar | types.Hole):
-                raise CompileError(f"a buffer holds scalars, lines or atomics, not `{element}`", span)
+            check_stored(element, span)
         case types.Reference(target) if views.is_handle(target):
             for part in target.parts:
                 _check_passable(part, span, in_view=True)
@@ -115,6 +111,18 @@ def _check_passable(type_: types.Type, span: Span, in_view: bool = False) -> Non
         case _:
             for part in type_.parts:
                 _check_passable(part, span)
+
+
+def check_stored(element: types.Type, span: Span) -> None:
+    part = records.unstorable(types.lane_type(element))
+    within = f", in `{element}`" * records.is_record(element)
+    if part in types.USIZE.values():
+        raise CompileError(f"a buffer cannot hold `usize`, whose width varies{within}", span, "use `u32` or `u64`")
+    if part:
+        hints = {types.Line: "use an array, `[T; N]`", types.Enum: "store a number in its place"}
+        raise CompileError(f"a buffer cannot hold `{part}`{within}", span, hints.get(type(part)))
+    if not element.value_count:
+        raise CompileError(f"a buffer cannot hold `{element}`, which is empty", span)
 
 
 def _may_hold_buffers(type_: types.Type) -> bool:

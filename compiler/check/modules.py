@@ -52,6 +52,7 @@ class Module:
     folder: Path
     # Of the file that was loaded first, which `crate::` starts from.
     root_folder: Path
+    program: Program
     # The items of a block form a module too, inside this one.
     parent: Module | None = None
     definitions: dict[str, Definition] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class Module:
         return name in self.definitions or name in self.imports
 
     def inner(self) -> Module:
-        return Module(self.name, self.source, self.folder, self.root_folder, self)
+        return Module(self.name, self.source, self.folder, self.root_folder, self.program, self)
 
 
 @dataclass
@@ -200,7 +201,7 @@ class Program:
         return self.library(name)
 
     def _add(self, name: str, source: Source, folder: Path, identity: Path | None) -> Module:
-        module = Module(name, source, folder, self._root_folder)
+        module = Module(name, source, folder, self._root_folder, self)
         self._fill(module, items := self.parse(source))
         self._modules[identity] = module
         if not module.is_library:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from cubec.compiler import pipeline, types
+from cubec.compiler import pipeline, records, types
 from cubec.compiler.export.kernels import Kernel, Variant
 from cubec.compiler.export.tiles import BoundTile, Condition, Tiles
 from cubec.compiler.host import aliasing, buffers, geometry, packing, tma, tracing
@@ -46,6 +46,10 @@ def traced(kernel: Kernel, names: Sequence[str]) -> Trace:
     return trace
 
 
+def _buffer(name: str, region: Region, type_: types.Reference) -> Buffer[Region]:
+    return Buffer(name, region, type_, placement=records.usual_placement(type_.target))
+
+
 class _Launch:
     def __init__(self, trace: Trace, kernel: Kernel, names: Sequence[str]) -> None:
         self.trace, self.kernel, self.target = trace, kernel, kernel.accepted.target
@@ -79,7 +83,10 @@ class _Launch:
                 fits = tracing.negated(buffers.is_wide((type_, value), self.target))
                 tracing.require(fits, lambda: [f"`{name}` is too large{self.limit}"])
             return value
-        dtype, rank = types.scalar_of(type_.target.parts[0]), getattr(type_.target, "rank", None)
+        element, rank = type_.target.parts[0], getattr(type_.target, "rank", None)
+        dtype = (
+            records.opaque(records.aligned(element).size) if records.is_record(element) else types.scalar_of(element)
+        )
         shape, strides = (
             tuple(self.number(f"{own}.{part}[{at}]", lowest=0) for at in range(1 if rank is None else rank))
             for part in ("shape", "strides")
@@ -90,7 +97,7 @@ class _Launch:
         else:
             offset, region.bound = self.number(f"{own}.offset", lowest=0), self.number(f"{own}.bound")
             region.address = offset * dtype.size
-        fits = tracing.negated(buffers.exceeds(region, self.kernel.largest, self.target))
+        fits = tracing.negated(buffers.exceeds(_buffer(name, region, type_), self.kernel.largest, self.target))
         tracing.require(fits, lambda: [f"`{name}` is too large{self.limit}"])
         if self.target.has_pointers:
             tracing.require(region.is_empty | (region.address != 0), lambda: [f"`{name}` is a null pointer"])
@@ -109,7 +116,7 @@ class _Launch:
                 region = replace(next(given)[1], shape=tile.shape, strides=tile.strides)
                 leaves.append(Buffer(name, region, type_, labels=tile.labels))
             else:
-                leaves.append(Buffer(name, next(given)[1], type_))
+                leaves.append(_buffer(name, next(given)[1], type_))
         return leaves
 
     def arrays(self, variant: Variant) -> list[Buffer[Region]]:
@@ -138,7 +145,7 @@ class _Launch:
         for (name, _), leaf in zip(variant.parameters.leaves, self.leaves(variant), strict=True):
             if name in self.bound[variant.tiles]:
                 if isinstance(leaf, Buffer):
-                    is_wide = buffers.exceeds(leaf.region, self.kernel.largest, self.target)
+                    is_wide = buffers.exceeds(leaf, self.kernel.largest, self.target)
                 else:
                     is_wide = self.is_narrow and buffers.is_wide(leaf, self.target)
                 tracing.require(tracing.negated(is_wide), [f"the space of `{name}` is too large{self.limit}"].copy)

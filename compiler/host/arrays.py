@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from cubec.compiler import types
+from cubec.compiler import records, types
 from cubec.compiler.host.tracing import all_equal, all_of, any_of, decided, maximum, minimum, select
 
 
@@ -126,6 +126,25 @@ class Buffer(NamedTuple, Generic[Array]):
     layouts: tuple[tuple[types.Type, tuple[Any, ...]], ...] = ()
     # For a tile operand, the coordinate of each dimension.
     labels: tuple[str, ...] | None = None
+    # Where it holds records: their layout, and how many of the array's last axes lie within one.
+    placement: records.Placement | None = None
+    record_rank: int = 0
+
+    @property
+    def items(self) -> Strided:
+        """The array as the kernel indexes it, where a record is one element."""
+        region = self.region
+        if not (self.placement and self.record_rank):
+            return region
+        step = self.placement.size // region.dtype.size
+        strides = tuple(stride // step for stride in region.strides[: -self.record_rank])
+        return Strided(records.opaque(self.placement.size), region.shape[: len(strides)], strides, region.address)
+
+    @property
+    def pieces(self) -> tuple[int, int]:
+        """The bytes in its narrowest scalar access, and in its widest."""
+        size = self.region.dtype.size
+        return records.pieces(self.element, self.placement) if self.placement else (size, size)
 
     @property
     def element(self) -> types.Type:

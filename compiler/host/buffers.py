@@ -35,7 +35,7 @@ def lanes_in(item: types.Type, line_size: int) -> int:
 
 def multiples(buffer: Buffer[Strided], lanes: int, target: Target) -> Iterator[tuple[int, Message]]:
     """The numbers that must be multiples of a line's width, each with what to say if it is not one of `lanes`."""
-    region, size = buffer.region, buffer.region.dtype.size
+    region, size = buffer.items, buffer.pieces[1]
     start, alignment = region.address, lanes * size
     if target.has_pointers:
         start, alignment = start % ALIGNMENT, min(alignment, ALIGNMENT)
@@ -86,15 +86,16 @@ def require_lines(
 
 
 def _require_array(buffer: Buffer[Strided], lanes: int) -> None:
-    name, region, size = buffer.name, buffer.region, buffer.region.dtype.size
+    name, region, size = buffer.name, buffer.items, buffer.pieces[1]
     advice = ", so it is no `Array`; pass a contiguous copy, or take a `Tensor` in the kernel"
     require(
         buffer.is_tensor or region.is_contiguous,
-        lambda: [f"`{name}` has gaps or is out of order (strides ", *listed(region.strides), f"){advice}"],
+        lambda: [f"`{name}` has gaps or is out of order (strides ", *listed(buffer.region.strides), f"){advice}"],
     )
+    manner = f"as `{buffer.element}`" if buffer.placement else f"in lines of {lanes}"
     require(
         region.is_empty | (region.address % size == 0),
-        lambda: [f"`{name}` cannot be read in lines of {lanes}: its address is not a multiple of {size} bytes"],
+        lambda: [f"`{name}` cannot be read {manner}: its address is not a multiple of {size} bytes"],
     )
 
 
@@ -118,9 +119,12 @@ def forms(
     numbers, result = list(dict.fromkeys(firsts)), []
     for buffer, first in zip(buffers, firsts, strict=True):
         is_reversed = decided(buffer.region.reach[0] < 0)
-        is_dense = decided(not buffer.is_tensor or buffer.region.is_dense)
+        is_dense = decided(not buffer.is_tensor or buffer.items.is_dense)
         form = BufferForm(numbers.index(first), is_reversed or not target.has_pointers, is_dense, is_reversed)
-        result.append(_for_blocks(form, buffer, target) if for_blocks and not is_reversed else form)
+        if buffer.placement:
+            result.append(form._replace(placement=buffer.placement))
+        else:
+            result.append(_for_blocks(form, buffer, target) if for_blocks and not is_reversed else form)
     return tuple(result)
 
 
@@ -158,22 +162,23 @@ def block_conditions(buffer: Buffer[Strided], form: BufferForm) -> Iterator[tupl
         yield _row_bytes(region) >= form.row_bytes, [f"the rows of `{buffer.name}` are not whole pieces"]
 
 
-def _offset(region: Strided, target: Target) -> int:
-    """Of its first element, from the start of what is bound."""
-    return -region.reach[0] if target.has_pointers else region.address // region.dtype.size
+def _offset(region: Strided, target: Target, unit: int) -> int:
+    """Of its first element, from the start of what is bound, in steps of `unit` bytes."""
+    return -region.reach[0] * (region.dtype.size // unit) if target.has_pointers else region.address // unit
 
 
 def is_wide(leaf: Buffer[Strided] | tuple[types.Scalar, Any], target: Target) -> bool:
     """Whether it needs 64-bit positions."""
     if not isinstance(leaf, Buffer):
         return leaf[0].name == "usize" and leaf[1] > types.U32.highest
-    if result := exceeds(leaf.region, NARROW_EXTENT, target):
-        require(negated(exceeds(leaf.region, WIDE_EXTENT, target)), lambda: [f"`{leaf.name}` is too large"])
+    if result := exceeds(leaf, NARROW_EXTENT, target):
+        require(negated(exceeds(leaf, WIDE_EXTENT, target)), lambda: [f"`{leaf.name}` is too large"])
     return result
 
 
-def exceeds(region: Strided, largest: int, target: Target) -> bool:
-    end = _offset(region, target) + region.reach[1]
+def exceeds(buffer: Buffer[Strided], largest: int, target: Target) -> bool:
+    region, unit = buffer.region, buffer.pieces[0]
+    end = _offset(region, target, unit) + region.reach[1] * (region.dtype.size // unit)
     return (end > largest) | (select(region.is_empty, maximum(0, *region.shape), region.size) > largest)
 
 
@@ -193,9 +198,9 @@ def inputs(leaves: Leaves, line_size: int, target: Target) -> list[Any]:
         if not isinstance(leaf, Buffer):
             result.append(leaf[1])
             continue
-        region, lanes = leaf.region, lanes_in(leaf.element, line_size)
+        region, lanes = leaf.items, lanes_in(leaf.element, line_size)
         low, high = region.reach
-        result += [_offset(region, target) // lanes, (high - low) // lanes]
+        result += [_offset(region, target, leaf.pieces[1]) // lanes, (high - low) // lanes]
         if leaf.is_tensor and region.shape:
             strides = _strides(region)
             result += [*region.shape[:-1], region.shape[-1] // lanes]

@@ -132,6 +132,8 @@ class Memory(Node):
     base: Memory | None = None
     # Whether a buffer is known to start at a multiple of 16 bytes.
     aligned: bool = False
+    # Whether it is a buffer of records with fields of several types. Each byte is accessed as only one of them.
+    mixed: bool = False
     # Whether it shows `base` in lines that start at any element. Its indices then count elements.
     loose: bool = False
     # Whether it shows `base` for accesses whose data a GPU's cache should drop first.

@@ -84,7 +84,10 @@ class BlockLowering(Lowering):
 
     def _access(self, base: Place) -> tuple[Any, ...] | None:
         """The memory, and the fields after it, but for the indices, of a `BlockAccess`. None if it is no buffer."""
-        assert isinstance(base, Run | Strided) and isinstance(base.first, Cell)
+        assert isinstance(base, Run | Strided)
+        if not isinstance(base.first, Cell):
+            hint = "make the array's dtype with `align=True`"
+            raise CompileError("a block cannot be moved through a field that is not aligned", self.places.span, hint)
         if base.first.memory.space != "buffer":
             return None
         lanes = types.lanes_of(base.first.type)

@@ -140,7 +140,7 @@ class Lowering:
 
     def _element(self, expression: typed.Index, base: Place) -> Place:
         first = base.first if isinstance(base, Run | Strided) else None
-        if isinstance(first, Cell) and first.memory.space == "buffer":
+        if (isinstance(first, Cell) and first.memory.space == "buffer") or getattr(base, "pitch", None):
             self.device(expression.span)
         debug = self._device is not None and self._device.debug
         indices = [self.scalar(index) for index in expression.indices]

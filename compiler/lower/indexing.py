@@ -39,8 +39,8 @@ def element(
     if isinstance(base, Strided):
         steps = [build.apply("mul", offset, stride) for offset, stride in zip(offsets, base.strides, strict=True)]
         offset = reduce(lambda a, b: build.apply("add", a, b), steps) if steps else places.size(0)
-        return places.shifted(base.first, offset, guard)
-    return places.shifted(base.first, offsets[0], guard) if isinstance(base, Run) else Lane(base, offsets[0], guard)
+        return places.item_at(base, offset, guard)
+    return places.item_at(base, offsets[0], guard) if isinstance(base, Run) else Lane(base, offsets[0], guard)
 
 
 def window(places: Places, base: Run, start: ir.Value | None, end: ir.Value | None) -> Place:
@@ -53,14 +53,14 @@ def window(places: Places, base: Run, start: ir.Value | None, end: ir.Value | No
         end = build.apply("max", end, 0)
     last = base.length if end is None else clamped(end)
     if start is None:
-        return Run(base.first, last)
+        return Run(base.first, last, pitch=base.pitch)
     first = build.apply("min", clamped(start), last)
-    return Run(places.shifted(base.first, first, ir.TRUE), build.apply("sub", last, first))
+    return Run(places.item_at(base, first, ir.TRUE), build.apply("sub", last, first), pitch=base.pitch)
 
 
 def storage(base: Strided) -> Place:
     _refuse_reversed(base, "`.buffer()`")
-    return Run(base.first, base.storage_length)
+    return Run(base.first, base.storage_length, pitch=base.pitch)
 
 
 def extent(places: Places, base: Place, expression: typed.Extent, axis: ir.Value | None) -> ir.Value:
@@ -73,7 +73,7 @@ def extent(places: Places, base: Place, expression: typed.Extent, axis: ir.Value
     options = base.shape
     if expression.measure == "stride":
         _refuse_reversed(base, "`.stride(d)`")
-        lanes = types.lanes_of(base.first.type)
+        lanes = types.lanes_of(expression.base.type.parts[0])
         options = (*(build.apply("mul", stride, lanes) for stride in base.strides[:-1]), *base.strides[-1:])
     if isinstance(axis, ir.Constant) and axis.value < len(options):
         return options[int(axis.value)]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from cubec.compiler import types
+from cubec.compiler import records, types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.lower import stored
 from cubec.compiler.lower.places import Cell, Group, Place, Places, Pointer, Run, Strided, Tagged, named_members
 from cubec.compiler.specialisation import NARROW_EXTENT, WIDE_EXTENT, Alignment, Specialisation
 
@@ -76,24 +77,28 @@ class Inputs:
     def _buffer(self, name: str, reference: types.Reference) -> Place:
         container, (number, form) = reference.target, next(self.forms)
         element = container.parts[0]
+        placement = form.placement or records.usual_placement(container)
+        # What its offset counts.
+        unit = stored.widest_piece(element, placement) if placement else self.places.ir_type(element)
         if form.binding not in self.bindings:
-            memory = ir.Memory(name, "buffer", self.places.ir_type(element), writable=False, binding=form.binding)
+            memory = ir.Memory(name, "buffer", unit, writable=False, binding=form.binding)
             self.declared.append(self.bindings.setdefault(form.binding, memory))
         memory = self.bindings[form.binding]
         memory.writable |= reference.mutable
-        memory.atomic |= isinstance(element, types.Atomic)
+        memory.atomic |= any(isinstance(part, types.Atomic) for part in element.walk())
         offset = self.extent(f"{name}_offset") if form.has_offset else self.fixed(0)
-        first = Cell(self.places.ir_type(element), memory, offset)
+        start, pitch = Cell(unit, memory, offset), placement.size if placement else None
+        first = stored.first_record(self.places, element, placement, start) if placement else start
         in_lines, most = isinstance(element, types.Line), self.largest // types.lanes_of(element)
         memory.aligned |= form.alignment >= Alignment.START
-        grain = max(16 // types.size_of(element), 1)
+        grain = max(16 // types.size_of(unit), 1)
         if form.alignment >= Alignment.START:
             _note_multiple(offset, grain)
         if not isinstance(container, types.Tensor):
             length = self.extent(f"{name}_{'lines' if in_lines else 'len'}", most)
             if form.alignment >= Alignment.ENDS:
                 _note_multiple(length, grain)
-            return Run(first, length)
+            return Run(first, length, pitch=pitch)
         storage, axes = self.extent(f"{name}_storage", most), range(container.rank or 0)
         shape = [
             self.extent(f"{name}_lines", most) if in_lines and axis == axes[-1] else self.extent(f"{name}_shape{axis}")
@@ -107,7 +112,7 @@ class Inputs:
         if inner is not None and form.row_bytes:
             for each in shape[inner], *strides:
                 _note_multiple(each, form.row_bytes // types.size_of(element))
-        return Strided(first, storage, tuple(shape), tuple(strides), name, form, number)
+        return Strided(first, storage, tuple(shape), tuple(strides), name, form, number, pitch)
 
 
 def _note_multiple(value: ir.Value, multiple: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, Literal, TypeVar
 
 from cubec.compiler import limits, types
@@ -23,6 +24,13 @@ class Cell(FrozenNode):
     memory: ir.Memory
     index: ir.Value
     guard: ir.Value = ir.TRUE
+
+
+class Pieces(FrozenNode):
+    """A scalar of a packed record, at an address that only allows narrower accesses."""
+
+    type: types.Scalar
+    first: Cell
 
 
 class Lane(FrozenNode):
@@ -55,10 +63,12 @@ class Run(FrozenNode):
     first: Place
     length: ir.Value
     count: int | None = None
+    # Where its items are records in a buffer, which is one memory: the bytes from each to the next.
+    pitch: int | None = None
 
 
 class Strided(FrozenNode):
-    first: Cell
+    first: Place
     storage_length: ir.Value
     shape: tuple[ir.Value, ...]
     strides: tuple[ir.Value, ...]
@@ -66,13 +76,14 @@ class Strided(FrozenNode):
     form: BufferForm
     # Its place among the launch's array arguments.
     number: int
+    pitch: int | None = None
 
 
 class Pointer(FrozenNode):
     target: Place
 
 
-Place = ir.Value | ir.Variable | Cell | Lane | Group | Tagged | Run | Strided | Pointer
+Place = ir.Value | ir.Variable | Cell | Pieces | Lane | Group | Tagged | Run | Strided | Pointer
 NOTHING = Group(())
 _Name = TypeVar("_Name", str, str | None)
 
@@ -146,7 +157,28 @@ class Places:
         return array
 
     def item(self, array: Run, at: int) -> Place:
-        return self.shifted(array.first, self.size(at), ir.TRUE)
+        return self.item_at(array, self.size(at), ir.TRUE)
+
+    def item_at(self, items: Run | Strided, offset: ir.Value, guard: ir.Value) -> Place:
+        if items.pitch is None:
+            return self.shifted(items.first, offset, guard)
+        return self._in_later_record(items.first, offset, guard, items.pitch)
+
+    def _in_later_record(self, place: Place, offset: ir.Value, guard: ir.Value, pitch: int) -> Place:
+        if isinstance(place, Cell):
+            return self.shifted(place, offset, guard, pitch // types.size_of(place.type))
+        if isinstance(place, Run | Pieces):
+            first: Any = self._in_later_record(place.first, offset, guard, pitch)
+            return replace(place, first=first)
+        assert isinstance(place, Group)
+        return _map_parts(place, lambda part: self._in_later_record(part, offset, guard, pitch))
+
+    def _cells(self, pieces: Pieces) -> list[tuple[Place, int]]:
+        """Each with the position of its bits."""
+        width = types.scalar_of(pieces.first.type).bits
+        return [
+            (self.shifted(pieces.first, self.size(at), ir.TRUE), at * width) for at in range(pieces.type.bits // width)
+        ]
 
     def constant(self, type_: Type, value: Any) -> Place:
         match type_:
@@ -199,6 +231,10 @@ class Places:
                 return self.build.read(place)
             case Cell():
                 return self.build.load(place.type, place.memory, place.index, place.guard)
+            case Pieces():
+                build, bits = self.build, types.UNSIGNED[place.type.bits]
+                parts = [build.apply("shl", build.cast(self.scalar(it), bits), at) for it, at in self._cells(place)]
+                return build.bitcast(reduce(partial(build.apply, "or"), parts), place.type)
             case Lane(Cell(_, memory)) if memory.space in ("buffer", "shared") and not isinstance(
                 place.index, ir.Constant
             ):
@@ -231,11 +267,12 @@ class Places:
     def _copied(self, run: Run, name: str | None) -> Place:
         def room(place: Place, count: int) -> Place:
             if isinstance(place, Run):
-                return replace(place, first=room(place.first, count * (place.count or 0)))
+                return replace(place, first=room(place.first, count * (place.count or 0)), pitch=None)
             if isinstance(place, Group | Tagged):
                 return _map_parts(place, lambda part: room(part, count))
-            assert isinstance(place, Cell)
-            return self.array(types.Array(place.type, count), name or place.memory.name).first
+            assert isinstance(place, Cell | Pieces)
+            memory = (place if isinstance(place, Cell) else place.first).memory
+            return self.array(types.Array(place.type, count), name or memory.name).first
 
         copy = room(run, 1)
         self.write(copy, run)
@@ -248,6 +285,10 @@ class Places:
                 build.write(place, self.scalar(source))
             case Cell(), _:
                 build.store(place.memory, place.index, place.guard, self.scalar(source))
+            case Pieces(), _:
+                bits = build.bitcast(self.scalar(source), types.UNSIGNED[place.type.bits])
+                for cell, at in self._cells(place):
+                    self.write(cell, build.cast(build.apply("shr", bits, at), types.scalar_of(place.first.type)))
             case Lane(Cell(_, memory)), _ if memory.space != "local":
                 # Other units may be writing the other lanes.
                 self.write(self.lane_cell(place), source)
@@ -259,14 +300,14 @@ class Places:
                 for item, value in zip(place.items, source.items, strict=True):
                     self.write(item, value)
             case Run(), Run():
-                self.fill(place, lambda at: self.shifted(source.first, at, ir.TRUE))
+                self.fill(place, lambda at: self.item_at(source, at, ir.TRUE))
             case _:
                 raise AssertionError(f"cannot write {source} to {place}")
 
     def fill(self, run: Run, item: Callable[[ir.Value], Place]) -> None:
         def store(at: ir.Value) -> None:
             at.name = "i"
-            self.write(self.shifted(run.first, at, ir.TRUE), item(at))
+            self.write(self.item_at(run, at, ir.TRUE), item(at))
 
         self.build.count(self.size(0), run.length, self.size(1), self.span, store)
 

@@ -95,10 +95,10 @@ class _InCells(Legaliser):
             cell = types.shaped_like(old.type, element if element.bits >= 32 else types.UNSIGNED[element.bits])
             return self.wider.setdefault((old.memory, cell), replace(old.memory, element=cell, base=memory))
         can_cast = self.target.casts_pointers and memory.space in ("buffer", "shared")
-        if not can_cast or size_of(old.type) < 8:
+        if not can_cast or (size_of(old.type) < 8 and not memory.mixed):
             return memory
         alone = _in_cells(old.memory, [old], self.target)
-        if old.memory.transient:
+        if old.memory.transient or (memory.mixed and alone.element != memory.element):
             return self.wider.setdefault((old.memory, alone.element), replace(alone, base=memory))
         # Only a vector type may alias another.
         if size_of(alone.element) <= size_of(memory.element) or not isinstance(alone.element, Line):
@@ -153,7 +153,7 @@ class _InCells(Legaliser):
             build.store(memory, index, guard, build.from_lanes(memory.element, lanes[at * width : (at + 1) * width]))
 
     def atomic(self, old: ir.Atomic) -> ir.Value | None:
-        build, name, memory = self.build, old.operation, self.memory(old.memory)
+        build, name, memory = self.build, old.operation, self.reached(old)
         index, guard, operands = self.value(old.index), self.value(old.guard), self.all(old.operands)
         scalar = scalar_of(old.type)
         has_sum = scalar.is_float and self.target.has_float_atomics

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from cubec.compiler import arithmetic, limits, types
+from cubec.compiler import arithmetic, limits, records, types
 from cubec.compiler.check import calls, declared, impls, kernels, views
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError, Scope
 from cubec.compiler.check.inference import Bindings, is_unbound
@@ -117,6 +117,8 @@ class Samples:
         """Of one buffer of a parameter. The caller numbers its binding."""
         is_dense = not _may_be_strided(buffer.target) or self.is_dense(name)
         form = BufferForm(0, not self.checker.target.has_pointers, is_dense)
+        if placement := records.usual_placement(buffer.target):
+            return form._replace(placement=placement)
         return self._for_blocks(form, name, buffer.target) if self.is_block_kernel else form
 
     def _for_blocks(self, form: BufferForm, name: str, container: Type) -> BufferForm:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from cubec.compiler import arithmetic, limits, specialisation, types
+from cubec.compiler import arithmetic, limits, records, specialisation, types
 from cubec.compiler.errors import LaunchError, did_you_mean
 from cubec.compiler.host import tma
 from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.host.evaluate import range_of
 from cubec.compiler.host.symbols import Symbol, pinned, resolved
-from cubec.runtime.arguments import views
-from cubec.runtime.arguments.values import Record, Size
+from cubec.runtime.arguments import structured, views
+from cubec.runtime.arguments.values import Record, Size, as_struct
 from cubec.runtime.arrays import dtypes
-from cubec.runtime.arrays.libraries import region_of
+from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.parameters import shown
 
@@ -29,7 +29,7 @@ Leaves = list[Buffer[Region] | tuple[types.Scalar, Any]]
 
 def adapt(value: Any, name: str, stream: int | None, depth: int = 0) -> tuple[Any, Any]:
     """The value with its arrays as regions, and a key that holds whatever can decide its type."""
-    if type(value) in _PLAIN or isinstance(value, np.generic | int | float):
+    if type(value := as_struct(value)) in _PLAIN or isinstance(value, np.generic | int | float):
         return value, value.__class__
     if depth > limits.TYPE_DEPTH:
         raise LaunchError(f"`{name}` nests too deeply")
@@ -46,7 +46,7 @@ def adapt(value: Any, name: str, stream: int | None, depth: int = 0) -> tuple[An
                 constants += ((fact, not tma.why_undescribed(adapted[0], value.box, stores)),)
         key = value._definition, value._variant, keys, constants
         return value._replace(_items=adapted, _constants=constants), key
-    if region := region_of(value, name, stream):
+    if region := any_region_of(value, name, stream):
         return region, (region.dtype, len(region.shape))
     return value, type(value)
 
@@ -108,6 +108,10 @@ def parts(name: str, type_: types.Type, value: Any) -> tuple[int, list[tuple[str
         return (0, []) if value is None else (1, [(name, type_.parts[0], value)])
     if types.is_std(type_, "View") or types.is_std(type_, "TypedView"):
         return 0, [(name, type_.parts[0], value)]
+    if types.is_std(type_, "Complex") and not isinstance(value, Record):
+        if natural_type(value) in (None, types.BOOL):
+            raise refusal(name, type_, value, "pass a complex number")
+        return 0, [(name, type_.parts[0], value), (name, type_.parts[1], 0.0)]
     is_in_order = types.is_sequence(type_) and not isinstance(value, Record)
     if isinstance(type_, types.Struct | types.Enum) and not is_in_order:
         variant = _variant(name, type_, value)
@@ -159,7 +163,8 @@ def flatten(name: str, type_: types.Type, value: Any) -> Leaves:
         case types.Scalar():
             return [(type_, number(name, type_, value))]
         case types.Reference(types.Buffer() | types.Tensor()):
-            return [Buffer(name, value, type_)]
+            holds_records = records.is_record(type_.target.parts[0])
+            return [structured.buffer(name, value, type_) if holds_records else Buffer(name, value, type_)]
         case types.Reference():
             return flatten(name, type_.target, value)
     chosen, items = parts(name, type_, value)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from cubec.compiler import limits, types
+from cubec.compiler import limits, records, types
 from cubec.compiler.check import calls, declared, impls, kernels, views
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Checker, OpenValueError
@@ -15,17 +15,19 @@ from cubec.compiler.check.inference import Bindings, is_unbound, unify
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError, LaunchError, did_you_mean
 from cubec.compiler.host.defaults import HostDefault
+from cubec.compiler.host.symbols import pinned
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
 from cubec.compiler.types import Hole, Known, Scalar, Type
-from cubec.runtime.arguments import conversion
+from cubec.runtime.arguments import conversion, structured
 from cubec.runtime.arguments.tile import unbound
 from cubec.runtime.arguments.tile.operand import Operand
-from cubec.runtime.arguments.values import Constructor, LibraryStruct, NamedType, Record, plain_type
+from cubec.runtime.arguments.values import Constructor, LibraryStruct, NamedType, Record, parts_of, plain_type
 from cubec.runtime.arguments.view_types import ViewTypes
 from cubec.runtime.arguments.views import TensorMap
 from cubec.runtime.arrays import dtypes
+from cubec.runtime.arrays.libraries import require_scalars
 from cubec.runtime.arrays.memory import Region
 
 _MOST_REMEMBERED = 4096
@@ -52,6 +54,16 @@ class Match:
         return _leaves(zip(self.names, self.parameters, strict=True), given)
 
 
+class _Extents(NamedTuple):
+    """Those that a match depends on, as the last of an array of records do: each by its array's place, and its axis."""
+
+    read: frozenset[tuple[int, int]]
+
+    def of(self, given: dict[str, Any]) -> tuple[int, ...]:
+        parts = list(parts_of(list(given.values())))
+        return tuple([pinned(parts[at].shape[axis]) for at, axis in self.read])
+
+
 def _leaves(parameters: Iterable[tuple[str, Type]], given: dict[str, Any]) -> conversion.Leaves:
     return [leaf for name, type_ in parameters for leaf in conversion.flatten(name, type_, given[name])]
 
@@ -69,7 +81,7 @@ class Signature:
         self.host_defaults = {each.name for each in self.function.parameters if kernels.arguments_read(kernel, each)}
         # For each name that a typed module had to change, the one in the .cube file.
         self.spellings: Mapping[str, str] = {}
-        self._matches: dict[Hashable, Match | HostDefault] = {}
+        self._matches: dict[Hashable, Match | HostDefault | _Extents] = {}
 
     def by_name(self, positional: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
         title = self.kernel.name
@@ -104,17 +116,23 @@ class Signature:
     def match(self, given: dict[str, Any], key: Hashable, target: Target, line_size: int = 1) -> Match:
         """`line_size` is only for the defaults that read the arguments."""
         computed: dict[str, Any] = {}
+        in_key = frozenset[tuple[int, int]]()
         key = key, target, line_size if self.host_defaults else None
         while True:
             found = self._matches.get(key)
             if found is None:
                 with limits.COMPILER_LOCK, limits.deep_recursion():
-                    found = Matcher(self, TypeChecker(self.program, target), given, computed).match(line_size)
+                    matcher = Matcher(self, TypeChecker(self.program, target), given, computed)
+                    found = matcher.match(line_size)
+                found = _Extents(frozenset(matcher.extents_read)) if matcher.extents_read - in_key else found
                 if len(self._matches) >= _MOST_REMEMBERED:
                     self._matches.clear()
                 self._matches[key] = found
             if isinstance(found, Match):
                 return found
+            if isinstance(found, _Extents):
+                key, in_key = (key, found.of(given)), in_key | found.read
+                continue
             computed[found.name] = value = found.value(_leaves(found.read.items(), given))
             key = key, repr(value)
 
@@ -141,6 +159,7 @@ class Matcher:
         # Which argument decided each generic.
         self.origins: dict[str, str] = {}
         self.variants: list[int] = []
+        self.extents_read: set[tuple[int, int]] = set()
 
     def match(self, line_size: int) -> Match | HostDefault:
         """Or else the next default that it needs the value of."""
@@ -259,7 +278,7 @@ class Matcher:
                 value._infer(self, name, pattern, found, with_numbers)
             case types.Reference(types.Buffer(element) | types.Tensor(element)):
                 if isinstance(value, Region):
-                    unify(types.lane_type(element), value.dtype, found)
+                    self.infer_element(name, element, value, found)
             case types.Reference(Hole() as hole) if isinstance(value, Region | TensorMap):
                 if hole.name not in found:
                     unify(hole, self.virtual_tensor(name, hole, value, pattern.mutable), found)
@@ -281,9 +300,32 @@ class Matcher:
         if found is self.bindings:
             self.origins |= dict.fromkeys(set(found) - before, f"`{name}`")
 
+    def infer_element(self, name: str, element: Type, region: Region, found: Bindings) -> None:
+        if records.is_record(element):
+            structured.placed(name, element, region.dtype, self.record_shape(name, element, region), found)
+        elif not isinstance(region.dtype, dtypes.Structured):
+            unify(types.lane_type(element), region.dtype, found)
+        elif region.dtype in dtypes.COMPLEX and isinstance(element, Hole):
+            definition, part = (
+                self.own(LibraryStruct("complex", "Complex")),
+                types.SCALARS[f"f{region.dtype.bits // 2}"],
+            )
+            unify(element, declared.instantiate(self.checker, definition, {"F": part}, definition.item.span), found)
+        else:
+            raise conversion.refusal(name, element, region, "a struct takes its fields; name one for the generic")
+
+    def record_shape(self, name: str, record: Type, region: Region) -> tuple[int, ...]:
+        def extent(axis: int) -> int:
+            places = enumerate(parts_of(list(self.given.values())))
+            self.extents_read |= {(at, axis) for at, part in places if part is region}
+            return int(pinned(region.shape[axis]))
+
+        return structured.record_shape(name, record, region, extent)
+
     def virtual_tensor(self, name: str, pattern: Type, value: Region | TensorMap, mutable: bool) -> Type:
         """An array or a tensor map for a generic parameter: of scalars, unless the bound asks for lines."""
         region = value if isinstance(value, Region) else value.tensor
+        require_scalars(name, region)
         for item in region.dtype, types.Line(region.dtype, OPEN_LINE_SIZE):
             actual = self.container(name, types.Tensor(item), region)
             if isinstance(value, TensorMap):
@@ -368,9 +410,12 @@ class Matcher:
             raise conversion.refusal(name, container, value, "pass a NumPy array or a device tensor")
         if is_unbound(container):
             raise LaunchError(f"`{name}` has the type `{container}`, whose width the launch cannot work out")
-        wanted = types.scalar_of(container.element)
-        if value.dtype is not wanted:
-            written = self.signature.written_types[name.split(".")[0].split("[")[0]]
+        kernels.check_stored(container.element, self.signature.written_types[_parameter_of(name)].span)
+        rank = len(value.shape)
+        if records.is_record(container.element):
+            rank -= len(self.record_shape(name, container.element, value))
+        elif value.dtype is not (wanted := types.scalar_of(container.element)):
+            written = self.signature.written_types[_parameter_of(name)]
             causes = [
                 f"{origin} makes `{generic}` {wanted}"
                 for generic, origin in self.origins.items()
@@ -381,9 +426,13 @@ class Matcher:
             )
         if isinstance(container, types.Buffer):
             return container
-        if len(value.shape) > limits.TENSOR_RANK:
-            raise LaunchError(f"`{name}` has rank {len(value.shape)}, and a tensor's limit is {limits.TENSOR_RANK}")
-        return replace(container, rank=len(value.shape))
+        if rank > limits.TENSOR_RANK:
+            raise LaunchError(f"`{name}` has rank {rank}, and a tensor's limit is {limits.TENSOR_RANK}")
+        return replace(container, rank=rank)
+
+
+def _parameter_of(name: str) -> str:
+    return name.split(".")[0].split("[")[0]
 
 
 def _needs_wide(type_: Type, value: Any) -> bool:

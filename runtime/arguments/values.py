@@ -15,6 +15,7 @@ from cubec.compiler.errors import LaunchError, advice_for, did_you_mean
 from cubec.compiler.host.symbols import is_symbol, retyped
 from cubec.compiler.host.tracing import example
 from cubec.compiler.syntax import tree
+from cubec.runtime.arguments.structured import declared_dtype
 from cubec.runtime.arrays.libraries import is_array
 from cubec.runtime.arrays.memory import Region
 
@@ -89,6 +90,15 @@ class Record:
             for name, value in zip(self._names, self._items, strict=True)
         ]
         return f"{title}({', '.join(shown)})" if shown or not is_enum else title
+
+
+def as_struct(value: Any) -> Any:
+    """A complex number as the library's struct. Anything else stays as it is."""
+    return complex_of(value.real, value.imag) if isinstance(value, complex | np.complexfloating) else value
+
+
+def complex_of(re: Any, im: Any) -> Record:
+    return Record(LibraryStruct("complex", "Complex"), None, ("re", "im"), (re, im))
 
 
 def parts_of(value: Any, with_wholes: bool = False) -> Iterator[Any]:
@@ -173,7 +183,9 @@ def _frozen(name: str, value: Any, depth: int = 0) -> Any:
     """A launch remembers a struct's fields, so they must not change."""
     if depth > limits.TYPE_DEPTH:
         raise LaunchError(f"the field `{name}` nests too deeply")
-    return tuple([_frozen(name, item, depth + 1) for item in value]) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple([_frozen(name, item, depth + 1) for item in value])
+    return as_struct(value)
 
 
 @dataclass(frozen=True, repr=False)
@@ -199,6 +211,11 @@ class Constructor:
         items = tuple(_frozen(name, given[name]) for name in self.names)
         return Record(self.definition, self.variant, self.names, items)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """For an array of this struct, laid out as C would."""
+        return declared_dtype(self.definition)
+
     def __repr__(self) -> str:
         return f"<cubec type {self.title}>"
 
@@ -220,6 +237,8 @@ class NamedType:
                 names = tuple(field.name for field in variant.fields)
                 constructor = Constructor(self._definition, position, f"{self._definition.name}::{name}", names)
                 return constructor if names else constructor()
+        if name == "dtype" and not self._variants():
+            return declared_dtype(self._definition)
         raise missing_attribute(f"`{self._definition.name}`", name, dir(self))
 
     def __call__(self, /, *positional: Any, **named: Any) -> Never:

@@ -14,6 +14,7 @@ from cubec.compiler.errors import CompileError, LaunchError
 from cubec.compiler.types import Type
 from cubec.runtime.arguments import conversion
 from cubec.runtime.arguments.views import STORAGE, Quantized, TensorMap, View, memory_of
+from cubec.runtime.arrays.libraries import require_scalars
 from cubec.runtime.arrays.memory import Region
 
 
@@ -38,6 +39,7 @@ class ViewTypes:
         item, *others = pattern.arguments
         element, memory = item.element if isinstance(item, types.Line) else item, memory_of(value)
         if isinstance(memory, Region):
+            require_scalars(self.name, memory)
             unify(element, memory.dtype, found)
         elif with_numbers and isinstance(element, types.Hole) and element.name not in found:
             unify(element, types.F32, found)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cubec.compiler import types
 from cubec.compiler.errors import LaunchError
 from cubec.compiler.host.arrays import contiguous_strides
+from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.memory import Region, phantom
 
 if TYPE_CHECKING:
@@ -31,12 +32,11 @@ class Borrowed(NamedTuple):
 
 
 def _code(scalar: types.Scalar) -> int:
-    return {"bf16": 4, "e4m3": 10, "e5m2": 12}.get(scalar.name) or {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}[
-        scalar.kind
-    ]
+    by_kind = {"signed": 0, "unsigned": 1, "float": 2, "void": 5, "bool": 6}
+    return {"bf16": 4, "e4m3": 10, "e5m2": 12}.get(scalar.name) or by_kind[scalar.kind]
 
 
-_SCALARS = {(_code(scalar), scalar.bits, 1): scalar for scalar in types.SCALARS.values()}
+_SCALARS = {(_code(scalar), scalar.bits, 1): scalar for scalar in (*types.SCALARS.values(), *dtypes.COMPLEX)}
 
 
 class _Tensor(ctypes.Structure):
@@ -119,6 +119,8 @@ def export(region: Region, stream: int | None) -> Any:
     """NumPy makes the capsule, so that its deleter is compiled code. Then the device and the dtype are put right."""
     assert region.device and region.allocation
     kind, index = device_of(region.device)
+    if region.dtype not in _SCALARS.values():
+        raise BufferError('DLPack has no structured dtypes; share a field, as in `t["mass"]`, or `t.view("u8")`')
     region.allocation.block.exported = True
     if stream != -1:
         region.device.order(region.allocation.block, 0 if stream in (None, 1) else stream)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import suppress
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,40 @@ _NAMES = {
     **{f"i{bits}": f"int{bits}" for bits in types.SIGNED}, **{f"u{bits}": f"uint{bits}" for bits in types.UNSIGNED},
 }  # fmt: skip
 BY_LIBRARY_NAME = {theirs: types.SCALARS[ours] for ours, theirs in _NAMES.items()}
+_COMPLEX = "complex64", "complex128"
+
+
+class Structured(types.Scalar, eq=False):
+    """The elements of a structured or a complex array. They are moved whole, and a kernel sees them as structs."""
+
+    dtype: np.dtype[Any] = field(kw_only=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _structured, (self.dtype,)
+
+
+@functools.cache
+def _structured(dtype: np.dtype[Any]) -> Structured:
+    name = f"{{{', '.join(dtype.names)}}}" if dtype.names else dtype.name
+    return Structured(name, "void", 8 * dtype.itemsize, dtype=dtype)
+
+
+COMPLEX = tuple(_structured(np.dtype(name)) for name in _COMPLEX)
+
+
+def fields_of(dtype: np.dtype[Any]) -> dict[str, tuple[np.dtype[Any], int]]:
+    """Each with its offset."""
+    if dtype.name in _COMPLEX:
+        part = np.dtype(f"f{dtype.itemsize // 2}")
+        return {"re": (part, 0), "im": (part, part.itemsize)}
+    fields: Any = dtype.fields
+    return {name: fields[name][:2] for name in dtype.names or ()}
 
 
 @functools.cache
 def to_numpy(scalar: types.Scalar) -> np.dtype[Any]:
+    if isinstance(scalar, Structured):
+        return scalar.dtype
     if hasattr(np, _NAMES[scalar.name]) or scalar is types.BOOL:
         return np.dtype(_NAMES[scalar.name])
     import ml_dtypes
@@ -35,6 +66,31 @@ def to_numpy(scalar: types.Scalar) -> np.dtype[Any]:
 def from_library(dtype: Any) -> types.Scalar | None:
     """Of a NumPy or PyTorch dtype."""
     return BY_LIBRARY_NAME.get(dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch."))
+
+
+def of_elements(dtype: Any) -> types.Scalar | None:
+    """Like `from_library`, for any array that a device can hold."""
+    if scalar := from_library(dtype):
+        return scalar
+    if not isinstance(dtype, np.dtype):
+        name = str(dtype).removeprefix("torch.")
+        return _structured(np.dtype(name)) if name in _COMPLEX else None
+    if dtype.name in _COMPLEX or (dtype.names and dtype.itemsize and not dtype.hasobject):
+        # Plain `void`, in place of a record array's own class.
+        return _structured(np.dtype((np.void, native)) if (native := dtype.newbyteorder("=")).names else native)
+    return None
+
+
+def parse_elements(dtype: Any, what: str) -> tuple[types.Scalar, tuple[int, ...]]:
+    """Like `parse`, for any array that a device can hold. As in NumPy, a dtype may bring axes of its own."""
+    scalar, shape = None, ()
+    if type(dtype).__name__ == "dtype":
+        scalar = of_elements(dtype)
+    elif not isinstance(dtype, types.Scalar):
+        with suppress(TypeError, ValueError, SyntaxError):
+            given = np.dtype(dtype)
+            scalar, shape = of_elements(given.base), given.shape
+    return (scalar, shape) if isinstance(scalar, Structured) or (scalar and shape) else (parse(dtype, what), ())
 
 
 def parse(dtype: Any, what: str) -> types.Scalar:

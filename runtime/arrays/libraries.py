@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cubec.compiler.errors import LaunchError
-from cubec.runtime.arrays import dlpack
-from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, scalar_of
+from cubec.runtime.arrays import dlpack, dtypes
+from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, scalar_of, unusable
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import PYTORCH, is_torch
 from cubec.runtime.arrays.tensor import Tensor
@@ -130,6 +130,18 @@ def is_array(value: Any) -> bool:
 
 
 def region_of(value: Any, name: str, stream: int | None) -> Region | None:
+    """Of an array of scalars."""
+    if region := any_region_of(value, name, stream):
+        require_scalars(name, region)
+    return region
+
+
+def require_scalars(name: str, region: Region) -> None:
+    if isinstance(region.dtype, dtypes.Structured):
+        raise unusable(name, region.dtype.dtype)
+
+
+def any_region_of(value: Any, name: str, stream: int | None) -> Region | None:
     """None if it is no array. `stream` is the one that the caller asked for, if any."""
     if isinstance(value, Region):
         return value

@@ -24,12 +24,15 @@ Naming = Callable[[Any], str]
 
 
 def scalar_of(name: str, dtype: Any) -> types.Scalar:
-    if (scalar := dtypes.from_library(dtype)) is None:
-        raise _unusable(name, dtype)
+    if (scalar := dtypes.of_elements(dtype)) is None:
+        raise unusable(name, dtype)
     return scalar
 
 
-def _unusable(name: str, dtype: Any) -> LaunchError:
+def unusable(name: str, dtype: Any) -> LaunchError:
+    if isinstance(dtype, np.dtype) and dtype.names and dtype.hasobject:
+        advice = "copy the others with `numpy.lib.recfunctions.repack_fields`"
+        return LaunchError(f"`{name}` has a field of Python objects, which no device can hold; {advice}")
     return LaunchError(f"`{name}` has the dtype {dtype}, which is none of {', '.join(types.SCALARS)}")
 
 
@@ -54,7 +57,7 @@ def new_region(made: Any, example: Region, address: Any, shape: tuple[int, ...],
 
 def on_host(region: Region, name: str) -> Region:
     """Host memory that another library described."""
-    bits = phantom(region) if region.size else np.empty(region.shape, f"u{region.dtype.size}")
+    bits = phantom(region) if region.size else np.empty(region.shape, f"V{region.dtype.size}")
     return replace(of_numpy(bits.view(dtypes.to_numpy(region.dtype)), name, region.owner), read_only=region.read_only)
 
 
@@ -87,7 +90,7 @@ class Library:
         except dlpack.ERRORS as error:
             raise dlpack.refusal(name, error) from None
         if region is None:
-            raise _unusable(name, getattr(array, "dtype", "that it has"))
+            raise unusable(name, getattr(array, "dtype", "that it has"))
         region.read_only |= self.is_immutable
         return replace(region, library=self) if device else on_host(region, name)
 

@@ -190,7 +190,7 @@ def phantom(region: Region) -> np.ndarray[Any, Any]:
     interface = {
         "version": 3,
         "data": (region.address, False),
-        "typestr": f"<u{size}",
+        "typestr": f"<u{size}" if region.dtype.kind != "void" else f"<c{size}",
         "shape": region.shape,
         "strides": tuple(stride * size for stride in region.strides),
     }

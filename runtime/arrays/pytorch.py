@@ -194,6 +194,8 @@ class _PyTorch(ReadDirectly):
             raise LaunchError(f"`{name}` is not a strided tensor in the memory of a CPU, CUDA or ROCm device")
         if array.is_neg():
             raise LaunchError(f"`{name}` is negated lazily; pass `.resolve_neg()`")
+        if array.is_conj():
+            raise LaunchError(f"`{name}` is conjugated lazily; pass `.resolve_conj()`")
         if array.is_cpu:
             return on_host(region, name)
         region.device = Library.open_device("hip" if sys.modules["torch"].version.hip else "cuda", array.get_device())

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from cubec.compiler.errors import LaunchError
+from cubec.compiler import types
+from cubec.compiler.errors import LaunchError, advice_for
 from cubec.compiler.host.arrays import contiguous_strides
 from cubec.runtime.arrays import dlpack, dtypes
 from cubec.runtime.arrays.memory import Region
@@ -105,19 +106,21 @@ class Tensor:
 
     def view(self, dtype: Any) -> Tensor:
         """The same bytes as another type. As in NumPy, a type of another size changes the last extent."""
-        region, scalar = self.region, dtypes.parse(dtype, "`dtype`")
+        region, (scalar, inner) = self.region, dtypes.parse_elements(dtype, "`dtype`")
+        if inner:
+            raise TensorValueError(f"a tensor cannot be viewed as a dtype with axes; view it as {scalar}, and reshape")
         self.device.require_type(scalar)
         shape, strides, old, new = self.shape, self.strides, region.dtype.size, scalar.size
         if new != old:
-            if problem := self._why_not_in_elements_of(new):
+            if problem := self._why_not_in_elements_of(scalar):
                 raise TensorValueError(f"a tensor of {region.dtype} cannot be viewed as {scalar}: {problem}")
             shape, strides = (*shape[:-1], shape[-1] * old // new), (*(each * old // new for each in strides[:-1]), 1)
         # Only an empty tensor moves.
-        address = region.address - region.address % new
+        address = region.address - region.address % _alignment(scalar)
         return Tensor(replace(region, dtype=scalar, shape=shape, strides=strides, address=address))
 
-    def _why_not_in_elements_of(self, size: int) -> str | None:
-        own, advice = self.region.dtype.size, "`ops.contiguous` makes a copy that can be"
+    def _why_not_in_elements_of(self, scalar: types.Scalar) -> str | None:
+        own, size, advice = self.region.dtype.size, scalar.size, "`ops.contiguous` makes a copy that can be"
         if not self.shape:
             return "it has no axis to resize; give it one with `[None]`"
         if self.shape[-1] * own % size:
@@ -129,7 +132,31 @@ class Tensor:
         for axis, (extent, stride) in enumerate(zip(self.shape[:-1], self.strides, strict=False)):
             if extent > 1 and stride * own % size:
                 return f"a step along axis {axis} is {stride * own} bytes, which is not a multiple of {size}; {advice}"
-        return f"its address is not a multiple of {size} bytes; {advice}" if self.region.address % size else None
+        is_aligned = self.region.address % _alignment(scalar) == 0
+        return None if is_aligned else f"its address is not a multiple of {size} bytes; {advice}"
+
+    @property
+    def real(self) -> Tensor:
+        return self._field("re") if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> Tensor:
+        if self.dtype.kind != "c":
+            raise AttributeError(f"a tensor of {self.region.dtype} has no imaginary part")
+        return self._field("im")
+
+    def _field(self, name: str) -> Tensor:
+        region, fields = self.region, dtypes.fields_of(self.dtype)
+        if name not in fields:
+            advice = advice_for(name, [*fields], "it has") if fields else "it is indexed by integers and slices"
+            raise TensorIndexError(f"a tensor of {region.dtype} has no field {shown(name)}; {advice}")
+        field, address = fields[name][0], region.address + fields[name][1]
+        scalar = dtypes.of_elements(field.base)
+        if scalar is None or region.dtype.size % scalar.size or address % _alignment(scalar):
+            problem = "does not lie at multiples of its size" if scalar else f"holds {field.base}"
+            raise TensorValueError(f"the field `{name}` {problem}, so it is no tensor; take it from `.numpy()`")
+        strides = *(each * region.dtype.size // scalar.size for each in self.strides), *contiguous_strides(field.shape)
+        return Tensor(replace(region, dtype=scalar, shape=self.shape + field.shape, strides=strides, address=address))
 
     def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Tensor:
         """Its values as another type, converted as by `as`. Its axes keep their order in memory, or take C's."""
@@ -201,6 +228,8 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, str):
+            return self._field(index)
         parts = list(index) if isinstance(index, tuple) else [index]
         unnamed = self.ndim - sum(part is not None and part is not Ellipsis for part in parts)
         if unnamed < 0:
@@ -231,6 +260,11 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.region.dtype}, device={self.device.name!r})"
+
+
+def _alignment(scalar: types.Scalar) -> int:
+    """That of a struct depends on which of its fields a kernel uses, so the launch checks it."""
+    return 1 if isinstance(scalar, dtypes.Structured) else scalar.size
 
 
 def _sliced(extent: int, part: slice) -> range:

@@ -14,7 +14,7 @@ from cubec.compiler.errors import LaunchError
 from cubec.compiler.host import tracing
 from cubec.runtime import parameters
 from cubec.runtime.arguments.values import parts_of, untraced, with_parts
-from cubec.runtime.arrays.libraries import region_of
+from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.autotune import benchmark, divisibility, keys, settings, store
 from cubec.runtime.autotune.scratch import Scratch
 from cubec.runtime.autotune.selection import Selection
@@ -45,7 +45,7 @@ def choose(
     measure = parameters.flag("measure", measure)
     tolerance = None if tolerance is None else settings.amount("`tolerance`", tolerance)
     subject, plain = keys.subject(name, device, key), tuple(by_spelling)
-    parts = [region_of(part, name, None) or part for part in parts_of([*arrays, *sizes])]
+    parts = [any_region_of(part, name, None) or part for part in parts_of([*arrays, *sizes])]
     size_class = tracing.call(divisibility.class_of, [*divisibility.sizes_in(parts)], divisibility.base(candidates))
     if tracing.is_active():
         size_class, arrays = tracing.pinned(size_class), untraced(arrays)
@@ -121,13 +121,13 @@ def _require_work(run: Any, arrays: Any, written: Any, sizes: Any) -> None:
 
 
 def _writes_on(name: str, device: Device, arrays: Sequence[Any], written: Sequence[int]) -> bool:
-    regions = [region_of(part, name, None) for part in parts_of([arrays[position] for position in written])]
+    regions = [any_region_of(part, name, None) for part in parts_of([arrays[position] for position in written])]
     return all(region.device is device for region in regions if region)
 
 
 def _scratch(name: str, device: Device, arrays: Sequence[Any], written: Sequence[int]) -> tuple[Scratch, list[Any]]:
     parts = [(position, part) for position, value in enumerate(arrays) for part in parts_of(value)]
-    regions = {at: region for at, (_, part) in enumerate(parts) if (region := region_of(part, name, None))}
+    regions = {at: region for at, (_, part) in enumerate(parts) if (region := any_region_of(part, name, None))}
     outputs = {range(len(arrays))[position] for position in written}
     if not _writes_on(name, device, arrays, written):
         raise LaunchError(f"to tune `{name}`, the arrays that it writes must be on {device.name}")

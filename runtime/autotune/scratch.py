@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from cubec.compiler import types
 from cubec.compiler.host import aliasing
+from cubec.compiler.host.arrays import contiguous_strides
 from cubec.runtime.api import module
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.memory import Region
@@ -43,12 +44,28 @@ class Place:
     region: Region
     area: int
     offset: int
+    # Of a field of a structured array, whose region's own strides cannot express them.
+    byte_strides: tuple[int, ...] | None = None
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self.byte_strides or tuple(stride * self.region.dtype.size for stride in self.region.strides)
+
+    def fields(self) -> Iterator[Place]:
+        """Itself, or else its numeric fields, so that each is compared as its own type."""
+        if not isinstance(self.region.dtype, dtypes.Structured):
+            yield self
+        for name, (field, offset) in dtypes.fields_of(dtypes.to_numpy(self.region.dtype)).items():
+            if scalar := dtypes.of_elements(field.base):
+                region = replace(self.region, dtype=scalar, shape=self.region.shape + field.shape)
+                strides = self.strides + tuple(step * scalar.size for step in contiguous_strides(field.shape))
+                yield from Place(f"{self.name}.{name}", region, self.area, self.offset + offset, strides).fields()
 
     def within(self, state: State) -> np.ndarray[Any, Any]:
         """Its elements as unsigned integers of the same size. They share the state's memory."""
-        size = self.region.dtype.size
-        strides = [stride * size for stride in self.region.strides]
-        return np.ndarray(self.region.shape, f"u{size}", state[self.area], self.offset, strides)
+        bits = f"{'V' if isinstance(self.region.dtype, dtypes.Structured) else 'u'}{self.region.dtype.size}"
+        return np.ndarray(self.region.shape, bits, state[self.area], self.offset, self.strides)
 
     def values(self, bits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         return bits.view(dtypes.to_numpy(self.region.dtype))
@@ -110,7 +127,7 @@ class Scratch:
                 self._places[at] = Place(written.get(at), moved, len(self.areas), offset)
             self.areas.append(Tensor(area))
             self.initial.append(contents)
-        self.outputs = [place for place in self._places.values() if place.name]
+        self.outputs = [field for place in self._places.values() if place.name for field in place.fields()]
 
     def on_host(self, state: State) -> dict[int, np.ndarray[Any, Any]]:
         """Like `stand_ins`, as NumPy arrays that share the state's memory."""

@@ -20,7 +20,7 @@ from cubec.compiler.host.geometry import Geometry
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import Target
 from cubec.runtime.arrays import dtypes
-from cubec.runtime.arrays.libraries import region_of
+from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.arrays.library import Library, new_region
 from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError, Pool, Region
 from cubec.runtime.arrays.tensor import Tensor
@@ -122,9 +122,9 @@ class Device(ABC):
 
     def tensor(self, array: Any) -> Tensor:
         """A contiguous copy of an array, on this device."""
-        if (region := region_of(array, "array", None)) is None:
+        if (region := any_region_of(array, "array", None)) is None:
             try:
-                region = region_of(np.asarray(array), "array", None)
+                region = any_region_of(np.asarray(array), "array", None)
             except (ValueError, TypeError, RuntimeError) as error:
                 raise LaunchError(f"`array` must be an array, or something that NumPy makes one of: {error}") from None
         assert region
@@ -136,13 +136,13 @@ class Device(ABC):
 
     def on_host(self, array: Any) -> Any:
         """Any library's array as NumPy's. NumPy alone could not read a GPU's array, or PyTorch's `bfloat16`."""
-        region = region_of(array, "the other side", None)
+        region = any_region_of(array, "the other side", None)
         return array if region is None else region.device.read(region) if region.device else region.host
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
         """A tensor with whatever its memory held before."""
-        extents = _extents(shape)
-        return Tensor(self.allocate(dtypes.parse(dtype, "`dtype`"), extents))
+        extents, (scalar, inner) = _extents(shape), dtypes.parse_elements(dtype, "`dtype`")
+        return Tensor(self.allocate(scalar, _extents(extents + inner)))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Tensor:
         tensor = self.empty(shape, dtype)
@@ -166,16 +166,18 @@ class Device(ABC):
         if not self.has_pointers:
             advice = "copy the array with `.tensor(...)`"
             raise UnsupportedError(f"`from_address` is for CUDA and HIP, and {self.name} has no addresses; {advice}")
-        address, extents, scalar = count("address", address), _extents(shape), dtypes.parse(dtype, "`dtype`")
+        address, extents = count("address", address), _extents(shape)
+        scalar, inner = dtypes.parse_elements(dtype, "`dtype`")
         steps = contiguous_strides(extents) if strides is None else _one_for_each_axis("strides", strides)
         if len(steps) != len(extents) or max(steps, default=0) >= 2**60:
             raise refusal("strides", f"one count below 2**60 for each axis of the shape {extents}", strides)
+        extents, steps = extents + inner, (*(step * prod(inner) for step in steps), *contiguous_strides(inner))
         if 0 in extents:
             # Libraries give an empty array any address, often 0.
             return self.empty(extents, scalar)
         if not address:
             raise LaunchError(f"`address` is null, and the shape {extents} is not empty")
-        if address % scalar.size:
+        if address % scalar.size and not isinstance(scalar, dtypes.Structured):
             raise LaunchError(f"`address` {address:#x} is not a multiple of {scalar.size} bytes, the size of {scalar}")
         region = Region(scalar, extents, steps, address, self)
         self.require_memory(address, size := region.reach[1] * scalar.size)
@@ -188,7 +190,10 @@ class Device(ABC):
         raise AssertionError(address)
 
     def require_type(self, scalar: types.Scalar) -> None:
-        if scalar.bits == 64 and ("f64" if scalar.is_float else "i64") not in self.target.features:
+        if (
+            scalar in (types.I64, types.U64, types.F64)
+            and ("f64" if scalar.is_float else "i64") not in self.target.features
+        ):
             raise UnsupportedError(f"{self.name} ({self.description}) has no `{scalar}`")
 
     def record(self) -> recording.Recording:
@@ -270,7 +275,7 @@ class Device(ABC):
 
     def download(self, pairs: Sequence[tuple[Any, Any]], stream: int | None) -> None:
         """Into each host array, from its array here. All are fetched first, so a failure changes none."""
-        regions = [region_of(array, "out", stream) for _, array in pairs]
+        regions = [any_region_of(array, "out", stream) for _, array in pairs]
         for (host, _), result in zip(pairs, [self.read(each, stream) for each in regions if each], strict=True):
             host[...] = result
 

@@ -16,10 +16,14 @@ _KINDS: dict[str, Kind] = {"load": "atomic load", "store": "atomic store"}
 
 def access(strand: Strand, name: str, scalar: types.Scalar, place: Place, operands: list[Array]) -> Value:
     """`name` is a row of `ops.ATOMICS`."""
-    data, chosen = place.store.memory.data, strand.chosen(place.guard)
+    window, chosen = place.store, strand.chosen(place.guard)
+    data = window.memory.data.view(window.dtype)
     cells, old = spread(place.address, strand.size)[chosen], np.zeros(strand.size, data.dtype)
     if len(cells):
-        strand.touch(_KINDS.get(name, "atomic update"), place.store, cells, strand.units[chosen])
+        # In a record with narrower fields, it takes several cells.
+        count = data.itemsize // window.memory.data.itemsize
+        touched, cells = (cells[:, None] + np.arange(count)).reshape(-1), cells // count
+        strand.touch(_KINDS.get(name, "atomic update"), window, touched, strand.units[chosen])
         old[chosen] = before = data[cells]
         if name != "load":
             operands = [spread(operand, strand.size)[chosen] for operand in operands]

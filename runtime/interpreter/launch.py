@@ -12,7 +12,7 @@ from cubec.compiler import limits, typed, types
 from cubec.compiler.host.arrays import Buffer
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Launch
-from cubec.runtime.interpreter import places, values
+from cubec.runtime.interpreter import places, records, values
 from cubec.runtime.interpreter.analysis import Needs
 from cubec.runtime.interpreter.batch import Batch, Grid, Steps
 from cubec.runtime.interpreter.evaluate import Evaluator
@@ -45,7 +45,10 @@ def _memories(launch: Launch) -> dict[object, Memory]:
     for key, buffers in users.items():
         region = buffers[0].region
         assert region.allocation
-        data = region.allocation.block.handle.view(values.dtype_of(region.dtype))
+        narrowest = types.UNSIGNED[8 * min(buffer.pieces[0] for buffer in buffers)]
+        data = region.allocation.block.handle.view(
+            values.dtype_of(narrowest if region.dtype.kind == "void" else region.dtype)
+        )
         is_written = any(buffer.type.mutable for buffer in buffers)
         can_race = is_written and not all(isinstance(buffer.element, types.Atomic) for buffer in buffers)
         memories[key] = Memory(data, Record(len(data), is_shared=False) if can_race else None)
@@ -85,7 +88,11 @@ class _Arguments:
         region, element = buffer.region, container.parts[0]
         axes = (length, int(element.lanes)) if isinstance(element, types.Line) else (length,)
         origin, tensor = region.address // region.dtype.size, region if rank else None
-        window = Window(buffer.name, self.memories[_key(region)], origin, axes, tensor=tensor)
+        memory = self.memories[_key(region)]
+        if buffer.placement:
+            window = records.windows(buffer, memory, length)
+        else:
+            window = Window(buffer.name, memory, origin, axes, tensor=tensor)
         return places.Place(window, 1, length=np.array([length], np.int64), shape=shape, strides=strides)
 
 

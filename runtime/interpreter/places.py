@@ -73,6 +73,8 @@ class Place(NamedTuple):
     def address(self) -> Array:
         """For each unit, the cell of `store.memory` where this starts. `store` must be one `Window`."""
         window: Window = self.store
+        if window.field:
+            return window.cells_of(self.offset, self.depth)[:, 0]
         return np.asarray(window.origin + self.offset * prod(window.shape[self.depth :]))
 
 
@@ -146,6 +148,8 @@ def _write_register(strand: Strand, register: Register, place: Place, value: Arr
 
 def _cells(strand: Strand, window: Window, place: Place, chosen: Array | slice, count: int) -> Array | slice:
     offset = spread(place.offset, strand.size)[chosen]
+    if window.field:
+        return window.cells_of(offset, place.depth).reshape(-1)
     if len(offset) >= _WORTH_A_SLICE and offset[-1] - offset[0] == len(offset) - 1 and (np.diff(offset) == 1).all():
         first = window.origin + int(offset[0]) * count
         return slice(first, first + len(offset) * count)
@@ -157,11 +161,11 @@ def _read_window(strand: Strand, window: Window, place: Place) -> Array:
     shape, chosen, data = window.shape[place.depth :], strand.chosen(place.guard), window.memory.data
     units, count = strand.units[chosen], prod(shape)
     if not (len(units) and count):
-        return np.zeros((*shape, 1), data.dtype)
-    if len(place.offset) == 1 and window.memory.record is None and place.guard is None:
+        return np.zeros((*shape, 1), window.dtype)
+    if len(place.offset) == 1 and window.memory.record is None and place.guard is None and not window.field:
         first = window.origin + int(place.offset[0]) * count
         return data[first : first + count].reshape(*shape, 1).copy()
-    found = strand.load(window, _cells(strand, window, place, chosen, count), units)
+    found = strand.load(window, _cells(strand, window, place, chosen, count), units).view(window.dtype)
     return strand.from_active(found.reshape(len(units), count).T.reshape(*shape, len(units)), place.guard)
 
 
@@ -169,4 +173,6 @@ def _write_window(strand: Strand, window: Window, place: Place, value: Array) ->
     chosen, count = strand.chosen(place.guard), prod(window.shape[place.depth :])
     if count and len(units := strand.units[chosen]):
         by_unit = spread(value, strand.size)[..., chosen].reshape(count, len(units)).T.reshape(-1)
+        if window.field:
+            by_unit = np.ascontiguousarray(by_unit, window.dtype).view(window.memory.data.dtype)
         strand.store(window, _cells(strand, window, place, chosen, count), by_unit, units)

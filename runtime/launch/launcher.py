@@ -207,7 +207,7 @@ class Launcher:
         try:
             plan = variant(is_wide, False).plan
         except RankError as error:
-            ranks = [f"`{each.name}` has rank {len(each.region.shape)}" for each in arrays if each.is_tensor]
+            ranks = [f"`{each.name}` has rank {len(each.items.shape)}" for each in arrays if each.is_tensor]
             raise WrongRankError(error.message, error.span, ", ".join(ranks)) from None
         inputs = buffers.inputs(leaves, line_size, target)
         fitted = geometry.work_out(self.name, plan, inputs, stated, target)

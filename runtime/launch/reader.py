@@ -20,7 +20,7 @@ from cubec.compiler.host.arrays import contiguous_strides
 from cubec.compiler.host.python_printer import Constants, Exit
 from cubec.compiler.host.symbols import ALIGNMENT, Stage, Trace, retyped
 from cubec.runtime.arguments.tile.operand import DeviceOperand, Operand, Spec
-from cubec.runtime.arguments.values import Record, is_number, parts_of
+from cubec.runtime.arguments.values import Record, complex_of, is_number, parts_of
 from cubec.runtime.arrays import pytorch
 from cubec.runtime.arrays.libraries import is_array, library_of
 from cubec.runtime.arrays.library import Library, ReadDirectly
@@ -132,6 +132,8 @@ class Reader:
         if isinstance(value, tuple | list):
             items = self._items(variable, value, None if stage is None else Stage.SIZES)
             return value if stage is None else items if isinstance(value, list) else tuple(items)
+        if isinstance(value, complex | np.complexfloating):
+            return complex_of(*self._items(f"{variable}.real, {variable}.imag", (value.real, value.imag), stage))
         if stage is None or not (isinstance(value, Record) or is_number(value) or is_array(value)):
             if any(map(is_array, parts_of(value))):
                 raise UntraceableError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,8 @@ from cubec.compiler.host.tracing import all_of, select
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import copy, fill, packed
-from cubec.runtime.arrays.libraries import region_of
+from cubec.runtime.arrays import dtypes
+from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.tensor import Tensor, TensorTypeError, TensorValueError
 from cubec.runtime.parameters import shown
@@ -33,17 +35,30 @@ def converted(tensor: Tensor, scalar: types.Scalar, keeps_order: bool) -> Any:
 
 
 def assign(tensor: Tensor, value: Any, is_one_value: bool = False) -> None:
-    region = None if isinstance(value, np.ndarray | np.generic) else region_of(value, "value", None)
+    region = None if isinstance(value, np.ndarray | np.generic) else any_region_of(value, "value", None)
     if not (region and region.device is tensor.device):
         value, region = _as_host_array(tensor.device.on_host(value) if region else value, tensor), None
     if is_one_value and (shape := (region or value).shape):
         raise TensorValueError(f"`fill` takes one value, not an array of shape {shape}; write `tensor[...] = value`")
-    if region or value.shape:
+    if isinstance(tensor.region.dtype, dtypes.Structured):
+        _assign_records(tensor, value)
+    elif region or value.shape:
         perform(_assign, ("tensor", "value"), (tensor, value), (), None, None)
     else:
         # As bits, so that all the types of one size share a kernel.
         bits = tensor.view(types.UNSIGNED[8 * value.itemsize])
         perform(_fill, ("tensor", "value"), (bits, value.view(bits.dtype)[()]), (), None, None, ("value",))
+
+
+def _assign_records(tensor: Tensor, value: Any) -> None:
+    """As rows of words."""
+    value = value if isinstance(value, Tensor) else tensor.device.tensor(value)
+    if value.region.dtype is not tensor.region.dtype:
+        raise TensorTypeError(f"a tensor of {tensor.dtype} cannot take one of {value.dtype}; assign its fields")
+    # It refuses with the caller's own shapes.
+    _broadcast(value.region, tensor.shape)
+    word = types.UNSIGNED[8 * math.gcd(4, tensor.dtype.itemsize, tensor.region.address, value.region.address)]
+    assign(tensor[..., None].view(word), value[..., None].view(word))
 
 
 def _as_host_array(value: Any, tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -53,7 +68,8 @@ def _as_host_array(value: Any, tensor: Tensor) -> np.ndarray[Any, Any]:
     if type(value) is np.ndarray and value.dtype == tensor.dtype:
         return value
     try:
-        array = np.empty(np.shape(value), tensor.dtype)
+        # To a structured dtype, a tuple is one element.
+        array = np.empty(np.shape(np.array(value, tensor.dtype) if tensor.dtype.names else value), tensor.dtype)
         array[...] = value
     except (TypeError, ValueError, OverflowError) as error:
         kinds = {TypeError: TensorTypeError, OverflowError: TensorOverflowError}

@@ -80,7 +80,7 @@ def test_views_that_are_refused(gpu, cut, dtype, words):
 def test_a_view_needs_a_type_that_the_device_has(gpu):
     x = gpu.tensor(np.uint32([0, 0x3FF00000]))
     with pytest.raises(cubec.LaunchError, match="not a scalar type"):
-        x.view("complex64")
+        x.view("datetime64[s]")
     if "f64" in gpu.features:
         assert float(x.view("f64")) == 1
     else:

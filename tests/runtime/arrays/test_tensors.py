@@ -104,7 +104,7 @@ def test_dtypes_by_any_name(device):
     gpu = cubec.device(device)
     names = ["bf16", "i8", "f4", np.float16, "uint32", bool]
     assert [gpu.empty((), name).dtype for name in names] == [ml_dtypes.bfloat16, "i1", "f4", "f2", "u4", "?"]
-    for shape, dtype in (-1, "f32"), (2.5, "f32"), (2, "complex64"), (2, None):
+    for shape, dtype in (-1, "f32"), (2.5, "f32"), (2, "datetime64[s]"), (2, None):
         with pytest.raises(cubec.LaunchError):
             gpu.empty(shape, dtype)
 
