@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from cubec.compiler import ops
+from cubec.compiler import libm, ops
 from cubec.compiler.types import BOOL, E4M3, F64, Line, Scalar, Type, lanes_of, scalar_of
 
 Number = int | float | Fraction
@@ -122,6 +122,14 @@ def _logarithm(function: Callable[[float], float], pole: float) -> Callable[[flo
     return lambda a: -math.inf if a == pole else function(a)
 
 
+def _cube_root(a: float) -> Number:
+    """The C library's can miss a whole root, so an exact step of Newton's method corrects it."""
+    if a == 0 or not math.isfinite(a):
+        return a
+    root = Fraction(math.cbrt(a))
+    return (2 * root + Fraction(a) / root**2) / 3
+
+
 def _fused(a: float, b: float, c: float) -> Number:
     if not (math.isfinite(a) and math.isfinite(b)):
         return a * b + c
@@ -147,7 +155,7 @@ def _floored_remainder(a: float, b: float) -> float:
 # A function outside its domain raises ValueError, which gives NaN.
 _FLOAT: dict[str, Callable[..., Number]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
-    **{name: getattr(math, name) for name in ("sqrt", "exp", "exp2", "expm1", "erf", "hypot", "atan2")},
+    **{name: getattr(math, name) for name in ("sqrt", "exp", "exp2", "expm1", "erf", "erfc", "hypot", "atan2")},
     **{name: getattr(math, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
     "div": _divide,
     "rem": math.fmod,
@@ -159,6 +167,13 @@ _FLOAT: dict[str, Callable[..., Number]] = {
     "log": _logarithm(math.log, 0),
     "log2": _logarithm(math.log2, 0),
     "log1p": _logarithm(math.log1p, -1),
+    "log10": _logarithm(math.log10, 0),
+    "cbrt": _cube_root,
+    "asinh": math.asinh,
+    "acosh": math.acosh,
+    "atanh": lambda a: a * math.inf if abs(a) == 1 else math.atanh(a),
+    "lgamma": libm.lgamma,
+    "sigmoid": lambda a: math.exp(min(a, 0)) / (1 + math.exp(-abs(a))),
     "pow": _power,
     "floor": _whole(math.floor),
     "ceil": _whole(math.ceil),

@@ -12,14 +12,14 @@ Domain = Literal["any", "number", "integer", "float", "bits", "bool", "none"]
 class Operation:
     """Operands share one scalar or line type, from `domain`. On lines an operation works per lane.
 
-    `result` is that type (`same`), its lanes as `bool` or `u32`, its lanes' type (`element`), a ballot, or nothing.
-    `lane_operand` adds a last `u32` operand that names a unit of the plane.
+    `result` is that type (`same`), its lanes as `bool` or `u32`, its lanes' type (`element`), a `pair` of it, a
+    ballot, or nothing. `lane_operand` adds a last `u32` operand that names a unit of the plane.
     """
 
     name: str
     operands: int
     domain: Domain
-    result: Literal["same", "bool", "u32", "element", "ballot", "unit"]
+    result: Literal["same", "bool", "u32", "element", "pair", "ballot", "unit"]
     summary: str
     effect: Literal["pure", "plane", "cube"] = "pure"
     lane_operand: bool = False
@@ -73,11 +73,13 @@ FUNCTIONS = _table(
     Operation("fma", 3, "float", "same", "`a * b + c`, rounded once"),
     Operation("sqrt", 1, "float", "same", "Square root"),
     Operation("rsqrt", 1, "float", "same", "`1 / sqrt(x)`"),
+    Operation("cbrt", 1, "float", "same", "Cube root"),
     Operation("exp", 1, "float", "same", "e to the power x"),
     Operation("exp2", 1, "float", "same", "2 to the power x"),
     Operation("expm1", 1, "float", "same", "`exp(x) - 1`, accurate near zero"),
     Operation("log", 1, "float", "same", "Natural logarithm"),
     Operation("log2", 1, "float", "same", "Base-2 logarithm"),
+    Operation("log10", 1, "float", "same", "Base-10 logarithm"),
     Operation("log1p", 1, "float", "same", "`log(1 + x)`, accurate near zero"),
     Operation("pow", 2, "float", "same", "x to the power y"),
     Operation("sin", 1, "float", "same", "Sine"),
@@ -90,7 +92,13 @@ FUNCTIONS = _table(
     Operation("sinh", 1, "float", "same", "Hyperbolic sine"),
     Operation("cosh", 1, "float", "same", "Hyperbolic cosine"),
     Operation("tanh", 1, "float", "same", "Hyperbolic tangent"),
+    Operation("asinh", 1, "float", "same", "Inverse hyperbolic sine"),
+    Operation("acosh", 1, "float", "same", "Inverse hyperbolic cosine"),
+    Operation("atanh", 1, "float", "same", "Inverse hyperbolic tangent"),
     Operation("erf", 1, "float", "same", "Error function"),
+    Operation("erfc", 1, "float", "same", "`1 - erf(x)`, accurate for a large x"),
+    Operation("lgamma", 1, "float", "same", "Natural logarithm of the gamma function's magnitude"),
+    Operation("sigmoid", 1, "float", "same", "The logistic function, `1 / (1 + exp(-x))`"),
     Operation("hypot", 2, "float", "same", "`sqrt(x * x + y * y)` without overflow on the way"),
     Operation("floor", 1, "float", "same", "Round down"),
     Operation("ceil", 1, "float", "same", "Round up"),
@@ -139,6 +147,9 @@ LINE_REDUCTIONS = _table(
 )
 
 OPERATIONS = OPERATORS | FUNCTIONS | LINE_REDUCTIONS
+
+# The checker writes it as `sin` and `cos`, so no later stage meets it.
+SIN_COS = Operation("sin_cos", 1, "float", "pair", "`(sin(x), cos(x))`")
 
 # These take their meaning from the result type, so the checker handles each itself.
 CONVERSIONS = ("cast", "bitcast", "splat", "select")

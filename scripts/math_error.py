@@ -7,11 +7,14 @@ Prints a Markdown table, and exits with 1 if a result is outside `BOUNDS`. The r
 """
 
 import argparse
+import ctypes
+import ctypes.util
 import functools
 import itertools
 import json
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,19 +31,21 @@ LAUNCH = 1 << 19
 DTYPES = {"f32": (np.float32, np.float64), "f64": (np.float64, np.longdouble)}
 
 
-def erf(x: Array) -> Array:
-    """By a series of positive terms, since NumPy has no `erf`. Past 7 the result is 1 in any of these types."""
-    result, inside = np.sign(x), np.abs(x) < 7
-    near = x[inside]
-    term, total, ratio = near.copy(), near.copy(), 2 * near * near
-    going = np.arange(len(near))
-    for count in range(3, 400, 2):
-        term = term * ratio[going] / count
-        total[going] += term
-        matters = np.abs(term) > np.abs(total[going]) * 1e-21
-        term, going = term[matters], going[matters]
-    result[inside] = total * np.exp(-near * near) / np.sqrt(np.arctan(x.dtype.type(1)))
-    return np.copysign(result, x)
+class LongDouble(ctypes.c_longdouble):
+    """Unlike its base, ctypes does not round it to a Python float."""
+
+
+def from_c(name: str) -> Callable[[Array], Array]:
+    """A function that NumPy lacks, by the C library's form for `long double`."""
+
+    def reference(x: Array) -> Array:
+        library = ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase")
+        function = ctypes.CFUNCTYPE(LongDouble, ctypes.c_longdouble)((f"{name}l", library))
+        bits, places = np.unique(x.astype("f8").view("u8"), return_inverse=True)
+        results = b"".join(bytes(function(each)) for each in bits.view("f8").tolist())
+        return np.frombuffer(results, np.longdouble).astype(x.dtype)[places]
+
+    return reference
 
 
 def power(x: Array, y: Array) -> Array:
@@ -53,20 +58,24 @@ REFERENCES = {
     "rem": np.fmod,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "cbrt": np.cbrt,
     "hypot": np.hypot,
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
     "pow": power,
     **{name: getattr(np, name) for name in ("sin", "cos", "tan")},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh")},
-    "erf": erf,
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("asinh", "acosh", "atanh")},
+    **{name: from_c(name) for name in ("erf", "erfc", "lgamma")},
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 
-# What every device keeps to, in both types. Past the first three, these are the bounds of the OpenCL standard.
+# What every device keeps to, in both types. But for the first three and the last two, these are OpenCL's bounds.
 BOUNDS = {
-    "div": 0.5, "rem": 0, "sqrt": 0.5, "rsqrt": 2, "hypot": 4, "exp": 3, "exp2": 3, "expm1": 3, "log": 3, "log2": 3,
-    "log1p": 2, "pow": 16, "sin": 4, "cos": 4, "tan": 5, "asin": 4, "acos": 4, "atan": 5, "atan2": 6, "sinh": 4,
-    "cosh": 4, "tanh": 5, "erf": 16,
+    "div": 0.5, "rem": 0, "sqrt": 0.5, "rsqrt": 2, "cbrt": 2, "hypot": 4, "exp": 3, "exp2": 3, "expm1": 3, "log": 3,
+    "log2": 3, "log10": 3, "log1p": 2, "pow": 16, "sin": 4, "cos": 4, "tan": 5, "asin": 4, "acos": 4, "atan": 5,
+    "atan2": 6, "sinh": 4, "cosh": 4, "tanh": 5, "asinh": 4, "acosh": 4, "atanh": 5, "erf": 16, "erfc": 16,
+    "lgamma": 16, "sigmoid": 8,
 }  # fmt: skip
 
 
@@ -86,6 +95,8 @@ def edges(dtype: Any) -> Array:
     turning = [0.5, 1, 2, 3, math.pi / 4, math.pi / 2, math.pi, 2.0**info.nmant, 2.0 ** (info.nmant + 1), limits[1]]
     turning += [abs(log(each)) for log in (math.log, math.log2) for each in (*limits, smallest)]
     turning += [math.log(limits[0]) + math.log(2), math.log(2) - math.log(smallest), 1 - math.log2(smallest)]
+    # Where `erfc` becomes subnormal and zero, and where `lgamma` overflows.
+    turning += [9.1945, 10.0542] if info.bits == 32 else [26.5433, 27.2264, 2.55e305]
     # The nearest to a multiple of pi / 2, below 8192 and of all.
     turning += [252.89820861816406, 16367173 * 2.0**72, 6381956970095103 * 2.0**797 if info.bits == 64 else 1e22]
     centres = np.array(turning, dtype)
@@ -124,12 +135,13 @@ def cases(kind: str, samples: int, seed: int) -> tuple[Array, list[Array]]:
     return x, [function(*x[: ops.OPERATIONS[name].operands].astype(wide)) for name, function in REFERENCES.items()]
 
 
-def errors(results: Array, exact: Array) -> Array:
-    """In ulp of the exact result. An infinity counts as the power of two after the largest float."""
+def errors(results: Array, exact: Array, least: Array | float = 0) -> Array:
+    """In ulp of the exact result, or of a larger `least`. An infinity counts as the next power of two."""
     info, wide = np.finfo(results.dtype), exact.dtype.type
     top = np.ldexp(wide(1), info.maxexp)
     actual, wanted = np.clip(results.astype(wide), -top, top), np.clip(exact, -top, top)
-    exponent = np.where(wanted == 0, info.minexp, np.clip(np.frexp(wanted)[1] - 1, info.minexp, info.maxexp - 1))
+    scale = np.maximum(np.abs(wanted), least)
+    exponent = np.where(scale == 0, info.minexp, np.clip(np.frexp(scale)[1] - 1, info.minexp, info.maxexp - 1))
     distance = np.ldexp(np.abs(actual - wanted), info.nmant - exponent)
     is_special = np.isinf(exact) | (exact == 0)
     is_wrong = (is_special & ((results != exact) | (np.signbit(results) != np.signbit(exact)))) | np.isnan(results)
@@ -171,7 +183,8 @@ def measure(device: str, kind: str, samples: int, seed: int = 0, in_blocks: bool
     for start in range(0, x.shape[1], LAUNCH):
         kernel(x[:, start : start + LAUNCH], out[:, start : start + LAUNCH])
     for name, results, exact in zip(REFERENCES, out, expected, strict=True):
-        ulps = errors(results, exact)
+        # For a negative x, `lgamma` is a difference of terms that cancel near its zeros.
+        ulps = errors(results, exact, (x[0] < 0) * float(name == "lgamma"))
         at = int(np.argmax(ulps))
         given = x[: ops.OPERATIONS[name].operands, at].tolist()
         worst[name] = Worst(float(ulps[at]), given, float(results[at]), float(exact[at]))

@@ -77,8 +77,8 @@ def call(body: Body, callee: paths.Builtin, arguments: Arguments, hint: Type | N
         return _print(body, arguments, span)
     if name in ("assert", "static_assert"):
         return _assertion(body, name, arguments, span)
-    if name in ops.FUNCTIONS:
-        return function(body, ops.FUNCTIONS[name], [], arguments, hint, span)
+    if row := ops.FUNCTIONS.get(name) or paths.MATH.get(name):
+        return function(body, row, [], arguments, hint, span)
     expressions.require_count(name, arguments, {"select": 3, "bitcast": 1}.get(name, 0), span)
     if name == "select":
         return _select(body, arguments, hint, span)
@@ -106,7 +106,9 @@ def function(
     expressions.require_count(row.name, arguments, row.operands + row.lane_operand - len(receiver), span)
     if row.operands == 0:
         return typed.Apply(BOOL if row.result == "bool" else UNIT, span, row.name, ())
-    hint = receiver[0].type if receiver else hint if row.result in ("same", "element") else None
+    if row.result == "pair":
+        hint = hint.parts[0] if isinstance(hint, types.Tuple) and hint.parts else None
+    hint = receiver[0].type if receiver else hint if row.result in ("same", "element", "pair") else None
     written = arguments[: row.operands - len(receiver)]
     if row.domain == "float" and not (hint and (element := element_or_none(hint)) and element.is_float):
         hint = body.literal_type(written[0], types.F32) if written and all(map(tree.is_untyped, written)) else None
@@ -121,6 +123,11 @@ def function(
         expressions.coerce(values[0], BOOL)
     if row.lane_operand:
         values.append(operators.convert(places.integer(expressions.as_index(body, arguments[-1])), types.U32, span))
+    if row is ops.SIN_COS:
+        let, angle = places.hold(values[0], "angle")
+        both = tuple(operators.apply(body, ops.FUNCTIONS[name], [angle], row.name, span) for name in ("sin", "cos"))
+        pair = typed.Aggregate(types.Tuple((both[0].type,) * 2), span, both)
+        return typed.Block(pair.type, span, (let,), pair)
     return operators.apply(body, row, values, row.name, span)
 
 

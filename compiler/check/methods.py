@@ -61,7 +61,9 @@ def call(body: Body, callee: tree.Member, written: tree.Call, hint: Type | None)
         return special
     own = _builtin_methods(receiver.type)
     is_assumed = impls.assumed(body.scope, current(receiver.type), segment.name)
-    if segment.name in own and not segment.arguments and not is_assumed:
+    is_overridable = segment.name in paths.OVERRIDABLE and not body.scope.module.is_library
+    is_overridden = is_overridable and blocks.has_own_method(body, receiver.type, segment)
+    if segment.name in own and not (segment.arguments or is_assumed or is_overridden):
         return own[segment.name](_Call(body, receiver, segment.name, arguments, span))
     return call_member(body, receiver, segment, arguments, hint, span)
 
@@ -71,7 +73,7 @@ def _block_method(
 ) -> typed.Expression:
     """A user's comes first, then a block's own, and then the library's for its scalars."""
     name, arguments, span = segment.name, written.arguments, written.span
-    if not blocks.has_own_method(body, receiver.type, segment):
+    if (body.scope.module.is_library and name in paths.MATH) or not blocks.has_own_method(body, receiver.type, segment):
         own, element = _METHODS[types.Block], types.scalar_of(current(receiver.type))
         if name in own and not (name == "pow" and element.is_integer):
             paths.refuse_arguments(segment)

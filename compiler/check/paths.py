@@ -20,7 +20,7 @@ NATIVE_FUNCTIONS = ("ptx", "native", "shared_address", "buffer_address", "tensor
 BLOCK_FUNCTIONS = ("iota", "map")
 BUILTIN_FUNCTIONS = frozenset(
     {*ops.FUNCTIONS, *NATIVE_FUNCTIONS, *BLOCK_FUNCTIONS}
-    | {"select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type"}
+    | {"sin_cos", "select", "bitcast", "print", "assert", "static_assert", "size_of", "same_type"}
 )
 # Names from CUDA, OpenCL and Python that a newcomer may reach for.
 _FOREIGN = {
@@ -55,7 +55,9 @@ _RUST_NAMES = {
 }  # fmt: skip
 # The rows that are methods of scalars and lines.
 MATH = {name: row for name, row in ops.FUNCTIONS.items() if row.effect == "pure"}
-MATH |= {name: ops.OPERATIONS[ours] for name, ours in _RUST_NAMES.items()}
+MATH |= {name: ops.OPERATIONS[ours] for name, ours in _RUST_NAMES.items()} | {"sin_cos": ops.SIN_COS}
+# Programs often give floats these methods themselves, so a user's impl comes before them.
+OVERRIDABLE = frozenset({"log10", "cbrt", "sin_cos", "asinh", "acosh", "atanh", "erfc", "lgamma", "sigmoid"})
 
 
 class Builtin(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, replace
 
 _MATH = """
-    fma sqrt rsqrt exp exp2 expm1 log log2 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf hypot floor
-    ceil trunc
+    fma sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh erf erfc lgamma hypot floor ceil trunc
     """.split()
 _RENAMED = {"abs": "fabs", "min": "fmin", "max": "fmax", "round": "rint", "rem": "fmod"}
 FLOAT_FUNCTIONS = {name: name for name in _MATH} | _RENAMED

@@ -12,7 +12,7 @@ from cubec.compiler import types
 from cubec.compiler.emit.templating import render
 
 # The commonest first, since each is rendered only if those before it lack a name.
-TEMPLATES = ("floats", "integers", "collectives", "arithmetic", "exponentials", "trigonometry")
+TEMPLATES = ("floats", "integers", "collectives", "arithmetic", "exponentials", "trigonometry", "special")
 _DECLARED = re.compile(r"^(?:fn|const|override|var<\w+>) (\w+)", re.MULTILINE)
 _NAMED = re.compile(r"\b(?:\w+_(?:[iuf](?:16|32|64)|bf16)|[A-Z][A-Z_]+|fma_is_fused)\b")
 

@@ -30,7 +30,10 @@ _OWN_NAMES = frozenset(
     codes Math Number BigInt Boolean Object Array Infinity NaN
     """.split()
 )
-_IN_MATH = "abs sqrt exp expm1 log log2 log1p sin cos tan asin acos atan atan2 sinh cosh tanh hypot floor ceil trunc"
+_IN_MATH = """
+    abs sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh hypot
+    floor ceil trunc
+    """
 _FLOAT_SPELLINGS = {
     **{name: f"Math.{name}({{}})" for name in _IN_MATH.split()},
     "rsqrt": "1 / Math.sqrt({})",

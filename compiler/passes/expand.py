@@ -15,7 +15,7 @@ from cubec.compiler.types import F32, U32, UNSIGNED, Type, scalar_of
 
 def expanded(build: Builder, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> ir.Value:
     """Builds one operation on 32- or 64-bit scalars."""
-    if name in _RULES and (name in ("clamp", "mod_floor") or scalar_of(operands[0].type).is_integer):
+    if name in _RULES and (name in ("clamp", "mod_floor", "sigmoid") or scalar_of(operands[0].type).is_integer):
         return _RULES[name](build, *operands)
     return build.operation(name, type_, operands)
 
@@ -68,6 +68,12 @@ def _floored_remainder(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
     return build.apply("select", _inexact(build, remainder, b, True), build.apply("add", remainder, b), remainder)
 
 
+def _sigmoid(build: Builder, x: ir.Value) -> ir.Value:
+    """`exp(-x)` would overflow while the result is still above zero."""
+    decay = build.apply("exp", build.apply("neg", build.apply("abs", x)))
+    return build.apply("div", build.apply("select", build.apply("lt", x, 0), decay, 1), build.apply("add", decay, 1))
+
+
 def _shift(name: str, build: Builder, a: ir.Value, count: ir.Value) -> ir.Value:
     return build.apply(name, a, build.apply("and", count, scalar_of(a.type).bits - 1))
 
@@ -117,6 +123,7 @@ _RULES: dict[str, Callable[..., ir.Value]] = {
     "shl": partial(_shift, "shl"),
     "shr": partial(_shift, "shr"),
     "clamp": lambda build, x, low, high: build.apply("min", build.apply("max", x, low), high),
+    "sigmoid": _sigmoid,
     "saturating_add": _saturating_add,
     "saturating_sub": _saturating_sub,
     "abs": _magnitude,

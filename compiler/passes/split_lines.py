@@ -16,7 +16,8 @@ VECTOR_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "fma"})
 # What a target with whole lines also has, for floats and for integers of 32 bits.
 _ORDERING = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "min", "max", "clamp", "abs"})
 _ON_FLOATS = _ORDERING | VECTOR_OPERATIONS | {"is_nan", "is_inf", "floor", "ceil", "trunc", "round", "sqrt", "rsqrt"}
-_ON_FLOATS |= {"exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf"}
+_ON_FLOATS |= {"exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid"}
+_ON_FLOATS |= {"cbrt", "log10", "asinh", "acosh", "atanh", "erfc"}
 _ON_INTEGERS = _ORDERING | {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "shl", "shr"}
 
 

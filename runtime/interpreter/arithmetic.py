@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cubec.compiler import ops, types
+from cubec.compiler import libm, ops, types
 from cubec.runtime.interpreter import floats
 from cubec.runtime.interpreter.values import Array, dtype_of, filled
 
@@ -123,7 +123,7 @@ def _floored_remainder(a: Array, b: Array) -> Array:
 
 
 def _in_long_double(function: Function) -> Function:
-    """glibc's `double` functions lose three bits where a huge argument is nearest to a multiple of pi / 2."""
+    """glibc's `double` functions lose bits in `cbrt`, and where a huge angle is nearest to a multiple of pi / 2."""
     return lambda a: function(a.astype(np.longdouble)).astype(np.float64)
 
 
@@ -151,16 +151,22 @@ _EXACT: dict[str, Function] = {
 
 _FLOAT: dict[str, Function] = {
     **_EXACT,
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "hypot")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "hypot")},
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh")},
-    **{name: _in_long_double(getattr(np, name)) for name in ("sin", "cos", "tan")},
+    **{name: _in_long_double(getattr(np, name)) for name in ("sin", "cos", "tan", "cbrt")},
     "asin": np.arcsin,
     "acos": np.arccos,
     "atan": np.arctan,
     "atan2": np.arctan2,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
     "pow": _power,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "erf": np.vectorize(math.erf, [np.float64]),
+    "erfc": np.vectorize(math.erfc, [np.float64]),
+    "lgamma": np.vectorize(libm.lgamma, [np.float64]),
+    "sigmoid": lambda a: np.exp(np.minimum(a, 0)) / (1 + np.exp(-np.abs(a))),
 }
 
 

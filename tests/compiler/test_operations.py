@@ -12,7 +12,7 @@ from support.random_programs import values
 from support.random_programs.expressions import applied
 
 import cubec
-from cubec.compiler import arithmetic, ops, types
+from cubec.compiler import arithmetic, libm, ops, types
 from cubec.compiler.types import BOOL, F32, I32, U32
 
 SCALARS = list(types.SCALARS.values())
@@ -107,8 +107,10 @@ EXACT = {
 }  # fmt: skip
 APPROXIMATE = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh hypot".split()},
-    **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
-    "rsqrt": lambda a: 1 / np.sqrt(a), "pow": np.float_power, "erf": math.erf,
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")},
+    "rsqrt": lambda a: 1 / np.sqrt(a), "pow": np.float_power, "erf": math.erf, "erfc": math.erfc,
+    "log10": np.log10, "cbrt": np.cbrt, "lgamma": libm.lgamma,
+    "sigmoid": lambda a: 1 / (1 + np.exp(-np.longdouble(a))),
 }  # fmt: skip
 HELD_IN_WGSL = ("min", "max", "clamp", "is_nan", "is_inf", "floor", "ceil", "lt", "le", "gt", "ge", "eq", "ne")
 

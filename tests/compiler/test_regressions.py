@@ -298,7 +298,7 @@ def test_extreme_arguments_that_only_the_driver_knows_to_be_constant(build, devi
     if kind == "f64" and kind not in cubec.device(device).features:
         pytest.skip("this device has no f64")
     functions = {name: getattr(np, name) for name in "floor ceil trunc round exp exp2 expm1 sinh cosh tanh".split()}
-    functions["erf"] = np.sign
+    functions |= {"erf": np.sign, "erfc": lambda x: 1 - np.sign(x), "sigmoid": lambda x: (1 + np.sign(x)) / 2}
     values, word = np.array([np.nan, 1e19, -3e38], f"float{kind[1:]}"), f"u{kind[1:]}"
     cases = itertools.product(functions, values.view(f"u{values.itemsize}"))
     statements = (

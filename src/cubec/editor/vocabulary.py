@@ -20,7 +20,7 @@ def by_name(entries: dict[str, str]) -> dict[str, tuple[str, str]]:
 
 
 _BOUNDS = {"number": "Numeric", "integer": "Int", "float": "Float", "any": "Scalar"}
-_RESULTS = {"same": "T", "bool": "bool", "u32": "u32", "element": "T", "ballot": "Line<u32, 4>"}
+_RESULTS = {"same": "T", "bool": "bool", "u32": "u32", "element": "T", "pair": "(T, T)", "ballot": "Line<u32, 4>"}
 _OPERANDS = {"atan2": "y x", "clamp": "x low high", "dot": "a b", "fma": "a b c"}
 
 
@@ -34,7 +34,7 @@ def _operation(name: str, row: ops.Operation, is_method: bool = False) -> tuple[
     return f"{name}{generics}({', '.join(parameters)}){result}", summary
 
 
-FUNCTIONS = dict(_operation(name, row) for name, row in ops.FUNCTIONS.items()) | {
+FUNCTIONS = dict(_operation(name, row) for name, row in (ops.FUNCTIONS | {"sin_cos": ops.SIN_COS}).items()) | {
     "select<T>(condition: bool, if_true: T, if_false: T) -> T": "Evaluates both and picks one, per lane",
     "bitcast<T>(x) -> T": "The same bits as another type of the same size",
     "iota<const R: usize, const C: usize>() -> Block<usize, R, C>": "The numbers from 0, row by row",

@@ -46,9 +46,11 @@ def test_how_an_error_is_counted(result, exact, ulp):
     assert math_error.errors(np.array([result], "f4"), np.array([exact], "f8")) == ulp
 
 
-def test_the_reference_for_erf():
-    x = np.array([1e-300, 0.3, -1, 2.5, 5.5, 6.99, 7, -np.inf])
-    assert np.allclose(math_error.erf(x), [math_error.math.erf(each) for each in x], rtol=1e-14, atol=0)
+def test_the_references_from_c():
+    x = np.array([1e-300, 0.3, -1.5, 2.5, 5.5, 6.99, 7, np.inf])
+    for name in "erf", "erfc", "lgamma":
+        expected = [getattr(math_error.math, name)(each) for each in x]
+        assert np.allclose(math_error.REFERENCES[name](x), expected, rtol=1e-14, atol=0), name
 
 
 def test_results_that_programs_expect_to_be_exact(build):
@@ -62,6 +64,17 @@ def test_results_that_programs_expect_to_be_exact(build):
         }
     """).main(n, 2.0, out)
     assert out.tolist() == [each.tolist() for each in (2**n, n, (-2) ** n, n**0, n**0, np.sign(n))]
+
+
+def test_powers_of_ten_and_cubes_give_whole_numbers(build):
+    n, out = np.arange(11), np.zeros((2, 11), "f4")
+    build("""
+        #[launch(units = out.shape(1))]
+        kernel fn main(x: &Tensor<f32>, out: &mut Tensor<f32>) {
+            (out[0, ABSOLUTE_POS], out[1, ABSOLUTE_POS]) = (log10(x[0, ABSOLUTE_POS]), cbrt(x[1, ABSOLUTE_POS]));
+        }
+    """).main(np.array([10.0**n, n**3], "f4"), out)
+    assert out.tolist() == [n.tolist()] * 2
 
 
 def test_fma_rounds_once_even_if_the_drivers_does_not(device, monkeypatch):

@@ -15,9 +15,10 @@ from .tree import Code, code, joined, replaceable
 _DEEPEST = 3
 _ROUNDED = "add sub mul div rem mod_floor fma sqrt floor ceil trunc round neg abs eq ne lt le gt ge".split()
 # Each is well conditioned from 0.25 to 0.75.
-_APPROXIMATE = (
-    "rsqrt exp exp2 expm1 log log2 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf hypot".split()
-)
+_APPROXIMATE = """
+    rsqrt cbrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh atanh erf
+    erfc sigmoid hypot
+    """.split()
 
 
 def _word(text: str, scalar: types.Scalar) -> str:

@@ -34,6 +34,7 @@ SHIM_VECTORS(double, double)
 SHIM_UNARY(sqrt) SHIM_UNARY(exp) SHIM_UNARY(exp2) SHIM_UNARY(expm1) SHIM_UNARY(log) SHIM_UNARY(log2) SHIM_UNARY(log1p)
 SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(asin) SHIM_UNARY(acos) SHIM_UNARY(atan) SHIM_UNARY(sinh)
 SHIM_UNARY(cosh) SHIM_UNARY(tanh) SHIM_UNARY(erf) SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc) SHIM_UNARY(rint)
+SHIM_UNARY(cbrt) SHIM_UNARY(log10) SHIM_UNARY(asinh) SHIM_UNARY(acosh) SHIM_UNARY(atanh) SHIM_UNARY(erfc) SHIM_UNARY(lgamma)
 SHIM_UNARY(fabs) SHIM_BINARY(pow) SHIM_BINARY(atan2) SHIM_BINARY(hypot) SHIM_BINARY(fmod) SHIM_BINARY(copysign)
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);
