@@ -13,6 +13,8 @@ from cubec.cli import main
 SCRIPTS = [script for source in EXAMPLE_SOURCES for script in sorted(source.parent.glob("*.py"))]
 BLOCK_SOURCES = sorted(EXAMPLES.glob("blocks/*/*.cube"))
 SCRIPTS += sorted({source.with_name(f"{source.parent.name}.py") for source in BLOCK_SOURCES})
+# Options for the scripts that would take long.
+SMALL = {"path_tracer": "--size 32 18 --samples 2"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.parent.name}-{path.stem}")
@@ -20,7 +22,7 @@ def test_example_matches_numpy(script, device, tmp_path, monkeypatch, capsys):
     if "from PIL" in script.read_text(encoding="utf-8"):
         pytest.importorskip("PIL")
     monkeypatch.setenv("CUBEC_DEVICE", device)
-    monkeypatch.setattr(sys, "argv", [str(script)])
+    monkeypatch.setattr(sys, "argv", [str(script), *SMALL.get(script.stem, "").split()])
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out

@@ -14,6 +14,7 @@ from support.exported import browser
 from support.exported.cases import Cases, Flat, Half, Only, Variant, documented, export
 from support.paths import EXAMPLES, SUPPORT
 
+import cubec
 from cubec.cli import main
 from cubec.compiler.emit.templating import render
 
@@ -130,33 +131,46 @@ def test_every_narrow_float_and_every_tie_converts_as_in_numpy(name, dtype):
     np.testing.assert_array_equal(found[values.size :], probes.astype(dtype).view(unsigned))
 
 
-def test_the_example_page_animates(tmp_path):
-    page = shutil.copytree(EXAMPLES / "browser", tmp_path / "page", ignore=shutil.ignore_patterns("kernels"))
-    subprocess.run(["make", f"CUBEC={sys.executable} -m cubec"], cwd=page, check=True)
-    (page / "watch.js").write_text(
+def test_the_example_pages_animate(tmp_path):
+    for name in "browser", "path_tracer":
+        shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=shutil.ignore_patterns("kernels"))
+    subprocess.run(["make", f"CUBEC={sys.executable} -m cubec"], cwd=tmp_path / "browser", check=True)
+    (tmp_path / "browser/watch.js").write_text(
         """
-        export default async function watch() {
+        async function watch(src) {
             const frame = document.createElement("iframe");
-            Object.assign(frame, { src: "index.html", width: 128, height: 300 });
+            Object.assign(frame, { src, width: 128, height: 340 });
             await new Promise((resolve) => document.body.append(Object.assign(frame, { onload: resolve })));
             const [status, canvas] = ["#status", "canvas"].map((each) => frame.contentDocument.querySelector(each));
             const pictures = [];
             while (pictures.length < 2) {
                 await new Promise((resolve) => new MutationObserver(resolve).observe(status, { childList: true }));
-                if (!status.textContent.startsWith("Step")) throw new Error(status.textContent);
+                if (!/^(Step|Sample) /.test(status.textContent)) throw new Error(status.textContent);
                 // A WebGPU canvas can be read only in the frame that draws it.
                 await new Promise((resolve) => frame.contentWindow.requestAnimationFrame(resolve));
                 const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
                 copy.drawImage(canvas, 0, 0);
                 pictures.push([...copy.getImageData(0, 0, canvas.width, canvas.height).data]);
             }
-            return pictures;
+            frame.remove();
+            return { pictures, rows: canvas.height, status: status.textContent };
         }
+        export default async () => [await watch("index.html"), await watch("tracer.html")];
         """
     )
-    first, second = np.reshape(browser.run(page, "watch.js"), (2, -1, 4))
-    assert len(np.unique(second, axis=0)) > 100
-    assert (first != second).any()
+    coral, tracer = browser.run(tmp_path / "browser", "watch.js")
+    for page in coral, tracer:
+        first, second = np.reshape(page["pictures"], (2, -1, 4))
+        assert len(np.unique(second, axis=0)) > 100
+        assert (first != second).any()
+    # The status is that of the frame before the picture, and a frame adds two samples.
+    shown = np.reshape(tracer["pictures"][1], (tracer["rows"], -1, 4))
+    kernels = cubec.load(EXAMPLES / "path_tracer/path_tracer.cube", device="interp")
+    light, pixels = np.zeros((*shown.shape[:2], 3), "f4"), np.zeros(shown.shape, "u1")
+    for sample in range(int(tracer["status"].split()[1]) + 2):
+        kernels.trace(light, sample, 0.0)
+    kernels.develop(light, pixels)
+    assert (abs(shown - pixels) <= 1).mean() > 0.99
 
 
 def test_launches_share_their_buffers_and_bind_groups(tmp_path):
