@@ -27,10 +27,10 @@ def compress(
     condition: Any, x: Any, axis: int | None = None, *, out: Any = None, device: str | Device | None = None
 ) -> Any:
     """`x[condition != 0]`, or with an axis, the slices along it whose condition is not zero. It waits for the device."""
-    counts, kept = perform(_plan_count, ("x", "condition"), (x, condition), (axis,), None, device)
-    return perform(
-        _plan, ("x", "condition", "counts", "kept"), (x, condition, counts, kept), (axis,), out, device, ("kept",)
-    )
+    where = described("x", x).device or device
+    counts, kept = perform(_plan_count, ("condition",), (condition,), (), None, where)
+    names = "x", "condition", "counts", "kept"
+    return perform(_plan, names, (x, condition, counts, kept), (axis,), out, device, others=("kept",))
 
 
 def _chosen_axes(x: Region, condition: Region, axis: Any) -> range:
@@ -53,9 +53,9 @@ def _span(flags: Region) -> int:
     return maximum(div_ceil(flags.size, _MOST_PARTS * _LEAST_SPAN), 1) * _LEAST_SPAN
 
 
-def _plan_count(call: Call, x: Region, condition: Region | None, axis: Any) -> Any:
-    condition = described("condition", condition)
-    _chosen_axes(x, condition, axis)
+def _plan_count(call: Call, condition: Region) -> Any:
+    """Gives each part's count, as an array of the condition's kind, and their total."""
+    call.device.require_immediate(None, "`compress`", "the size of its result depends on the condition's contents")
     flags = flattened(call, geometry.as_bits(condition), 0)
     span = _span(flags)
     counts = call.scratch((maximum(div_ceil(flags.size, span), 1),), types.U32)
@@ -64,11 +64,13 @@ def _plan_count(call: Call, x: Region, condition: Region | None, axis: Any) -> A
     pieces = flags.arranged([whole], flags.strides), flags.arranged([flags.size - whole], [1], whole * (lanes > 1))
     settings = {"is_float": condition.dtype.is_float, "units": geometry.cube_units(call.device)}
     call.launch(kernels("compress").count, lanes, *pieces, counts, Size(span), **settings)
-    return tracing.effect(_with_total, call.device, counts.holder)
+    return tracing.effect(_with_total, call.deliver(counts))
 
 
-def _with_total(device: Device, counts: Any) -> tuple[Any, int]:
-    return counts, int(device.read(described("counts", counts)).view(np.uint32).sum(dtype=np.uint64))
+def _with_total(counts: Any) -> tuple[Any, int]:
+    region = described("counts", counts)
+    on_host = region.device.read(region) if region.device else np.asarray(counts)
+    return counts, int(on_host.sum(dtype=np.uint64))
 
 
 def _plan(call: Call, x: Region, condition: Region, counts: Region, kept: int, axis: Any) -> None:
@@ -81,7 +83,7 @@ def _plan(call: Call, x: Region, condition: Region, counts: Region, kept: int, a
         return
     flags, x, out = flattened(call, geometry.as_bits(condition), 0), geometry.as_bits(x), geometry.as_bits(out)
     module, units = kernels("compress"), geometry.cube_units(call.device)
-    settings = {"is_float": condition.dtype.is_float, "units": units, "each": _EACH}
+    settings = {"is_float": condition.dtype.is_float, "units": units, "each": _EACH if units > 1 else _LEAST_SPAN // 4}
     if not before and not after:
         call.launch(module.keep, 1, flags, counts, flattened(call, x, 0), out, Size(_span(flags)), **settings)
         return

@@ -24,7 +24,7 @@ from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Device
 
 DIGITS = 256
-_NETWORK_EACH, _NETWORK_UNITS, _LONGEST_NETWORK, _LONGEST_NETWORK_ON_CPU = 16, 128, 4096, 32
+_NETWORK_EACH, _NETWORK_UNITS, _LONGEST_NETWORK, _LONGEST_NETWORK_ON_CPU = 16, 128, 4096, 256
 # By the bytes that a key and its label take: the units of a cube, the keys of a unit, and the cubes of a processor.
 _TILES = {4: (256, 24, 3), 8: (256, 16, 3), 12: (256, 12, 3)}
 _SMALL_TILE = 256, 8, 4
@@ -72,19 +72,22 @@ def _by_network(
 ) -> None:
     device, length, result = call.device, x.shape[1], values or indices
     assert result
-    width = pinned(geometry.power_of_two(length))
-    if is_serial(device):
-        each, units = width, 1
-    else:
-        # With few rows, more units finish sooner.
-        is_busy = x.size >= 4 * geometry.units_to_fill(device)
-        each = min(
-            width, max(_NETWORK_EACH if is_busy else 4, width // (1 << device.target.max_cube_dim.bit_length() - 1))
-        )
-        units = max(width // each, min(_NETWORK_UNITS, longest_network(device, scalar) // each))
     arguments = x, labels, values, indices, Size(length), Size(result.shape[1]), descending
-    settings = {"T": scalar, "I": (indices or x).dtype, "units": units, "team": width // each, "each": each}
-    call.launch(kernels("sort/network").sort_rows, 1, *arguments, **settings)
+    module, generics = kernels("sort/network"), {"T": scalar, "I": (indices or x).dtype}
+    longest = longest_network(device, scalar)
+    if is_serial(device):
+        longest = 16 if length <= 16 else longest
+        call.launch(module.sort_rows_alone, 1, *arguments, longest=longest, **generics)
+        return
+    width, most_units = (
+        pinned(geometry.power_of_two(length)),
+        geometry.power_of_two(device.target.max_cube_dim // 2 + 1),
+    )
+    # With few rows, more units finish sooner.
+    is_busy = x.size >= 4 * geometry.units_to_fill(device)
+    each = min(width, max(_NETWORK_EACH if is_busy else 4, width // most_units))
+    units = max(width // each, min(_NETWORK_UNITS, longest // each))
+    call.launch(module.sort_rows, 1, *arguments, units=units, team=width // each, each=each, **generics)
 
 
 def _by_digits(
