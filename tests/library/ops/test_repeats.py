@@ -48,6 +48,12 @@ CASES = {
     ),
     "argmax": (ops.argmax, lambda turn: [empty(300, 3000)[:, 1:]], "copy reduce reduce"),
     "cumsum": (lambda x: ops.cumsum(x, out=x), lambda turn: [empty(1 << 22)], "clear in_one_pass"),
+    "sort": (ops.sort, lambda turn: [empty(3, 100_000)], "clear count_digits distribute distribute"),
+    "topk": (
+        lambda x, k: ops.topk(x, k)[1],
+        lambda turn: [empty(256, 128256), 50 + turn],
+        "chunk_maxima select_rows select_rows sort_rows",
+    ),
 }
 
 
