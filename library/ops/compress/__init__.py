@@ -15,9 +15,10 @@ from cubec.compiler.host.tracing import div_ceil, maximum, pinned
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call, perform
 from cubec.library.ops.contiguous import flattened, packed
-from cubec.library.ops.operands import described, kernels, refuse_overlap
+from cubec.library.ops.operands import kernels, refuse_overlap
 from cubec.runtime.arguments.values import Size
 from cubec.runtime.arrays.memory import Region
+from cubec.runtime.arrays.tensor import Tensor
 from cubec.runtime.devices.base import Device
 
 _EACH, _MOST_PARTS, _LEAST_SPAN = 16, 2048, 4096
@@ -27,7 +28,7 @@ def compress(
     condition: Any, x: Any, axis: int | None = None, *, out: Any = None, device: str | Device | None = None
 ) -> Any:
     """`x[condition != 0]`, or with an axis, the slices along it whose condition is not zero. It waits for the device."""
-    where = described("x", x).device or device
+    where = x.device if isinstance(x, Tensor) else device
     counts, kept = perform(_plan_count, ("condition",), (condition,), (), None, where)
     names = "x", "condition", "counts", "kept"
     return perform(_plan, names, (x, condition, counts, kept), (axis,), out, device, others=("kept",))
@@ -54,23 +55,26 @@ def _span(flags: Region) -> int:
 
 
 def _plan_count(call: Call, condition: Region) -> Any:
-    """Gives each part's count, as an array of the condition's kind, and their total."""
-    call.device.require_immediate(None, "`compress`", "the size of its result depends on the condition's contents")
+    """Gives each part's count, where the condition is, and their total."""
     flags = flattened(call, geometry.as_bits(condition), 0)
     span = _span(flags)
     counts = call.scratch((maximum(div_ceil(flags.size, span), 1),), types.U32)
+    stream = call.device.stream_for([flags, counts])
+    call.device.require_immediate(stream, "`compress`", "the size of its result depends on the condition's contents")
     lanes = pinned(geometry.lanes_for(call.device, flags.arranged([16], flags.strides)))
     whole = flags.size - flags.size % lanes
     pieces = flags.arranged([whole], flags.strides), flags.arranged([flags.size - whole], [1], whole * (lanes > 1))
     settings = {"is_float": condition.dtype.is_float, "units": geometry.cube_units(call.device)}
     call.launch(kernels("compress").count, lanes, *pieces, counts, Size(span), **settings)
-    return tracing.effect(_with_total, call.deliver(counts))
+    place = counts.holder, counts.address, counts.size
+    return tracing.effect(_with_total, call.device, *place, stream, call.is_on_host)
 
 
-def _with_total(counts: Any) -> tuple[Any, int]:
-    region = described("counts", counts)
-    on_host = region.device.read(region) if region.device else np.asarray(counts)
-    return counts, int(on_host.sum(dtype=np.uint64))
+def _with_total(device: Device, counts: Any, address: int, parts: int, stream: int | None, is_on_host: bool) -> Any:
+    on_host = np.empty(parts, np.uint32)
+    allocation = counts.region.allocation if isinstance(counts, Tensor) else None
+    device.copy_out(allocation, address, on_host.view(np.uint8), stream)
+    return on_host if is_on_host else counts, int(on_host.sum())
 
 
 def _plan(call: Call, x: Region, condition: Region, counts: Region, kept: int, axis: Any) -> None:

@@ -26,7 +26,7 @@ from cubec.runtime.devices.base import Device
 DIGITS = 256
 _NETWORK_EACH, _NETWORK_UNITS, _LONGEST_NETWORK, _LONGEST_NETWORK_ON_CPU = 16, 128, 4096, 256
 # By the bytes that a key and its label take: the units of a cube, the keys of a unit, and the cubes of a processor.
-_TILES = {4: (256, 24, 3), 8: (256, 16, 3), 12: (256, 12, 3)}
+_TILES = {4: (256, 32, 2), 8: (256, 24, 2), 12: (256, 16, 2)}
 _SMALL_TILE = 256, 8, 4
 _COUNTING_UNITS, _COUNTERS = 1024, 16384
 _CPU_SPAN = 1 << 15
@@ -119,6 +119,9 @@ def _tile(device: Device, x: Region, has_indices: bool) -> tuple[int, int, int]:
     units, each, resident = _TILES[held]
     if x.size < device.processors * units * each:
         units, each, resident = _SMALL_TILE
+    elif (2 * x.shape[1] <= 3 * units * each) & (div_ceil(2 * x.shape[1], units * each) != 2):
+        # The last part of each row would be more than half empty.
+        each, resident = each // 2, 3
     # Counters, masks where planes are narrow, and some words for each digit.
     others = 4 * DIGITS * (units // 32 * (1 if device.target.min_plane_dim >= 32 else 2) + 3)
     return units, min(each, (device.target.shared_bytes - others) // (units * held)), resident
@@ -129,7 +132,7 @@ def _round(call: Call, scalar: Scalar, x: Region, has_indices: bool, descending:
     device, module, (rows, length) = call.device, kernels("sort/radix"), x.shape
     units, each, resident = (1, _CPU_SPAN, 1) if is_serial(device) else _tile(device, x, has_indices)
     parts, ledger, ends = div_ceil(length, span := units * each), None, None
-    if parts > 1 and _CHAINS and device.target.name == "cuda" and length + span < 1 << module.COUNT_BITS:
+    if parts > 1 and device.target.name == "cuda" and length + span < 1 << module.COUNT_BITS:
         ledger = zeros(call, module.TICKETS + rows * (scalar.size + parts) * DIGITS)
         _count_digits(call, scalar, x, ledger, descending)
     elif parts > 1:
@@ -149,9 +152,6 @@ def _round(call: Call, scalar: Scalar, x: Region, has_indices: bool, descending:
             )
 
     return launch
-
-
-_CHAINS = True
 
 
 def _count_digits(call: Call, scalar: Scalar, x: Region, ledger: Region, descending: bool) -> None:

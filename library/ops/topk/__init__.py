@@ -77,8 +77,9 @@ def _units(device: Device) -> int:
 
 
 def _chunk(length: int, k: int) -> int:
-    """There are then about as many chunks as candidates."""
-    return min(geometry.power_of_two(isqrt(length // k) * 3 // 4), _WIDEST_CHUNK)
+    """With about as many chunks as candidates, unless one cube would then take long over those."""
+    most = min(max(_EACH * DIGITS // k, _WIDEST_CHUNK // 8), _WIDEST_CHUNK)
+    return geometry.power_of_two(min(isqrt(length // k) * 3 // 4, most))
 
 
 def _select(call: Call, scalar: Scalar, x: Region, k: int, values: Region | None) -> Region:
