@@ -75,9 +75,9 @@ class Requirement(NamedTuple):
 class Site(NamedTuple):
     """A place that can write to the report."""
 
-    kind: Literal["print", "assert", "index"]
+    kind: Literal["print", "assert", "index", "wrap"]
     span: Span
-    # Around a print's values; an assertion's message; or what was indexed.
+    # Around a print's values; an assertion's message; what was indexed; or a problem and its remedy.
     texts: tuple[str, ...]
     values: tuple[Type, ...] = ()
 

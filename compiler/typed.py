@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cubec.compiler.errors import Span
 from cubec.compiler.node import FrozenNode, Node
@@ -67,6 +67,8 @@ class Apply(Expression):
 
     operation: str
     operands: tuple[Expression, ...]
+    # The operator or the function, where the source has one. The checker's own arithmetic has none.
+    written: str = ""
 
 
 class Aggregate(Expression):
@@ -339,6 +341,14 @@ class Requirement(FrozenNode):
     quoted: tuple[Expression, ...]
 
 
+class Watch(NamedTuple):
+    """An unsigned operand that is a fault if its highest bit is set, once a difference has wrapped in its unit."""
+
+    operand: int
+    problem: str
+    remedy: str
+
+
 Source = Literal["input", "binding", "tensor"]
 
 
@@ -365,6 +375,9 @@ class Kernel(FrozenNode):
     hinted_stages: int = 0
     # Of a block kernel that has been made a unit kernel, for each parameter: an input, a binding or an array argument.
     sources: tuple[tuple[Source, int], ...] | None = None
+    # By `Apply`, `Assign` or `Call`. The differences are subtractions, and casts of signed numbers.
+    watches: dict[Expression, tuple[Watch, ...]] = field(default_factory=dict)
+    differences: frozenset[Expression] = frozenset()
 
 
 def walk(root: Expression) -> Iterator[Expression]:

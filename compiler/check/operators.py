@@ -126,7 +126,7 @@ def apply(
     type_ = lifted(body, type_, values, f"apply `{shown}` to", span)
     results = {"same": type_, "element": element, "ballot": Line(types.U32, 4)}
     result = results.get(row.result) or types.shaped_like(type_, BOOL if row.result == "bool" else types.U32)
-    return typed.Apply(result, span, row.name, tuple(values))
+    return typed.Apply(result, span, row.name, tuple(values), shown)
 
 
 def unary(body: Body, written: tree.Unary, hint: Type | None) -> typed.Expression:
@@ -276,7 +276,8 @@ def cast(body: Body, written: tree.Cast, hint: Type | None) -> typed.Expression:
     if wanted is BOOL and given is not BOOL:
         raise CompileError(f"cannot cast `{value.type}` to `bool`", span, "compare it with `!= 0`")
     note_cast(body, value, wanted, span)
-    return places.copied(convert(value, wanted, span))
+    converted = convert(value, wanted, span)
+    return places.copied(value if converted is value else typed.Apply(converted.type, span, "cast", (value,), "as"))
 
 
 def compound(body: Body, written: tree.Assign, place: typed.Expression) -> tuple[typed.Expression, str]:

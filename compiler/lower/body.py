@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from cubec.compiler.lower import indexing, native, selection
 from cubec.compiler.lower.places import NOTHING, Cell, Group, Place, Places, Pointer, Run, Strided, Tagged, give_name
 from cubec.compiler.lower.positions import Positions
 from cubec.compiler.lower.report import Report
+from cubec.compiler.lower.wrapping import Watcher
 from cubec.compiler.targets import Target
 
 _FEATURES = {types.I64: "i64", types.U64: "i64", types.F64: "f64"}
@@ -42,6 +43,7 @@ class Device:
     independent_units: bool
     debug: bool
     line_information: bool
+    watcher: Watcher | None = None
 
 
 class Lowering:
@@ -169,6 +171,7 @@ class Lowering:
     def _apply(self, expression: typed.Apply) -> Place:
         name, span = expression.operation, expression.span
         operands = tuple([self.scalar(operand) for operand in expression.operands])
+        self._watch(expression, operands)
         if name not in ops.FUNCTIONS or ops.FUNCTIONS[name].effect == "pure":
             self._require_support(expression)
             return self.build.operation(name, self.places.ir_type(expression.type), operands)
@@ -177,6 +180,10 @@ class Lowering:
         callers = tuple(call.span for call in reversed(self.calls))
         collective = self.build.emit(ir.Collective(type_, name, operands, span, callers))
         return NOTHING if type_ == types.UNIT else collective
+
+    def _watch(self, expression: typed.Expression, operands: Sequence[Place]) -> None:
+        if self._device and self._device.watcher:
+            self._device.watcher.see(expression, operands)
 
     def _require_cubes(self, what: str, span: Span) -> None:
         if self.device(span).independent_units:
@@ -243,6 +250,7 @@ class Lowering:
         place, value = self.place(expression.place), self.value(expression.value)
         if expression.operation:
             old = self.places.scalar(place)
+            self._watch(expression, (old, value))
             value = self.build.operation(expression.operation, old.type, (old, self.places.scalar(value)))
         self.places.write(place, value)
 
@@ -254,6 +262,7 @@ class Lowering:
         if len(self.calls) >= limits.CALL_DEPTH:
             raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", call.span)
         arguments = [self.value(argument) for argument in call.arguments]
+        self._watch(call, arguments)
         outer_math = self.build.fast_math
         self.build.fast_math |= function.fast_math
         self.calls.append(call)

@@ -16,6 +16,7 @@ from cubec.compiler.lower.inputs import Inputs
 from cubec.compiler.lower.places import Places
 from cubec.compiler.lower.positions import Positions
 from cubec.compiler.lower.report import Report
+from cubec.compiler.lower.wrapping import Watcher
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 
@@ -60,6 +61,8 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     positions = (IndependentPositions if is_independent else Positions)(inputs, kernel, target, plan, wanted.folded)
     report = Report(build, len(inputs.bindings))
     device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
+    if wanted.debug and kernel.watches:
+        device.watcher = Watcher(kernel, report, positions)
     lowering = BlockLowering(places, device, kernel.block) if kernel.block else Lowering(places, device)
 
     def fill(label: ir.Label) -> None:

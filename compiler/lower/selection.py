@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from cubec.compiler import ops, types
 from cubec.compiler.ir import nodes as ir
@@ -61,11 +60,13 @@ def _pairs(if_true: Place | None, if_false: Place | None) -> list[tuple[ir.Value
     return None if None in parts else [pair for part in parts for pair in part or ()]
 
 
-def _with_values(model: Place, values: Iterator[ir.Value]) -> Any:
+def _with_values(model: Place, values: Iterator[ir.Value]) -> Place:
     if not isinstance(model, Group | Tagged):
         return next(values)
     items = tuple([_with_values(item, values) for item in model.items])
-    return Group(items) if isinstance(model, Group) else Tagged(items[0], items[1:])
+    if isinstance(model, Group):
+        return Group(items)
+    return Tagged(items[0], tuple([each for each in items[1:] if isinstance(each, Group)]))
 
 
 def _is_guarded(value: ir.Value) -> bool:

@@ -34,6 +34,10 @@ def failed_assertion(message: str, where: str) -> str:
     return f"assertion failed in {where}: {message}"
 
 
+def wrapped(problem: str, where: str) -> str:
+    return f"in {where}, {problem}"
+
+
 def out_of_range(container: str, axis: str, index: int, length: int, where: str) -> str:
     return f"index {index}{axis} is out of range for `{container}`, of length {length}, in {where}"
 
@@ -65,5 +69,7 @@ def deliver(header: Sequence[int], prints: Sequence[int], sites: Sequence[abi.Si
         where = culprit(unit, has_blocks)
         if site.kind == "assert":
             raise KernelError(failed_assertion(site.texts[0], where), site.span)
+        if site.kind == "wrap":
+            raise KernelError(wrapped(site.texts[0], where), site.span, site.texts[1])
         index = arithmetic.wrap(types.scalar_of(site.values[0]), index)
         raise KernelError(out_of_range(site.texts[0], site.texts[1], index, length, where), site.span)

@@ -63,6 +63,7 @@ class Evaluator:
         self.fixed: dict[typed.Variable, Value] = {}
         self.variables: dict[typed.Variable, places.Place] = {}
         self.exits: dict[typed.Label, _Arrivals] = {}
+        self.watcher = faults.Watcher(strand.batch.grid.kernel)
 
     def run(self, function: typed.Function, arguments: Sequence[Value]) -> Steps:
         for parameter, argument in zip(function.parameters, arguments, strict=True):
@@ -146,6 +147,7 @@ class Evaluator:
 
     def _apply(self, expression: typed.Apply) -> Steps:
         operands = yield from self._all(expression.operands)
+        self.watcher.see(self.strand, expression, operands)
         if expression.operation in FORMS:
             return (yield from self._perform(expression, operands))
         return arithmetic.apply(expression.operation, expression.type, expression.operands[0].type, operands)
@@ -252,12 +254,14 @@ class Evaluator:
         value = yield from self.value(expression.value)
         if expression.operation:
             old = places.read(self._at(expression.place), place)
+            self.watcher.see(self.strand, expression, (old, value))
             value = arithmetic.per_lane(expression.operation, types.scalar_of(expression.place.type), old, value)
         places.write(self._at(expression.place), place, value)
         return ()
 
     def _call(self, call: typed.Call) -> Steps:
         arguments, outer = (yield from self._all(call.arguments)), self.strand.calls
+        self.watcher.see(self.strand, call, arguments)
         self.strand.calls = (*outer, call.span)
         result = yield from self.run(call.function, arguments)
         self.strand.calls = outer

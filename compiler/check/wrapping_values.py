@@ -1,0 +1,131 @@
+"""What the check for wrapped positions knows of a value: how it was made, and what it is in one example of a launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from cubec.compiler import arithmetic, typed, types
+
+# In an example, each size or scalar argument is one of these.
+_SMALL, _LARGE = 2, 1000
+
+
+class Origin(IntEnum):
+    """What a value comes from. The last of its operands' origins is its own."""
+
+    CONSTANT, EXTENT, ARGUMENT, POSITION, DATA, HASH = range(6)
+
+
+@dataclass(eq=False)
+class Value:
+    origin: Origin
+    # A row of `ops.OPERATIONS`, or "constant", "position", "counter", "size" or "flag". It may be unknown.
+    operation: str = ""
+    operands: tuple[Value, ...] = ()
+    scalar: types.Scalar | None = None
+    number: Any = None
+    # Of a tuple, a struct, an enum or an array.
+    items: tuple[Value, ...] | None = None
+    # The values whose wrapping it would keep: the terms of a sum, or what a variable may hold. It grows in a loop.
+    terms: list[Value] = field(default_factory=list)
+    # The subtraction or the cast that made it, if that can take it below zero.
+    source: typed.Expression | None = None
+    may_wrap: bool = False
+    is_power_of_two: bool = False
+    # The suspect operations whose results are in it, each with the conditions under which it is.
+    pending: frozenset[tuple[Suspect, frozenset[Guard]]] = frozenset()
+
+    def closure(self, edges: str) -> Iterator[Value]:
+        seen, waiting = {self}, [self]
+        while waiting:
+            yield (value := waiting.pop())
+            waiting += (new := [each for each in getattr(value, edges) if each not in seen])
+            seen.update(new)
+
+    @property
+    def leaves(self) -> set[Value]:
+        return {it for it in self.closure("operands") if it.origin and (it.operation == "counter" or not it.operands)}
+
+
+class Guard(NamedTuple):
+    condition: Value
+    holds: bool
+
+
+@dataclass(eq=False)
+class Suspect:
+    """An operand that may have wrapped, of an operation that would then be wrong."""
+
+    expression: typed.Expression
+    name: str
+    position: int
+    operand: Value
+    # Where the operand is a remainder's dividend.
+    divisor: Value | None
+    guards: tuple[Guard, ...]
+    calls: tuple[typed.Call, ...]
+
+
+class Example:
+    """The first unit of a launch, in the first or the last round of each loop. Sums are exact, and may be negative."""
+
+    def __init__(self, is_last: bool, flags: bool, large: set[Value] | None = None) -> None:
+        """`flags` is each `bool` that the caller passes. All sizes are large, or only those given."""
+        self.is_last, self.flags, self.large = is_last, flags, large
+        self.known: dict[Value, Any] = {}
+
+    def __getitem__(self, value: Value) -> Any:
+        """None where the example does not tell."""
+        if value not in self.known:
+            self.known[value] = self._computed(value)
+        return self.known[value]
+
+    def held(self, value: Value) -> Any:
+        """As its type holds it."""
+        number = self[value]
+        is_integer = number is not None and value.scalar and value.scalar.is_integer
+        return arithmetic.wrap(value.scalar, number) if is_integer and value.scalar else number
+
+    def passes(self, guard: Guard) -> bool:
+        return self[guard.condition] is guard.holds
+
+    def _computed(self, value: Value) -> Any:
+        name, scalar = value.operation, value.scalar
+        if name in ("", "constant") or scalar is None or scalar.is_float:
+            return value.number
+        if name == "position":
+            return 0
+        if name == "flag":
+            return self.flags
+        if name == "size":
+            return _LARGE if self.large is None or value in self.large else _SMALL
+        held = [self.held(each) for each in value.operands]
+        if name == "select" and held[0] is not None:
+            return self[value.operands[1 if held[0] else 2]]
+        if scalar is types.BOOL and name in ("and", "or") and (name == "or") in held:
+            return name == "or"
+        if None in held:
+            return None
+        if name == "counter":
+            start, last, step = held
+            return start + max(last - start, 0) // max(step, 1) * step * self.is_last
+        if value.terms:
+            exact = [self[each] for each in value.operands]
+            return exact[0] - exact[1] if name == "sub" else math.prod(exact) if name == "mul" else sum(exact)
+        source = value.operands[0].scalar
+        return arithmetic.apply(name, scalar, source, held) if source and not source.is_float else None
+
+
+def goes_below_zero(operand: Value, guards: frozenset[Guard], examples: list[Example]) -> bool:
+    """Whether it does in one of the examples, with the guards passed, whatever the sizes. `i + n - 1` does not."""
+    sizes = [each for each in operand.closure("operands") if each.operation == "size"]
+    for example in examples:
+        if (example[operand] or 0) < 0 and all(map(example.passes, guards)):
+            others = (Example(example.is_last, example.flags, large) for large in (set(), *({each} for each in sizes)))
+            if all((other[operand] or 0) < 0 for other in others):
+                return True
+    return False
