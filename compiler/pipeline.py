@@ -34,6 +34,8 @@ from cubec.compiler.passes.split_arrays import split_arrays
 from cubec.compiler.passes.split_lines import split_lines, with_whole_lines
 from cubec.compiler.passes.strict_floats import keep_floats_strict
 from cubec.compiler.passes.structure import structure
+from cubec.compiler.passes.vectorise import vectorise
+from cubec.compiler.passes.vectorise.cube import Cube
 from cubec.compiler.passes.widen import widen
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
@@ -130,6 +132,17 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     # A block kernel shapes its own accesses.
     is_tuned = target.name in ("cuda", "hip") and not blocks
     is_narrow = accepted.specialisation.index_bits == 32
+
+    def in_vectors(body: ir.Block) -> ir.Block:
+        nonlocal units
+        plan, (count, *shape) = accepted.plan, accepted.lowered.extents
+        is_tiled = plan.is_tiled and not accepted.specialisation.folded
+        cube = Cube(plan.cube_shape, (shape[-1], shape[-2]), span) if is_tiled else Cube(plan.cube_dim, (), span)
+        if (loop := vectorise(body, target, cube, count)) is None:
+            return body
+        units = 1
+        return loop
+
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
         **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
@@ -145,6 +158,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         "split-lines": lambda body: split_lines(body, target),
         "widen": lambda body: widen(body, narrow_cells=target.least_cell_bytes < 4),
         "simplify": simplify,
+        "vectorise": lambda body: in_vectors(body) if target.is_cpu and not blocks else body,
         "offsets": lambda body: constant_offsets(body) if is_tuned and is_narrow else body,
         "strict-floats": lambda body: keep_floats_strict(body, declared) if target.reassociates_floats else body,
         "group-exits": lambda body: group_exits(body, span) if target.nests_exits else body,

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.random_programs import batch, compare
+from support.random_programs import batch, compare, independent
 from support.random_programs.blocks import statements
 from support.random_programs.blocks.kernel import BlockKernel
 
@@ -55,6 +55,7 @@ def _options() -> argparse.Namespace:
     devices = "as in `cuda,wgpu`. An architecture, such as `sm_90a` or `gfx942`, is the interpreter as that GPU"
     parser.add_argument("--devices", type=lambda text: text.split(","), required=True, help=devices)
     parser.add_argument("--blocks", action="store_true", help="block kernels, in place of unit kernels")
+    parser.add_argument("--independent", action="store_true", help="launches by `units` and `over`: vectors on a CPU")
     parser.add_argument("--show", action="store_true", help="print the seed's source and arguments, and run nothing")
     parser.add_argument("--count", type=int, default=200, help="programs for each device")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
@@ -76,7 +77,7 @@ def _options() -> argparse.Namespace:
 def _seeded(options: argparse.Namespace, seed: int) -> Iterator[tuple[compare.Program, list[str]]]:
     if options.blocks:
         return statements.seeded(seed, options.devices)
-    return batch.seeded(seed, options.batch, options.devices)
+    return (independent if options.independent else batch).seeded(seed, options.batch, options.devices)
 
 
 def _record(options: argparse.Namespace, seed: int, program: compare.Program, failure: compare.Failure) -> Path:
@@ -174,7 +175,8 @@ def _run(options: argparse.Namespace) -> tuple[Counter[str], _Failed]:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    kinds = {folder: BlockKernel if (folder / "blocks.json").exists() else batch.Batch for folder in options.replay}
+    plain = independent.InVectors if options.independent else batch.Batch
+    kinds = {folder: BlockKernel if (folder / "blocks.json").exists() else plain for folder in options.replay}
     failures = {folder: compare.check(kind.load(folder), options.devices) for folder, kind in kinds.items()}
     for folder, found in failures.items():
         print(f"{folder}:", "\n".join(f"on {each.device}: {each.detail}" for each in found) or "passes")

@@ -6,7 +6,7 @@ import math
 import textwrap
 
 from cubec.compiler import abi, arithmetic, ops, types
-from cubec.compiler.emit import c_loops, c_native, c_vectors, dialects, ptx_registers, text
+from cubec.compiler.emit import c_accesses, c_loops, c_native, c_vectors, dialects, ptx_registers, text
 from cubec.compiler.emit.names import Names, plain
 from cubec.compiler.emit.printer import INDENT, Module, Printer
 from cubec.compiler.emit.templating import render, render_macro
@@ -69,9 +69,10 @@ class _CPrinter(Printer):
         self.roundings = ptx_registers.roundings(module.body) if self.in_ptx else {}
 
     def helper(self, macro: str, name: str, *arguments: object) -> str:
-        """Defines the function `name` by a macro of `c/helpers.j2`, after any that it calls, and returns the name."""
+        """Defines the function `name` by a macro, after any that it calls, and returns the name."""
         if name not in self.helpers:
-            code = render_macro("c/helpers.j2", macro, name, *arguments, c=self, dialect=self.dialect, types=types)
+            template = "c/lines.j2" if macro.startswith("line_") else "c/helpers.j2"
+            code = render_macro(template, macro, name, *arguments, c=self, dialect=self.dialect, types=types)
             self.helpers[name] = code.strip()
         return name
 
@@ -182,8 +183,7 @@ class _CPrinter(Printer):
             return f"(({space}{cell}*){self.memory_names[memory.base]})[{index}]"
         scalar, start = types.scalar_of(memory.element), self.memory_names[memory.base]
         start = start if memory.base.element is scalar else f"(({space}{self.type(scalar)}*){start})"
-        line = self.helper("loose_line", f"loose_x{types.lanes_of(memory.element)}_{scalar}", cell, scalar.size)
-        return f"*({space}{line}*)&{start}[{index}]"
+        return f"*({space}{c_accesses.loose_type(self, memory.element)}*)&{start}[{index}]"
 
     def native(self, statement: ir.Native | ir.Address | ir.Descriptor | ir.Prefetch, operands: list[Text]) -> None:
         if isinstance(statement, ir.Native):
@@ -248,6 +248,8 @@ class _CPrinter(Printer):
             return self.spelled(self.dialect.positions[value.which], [])
         if isinstance(value, ir.Operation):
             return self.operation(value, operands)
+        if c_accesses.is_by_lanes(value):
+            return c_accesses.load(self, value, self.memory_names[value.memory.base or value.memory], operands)
         loaded = Text(self.element(value, operands[1]), text.UNARY if value.memory.loose else text.ATOM)
         loaded = text.call("__ldcs", Text(f"&{loaded}")) if value.memory.transient else loaded
         # C would promote a narrow cell to a signed integer.
@@ -257,6 +259,8 @@ class _CPrinter(Printer):
     def operation(self, operation: ir.Operation, operands: list[Text]) -> Text:
         name, dialect = operation.operation, self.dialect
         source, result = types.scalar_of(operation.operands[0].type), types.scalar_of(operation.type)
+        if name in ("line_any", "line_all"):
+            return c_vectors.reduction(self, operation, operands[0])
         if isinstance(operation.type, types.Line) and (code := c_vectors.operation(self, operation, operands)):
             return code
         if name == "select":
@@ -264,10 +268,11 @@ class _CPrinter(Printer):
         if name in ("line", "splat"):
             return self.vector(operation.type, operands)
         if name == "lane":
-            assert isinstance(operation.operands[1], ir.Constant)
-            at = operation.operands[1].value
-            is_wide = types.lanes_of(operation.operands[0].type) > 4
-            lane = Text(f"{operands[0].at(text.ATOM)}.{f's{at:x}' if is_wide else 'xyzw'[at]}")
+            (line, at), whole = operation.operands, operands[0].at(text.ATOM)
+            if not isinstance(at, ir.Constant):
+                lane = Text(f"{whole}[{operands[1]}]")
+            else:
+                lane = Text(f"{whole}.{f's{at.value:x}' if types.lanes_of(line.type) > 4 else 'xyzw'[at.value]}")
             return text.binary(lane, "!=", Text("0")) if result is types.BOOL else lane
         if name == "bitcast":
             return self.bitcast(result, operands[0])
@@ -316,6 +321,9 @@ class _CPrinter(Printer):
         if isinstance(statement, ir.Collective):
             code = self.collective(statement, operands)
             return self.define(statement, code) if self.is_used(statement) else self.line(f"{code};")
+        if isinstance(statement, ir.Store) and c_accesses.is_by_lanes(statement):
+            start = self.memory_names[statement.memory.base or statement.memory]
+            return self.line(f"{c_accesses.store(self, statement, start, operands)};")
         guard, index, *values = operands
         place = self.element(statement, index)
         is_guarded = statement.guard is not ir.TRUE

@@ -18,6 +18,8 @@ _MOST_UNITS = 2**56
 # Cubes tile a shape unless they would launch more units than this for every four that it has.
 _MOST_FOR_FOUR = 5
 _ROW_OF_UNITS = 32
+# There a cube is a loop that ends with the shape, so idle units cost nothing. But a short row leaves most lanes idle.
+_CUBE_ON_A_CPU, _SHORTEST_ROW_ON_A_CPU = (2048, 4, 1), 12
 
 
 class Geometry(NamedTuple):
@@ -39,6 +41,8 @@ class Geometry(NamedTuple):
 def cube_shape(kernel: typed.Kernel, target: Target) -> tuple[int, int, int]:
     """As `abi.Plan` has it. Neighbours in both directions share what they read, and take the same branches."""
     (x, y, z), rank = kernel.cube_dim, len(kernel.counts) if kernel.mode == "over" else 1
+    if target.is_cpu and rank > 1 and not kernel.hinted_units:
+        return _CUBE_ON_A_CPU
     if not kernel.hinted_units and x % _ROW_OF_UNITS == 0:
         x, y = _ROW_OF_UNITS, x // _ROW_OF_UNITS
     return (x * y * z, 1, 1) if rank < 2 else (x, y * z, 1) if rank == 2 else (x, y, z)
@@ -83,7 +87,10 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
     if plan.is_tiled:
         extents = counts[-1], counts[-2], prod(counts[:-2])
         grid = tuple(map(tracing.div_ceil, extents, plan.cube_shape))
-        is_wasteful = (prod(grid) > target.processors) & (4 * prod(grid) * per_cube > _MOST_FOR_FOUR * total)
+        is_sparse = (
+            counts[-1] < _SHORTEST_ROW_ON_A_CPU if target.is_cpu else 4 * prod(grid) * per_cube > _MOST_FOR_FOUR * total
+        )
+        is_wasteful = (prod(grid) > target.processors) & is_sparse
         divisors = tuple(part for count in counts[1:] for part in division.narrow(count))
     is_past = (count > limit for count, limit in zip(grid, most, strict=True))
     is_folded = tracing.decided(tracing.negated(is_idle) & tracing.any_of(is_wasteful, *is_past))

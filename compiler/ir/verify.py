@@ -44,7 +44,8 @@ def _statement(statement: ir.Statement, visible: set[object]) -> None:
         case ir.Read():
             assert statement.variable in visible and statement.variable.type == statement.type
         case ir.Load() | ir.Store() | ir.Atomic():
-            assert statement.guard.type is types.BOOL and statement.index.type in (types.U32, types.U64)
+            assert types.scalar_of(statement.guard.type) is types.BOOL
+            assert types.scalar_of(statement.index.type) in (types.U32, types.U64)
             assert statement.memory.space != "local" or statement.memory in visible
             assert statement.memory.writable or isinstance(statement, ir.Load) or not statement.inputs[2:]
         case ir.If():

@@ -7,6 +7,7 @@ so here the coordinates come first, and the other builtins follow from them.
 from __future__ import annotations
 
 from functools import partial, reduce
+from math import prod
 
 from cubec.compiler import abi, ops, typed, types
 from cubec.compiler.ir import nodes as ir
@@ -46,7 +47,7 @@ class IndependentPositions(Positions):
     def _coordinate(self, axis: int) -> ir.Value:
         build, index_type = self.build, self.places.index_type
         shape = self.plan.cube_shape if self.is_tiled else (self.units, 1, 1)
-        unit = self._digit(self._hardware("unit", self.units - 1), list(map(self.places.size, shape)), axis)
+        unit = self._digit(self._hardware("unit", prod(shape) - 1), list(map(self.places.size, shape)), axis)
         if self.is_tiled:
             limit = self.limits[axis]
             most = -(-(limit.value if isinstance(limit, ir.Constant) else self.largest) // shape[axis])

@@ -175,21 +175,22 @@ class OpenClDevice(CompilingDevice):
                 yield
                 self.queue.finish()
 
+    def _program(self, source: str, options: list[str]) -> Any:
+        handle = self.handle
+        key = "opencl", source, handle.platform.version, handle.name, handle.version, handle.driver_version, *options
+        if binary := cache.find(key, None):
+            return self._built(options, [handle], [binary])
+        program = self._built(options, source)
+        # PoCL compiles once more to give a binary. So that waits until the source comes again, and is empty till then.
+        cache.keep(key, b"" if binary is None and self.precautions.is_pocl else bytes(program.binaries[0]))
+        return program
+
     def _kernel(self, generated: Generated, is_second: bool) -> _Kernel:
-        handle, units, fresh = self.handle, generated.description.units_per_cube, []
         source, options = self.precautions.applied(generated.source, is_second)
-        options += self.options
-
-        def build() -> bytes:
-            fresh.append(self._built(options, source))
-            return bytes(fresh[0].binaries[0])
-
         with _driver("building a generated kernel"), self._compiling():
-            toolchain = handle.platform.version, handle.name, handle.version, handle.driver_version, *options
-            binary = cache.remember(("opencl", source, *toolchain), build)
-            program = fresh[0] if fresh else self._built(options, [handle], [binary])
+            program = self._program(source, options + self.options)
             kernel = cl.Kernel(program, generated.description.entry)
-            self._require_kernel_fits(kernel, units)
+            self._require_kernel_fits(kernel, generated.description.units_per_cube)
         return _Kernel(generated, kernel)
 
     def load(self, generated: Generated) -> _Kernel:

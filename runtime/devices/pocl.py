@@ -60,7 +60,7 @@ def _is_wide_arithmetic(source: str) -> bool:
     """Whether it has lines of 64 bytes, all of floats, and calls nothing that could merge their bits."""
     source = re.sub(r"//.*", "", source)
     calls = set(re.findall(r"(\w+)\(", _POSITIONS.sub("", source))) - set(re.findall(r"(\w+)\([^()]*\) \{", source))
-    is_wide = re.search(r"\b(float16|double8)\b", source) and not re.search(r"\bu?(int16|long8)\b", source)
+    is_wide = re.search(r"\b(float16|double8)\b", source) and not re.search(r"\bu?(int|long)(8|16)\b", source)
     return bool(is_wide) and calls <= _PLAIN_CALLS
 
 

@@ -67,7 +67,7 @@ def test_division_goes_through_f64_where_it_would_be_misrounded(mocked, monkeypa
     monkeypatch.setattr(device, "load", lambda generated: sources.append(generated.source) or load(generated))
     a, b = x = np.random.default_rng(0).uniform(0.1, 9, (2, 64 * lanes)).astype(dtype)
     assert run(device, "sqrt(a / b)", x.flatten(), element=element)[: a.size].tolist() == np.sqrt(a / b).tolist()
-    assert "sqrt((double)" in sources[0]
+    assert "sqrt((double)" in sources[0] or "sqrt(convert_double" in sources[0]
 
 
 @pytest.mark.parametrize("value", ["a / b", "sqrt(a)"])
@@ -99,10 +99,10 @@ def test_a_kernel_past_its_own_limits_is_refused(mocked, monkeypatch, question, 
     kernels_answer(monkeypatch, question, answer)
     x = np.ones(128, "f4")
     with pytest.raises(cubec.UnsupportedError, match=words):
-        run(mocked(vendor_id=0), "a + b", x)
+        run(mocked(vendor_id=0), "cube_uniform(a) + b", x)
     assert (x == 1).all()
 
 
 def test_the_limit_that_nvidia_gives_for_a_kernel_is_not_believed(mocked, monkeypatch):
     kernels_answer(monkeypatch, KERNEL.WORK_GROUP_SIZE, 32)
-    assert run(mocked(vendor_id=NVIDIA), "a + b", np.ones(128, "f4"))[0] == 2
+    assert run(mocked(vendor_id=NVIDIA), "cube_uniform(a) + b", np.ones(128, "f4"))[0] == 2

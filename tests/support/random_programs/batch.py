@@ -24,6 +24,7 @@ from .tree import Node, code, indented, joined, replaceable
 CUBES = 2
 # The ways to compute a program: on run-time inputs, on the same inputs as literals, and in a `const`.
 FORMS = ("live", "folded", "const")
+_ARGUMENTS = "inputs", "traces", "totals", "agreed", "first", "second", "table", "grid"
 _PARAMETERS = 3
 _OWN_ELEMENTS = 3
 _FUEL = 45
@@ -57,11 +58,15 @@ class Batch:
 
     def run(self, module: cubec.Module, device: cubec.Device) -> Results:
         written = {name: self.arguments[name].copy() for name in ("traces", "totals", "first", "second")}
-        module.main.using(device=device)(**(self.arguments | written))
+        module.main.using(device=device)(**{name: written.get(name, self.arguments[name]) for name in _ARGUMENTS})
+        if "picked" in self.arguments:
+            written["picked"] = self.arguments["picked"].copy()
+            module.indexed.using(device=device)(self.arguments["long"], written["picked"], self.arguments["agreed"])
+            written["picked"] = written["picked"].ravel()
         return written | {"traces": written["traces"].reshape(self.count, len(FORMS), -1, 3)}
 
     def difference(self, expected: Results, actual: Results, device: cubec.Device) -> str | None:
-        for name in "totals", "first", "second":
+        for name in sorted(expected.keys() - {"traces"}):
             if len(wrong := np.flatnonzero(values.bits_of(expected[name]) != values.bits_of(actual[name]))):
                 return f"{name}[{wrong[0]}] is {actual[name][wrong[0]]}, not {expected[name][wrong[0]]}"
         return _traces_differ(expected["traces"], actual["traces"], device.target.name == "wgsl")
@@ -91,7 +96,7 @@ class Batch:
 
 def generate(random: Random, count: int, wide: Set[str] = WIDE) -> Batch:
     """`wide` says which of the features `i64` and `f64` it may use."""
-    return _Assembler(random, count, wide).batch()
+    return Assembler(random, count, wide).batch()
 
 
 def seeded(seed: int, count: int, devices: Sequence[str]) -> Iterator[tuple[Batch, list[str]]]:
@@ -120,13 +125,13 @@ def _decoded(scalar: Scalar, at: str) -> str:
     return f"inputs[{at}] != 0" if scalar is BOOL else f"inputs[{at}] as {scalar}"
 
 
-class _Assembler(Statements):
-    def __init__(self, random: Random, count: int, wide: Set[str]) -> None:
+class Assembler(Statements):
+    def __init__(self, random: Random, count: int, wide: Set[str], units: int | None = None) -> None:
         super().__init__(random, wide)
         self.count = count
         # At least the length of the shared arrays, so that every element of those is written.
         self.cube_dim = self.pick([9, 16, 35])
-        self.units = CUBES * self.cube_dim
+        self.units = units or CUBES * self.cube_dim
         self.data = Random(self.below(2**32))
         self.inputs = np.zeros((count, self.units, _PARAMETERS), "u8")
         self.elements = {name: self._element_type() for name in ("first", "second", "table", "grid")}
@@ -151,12 +156,15 @@ class _Assembler(Statements):
             ("second", types.Buffer(self.elements["second"]), True, f"&mut second{own}"),
         ]
 
+    def launch(self) -> str:
+        return f"cubes = {CUBES}, cube_dim = {self.cube_dim}"
+
     def batch(self) -> Batch:
         pieces = [self._program(number) for number in range(self.count)]
         items, calls = (joined("", list(column)) for column in zip(*pieces, strict=True))
         memory = [f"{name}: {types.Reference(type_, mutable)}" for name, type_, mutable, _ in self._memory(0)]
         kernel = code(
-            f"#[launch(cubes = {CUBES}, cube_dim = {self.cube_dim})]\nkernel fn main(inputs: &Array<u32>, "
+            f"#[launch({self.launch()})]\nkernel fn main(inputs: &Array<u32>, "
             f"traces: &mut Array<u32>, totals: &mut Array<Atomic<u32>>, agreed: u32, {', '.join(memory)}) {{\n$}}\n",
             calls,
         )

@@ -80,6 +80,8 @@ class Choices:
 
 
 class Context(Choices):
+    has_barriers = True
+
     def __init__(self, random: Random, wide: Set[str]) -> None:
         super().__init__(random)
         self.all_scalars = [types.I32, types.U32, types.F32, USIZE]

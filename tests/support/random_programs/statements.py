@@ -268,7 +268,7 @@ class Statements(Expressions):
 
     def _exchange(self) -> Code | None:
         """Each unit writes one element of shared memory, and then reads any."""
-        if not self.scope.uniform:
+        if not (self.scope.uniform and self.has_barriers):
             return None
         type_, name = self.any_type(1), self.fresh("common")
         self.fuel -= type_.value_count
@@ -282,7 +282,7 @@ class Statements(Expressions):
 
     def _shared_atomics(self) -> Code | None:
         """All units make one kind of update, so their order does not matter."""
-        if not self.scope.uniform:
+        if not (self.scope.uniform and self.has_barriers):
             return None
         scalar, name = self.pick([U32, types.I32, types.F32]), self.fresh("totals")
         operation = self.pick(["add", "sub", "min", "max"] + ["and", "or", "xor"] * scalar.is_integer)
@@ -298,7 +298,11 @@ class Statements(Expressions):
 
     def _broadcast(self) -> Code | None:
         type_ = self.any_type(0)
-        if not self.scope.uniform or not scalar_or_none(type_) or type_.value_count * scalar_of(type_).size > 16:
+        if (
+            not (self.scope.uniform and self.has_barriers)
+            or not scalar_or_none(type_)
+            or type_.value_count * scalar_of(type_).size > 16
+        ):
             return None
         value = self.expression(type_, 2)
         name = self.declare(type_, False)
