@@ -45,7 +45,7 @@ def is_record(element: Type) -> bool:
 def unstorable(type_: Type) -> Type | None:
     """The first part that keeps a record out of a buffer."""
     if is_record(type_):
-        return next(filter(None, map(unstorable, type_.parts)), None)
+        return next(filter(None, map(unstorable, type_.parts)), None) if type_.value_count else type_
     is_stored = isinstance(type_, Scalar | types.Atomic | types.Hole) and type_ not in types.USIZE.values()
     return None if is_stored else type_
 
@@ -58,8 +58,8 @@ def natural_alignment(type_: Type) -> int:
 def aligned(type_: Type) -> Placement:
     """As C lays it out."""
     if isinstance(type_, types.Array):
-        item = aligned(type_.element)
-        return Placement(type_.length * item.size, parts=(item,))
+        first = aligned(type_.element)
+        return Placement(type_.length * first.size, parts=(first,))
     if not is_record(type_):
         return Placement(types.size_of(type_))
     parts, end = [], 0

@@ -77,7 +77,16 @@ class StaleBindingsError(Error, ImportError):
     """The module no longer matches its .cube files, or this cubec."""
 
 
-class Value(Record):
+class _ValueClass(type):
+    _type: Constructor | NamedType
+
+    @property
+    def dtype(cls) -> np.dtype[Any]:
+        """For an array of this struct."""
+        return cls._type.dtype
+
+
+class Value(Record, metaclass=_ValueClass):
     """The base of the classes for structs and enums. A launch takes them as it takes any record."""
 
     _type: ClassVar[Constructor | NamedType]

@@ -60,6 +60,10 @@ class Annotations:
                 arrays += [_array(types.U32)] * ("packed" in memories)
                 # A built operand is a record, and so is a view.
                 return _union([*arrays, "_cubec.Record", *["None"] * ("unbound" in memories)])
+            case types.Struct() if types.is_std(type_, "Complex"):
+                return "complex | _cubec.Record"
+            case types.Struct() if types.is_sequence(type_):
+                return f"_cubec.Record | _cubec.Items[{ANY if type_.parts[0].parts else self.of(type_.parts[0])}]"
             case types.Struct() if views.is_library(type_):
                 # `cubec.layout` makes these too.
                 return "_cubec.Record"

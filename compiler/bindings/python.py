@@ -21,7 +21,7 @@ from cubec.compiler.syntax import tree
 from cubec.compiler.syntax.comments import FILE, doc_comments, doc_of
 
 # What the module's own text needs. Any other name in it starts with `_ALIAS`.
-_RESERVED = {"bool", "float", "int", "str", "tuple", "type", "staticmethod", "annotations"}
+_RESERVED = {"bool", "complex", "float", "int", "str", "tuple", "type", "staticmethod", "annotations"}
 _RESERVED |= {"_cubec", "_numpy", "_typing", "_module"}
 # The attributes of the classes' base.
 _RESERVED_MEMBERS = _RESERVED | {"self", "_type", "_spellings", "_opened", "_variant_name"}
@@ -129,7 +129,7 @@ class Binder:
         signature, item, name = OpenSignature(self.program, definition), definition.item, self.classes[definition]
         reserved = _RESERVED_MEMBERS | {_ALIAS + each for each in self.classes.values()}
         variants = item.variants if isinstance(item, tree.Enum) else ()
-        names = python_names([each.name for each in variants], reserved)
+        names = python_names([each.name for each in variants], {*reserved, "dtype"})
         field_names = python_names([each.name for each in _fields(item)], {*reserved, *names.values()})
         hidden = {*names.values(), *field_names.values()}
         aliased = {each: _ALIAS + other for each, other in self.classes.items() if other in hidden}

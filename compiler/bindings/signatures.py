@@ -63,6 +63,19 @@ def tile_parameters(program: Program, kernel: Definition) -> list[str]:
         return [each.name for each in kernels.function_of(kernel).parameters if is_tile(signature.type_of(each.type))]
 
 
+def sequence_parameters(program: Program, kernel: Definition) -> list[str]:
+    """The names of the run-time parameters that take a sequence of numbers, such as a vector."""
+    # Resolving a type is slow beside a warm start, and most are plainly something else.
+    candidates = [
+        each
+        for each in kernels.function_of(kernel).parameters
+        if not (each.comptime or isinstance(each.type, tree.ReferenceType) or each.type.span.text in types.SCALARS)
+    ]
+    with limits.COMPILER_LOCK:
+        found = {each.name: OpenSignature(program, kernel).type_of(each.type) for each in candidates}
+    return [name for name, it in found.items() if isinstance(it, types.Array | types.Line) or types.is_sequence(it)]
+
+
 def types_and_constants(program: Program) -> dict[str, Definition]:
     """Those that the root file defines or imports, by their names there."""
     kinds = tree.Struct | tree.Enum | tree.TypeAlias | tree.Const

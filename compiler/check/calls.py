@@ -56,7 +56,7 @@ def infer_arguments(
         impls.check_bounds(body.checker, definition, bindings, span)
         bindings.update({name: settled(value) for name, value in hinted.items() if name not in bindings})
         impls.check_bounds(body.checker, definition, bindings, span)
-    for generic in item.generics:
+    for generic in (*(definition.owner.item.generics if definition.owner else ()), *item.generics):
         if generic.default and generic.name not in bindings:
             bindings[generic.name] = declared.default_argument(body.checker, definition, generic, bindings)
     for name in names:

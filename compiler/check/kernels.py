@@ -118,11 +118,11 @@ def check_stored(element: types.Type, span: Span) -> None:
     within = f", in `{element}`" * records.is_record(element)
     if part in types.USIZE.values():
         raise CompileError(f"a buffer cannot hold `usize`, whose width varies{within}", span, "use `u32` or `u64`")
+    if part and not part.value_count:
+        raise CompileError(f"a buffer cannot hold `{part}`, which is empty", span)
     if part:
         hints = {types.Line: "use an array, `[T; N]`", types.Enum: "store a number in its place"}
         raise CompileError(f"a buffer cannot hold `{part}`{within}", span, hints.get(type(part)))
-    if not element.value_count:
-        raise CompileError(f"a buffer cannot hold `{element}`, which is empty", span)
 
 
 def _may_hold_buffers(type_: types.Type) -> bool:

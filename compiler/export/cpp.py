@@ -64,7 +64,7 @@ class _Writer:
             case forms.Number():
                 return self.scalars.spelled(form.type)
             case forms.Memory():
-                element = "const " * (not form.written) + self.scalars.spelled(form.element)
+                element = "const " * (not form.written) + parts[0]
                 return f"cubec::Array<{element}>" if form.rank is None else f"cubec::Tensor<{element}, {form.rank}>"
             case forms.Layered():
                 return f"cubec::View<{', '.join(parts)}>"

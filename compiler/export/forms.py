@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from cubec.compiler import pipeline, specialisation, types
+from cubec.compiler import pipeline, records, specialisation, types
 from cubec.compiler.check import views
 from cubec.compiler.export.wording import documentation
 
@@ -29,9 +29,9 @@ class Number(Form):
 
 @dataclass(frozen=True)
 class Memory(Form):
-    """An `Array` if it has no rank. Else a `Tensor`, a tensor map, or a view with no layout."""
+    """An `Array` if it has no rank. Else a `Tensor`, a tensor map, or a view with no layout. Its part is an item."""
 
-    element: types.Scalar
+    element: types.Type
     rank: int | None
     written: bool
 
@@ -50,6 +50,8 @@ class Record(Form):
     name: str
     field_names: tuple[str, ...]
     documentation: tuple[str, ...] = ()
+    # Whether a caller may give its fields in order, as for a vector.
+    is_sequence: bool = False
 
     @property
     def fields(self) -> dict[str, Form]:
@@ -120,7 +122,7 @@ class Parameters:
             return _Unbound()
         element, rank = types.scalar_of(buffer.target.parts[0]), self._tile_ranks[name]
         self.inputs.append((name, types.Reference(types.Tensor(element, rank), buffer.mutable)))
-        return Memory(element, rank, buffer.mutable)
+        return _memory(element, rank, buffer.mutable)
 
     def _fields(self, name: str, record: types.Struct | types.Variant) -> tuple[Form, ...]:
         return tuple([self._form(f"{name}.{own}", item) for own, item in zip(record.names, record.items, strict=True)])
@@ -132,7 +134,7 @@ class Parameters:
                 return Number(type_)
             case types.Reference(types.Buffer() | types.Tensor() as target):
                 self._add(name, type_)
-                return Memory(types.scalar_of(target.element), getattr(target, "rank", None), type_.mutable)
+                return _memory(types.lane_type(target.element), getattr(target, "rank", None), type_.mutable)
             case types.Reference():
                 return self._form(name, type_.target)
             case types.Struct() if types.is_std(type_, "Tile"):
@@ -145,8 +147,7 @@ class Parameters:
             case types.Struct() if views.is_handle(type_):
                 return self._form(name, type_.items[0])
             case types.Struct():
-                notes = documentation(type_.declaration)
-                return Record(type_.declaration.name, type_.names, notes, parts=self._fields(name, type_))
+                return _struct(type_, self._fields(name, type_))
             case types.Enum():
                 return self._enum(name, type_)
         items = type_.parts if isinstance(type_, types.Tuple) else type_.parts * _length(type_)
@@ -167,6 +168,29 @@ class Parameters:
         discriminants, notes = tuple(each.discriminant for each in variants), documentation(enum.declaration)
         parts = tuple(part for each in records for part in each.parts)
         return Choice(enum.declaration.name, records, discriminants, is_tagged, notes, parts=parts)
+
+
+def _struct(type_: types.Struct, parts: tuple[Form, ...]) -> Record:
+    notes = documentation(type_.declaration)
+    return Record(type_.declaration.name, type_.names, notes, types.is_sequence(type_), parts=parts)
+
+
+def _memory(element: types.Type, rank: int | None, written: bool) -> Memory:
+    return Memory(element, rank, written, parts=(_stored(element),))
+
+
+def _stored(type_: types.Type) -> Form:
+    """As it lies in a buffer. A tuple is a struct there, since C++ does not say how its own tuples are laid out."""
+    if not records.is_record(type_):
+        return Number(types.scalar_of(type_))
+    parts = tuple(map(_stored, type_.parts))
+    if isinstance(type_, types.Array):
+        return Sequence(False, parts=parts * type_.length)
+    return (
+        _struct(type_, parts)
+        if isinstance(type_, types.Struct)
+        else Record("Tuple", records.names_of(type_), parts=parts)
+    )
 
 
 def _length(type_: types.Type) -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from cubec.compiler import abi, pipeline, types
+from cubec.compiler import abi, pipeline, records, types
 from cubec.compiler.emit.templating import render
 from cubec.compiler.export import forms
 from cubec.compiler.export.js_printer import KEYWORDS, JsLaunchPrinter, is_reserved
@@ -17,7 +17,7 @@ from cubec.compiler.host import aliasing
 
 # What the declarations define or refer to, and the names that no TypeScript type can have.
 _TYPE_NAMES = re.compile(
-    r"GPU\w*|ArrayArgument|TensorArgument|Encoder|Kernels|LaunchError|Error|Promise|Record|ArrayBuffer|ArrayBufferView"
+    r"GPU\w*|Float32Array|ArrayArgument|TensorArgument|Encoder|Kernels|LaunchError|Error|Promise|Record|ArrayBuffer|ArrayBufferView"
     r"|any|bigint|boolean|never|number|object|string|symbol|unknown|infer|keyof|readonly|unique|as|type"
 )
 
@@ -85,7 +85,7 @@ def _described(form: forms.Form) -> dict[str, Any]:
         case forms.Number():
             return {"kind": "number", "type": form.type.name}
         case forms.Memory():
-            return {"kind": "memory", "size": form.element.size, "rank": form.rank}
+            return {"kind": "memory", "size": records.aligned(form.element).size, "rank": form.rank}
         case forms.Optional(parts=(item,)):
             return {"kind": "option", "item": _described(item), "zeros": item.zeros}
         case forms.Choice():
@@ -95,7 +95,8 @@ def _described(form: forms.Form) -> dict[str, Any]:
             ]
             return {"kind": "enum", "name": form.name, "tagged": form.is_tagged, "variants": variants}
         case forms.Record() if not form.is_positional:
-            return {"kind": "struct", "fields": [[own, _described(each)] for own, each in form.fields.items()]}
+            fields = [[own, _described(each)] for own, each in form.fields.items()]
+            return {"kind": "vector" if form.is_sequence else "struct", "fields": fields}
         case forms.Record() | forms.Sequence():
             return {"kind": "sequence", "items": [_described(each) for each in form.parts]}
     return {"kind": "absent"}
@@ -103,6 +104,17 @@ def _described(form: forms.Form) -> dict[str, Any]:
 
 def _payload(variant: forms.Record) -> forms.Form:
     return variant.parts[0] if variant.is_positional and len(variant.parts) == 1 else variant
+
+
+def _layout(element: types.Type) -> str:
+    """A comment that says how to fill a buffer of records."""
+    if not records.is_record(element):
+        return ""
+    placement, listed = records.aligned(element), []
+    for field in records.fields(element, placement):
+        steps = "".join(f" + {step} * index" for step in field.steps[1:])
+        listed.append(f"{field.path.removeprefix('.')}: {types.scalar_of(field.type)} at {field.offset}{steps}")
+    return f" /* items of {placement.size} bytes, with {', '.join(listed)} */"
 
 
 class _Declarations:
@@ -116,10 +128,10 @@ class _Declarations:
             case forms.Number():
                 return "boolean" if form.type is types.BOOL else "number"
             case forms.Memory() if form.rank is None:
-                return "ArrayArgument"
+                return f"ArrayArgument{_layout(form.element)}"
             case forms.Memory():
                 shape = f"TensorArgument<readonly [{', '.join(['number'] * (form.rank or 0))}]>"
-                return f"GPUBuffer | {shape}" if form.rank == 1 else shape
+                return "GPUBuffer | " * (form.rank == 1) + shape + _layout(form.element)
             case forms.Optional(parts=(item,)):
                 return f"{self.type(item)} | null"
             case forms.Record() | forms.Choice():
@@ -137,4 +149,6 @@ class _Declarations:
         if form.is_positional:
             return self.type(forms.Sequence(is_tuple=True, parts=form.parts))
         fields = "; ".join(f"{_key(own)}: {self.type(each)}" for own, each in form.fields.items())
+        if form.is_sequence:
+            return f"{{ {fields} }} | {self.type(forms.Sequence(is_tuple=True, parts=form.parts))} | Float32Array"
         return f"{{ {fields} }}" if fields else "Record<string, never>"

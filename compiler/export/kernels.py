@@ -167,7 +167,7 @@ def _sharing(variant: Variant, group: Collection[str]) -> Specialisation | None:
     if len(chosen) < len(group) or not any(buffers[at][1].mutable for at in chosen):
         return None
     subject = f"{' and '.join(f'`{each}`' for each in group)} of `{wanted.kernel}` cannot be one array"
-    if len({types.scalar_of(buffers[at][1].target.parts[0]) for at in chosen}) > 1:
+    if len({types.lane_type(buffers[at][1].target.parts[0]) for at in chosen}) > 1:
         raise Error(f"{subject}: they hold different types")
     if variant.parameters.layered.intersection(group):
         raise Error(f"{subject}: a view with a layout is never exported to work in place")

@@ -287,8 +287,8 @@ class Places:
                 build.store(place.memory, place.index, place.guard, self.scalar(source))
             case Pieces(), _:
                 bits = build.bitcast(self.scalar(source), types.UNSIGNED[place.type.bits])
-                for cell, at in self._cells(place):
-                    self.write(cell, build.cast(build.apply("shr", bits, at), types.scalar_of(place.first.type)))
+                for cell, shift in self._cells(place):
+                    self.write(cell, build.cast(build.apply("shr", bits, shift), types.scalar_of(place.first.type)))
             case Lane(Cell(_, memory)), _ if memory.space != "local":
                 # Other units may be writing the other lanes.
                 self.write(self.lane_cell(place), source)

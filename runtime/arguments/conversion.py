@@ -122,6 +122,9 @@ def parts(name: str, type_: types.Type, value: Any) -> tuple[int, list[tuple[str
         return variant, list(zip([_part_name(name, field, value) for field in names], items, given, strict=True))
     if isinstance(value, Region) and value.shape and value.contents is not None:
         value = tuple(adapt(row, name, None)[0] for row in value.contents)
+    if is_in_order and isinstance(value, tuple) and len(value) == type_.value_count > (count := len(type_.parts)):
+        # A matrix may be flat, row after row.
+        value = tuple(value[at : at + count] for at in range(0, len(value), count))
     if isinstance(type_, types.Array | types.Line) and isinstance(value, tuple):
         is_open = isinstance(type_.length, types.OpenSize) and type_.length.name != "LINE_SIZE"
         items = (type_.element,) * (len(value) if is_open else type_.length)

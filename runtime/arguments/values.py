@@ -272,6 +272,8 @@ def python_value(type_: types.Type, value: Any) -> Any:
             return tuple(python_value(type_.element, item) for item in value)
         case types.Tuple():
             return tuple(map(python_value, type_.items, value))
+        case types.Struct() if types.is_std(type_, "Complex"):
+            return complex(*value)
         case types.Struct(Definition() as definition):
             return Record(definition, None, type_.names, tuple(map(python_value, type_.items, value)))
         case types.Enum(Definition() as definition):

@@ -11,7 +11,7 @@ import numpy as np
 
 from cubec.compiler.errors import LaunchError
 from cubec.runtime.arrays import dlpack, dtypes
-from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, scalar_of, unusable
+from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, scalar_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import PYTORCH, is_torch
 from cubec.runtime.arrays.tensor import Tensor
@@ -138,7 +138,8 @@ def region_of(value: Any, name: str, stream: int | None) -> Region | None:
 
 def require_scalars(name: str, region: Region) -> None:
     if isinstance(region.dtype, dtypes.Structured):
-        raise unusable(name, region.dtype.dtype)
+        advice = "pass `.real` or `.imag`" if region.dtype in dtypes.COMPLEX else "pass one of its fields"
+        raise LaunchError(f"`{name}` has the dtype {region.dtype}, and only scalars will do here; {advice}")
 
 
 def any_region_of(value: Any, name: str, stream: int | None) -> Region | None:

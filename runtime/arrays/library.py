@@ -25,11 +25,11 @@ Naming = Callable[[Any], str]
 
 def scalar_of(name: str, dtype: Any) -> types.Scalar:
     if (scalar := dtypes.of_elements(dtype)) is None:
-        raise unusable(name, dtype)
+        raise _unusable(name, dtype)
     return scalar
 
 
-def unusable(name: str, dtype: Any) -> LaunchError:
+def _unusable(name: str, dtype: Any) -> LaunchError:
     if isinstance(dtype, np.dtype) and dtype.names and dtype.hasobject:
         advice = "copy the others with `numpy.lib.recfunctions.repack_fields`"
         return LaunchError(f"`{name}` has a field of Python objects, which no device can hold; {advice}")
@@ -90,7 +90,7 @@ class Library:
         except dlpack.ERRORS as error:
             raise dlpack.refusal(name, error) from None
         if region is None:
-            raise unusable(name, getattr(array, "dtype", "that it has"))
+            raise _unusable(name, getattr(array, "dtype", "that it has"))
         region.read_only |= self.is_immutable
         return replace(region, library=self) if device else on_host(region, name)
 

@@ -112,6 +112,8 @@ def _by_source(
         rank = len(region.shape)
         tensor = region.transposed([*range(rank - 2), rank - 1, rank - 2]) if forms[at].transposed else region
         return places.Place(Window(name, memories[_key(region)], first, (high,), tensor=tensor), 1)
+    if region.dtype.kind == "void":
+        return records.as_items(launch.buffers[at], memories[_key(region)], item)
     length = (high - low) // types.lanes_of(item)
     axes = (length, item.lanes) if isinstance(item, types.Line) else (length,)
     return places.Place(Window(name, memories[_key(region)], first + low, axes), 1, length=np.array([length]))

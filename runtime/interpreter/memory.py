@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +69,12 @@ class Window(NamedTuple):
         distance, part = cell - self.origin, ""
         if field := self.field:
             distance, within = divmod(distance - field.offset, field.steps[0])
-            indices = (within % outer // step for outer, step in pairwise(field.steps))
-            part = f"`{field.path.format(*indices).removeprefix('.')}` of "
+            # Each array's items lie within one item of the array around it.
+            items = []
+            for step in field.steps[1:]:
+                item, within = divmod(within, step)
+                items.append(item)
+            part = f"`{field.path.format(*items).removeprefix('.')}` of " * bool(field.path)
         position = _position_in(self.tensor, distance) if self.tensor else None
         return f"{part}element {position or distance} of `{self.name}`"
 

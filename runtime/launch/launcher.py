@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from cubec.compiler.bindings.signatures import tile_parameters
+from cubec.compiler.bindings.signatures import sequence_parameters, tile_parameters
 from cubec.compiler.check import kernels
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.places import RankError
@@ -89,9 +89,11 @@ class Launcher:
 
     def static(self, skipped: int = 0) -> set[int | str]:
         """The arguments that are compiled in: by name, and by their positions after `skipped` others."""
+        return self._spelled({*self.signature.comptime, *self.signature.generics}, skipped)
+
+    def _spelled(self, names: Collection[str], skipped: int) -> set[int | str]:
         signature = self.signature
-        positions = (skipped + at for at, name in enumerate(signature.names) if name in signature.comptime)
-        names = {*signature.comptime, *signature.generics}
+        positions = (skipped + at for at, name in enumerate(signature.names) if name in names)
         return {*positions, *names, *(spelled for spelled, name in signature.spellings.items() if name in names)}
 
     def tracer(self, options: Options) -> Tracer:
@@ -99,7 +101,8 @@ class Launcher:
         return self._tracer_for(options.with_counts((0,) * len(options.counts)))
 
     def _new_tracer(self, options: Options) -> Tracer:
-        return Tracer(partial(self._traced, options), self.static(len(options.counts)))
+        skipped, listed = len(options.counts), sequence_parameters(self.program, self.signature.kernel)
+        return Tracer(partial(self._traced, options), self.static(skipped), self._spelled(listed, skipped))
 
     def _traced(self, options: Options, arguments: Arguments, _: Arguments) -> None:
         (positional, named), count = arguments, len(options.counts)

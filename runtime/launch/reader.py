@@ -26,6 +26,7 @@ from cubec.runtime.arrays.libraries import is_array, library_of
 from cubec.runtime.arrays.library import Library, ReadDirectly
 from cubec.runtime.arrays.memory import InHostMemory, Region
 
+_MOST_LISTED = 64
 _FROM_ZERO = 0, 2**64 - 1
 # What reading an argument of another kind can raise. The call's own checks then say what is wrong with it.
 _ERRORS = Error, AttributeError, RuntimeError, TypeError, ValueError
@@ -56,9 +57,14 @@ def _exact(number: Any) -> Hashable:
 
 
 class Reader:
-    """`static` has the positions and the names of the arguments that are traced for one value at a time."""
+    """`static` has the positions and the names of the arguments that are traced for one value at a time.
 
-    def __init__(self, trace: Trace, given: Arguments, static: Container[int | str]) -> None:
+    `listed` has those where a NumPy array stands for its numbers, as for a vector.
+    """
+
+    def __init__(
+        self, trace: Trace, given: Arguments, static: Container[int | str], listed: Container[int | str]
+    ) -> None:
         self._trace, self._numbers = trace, itertools.count()
         self._constants = Constants(errors=_ERRORS, absent=_ABSENT)
         naming, (positional, named) = self._constants.name, given
@@ -77,6 +83,9 @@ class Reader:
         # What changes on every call: its name, and how it is read.
         self._varying: dict[str, str] = {}
         stages = [None if each in static else Stage.CALL for each in (*range(count), *named)]
+        self._listed = {
+            variable for variable, each in zip(variables, (*range(count), *named), strict=True) if each in listed
+        }
         values = self._all(variables, [*positional, *named.values()], stages)
         with tracing.into(trace):
             pytorch.require_alike(self._exact)
@@ -126,12 +135,15 @@ class Reader:
 
     def _items(self, text: str, items: Sequence[Any], stage: Stage | None) -> list[Any]:
         self._lines.append(f"[{', '.join(variables := [self._variable() for _ in items])}] = {text}")
+        self._listed.update(variables if text in self._listed else ())
         return self._all(variables, items, [stage] * len(items))
 
     def _one(self, variable: str, value: Any, stage: Stage | None) -> Any:
         if isinstance(value, tuple | list):
             items = self._items(variable, value, None if stage is None else Stage.SIZES)
             return value if stage is None else items if isinstance(value, list) else tuple(items)
+        if variable in self._listed and type(value) is np.ndarray and value.ndim and 0 < value.size <= _MOST_LISTED:
+            return tuple(self._items(variable, list(value), Stage.SIZES))
         if isinstance(value, complex | np.complexfloating):
             return complex_of(*self._items(f"{variable}.real, {variable}.imag", (value.real, value.imag), stage))
         if stage is None or not (isinstance(value, Record) or is_number(value) or is_array(value)):

@@ -48,8 +48,8 @@ class Tracer:
     change. All that it does to memory or to a device goes through `tracing.effect`.
     """
 
-    def __init__(self, function: Function, static: Container[int | str]) -> None:
-        self._function, self._static = function, static
+    def __init__(self, function: Function, static: Container[int | str], listed: Container[int | str] = ()) -> None:
+        self._function, self._static, self._listed = function, static, listed
         # The reader of the latest kind of call.
         self.call: Read = lambda *positional, **named: self._of_another_kind(Arguments(positional, named))
         # For each kind, the latest first: that reader, and one that only declines other kinds.
@@ -82,7 +82,7 @@ class Tracer:
             # The function has the words for what is nested too deeply, or cannot be hashed.
             reader = None
             with suppress(UntraceableError, RecursionError, TypeError), tracing.into(None):
-                reader = Reader(trace, given, self._static)
+                reader = Reader(trace, given, self._static, self._listed)
             if reader is None:
                 return self._untraced(given)
             if keep is None:

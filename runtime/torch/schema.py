@@ -82,7 +82,7 @@ def _described(argument: Argument, type_: types.Type, declared: OpenSignature) -
         kind="Tensor",
         is_mutable=mutable,
         is_flat=isinstance(target, types.Buffer),
-        is_atomic=isinstance(item, types.Atomic),
+        is_atomic=isinstance(item, types.Type) and any(isinstance(part, types.Atomic) for part in item.walk()),
         is_tile=types.is_std(target, "Tile"),
         scalar=scalar if isinstance(scalar, types.Scalar) else None,
     )

@@ -159,7 +159,7 @@ def test_version(command):
         ("run saxpy.cube saxpy a=1e99 x=x.npy y=y.npy -o out", 2, "does not fit in `f32`"),
         ("run saxpy.cube saxpy a=1e999 x=x.npy y=y.npy -o out", 2, "too large"),
         ("run saxpy.cube saxpy a=1/3 x=x.npy y=y.npy -o out", 2, "give a number a suffix"),
-        ("run saxpy.cube saxpy a=2 x=x.csv y=y.npy -o out", 2, "only a .npy file"),
+        ("run saxpy.cube saxpy a=2 x=x.csv y=y.npy -o out", 2, "only a .npy or .npz file"),
         ("run saxpy.cube saxpy a=2 x=absent.npy y=y.npy -o out", 1, "cannot read absent.npy"),
         ("run saxpy.cube saxpy a=2 x=x.npy 'y=zeros(f64, 4)' -o out", 2, "`y` holds f64, but must hold f32"),
         ("run saxpy.cube saxpy a=2 x=x.npy 'y=zeros(f32, 5)' -o out", 1, "x.elements() = 4, y.elements() = 5"),

@@ -1,18 +1,20 @@
-"""Reads and writes .npy files, including those of the floats that NumPy saves but cannot name."""
+"""Reads .npy and .npz files, and writes .npy, including those of the floats that NumPy saves but cannot name."""
 
 from __future__ import annotations
 
 import io
 import re
+import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from cubec.compiler import types
-from cubec.compiler.errors import Error, trying_to
+from cubec.compiler.errors import Error, advice_for, trying_to
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.storage.outputs import Output
 
@@ -27,7 +29,32 @@ _LONGEST_HEADER, _CHUNK = 1 << 12, 1 << 20
 
 def read(path: Path) -> np.ndarray[Any, Any]:
     with trying_to(f"read {path}"):
-        contents = path.read_bytes()
+        return _parsed(path.read_bytes(), str(path))
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with trying_to(f"read {path}"):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                yield archive
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise Error(f"{path} is damaged or is not a .npz file; make one with `numpy.savez` ({error})") from None
+
+
+def names_in(path: Path) -> list[str]:
+    with _archive(path) as archive:
+        return [each.removesuffix(".npy") for each in archive.namelist() if each.endswith(".npy")]
+
+
+def read_member(path: Path, name: str) -> np.ndarray[Any, Any]:
+    if name not in (names := names_in(path)):
+        raise Error(f"{path} has no array `{name}`; {advice_for(name, names, 'it has')}; name one as {path}:NAME")
+    with _archive(path) as archive:
+        return _parsed(archive.read(f"{name}.npy"), f"{path}:{name}")
+
+
+def _parsed(contents: bytes, path: str) -> np.ndarray[Any, Any]:
     if not contents.startswith(np.lib.format.MAGIC_PREFIX):
         raise Error(f"{path} is not a .npy file; make one with `numpy.save`")
     if is_e5m2 := _E5M2_HEADER in contents[:_HEADER_START]:

@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cubec.cli import files, npy, parsing, settings
 from cubec.cli.failure import UsageError
 from cubec.cli.values import Reader
@@ -21,7 +23,7 @@ from cubec.runtime.launch.launcher import Launcher
 from cubec.runtime.launch.options import Options
 from cubec.runtime.storage import outputs
 
-SUMMARY = "run a kernel on .npy files"
+SUMMARY = "run a kernel on .npy and .npz files"
 DESCRIPTION = """\
 Launches one kernel, and writes DIR/NAME.npy for each &mut argument. If anything fails, no
 file is changed. A result replaces only an earlier result, or the file that it started from.
@@ -30,6 +32,9 @@ Arguments go by name. An array is a .npy file or zeros, and the rest is in the l
 syntax:
   x=x.npy  out='zeros(f32, 64, 1000)'  a=2.0  flag=true  bias=None  side=Side::Lhs
   size='(4, 8)'  pair='Pair { a: 1, b: 2 }'  F=f16  O=Relu
+
+A .npz file by itself gives each parameter that it has an array for. One array of it is
+x=data.npz:positions. For a buffer of structs, pass a structured array or zeros(Particle, 100).
 
 An array stands behind a view as it is, or in one of these:
   x='view(x.npy, Rows { rows: 3, cols: 4 })'   x='tensor_map(x.npy, (64, 64), 128)'
@@ -44,7 +49,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a .cube file")
     add("kernel", metavar="KERNEL", help="the name of a kernel in it")
-    add("arguments", nargs="*", default=[], metavar="NAME=VALUE", help="a parameter or a generic")
+    add(
+        "arguments",
+        nargs="*",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a parameter or a generic, or a .npz file of several",
+    )
     add("--device", help=f"{', '.join(devices.NAMES)}; `cuda:1` is the second (default: CUBEC_DEVICE, or the fastest)")
     add("-o", "--output", type=Path, metavar="DIR", help="where the results go")
     files.add_force(parser)
@@ -60,7 +71,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    texts = parsing.by_name(options.arguments)
+    archives = [each for each in options.arguments if "=" not in each and each.lower().endswith(".npz")]
+    texts = parsing.by_name([each for each in options.arguments if each not in archives])
     if options.device is not None and re.sub(r":\d+$", "", options.device) not in devices.NAMES:
         raise UsageError(f"`{options.device}` is not a device; use one of {', '.join(devices.NAMES)}")
     files.refuse_file_name(options.output, ["npy"])
@@ -68,6 +80,7 @@ def run(options: argparse.Namespace) -> None:
     (kernel,) = files.kernel_names(program, [options.kernel])
     launcher = Launcher(program, program.kernels[kernel], None)
     signature, using = launcher.signature, _using(options, launcher.launch_attribute is not None)
+    texts = _members(archives, signature.names, texts) | texts
     plan = settings.plan_of(kernel, launcher.tiles, settings.plans_for(program, [kernel], options.plan))
     try:
         launcher.by_name((), texts, Options(plan=plan))
@@ -80,6 +93,11 @@ def run(options: argparse.Namespace) -> None:
     readers = {name: reader.type_ for name, generic in signature.generics.items() if generic.const_type is None}
     try:
         given = {name: readers.get(name, reader.value)(name, text) for name, text in texts.items()}
+        for name, value in given.items():
+            # NumPy saves a number as an array with no axes.
+            is_by_value = name in signature.generics or "&" not in signature.written_types[name].span.text
+            if is_by_value and isinstance(value, np.ndarray) and not value.ndim:
+                given[name] = value.item()
         results = _written(launcher, given, chosen, device.target)
     except LaunchError as error:
         message = str(error).replace("a NumPy array or a device tensor", "a .npy file")
@@ -92,6 +110,18 @@ def run(options: argparse.Namespace) -> None:
     launcher.launch((), given, chosen.changed(using))
     device.sync()
     outputs.write_all(saved, options.force, inputs)
+
+
+def _members(archives: list[str], parameters: list[str], stated: dict[str, str]) -> dict[str, str]:
+    """The arguments that .npz files give."""
+    found: dict[str, str] = {}
+    for archive in archives:
+        if not (names := [each for each in npy.names_in(Path(archive)) if each in parameters]):
+            raise UsageError(f"{archive} has no array named after a parameter; write NAME={archive}:ARRAY")
+        for name in (each for each in names if each not in stated):
+            if found.setdefault(name, f"{archive}:{name}") != f"{archive}:{name}":
+                raise UsageError(f"`{name}` is in several files; choose one, as in {name}={archive}")
+    return found
 
 
 def _using(options: argparse.Namespace, has_launch: bool) -> dict[str, Any]:

@@ -7,13 +7,14 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cubec.cli import npy, parsing
-from cubec.compiler import types
+from cubec.compiler import records, types
 from cubec.compiler.check import declared, expressions, paths, untyped
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import Scope
@@ -21,13 +22,18 @@ from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.errors import CompileError
 from cubec.compiler.syntax import tree
 from cubec.compiler.targets import Target
-from cubec.runtime.arguments import views
+from cubec.runtime.arguments import structured, views
 from cubec.runtime.arguments.values import Constructor, python_value
 from cubec.runtime.arrays import dtypes
 
 _WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
 # A string, which stays as it is, or a file name that is still to be quoted.
-_FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.npy)\b', re.IGNORECASE)
+_FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.(?:npy|npz(?::\w+)?))\b', re.IGNORECASE)
+# A file, and perhaps the name of an array in it.
+_FILE = re.compile(r"(.*\.npy)|(.*\.npz)(?::([^,(){}]+))?", re.IGNORECASE | re.DOTALL)
+_COMPLEX = re.compile(r"[-+\d.e]*\dj")
+# As an expression, the type of `zeros(Vec3<f32>, 8)` needs `::`.
+_GENERIC_OF_ZEROS = re.compile(r"\b(zeros\(\s*[\w:]*\w)<")
 # People type `+2` and `.5`, which the language does not have.
 _PLUS, _BARE_POINT = re.compile(r"^\+(?=[\d.])"), re.compile(r"^(-?)\.(?=\d)")
 
@@ -50,27 +56,45 @@ class Reader:
             return declared.complete_type(self.checker, self.scope, parsing.type_(text))
 
     def value(self, name: str, text: str) -> Any:
-        if text.lower().endswith(".npy"):
-            return self._read(text)
+        if _FILE.fullmatch(text):
+            return self._read(text, name)
+        if _COMPLEX.fullmatch(text):
+            with suppress(ValueError):
+                return complex(text)
         with parsing.reading(name, text):
             if Path(text).suffix[1:].isalpha() and re.fullmatch(r'[^"(){}\[\]]+', text):
-                raise CompileError("only a .npy file can be an argument", parsing.expression("0").span)
+                raise CompileError("only a .npy or .npz file can be an argument", parsing.expression("0").span)
             quoted = _FILE_OR_STRING.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
+            quoted = _GENERIC_OF_ZEROS.sub(r"\1::<", quoted)
             return self._value(parsing.expression(_BARE_POINT.sub(r"\g<1>0.", _PLUS.sub("", quoted))))
 
-    def _read(self, name: str) -> np.ndarray[Any, Any]:
+    def _read(self, text: str, parameter: str = "") -> np.ndarray[Any, Any]:
+        """Without a name, a .npz file gives its only array, or else that of the parameter's name."""
+        found = _FILE.fullmatch(text)
+        assert found
         # Not every shell expands a tilde that follows `=`.
-        path = Path(os.path.expanduser(name))
-        self.inputs.append((path, array := npy.read(path)))
+        path = Path(os.path.expanduser(found[1] or found[2]))
+        if found[1]:
+            array = npy.read(path)
+        else:
+            names = npy.names_in(path)
+            array = npy.read_member(path, found[3] or (names[0] if len(names) == 1 else parameter))
+        self.inputs.append((path, array))
         return array
 
+    def _dtype(self, written: tree.Expression) -> np.dtype[Any] | None:
+        with suppress(CompileError):
+            type_ = declared.complete_type(self.checker, self.scope, written)
+            return None if records.unstorable(type_) else structured.dtype_of(type_)
+        return None
+
     def _zeros(self, written: tree.Call) -> np.ndarray[Any, Any]:
-        scalar = types.SCALARS.get(written.arguments[0].span.text) if written.arguments else None
+        dtype = self._dtype(written.arguments[0]) if written.arguments else None
         shape = [self._value(each) for each in written.arguments[1:]]
-        if scalar is None or not shape or not all(isinstance(each, int | np.integer) and each >= 0 for each in shape):
+        if dtype is None or not shape or not all(isinstance(each, int | np.integer) and each >= 0 for each in shape):
             raise CompileError("`zeros` takes a type and a shape, as in `zeros(f32, 64, 1000)`", written.span)
         try:
-            return np.zeros(shape, dtypes.to_numpy(scalar))
+            return np.zeros(shape, dtype)
         except (ValueError, TypeError):
             raise CompileError("no array can have this shape", written.span) from None
 
@@ -89,7 +113,7 @@ class Reader:
                 return _number(written)
             case tree.Unary(operator="-", operand=tree.Path(name="inf")):
                 return -math.inf
-            case tree.Literal(value=str(text)) if text.lower().endswith(".npy"):
+            case tree.Literal(value=str(text)) if _FILE.fullmatch(text):
                 return self._read(text)
             case tree.Path(name=str(name)) if name in _WORDS:
                 return _WORDS[name]

@@ -70,6 +70,8 @@ int main(int, char** words) {
 }
 """
 ELEMENTS = {"float32": "float", "uint8": "uint8_t", "uint32": "uint32_t", "int32": "int32_t"}
+# Structured dtypes, by their bits.
+ELEMENTS |= {"void96": "Vec3", "void224": "Body"}
 
 
 def needs(program):

@@ -2,9 +2,11 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+from support.devices import torch_on_cuda
 
 import cubec
 from cubec import ops
@@ -19,7 +21,8 @@ use std::vector::{Mat3, Vec3};
 struct Inner { flag: bool, half: f16, pairs: [(i16, f32); 2] }
 struct Cell { at: Vec3<f32>, kind: u8, inner: Inner, grid: [[u32; 2]; 3], z: Complex<f32> }
 struct Bin { tag: u8, count: Atomic<u32>, sums: [Atomic<f32>; 2], lowest: Atomic<i32> }
-struct Wide { small: u16, x: f64, y: f32, n: i64 }
+struct Wide<F> { small: u16, x: F, y: f32, n: i64 }
+type Widest = Wide<f64>;
 struct Pair<A, B> { a: A, b: B }
 type Row = Vec3<f32>;
 
@@ -56,7 +59,7 @@ kernel fn count(x: &Array<i32>, bins: &mut Array<Bin>) {
 }
 
 #[launch(units = w.len())]
-kernel fn widen(w: &mut Array<Wide>) {
+kernel fn widen<F: Float>(w: &mut Array<Wide<F>>) {
     let it = w[ABSOLUTE_POS];
     w[ABSOLUTE_POS] = Wide { small: it.small + 1, x: it.x / 4.0, y: it.y + 1.0, n: it.n << 20 };
 }
@@ -82,6 +85,14 @@ kernel fn scale<F: Float>(z: &mut Array<Complex<F>>, by: Complex<F>) { z[ABSOLUT
 
 #[launch(units = v.len())]
 kernel fn lengths(v: &mut Array<Vec3<f32>>, same: &Tensor<f32>) { v[ABSOLUTE_POS].z = same[ABSOLUTE_POS, 0]; }
+
+#[launch(over = out.len(), block = 1)]
+kernel fn in_blocks(bins: &Array<Bin>, rows: &Array<(u8, [f32; 8])>, out: &mut Array<f32>) {
+    out[POS] = rows[POS].1.load::<1, 8>(0).sum() + (rows[POS].0 + bins[POS].tag) as f32;
+}
+
+#[launch(units = out.len())]
+kernel fn nudge(out: &mut Array<Pair<f32, u8>>, comptime by: u32) { out[ABSOLUTE_POS].a *= 1.0 + by as f32 * 1e-7; }
 
 #[launch(units = 2)]
 kernel fn race(cells: &mut Array<Cell>, at: usize) {
@@ -204,10 +215,11 @@ def test_atomic_fields_beside_narrow_ones(k):
 
 
 def test_wide_fields(k, gpu):
-    if not {"f64", "i64"} <= gpu.features:
-        pytest.skip("no 64-bit types")
-    for dtype in k.Wide.dtype, [("small", "u2"), ("n", "i8"), ("x", "f8"), ("y", "f4")]:
-        start = filled(70, dtype)
+    if "i64" not in gpu.features:
+        pytest.skip("no 64-bit integers")
+    fields = [("small", "u2"), ("n", "i8"), ("x", "f8" if "f64" in gpu.features else "f4"), ("y", "f4")]
+    for align in False, True:
+        start = filled(70, np.dtype(fields, align=align))
         k.widen(w := start.copy())
         assert (w["small"] == start["small"] + 1).all() and (w["y"] == start["y"] + 1).all()
         assert (w["x"] == start["x"] / 4).all() and (w["n"] == start["n"] << 20).all()
@@ -264,6 +276,25 @@ def test_generics_come_from_complex_arrays_and_pytorch(interpreted):
         interpreted.copy(z.conj(), out)
 
 
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax.numpy"])
+def test_other_libraries_arrays_on_a_gpu(library):
+    torch, module = torch_on_cuda(), pytest.importorskip(library)
+    k, gpu = cubec.compile(SOURCE), cubec.device("cuda")
+    make = partial(torch.tensor, device="cuda") if library == "torch" else module.asarray
+    z, rows = np.complex64([[1 + 2j, 3j], [4, 5 - 1j]]), np.arange(32, dtype="f4").reshape(4, 8)
+    # The later rounds are traced.
+    for turn in range(3):
+        k.copy(make(z + turn).T, out := gpu.zeros((2, 2), "c8"))
+        k.apply(make(np.stack([np.eye(3, dtype="f4") * turn] * 4)), make(rows)[:, 4:7], v := gpu.zeros((4, 3)))
+        assert (gpu.on_host(module.from_dlpack(out)) == z.T + turn).all() and (v.numpy() == rows[:, 4:7] * turn).all()
+    if library == "torch":
+        with pytest.raises(cubec.LaunchError, match="conjugated lazily"):
+            k.copy(make(z).T.conj(), out)
+    if library != "jax.numpy":
+        k.scale(wide := make(z.astype("c16")), 1j)
+        assert (gpu.on_host(module.from_dlpack(gpu.tensor(wide))) == z * 1j).all()
+
+
 def test_one_array_as_records_and_as_scalars(k):
     v = np.arange(12, dtype="f4").reshape(4, 3)
     k.lengths(v, v)
@@ -275,12 +306,42 @@ def test_the_dtype_of_a_struct_is_what_c_would_make(interpreted):
     inner = np.dtype([("flag", "?"), ("half", "f2"), ("pairs", [("f0", "i2"), ("f1", "f4")], 2)], align=True)
     fields = [("at", "f4", 3), ("kind", "u1"), ("inner", inner), ("grid", "u4", (3, 2)), ("z", "c8")]
     assert k.Cell.dtype == np.dtype(fields, align=True) == np.zeros(1, k.Cell).dtype
-    assert k.Bin.dtype.itemsize == 20 and k.Wide.dtype.itemsize == 32
+    assert k.Bin.dtype.itemsize == 20 and k.Widest.dtype.itemsize == 32
     assert gpu.zeros(4, k.Row.dtype).shape == (4, 3) and gpu.zeros(2, "complex64").dtype == "c8"
     cells = pickle.loads(pickle.dumps(gpu.zeros((2, 3), k.Cell)))
     assert cells.shape == (2, 3) and cells.dtype == k.Cell.dtype and not cells.numpy().view("u1").any()
     with pytest.raises(cubec.LaunchError, match="`Pair` is generic"):
         _ = k.Pair.dtype
+
+
+def test_fields_and_assignment_on_a_device(k, gpu):
+    want = filled((2, 3), k.Bin.dtype)
+    bins, z = gpu.tensor(want), gpu.tensor(np.complex64([1 + 2j, 3j]))
+    for each in bins, want:
+        each["sums"][1] = 0.5
+        each[0, :2] = each[1, 1:]
+        each[1, 2] = (1, 2, (3, 4), 5)
+    z[1:].fill(4 - 1j)
+    assert (bins.numpy() == want).all() and (bins.view("u8").view(want.dtype)["lowest"] == want["lowest"]).all()
+    assert (z.real.numpy().tolist(), z.imag.numpy().tolist()) == ([1, 4], [2, -1])
+    with pytest.raises(cubec.LaunchError, match="`count` does not lie at multiples of its size"):
+        gpu.zeros(2, BIN)["count"]
+
+
+def test_a_block_kernel_reads_records(interpreted, device_as):
+    bins, rows = filled(5, interpreted.Bin.dtype), filled(5, np.dtype([("f0", "u1"), ("f1", "f4", 8)], align=True))
+    interpreted.in_blocks.using(device=device_as("sm_90a", "planes"))(bins, rows, out := np.zeros(5, "f4"))
+    assert (out == rows["f1"].sum(1) + rows["f0"] + bins["tag"]).all()
+
+
+def test_tuning_compares_each_field_as_its_own_type(k, fast_device):
+    start = filled(100, [("b", "u1"), ("a", "f4"), ("name", "S2")])
+
+    def reference(out):
+        out["a"] *= np.float32(1 + 3e-7)
+
+    cubec.autotune(k.nudge, {"by": [10**6, 1]}, reference=reference)(out := start.copy())
+    assert (out["a"] == start["a"] * np.float32(1 + 1e-7)).all() and (out["name"] == start["name"]).all()
 
 
 def without(name, **other):

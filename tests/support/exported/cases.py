@@ -87,7 +87,7 @@ class Cases:
         self.random = np.random.default_rng(0)
         # The numbers of the pools of f32 whose results are rounded.
         self.inexact = set()
-        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _blocks:
+        for add in _lines, _aggregates, _tensors, _views, _overlaps, _geometry, _matmul, _blocks, _records:
             add(self)
         for add in _linear_gelu, _convolution, _stored_tiles, _arithmetic:
             add(self)
@@ -187,6 +187,23 @@ def _lines(cases):
     cases.call("atomics", "histogram", Flat(data), Flat(counts), Flat(total))
     counts += np.bincount(data % 16).astype("u4")
     total += data.sum()
+
+
+def _records(cases):
+    fields = [("kind", "u1"), ("at", "f4", 3), ("marks", [("f0", "u2"), ("f1", "u1")], 2), ("hits", "u4")]
+    body, turn = np.dtype(fields, align=True), ((0.0, 1.0, 0.0), (2.0, 0.0, 0.0), (0.0, 3.0, 1.0))
+    by_name = {"x": turn[0], "y": {"x": 2.0, "y": 0.0, "z": 0.0}, "z": turn[2]}
+    in_order = Only(np.ravel(turn).tolist()) if cases.language == "js" else turn
+    for title, part, given in ("records", slice(1, None), by_name), ("strided records", slice(2, None, 3), in_order):
+        start = np.zeros(9, body)
+        start["kind"], start["at"] = np.arange(9), 5
+        bodies, by = cases.holding(start)[part], cases.pool(10, 3)[1:]
+        cases.call(title, "carry", bodies, Flat(by.view([("at", "f4", 3)])), given)
+        bodies["at"] += by[: len(bodies)] @ np.transpose(turn)
+        bodies["marks"]["f1"][:, 1] = bodies["kind"]
+        bodies["hits"][0] += len(bodies)
+    crooked, refused = Only("{(Vec3*)(arena + 2), 4}"), "`by` cannot be read as `Vec3<f32>`: its address"
+    cases.call("crooked records", "carry", bodies, crooked, turn, refused=refused, only="cpp")
 
 
 def _aggregates(cases):
