@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from cubec.compiler import limits, records, typed, types
-from cubec.compiler.check import calls, comptime, declared, expressions, impls, operators, places, views
+from cubec.compiler.check import calls, comptime, declared, expressions, impls, operators, places, views, wrapping
 from cubec.compiler.check.checker import TypeChecker
 from cubec.compiler.check.context import OPEN_LINE_SIZE, Body, Checker, Scope
 from cubec.compiler.check.inference import Bindings
@@ -182,7 +182,8 @@ def check_kernel(program: Program, target: Target, wanted: Specialisation) -> ty
     elif mode != "cubes" and (wanted.cube_dim or (launch and launch.mode != "cubes" and launch.cube_dim)):
         tuning["hinted_units"] = prod(cube_dim)
     function = calls.specialise(checker, definition, bindings, given, item.span)
-    return typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, block=block, **tuning)
+    kernel = typed.Kernel(function, tuple(variables), mode, counts, cube_dim, requirements, block=block, **tuning)
+    return wrapping.watched(kernel, item.attributes)
 
 
 def _constants(checker: Checker, scope: Scope, written: tree.Expression, most: int) -> list[int]:

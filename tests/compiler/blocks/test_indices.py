@@ -192,7 +192,10 @@ ROWS = {
     "m, k / 6, k % 6": (8, lambda m, k: (m, k // 6, k % 6)),
     "m, (k + 1) / 12, (k + 1) % 12": (4, lambda m, k: (m, (k + 1) // 12, (k + 1) % 12)),
     # Below zero, a multiple of 192 is no longer one of 3.
-    "m, (k - 192) / 192 % 32, (k - 192) % 192": (16, lambda m, k: (m, wrapped(k) // 192 % 32, wrapped(k) % 192)),
+    "m, k.wrapping_sub(192) / 192 % 32, k.wrapping_sub(192) % 192": (
+        16,
+        lambda m, k: (m, wrapped(k) // 192 % 32, wrapped(k) % 192),
+    ),
     # A quotient of integers with a sign is rounded toward zero.
     "m, (k as i32 - 8) / 8 + 1, k % 8": (4, lambda m, k: (m, np.trunc((k - 8) / 8).astype(int) + 1, k % 8)),
 }

@@ -164,7 +164,7 @@ class Assembler(Statements):
         items, calls = (joined("", list(column)) for column in zip(*pieces, strict=True))
         memory = [f"{name}: {types.Reference(type_, mutable)}" for name, type_, mutable, _ in self._memory(0)]
         kernel = code(
-            f"#[launch({self.launch()})]\nkernel fn main(inputs: &Array<u32>, "
+            f"#[launch({self.launch()})]\n#[allow(wrapping)]\nkernel fn main(inputs: &Array<u32>, "
             f"traces: &mut Array<u32>, totals: &mut Array<Atomic<u32>>, agreed: u32, {', '.join(memory)}) {{\n$}}\n",
             calls,
         )

@@ -50,7 +50,8 @@ class _Independent(Assembler):
         start = f"let (flat, column, row): (usize, usize, usize) = (ABSOLUTE_POS, {column}, {row});\n"
         accesses = joined("", [replaceable(self._access(at), "") for at in range(_ACCESSES)])
         parameters = f"long: &Array<{element}>, picked: &mut Tensor<{element}>, agreed: u32"
-        kernel = code(f"#[launch({self.launch()})]\nkernel fn indexed({parameters}) {{\n{start}$}}\n", accesses)
+        attributes = f"#[launch({self.launch()})]\n#[allow(wrapping)]"
+        kernel = code(f"{attributes}\nkernel fn indexed({parameters}) {{\n{start}$}}\n", accesses)
         picked = self._array("long", _ACCESSES, _LENGTH)
         arguments = plain.arguments | {"long": self._array("long", _LENGTH), "picked": picked}
         return InVectors(code("$$", plain.tree, kernel), arguments, plain.count, plain.pieces)

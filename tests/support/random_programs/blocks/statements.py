@@ -58,7 +58,7 @@ class _Statements(Expressions):
             for texts in (self.functions.values(), [f"{each}, " for each in self.parameters()], hints)
         )
         tree = code(
-            "$#[launch($$)]\nkernel fn main($) {\n$$}\n",
+            "$#[launch($$)]\n#[allow(wrapping)]\nkernel fn main($) {\n$$}\n",
             *(functions, self.geometry, hints, parameters, self.opening, joined("", self.scopes[0].lines)),
         )
         return BlockKernel(tree, *self.arrays(), self.scalars)
