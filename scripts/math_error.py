@@ -96,7 +96,7 @@ def edges(dtype: Any) -> Array:
     turning += [abs(log(each)) for log in (math.log, math.log2) for each in (*limits, smallest)]
     turning += [math.log(limits[0]) + math.log(2), math.log(2) - math.log(smallest), 1 - math.log2(smallest)]
     # Where `erfc` becomes subnormal and zero, and where `lgamma` overflows.
-    turning += [9.1945, 10.0542] if info.bits == 32 else [26.5433, 27.2264, 2.55e305]
+    turning += [9.1945, 10.0542, 4.085e36] if info.bits == 32 else [26.5433, 27.2264, 2.55e305]
     # The nearest to a multiple of pi / 2, below 8192 and of all.
     turning += [252.89820861816406, 16367173 * 2.0**72, 6381956970095103 * 2.0**797 if info.bits == 64 else 1e22]
     centres = np.array(turning, dtype)

@@ -26,7 +26,7 @@ _KEYWORDS = frozenset(
     xor_eq blockDim blockIdx dim3 gridDim threadIdx warpSize shared_memory shared_offset shared_start
     barrier clz constant generic global half
     isinf isnan kernel local max min mul_hi pipe popcount quad read_only read_write uchar uint ulong uniform ushort
-    vec_step write_only copysign copysignf frexp ldexp isfinite
+    vec_step write_only copysign copysignf frexp frexpf ldexp isfinite
     """.split()
 ) | {name + suffix for name in FLOAT_FUNCTIONS.values() for suffix in ("", "f")}
 _VECTOR = "u?(?:char|short|int|long|longlong)|float|double|half|bool|quad"
@@ -102,7 +102,7 @@ CUDA = Dialect(
     fast_spellings={
         "div": "__fdividef({0}, {1})", **{name: f"__{name}f({{0}})" for name in ("exp", "log", "log2", "sin", "cos")},
     },
-    workarounds={"hypot f64": "bounded_hypot", "fetch_add f32": "exact_fetch_add"},
+    workarounds={"hypot f64": "bounded_hypot", "log10": "exact_decades", "fetch_add f32": "exact_fetch_add"},
     decode_half=("float x;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)bits));', "return x;"),
     encode_half=("unsigned short narrow;", 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));', "return narrow;"),
     positions={
@@ -160,7 +160,7 @@ OPENCL = Dialect(
     },
     workarounds={
         "min": "ordered_extreme", "max": "ordered_extreme", "rem": "defined_remainder", "pow": "exact_power",
-        "tanh": "saturating", "erf": "saturating",
+        "tanh": "saturating", "erf": "saturating", "lgamma": "log_gamma", "log10": "exact_decades",
         **dict.fromkeys(("floor", "ceil", "trunc", "round"), "whole_number"),
         **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), "exponential"),
     },

@@ -6,7 +6,7 @@ const PIXELS = 1_000_000;
 const SAMPLES_A_FRAME = 2;
 
 animate(tracer, PIXELS, ({ device, kernels, canvas, rows, columns, pixels }) => {
-    const light = { buffer: tracer.upload(device, new Float32Array(rows * columns * 3)), shape: [rows, columns, 3] };
+    const light = { buffer: tracer.upload(device, new Float32Array(rows * columns * 3)), shape: [rows, columns] };
     let [samples, turn] = [0, 0];
 
     canvas.onpointermove = ({ buttons, movementX }) => {

@@ -1,5 +1,6 @@
 """The bounds of docs/accuracy.md, on a smaller sample than scripts/math_error.py takes."""
 
+import functools
 import importlib.util
 import re
 
@@ -66,15 +67,18 @@ def test_results_that_programs_expect_to_be_exact(build):
     assert out.tolist() == [each.tolist() for each in (2**n, n, (-2) ** n, n**0, n**0, np.sign(n))]
 
 
-def test_powers_of_ten_and_cubes_give_whole_numbers(build):
-    n, out = np.arange(11), np.zeros((2, 11), "f4")
+@pytest.mark.parametrize("dtype, count", [("f4", 11), ("f8", 23)])
+def test_powers_of_ten_and_cubes_give_whole_numbers(build, device, dtype, count):
+    if dtype == "f8" and "f64" not in cubec.device(device).features:
+        pytest.skip("this device has no f64")
+    out = np.zeros((2, count), dtype)
     build("""
         #[launch(units = out.shape(1))]
-        kernel fn main(x: &Tensor<f32>, out: &mut Tensor<f32>) {
+        kernel fn main<F: Float>(x: &Tensor<F>, out: &mut Tensor<F>) {
             (out[0, ABSOLUTE_POS], out[1, ABSOLUTE_POS]) = (log10(x[0, ABSOLUTE_POS]), cbrt(x[1, ABSOLUTE_POS]));
         }
-    """).main(np.array([10.0**n, n**3], "f4"), out)
-    assert out.tolist() == [n.tolist()] * 2
+    """).main(np.array([(float(10**n), n**3) for n in range(count)], dtype).T.copy(), out)
+    assert out.tolist() == [list(range(count))] * 2
 
 
 def test_fma_rounds_once_even_if_the_drivers_does_not(device, monkeypatch):
@@ -111,6 +115,7 @@ def test_a_sum_in_an_argument_does_not_spoil_its_reduction(build):
         assert math_error.errors(results, exact).max() <= math_error.BOUNDS[name], name
 
 
+@functools.cache
 def nearly_halfway(count):
     """Dividends, divisors and squares whose results are very near the middle of two floats, at many scales."""
     random = np.random.default_rng(0)

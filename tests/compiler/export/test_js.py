@@ -137,9 +137,9 @@ def test_the_example_pages_animate(tmp_path):
     subprocess.run(["make", f"CUBEC={sys.executable} -m cubec"], cwd=tmp_path / "browser", check=True)
     (tmp_path / "browser/watch.js").write_text(
         """
-        async function watch(src) {
+        async function watch(src, height) {
             const frame = document.createElement("iframe");
-            Object.assign(frame, { src, width: 128, height: 340 });
+            Object.assign(frame, { src, width: 128, height });
             await new Promise((resolve) => document.body.append(Object.assign(frame, { onload: resolve })));
             const [status, canvas] = ["#status", "canvas"].map((each) => frame.contentDocument.querySelector(each));
             const pictures = [];
@@ -155,7 +155,7 @@ def test_the_example_pages_animate(tmp_path):
             frame.remove();
             return { pictures, rows: canvas.height, status: status.textContent };
         }
-        export default async () => [await watch("index.html"), await watch("tracer.html")];
+        export default async () => [await watch("index.html", 340), await watch("tracer.html", 160)];
         """
     )
     coral, tracer = browser.run(tmp_path / "browser", "watch.js")
