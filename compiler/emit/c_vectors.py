@@ -30,7 +30,9 @@ _HELPERS = {"min": "ordered_extreme", "max": "ordered_extreme"}
 _HELPERS |= dict.fromkeys(("floor", "ceil", "trunc", "round"), "line_whole_number")
 _SINGLE_HELPERS = {"exp": "line_exponential", "exp2": "line_exponential", "tanh": "line_tanh", "erf": "line_erf"}
 # The driver's functions that are right for any line.
-_SOUND = frozenset("fma sqrt rsqrt abs log log2 log1p pow asin acos atan atan2 hypot".split())
+_SOUND = frozenset(
+    "fma sqrt rsqrt cbrt abs log log2 log1p pow asin acos atan atan2 asinh acosh atanh erfc hypot".split()
+)
 # Those that are right while every lane is smaller than this, in `f32` and in `f64`.
 _ORDINARY = {
     **dict.fromkeys(("sin", "cos", "tan"), (1 << 22, 1 << 22)), **dict.fromkeys(("tanh", "erf"), (9, 19)),
