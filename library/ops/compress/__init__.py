@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ _EACH, _MOST_PARTS, _LEAST_SPAN = 16, 2048, 4096
 def compress(
     condition: Any, x: Any, axis: int | None = None, *, out: Any = None, device: str | Device | None = None
 ) -> Any:
-    """`x[condition != 0]`, or with an axis, the slices along it whose condition is not zero. It waits for the device."""
+    """`x[condition != 0]`, or with an axis, the slices along it whose condition holds. It waits for the device."""
     where = x.device if isinstance(x, Tensor) else device
     counts, kept = perform(_plan_count, ("condition",), (condition,), (), None, where)
     names = "x", "condition", "counts", "kept"

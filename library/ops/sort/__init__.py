@@ -16,7 +16,7 @@ Where = str | Device | None
 
 
 def sort(x: Any, axis: int | None = -1, descending: bool = False, *, out: Any = None, device: Where = None) -> Any:
-    """Stable in both directions. NaN is the largest, and `-0.0` equals `0.0`. With no axis, of all elements in C order."""
+    """Stable in both directions. NaN is the largest, and `-0.0` equals `0.0`. With no axis, of all elements."""
     return perform(_plan_sort, ("x",), (x,), (axis, descending), out, device)
 
 

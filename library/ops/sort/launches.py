@@ -7,8 +7,6 @@ counts first.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from cubec.compiler import types
 from cubec.compiler.host.tracing import div_ceil, maximum, minimum, pinned
@@ -24,9 +22,11 @@ from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Device
 
 DIGITS = 256
-_NETWORK_EACH, _NETWORK_UNITS, _LONGEST_NETWORK, _LONGEST_NETWORK_ON_CPU = 16, 128, 4096, 256
+_NETWORK_EACH, _NETWORK_UNITS, _LONGEST_NETWORK = 16, 128, 4096
+# The keys that a unit sorts alone. With more, a CPU would not run units as vectors.
+_ALONE_BYTES = 1024
 # By the bytes that a key and its label take: the units of a cube, the keys of a unit, and the cubes of a processor.
-_TILES = {4: (256, 32, 2), 8: (256, 24, 2), 12: (256, 16, 2)}
+_TILES = {4: (256, 32, 2), 8: (256, 24, 2), 12: (256, 24, 2)}
 _SMALL_TILE = 256, 8, 4
 _COUNTING_UNITS, _COUNTERS = 1024, 16384
 _CPU_SPAN = 1 << 15
@@ -41,7 +41,7 @@ def is_serial(device: Device) -> bool:
 
 def longest_network(device: Device, scalar: Scalar) -> int:
     if is_serial(device):
-        return _LONGEST_NETWORK_ON_CPU
+        return _ALONE_BYTES // max(scalar.size, 4)
     # A key and a column, both twice, and gaps.
     fitting = device.target.shared_bytes // (2 * (max(scalar.size, 4) + 4) + 1)
     return min(_LONGEST_NETWORK, 1 << fitting.bit_length() - 1)
@@ -76,13 +76,11 @@ def _by_network(
     module, generics = kernels("sort/network"), {"T": scalar, "I": (indices or x).dtype}
     longest = longest_network(device, scalar)
     if is_serial(device):
+        # A unit's arrays are cleared first, which would be most of the work on tiny rows.
         longest = 16 if length <= 16 else longest
         call.launch(module.sort_rows_alone, 1, *arguments, longest=longest, **generics)
         return
-    width, most_units = (
-        pinned(geometry.power_of_two(length)),
-        geometry.power_of_two(device.target.max_cube_dim // 2 + 1),
-    )
+    width, most_units = pinned(geometry.power_of_two(length)), 1 << device.target.max_cube_dim.bit_length() - 1
     # With few rows, more units finish sooner.
     is_busy = x.size >= 4 * geometry.units_to_fill(device)
     each = min(width, max(_NETWORK_EACH if is_busy else 4, width // most_units))

@@ -15,7 +15,6 @@ from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call
 from cubec.library.ops.contiguous import copy, packed
 from cubec.runtime.arrays.memory import Region
-from cubec.runtime.devices.base import Device
 
 # The kernels count places in 32 bits, with room for what fills up a row's last tile.
 _LONGEST_ROW = 1 << 31
