@@ -33,6 +33,18 @@ def _operands(value: ir.Value, name: str) -> tuple[ir.Value, ...]:
     return value.operands if isinstance(value, ir.Operation) and value.operation == name else ()
 
 
+def _parts(condition: ir.Value, holds: bool) -> Iterator[tuple[ir.Value, bool]]:
+    """A condition and what it is made of, as far as their values follow from its. The first 32 bound the time."""
+    waiting = [(condition, holds)]
+    for _ in range(32):
+        if not waiting:
+            return
+        condition, holds = waiting.pop()
+        yield condition, holds
+        waiting += [(part, holds) for part in _operands(condition, "and" if holds else "or")]
+        waiting += [(part, not holds) for part in _operands(condition, "not")]
+
+
 class SimplifyingBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
@@ -62,24 +74,20 @@ class SimplifyingBuilder(Builder):
         return self.known.get(value) or value.bounds or ranges.whole(scalar_of(value.type))
 
     def assume(self, condition: ir.Value, holds: bool) -> None:
-        waiting = [(condition, holds)]
-        # Only the first 32 parts of a long condition are used, which bounds the time.
-        for _ in range(32):
-            if not waiting:
-                return
-            condition, holds = waiting.pop()
-            self.remember(condition, (int(holds), int(holds)))
-            waiting += [(part, holds) for part in _operands(condition, "and" if holds else "or")]
-            waiting += [(part, not holds) for part in _operands(condition, "not")]
-            if isinstance(condition, ir.Operation) and condition.operation in _CANONICAL:
-                self._assume_comparison(condition.operation, *condition.operands, holds=holds)
+        for part, is_true in _parts(condition, holds):
+            self.remember(part, (int(is_true), int(is_true)))
+        for comparison in self.comparisons(condition, holds):
+            self.assume_comparison(*comparison)
 
-    def _assume_comparison(self, name: str, *operands: ir.Value, holds: bool) -> None:
-        if not _is_exact(operands[0].type):
-            return
+    def comparisons(self, condition: ir.Value, holds: bool = True) -> Iterator[tuple[str, ir.Value, ir.Value]]:
+        """Those of integers and of bools that hold if the condition is so."""
+        for part, is_true in _parts(condition, holds):
+            if isinstance(part, ir.Operation) and part.operation in _CANONICAL and _is_exact(part.operands[0].type):
+                yield part.operation if is_true else _OPPOSITE[part.operation], part.operands[0], part.operands[1]
+
+    def assume_comparison(self, name: str, left: ir.Value, right: ir.Value) -> None:
         kind, swapped, negated = _CANONICAL[name]
-        left, right = operands[:: -1 if swapped else 1]
-        holds ^= negated
+        left, right, holds = *((right, left) if swapped else (left, right)), not negated
         self.remember((kind, left, right), holds)
         (low, high), (other_low, other_high) = self.bounds(left), self.bounds(right)
         if kind == "lt" and holds:
@@ -134,7 +142,7 @@ class SimplifyingBuilder(Builder):
         if not all([_is_exact(each.type) for each in operands]):
             return None
         bounds = ranges.result(name, type_, [self.bounds(each) for each in operands])
-        if bounds and name == "sub" and self._less(*operands) is False:
+        if bounds and name == "sub" and self.less(*operands) is False:
             bounds = max(bounds[0], 0), max(bounds[1], 0)
         return bounds if bounds and type_.lowest <= bounds[0] and bounds[1] <= type_.highest else None
 
@@ -185,9 +193,8 @@ class SimplifyingBuilder(Builder):
             return self.apply("and", self.apply("not", test), if_false)
         return None
 
-    def _less(self, *operands: ir.Value) -> bool | None:
+    def less(self, left: ir.Value, right: ir.Value) -> bool | None:
         """Whether the first is below the second, if that is known."""
-        left, right = operands
         (low, high), (other_low, other_high) = self.bounds(left), self.bounds(right)
         if high < other_low or low >= other_high or left is right:
             return high < other_low
@@ -202,8 +209,8 @@ class SimplifyingBuilder(Builder):
         kind, swapped, negated = _CANONICAL[name]
         left, right = operands[:: -1 if swapped else 1]
         if kind == "lt":
-            decided = self._less(left, right)
-        elif self._less(left, right) or self._less(right, left):
+            decided = self.less(left, right)
+        elif self.less(left, right) or self.less(right, left):
             decided = False
         else:
             decided = True if left is right else self.known.get(("eq", left, right))
@@ -218,9 +225,9 @@ class SimplifyingBuilder(Builder):
     def _identity(self, name: str, left: ir.Value, right: ir.Value) -> ir.Value | None:
         type_ = scalar_of(left.type)
         if name in ("min", "max"):
-            if self._less(right, left) is False or self._less(left, right):
+            if self.less(right, left) is False or self.less(left, right):
                 return left if name == "min" else right
-            if self._less(left, right) is False:
+            if self.less(left, right) is False:
                 return right if name == "min" else left
         if left is right and name in ("and", "or", "sub", "xor"):
             return left if name in ("and", "or") else self.constant(type_, 0)

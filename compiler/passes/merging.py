@@ -1,0 +1,132 @@
+"""Merges loads, and stores, of neighbouring elements into wide ones, where their address is sure to be aligned."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from cubec.compiler import types
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.polynomials import Polynomial
+from cubec.compiler.ir.proving import ProvingBuilder
+from cubec.compiler.ir.rewriter import Legaliser
+from cubec.compiler.passes.prune import prune
+
+WIDEST_BYTES = 16
+_Moved = ir.Load | ir.Store
+
+
+def merge_accesses(body: ir.Block) -> ir.Block:
+    merges = _Finder(body).merges
+    return prune(_Merger(merges).run(body)) if merges else body
+
+
+@dataclass(eq=False)
+class _Merge:
+    """Its members are in the program's order, each with its place among the `count` that the wide access holds."""
+
+    members: dict[_Moved, int]
+    count: int
+
+
+def _is_aligned(memory: ir.Memory) -> bool:
+    return memory.base is None and not memory.atomic and (memory.space == "shared" or memory.aligned)
+
+
+def _sizes(access: _Moved) -> list[int]:
+    """Of wide accesses, widest first. One of a word is no vector, so C lets it alias only bytes."""
+    size, has_words = types.size_of(access.type), types.scalar_of(access.type).size == 1 or not access.memory.writable
+    return [each for each in (16, 8, 4) if size < each <= size * types.LINE_SIZES[-1] and (each > 4 or has_words)]
+
+
+class _Finder:
+    def __init__(self, body: ir.Block) -> None:
+        self.merges: dict[ir.Statement, _Merge] = {}
+        # It builds nothing, and knows only what holds wherever a value is visible.
+        self.algebra = ProvingBuilder()
+        self.block(body)
+
+    def block(self, block: ir.Block) -> None:
+        runs: dict[ir.Memory, dict[Hashable, dict[_Moved, int]]] = defaultdict(dict)
+        for statement in block:
+            if isinstance(statement, ir.For):
+                statement.counter.multiple = self._common(statement.start, statement.step)
+            if statement.blocks or isinstance(statement, ir.Collective | ir.Atomic | ir.Native):
+                for memory in [each for each in runs if each.writable or statement.blocks]:
+                    self.close(*runs.pop(memory).values())
+                for inner in statement.blocks:
+                    self.block(inner)
+            elif isinstance(statement, _Moved) and _is_aligned(statement.memory):
+                self.add(statement, runs[statement.memory])
+        self.close(*(run for each in runs.values() for run in each.values()))
+
+    def _common(self, *values: ir.Value) -> int:
+        divisors = [self.algebra.divisor(self.algebra.form(each)) | WIDEST_BYTES for each in values]
+        return min(each & -each for each in divisors)
+
+    def add(self, access: _Moved, runs: dict[Hashable, dict[_Moved, int]]) -> None:
+        """A merged load moves up to the first, and a merged store down to the last. Neither may pass a conflict."""
+        form = self.algebra.form(access.index)
+        key = form.varying, access.type, type(access), access.guard
+        for other, run in list(runs.items()) if access.memory.writable else ():
+            assert isinstance(other, tuple)
+            is_apart = other[:2] == key[:2] and form.constant not in run.values()
+            if other[2] is ir.Store and not is_apart:
+                self.close(runs.pop(other))
+            elif other[2] is ir.Load and isinstance(access, ir.Store):
+                # A later member could be at the very place that this writes.
+                self.close(runs.pop(other))
+        runs.setdefault(key, {})[access] = form.constant
+
+    def close(self, *runs: dict[_Moved, int]) -> None:
+        for run in runs:
+            if len(run) > 1:
+                for merge in self._cut(run):
+                    self.merges |= dict.fromkeys(merge.members, merge)
+
+    def _cut(self, run: dict[_Moved, int]) -> Iterator[_Merge]:
+        first, left = next(iter(run)), dict(run)
+        base: Polynomial = self.algebra.form(first.index).varying
+        for count in (size // types.size_of(first.type) for size in _sizes(first)):
+            groups: dict[int, dict[_Moved, int]] = defaultdict(dict)
+            for access, offset in left.items() if self.algebra.divisor(base) % count == 0 else ():
+                groups[offset // count][access] = offset % count
+            for members in groups.values():
+                places = set(members.values())
+                # What lies between two elements that are read is in range too.
+                if len(places) == count or (isinstance(first, ir.Load) and {0, count - 1} <= places):
+                    yield _Merge(members, count)
+                    left = {access: offset for access, offset in left.items() if access not in members}
+
+
+class _Merger(Legaliser):
+    def __init__(self, merges: dict[ir.Statement, _Merge]) -> None:
+        super().__init__()
+        self.merges = merges
+        self.loaded: dict[_Merge, ir.Value] = {}
+        self.wide: dict[ir.Memory, ir.Memory] = {}
+
+    def _reached(self, old: _Moved) -> tuple[ir.Memory, ir.Value]:
+        """The memory, and the wide access's first element."""
+        memory = self.wide.setdefault(old.memory, replace(old.memory, base=old.memory, merged=True))
+        first = self.build.apply("sub", self.value(old.index), self.merges[old].members[old])
+        return memory, self.build.apply("mul", first, types.lanes_of(old.type))
+
+    def load(self, old: ir.Load) -> ir.Value | None:
+        if (merge := self.merges.get(old)) is None:
+            return super().load(old)
+        build, lanes = self.build, types.lanes_of(old.type)
+        if merge not in self.loaded:
+            line = types.Line(types.scalar_of(old.type), lanes * merge.count)
+            self.loaded[merge] = build.load(line, *self._reached(old), self.guard(old))
+        at = merge.members[old] * lanes
+        return build.from_lanes(old.type, [build.lane(self.loaded[merge], at + lane) for lane in range(lanes)])
+
+    def store(self, old: ir.Store) -> None:
+        if (merge := self.merges.get(old)) is None:
+            return super().store(old)
+        if old is next(reversed(merge.members)):
+            stores = sorted(merge.members, key=merge.members.__getitem__)
+            lanes = [lane for each in stores for lane in self.build.lanes(self.value(each.inputs[-1]))]
+            self.build.store(*self._reached(old), self.guard(old), self.build.line(lanes))

@@ -1,0 +1,153 @@
+"""Gives an innermost loop a version without the checks that one test before it can make for all its rounds."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
+from cubec.compiler.passes.checks import Premises, Prover
+from cubec.compiler.passes.prune import prune
+from cubec.compiler.types import UNSIGNED, scalar_of
+
+_LARGEST_LOOP = 600
+# The test adds a level, and targets limit the depth.
+_DEEPEST = 12
+
+
+def version_loops(body: ir.Block, premises: Premises) -> ir.Block:
+    checks = {loop: found for loop in _innermost(body, 0) if (found := _Loop(loop).checks())}
+    return prune(_Versioner(premises, checks).run(body)) if checks else body
+
+
+def checks_of(guard: ir.Value) -> list[ir.Operation]:
+    """The parts of a guard that hold an unsigned index below a limit."""
+    match guard:
+        case ir.Operation(operation="and"):
+            return [check for part in guard.operands for check in checks_of(part)]
+        case ir.Operation(operation="lt", operands=(index, _)) if index.type in UNSIGNED.values():
+            return [guard]
+    return []
+
+
+def _innermost(block: ir.Block, depth: int) -> list[ir.For]:
+    """Every unit must reach the same collective, and a second local array would count against the limit."""
+    found = []
+    for statement in block if depth < _DEEPEST else ():
+        found += [loop for inner in statement.blocks for loop in _innermost(inner, depth + 1)]
+        if isinstance(statement, ir.For) and len(inside := list(ir.walk(statement.body))) <= _LARGEST_LOOP:
+            unsuited = ir.For, ir.Loop, ir.Collective, ir.DeclareArray
+            found += [statement] * (not any(isinstance(each, unsuited) for each in inside))
+    return found
+
+
+class _Loop:
+    def __init__(self, loop: ir.For) -> None:
+        self.loop, self.inside = loop, list(ir.walk(loop.body))
+        # What may differ from round to round, and of that, what changes by the same amount in each.
+        self.varying: set[ir.Statement] = {loop.counter}
+        self.stepping: set[ir.Statement] = {loop.counter}
+        changed = {each.variable for each in self.inside if isinstance(each, ir.Declare | ir.Write)}
+        for each in self.inside:
+            if isinstance(each, ir.Operation):
+                if not self.varying.isdisjoint(each.operands):
+                    self.varying.add(each)
+                    self.stepping.update([each] * self._steps(each))
+            elif not (isinstance(each, ir.Read) and each.variable not in changed):
+                self.varying.add(each)
+
+    def _steps(self, operation: ir.Operation) -> bool:
+        varying = [each for each in operation.operands if each in self.varying]
+        if not self.stepping.issuperset(varying):
+            return False
+        match operation.operation:
+            case "mul":
+                return len(varying) == 1
+            case "shl":
+                return operation.operands[1] not in self.varying
+            case "cast":
+                result = scalar_of(operation.type)
+                return result.is_integer and result.bits == scalar_of(varying[0].type).bits
+        return operation.operation in ("add", "sub", "neg")
+
+    def checks(self) -> list[ir.Operation]:
+        """Not those against the loop's own end, or that a program makes for itself: they mark an edge that is meant."""
+        guards = dict.fromkeys(each.guard for each in self.inside if isinstance(each, ir.Access))
+        tests = [each.inputs[0] for each in self.inside if isinstance(each, ir.If) or _is_select(each)]
+        meant = {check for test in tests for check in checks_of(test)}
+        return [
+            check
+            for check in dict.fromkeys(check for guard in guards for check in checks_of(guard))
+            if check not in meant and check.operands[1] not in self.varying
+            if check not in self.varying or (check.operands[0] in self.stepping and check.operands[1] is not self.loop.end)
+        ]
+
+
+def _is_select(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Operation) and statement.operation == "select"
+
+
+class _Versioner(Prover):
+    def __init__(self, premises: Premises, checks: dict[ir.For, list[ir.Operation]]) -> None:
+        super().__init__(premises)
+        self.checks = checks
+        self.passed: set[ir.Value] = set()
+
+    def value(self, old: ir.Value) -> ir.Value:
+        return ir.TRUE if old in self.passed else super().value(old)
+
+    def count(self, old: ir.For) -> None:
+        plain = partial(super().count, old)
+        if old not in self.checks:
+            return plain()
+
+        def unchecked() -> None:
+            self.passed = set(self.checks[old])
+            plain()
+            self.passed = set()
+
+        tests = [self._holds_throughout(old, *check.operands) for check in self.checks[old]]
+        self.build.branch(reduce(partial(self.build.apply, "and"), tests), old.span, unchecked, plain)
+
+    def _in_round(self, loop: ir.For, counter: ir.Value, old: ir.Value) -> ir.Value:
+        """A value of the loop, computed before it."""
+        inside, done = set(ir.walk(loop.body)), dict[ir.Value, ir.Value]({loop.counter: counter})
+
+        def computed(value: ir.Value) -> ir.Value:
+            if value not in done:
+                if value not in inside:
+                    done[value] = self.value(value)
+                elif isinstance(value, ir.Read):
+                    done[value] = self.build.read(self.variables[value.variable])
+                else:
+                    assert isinstance(value, ir.Operation)
+                    self.build.fast_math = value.fast_math
+                    operands = tuple(map(computed, value.operands))
+                    done[value] = self.build.operation(value.operation, value.type, operands)
+            return done[value]
+
+        return computed(old)
+
+    def _holds_throughout(self, loop: ir.For, *check: ir.Value) -> ir.Value:
+        build, (start, end, step) = self.build, self.all(loop.inputs)
+        first, limit = (self._in_round(loop, start, each) for each in check)
+        second = self._in_round(loop, build.apply("add", start, 1), check[0])
+        slope, scalar = (build.form(second) - build.form(first)).modulo(scalar_of(first.type).bits), scalar_of(first.type)
+        starts_inside = build.apply("lt", first, limit)
+        if not slope.terms:
+            return starts_inside
+        travel = build.cast(build.apply("sub", build.apply("sub", end, start), 1), UNSIGNED[scalar_of(start.type).bits])
+        if isinstance(step, ir.Constant):
+            travel = build.apply("sub", travel, build.apply("rem", travel, step.value))
+        room = build.apply("sub", build.apply("sub", limit, first), 1)
+        if slope.unknowns:
+            stays = _product_fits(build, build.cast(travel, scalar), build.apply("sub", second, first), room)
+        else:
+            most = build.apply("div", room if slope.constant > 0 else first, abs(slope.constant))
+            stays = build.apply("le", build.cast(travel, scalar), most)
+        return build.apply("and", starts_inside, stays)
+
+
+def _product_fits(build: Builder, a: ir.Value, b: ir.Value, most: ir.Value) -> ir.Value:
+    is_whole = build.apply("eq", build.apply("mul_hi", a, b), 0)
+    return build.apply("and", is_whole, build.apply("le", build.apply("mul", a, b), most))
