@@ -14,8 +14,8 @@ multiplier and the shift that divide by its extent.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple
@@ -82,6 +82,17 @@ class Site(NamedTuple):
     values: tuple[Type, ...] = ()
 
 
+class Prospects(NamedTuple):
+    """What a unit kernel would gain from having more of a launch compiled in."""
+
+    # For each array argument: whether its alignment matters, and how many of its last axes are indexed like fields.
+    aligned: tuple[bool, ...] = ()
+    fixed_axes: tuple[int, ...] = ()
+    coarsens: bool = False
+    # Whether it has a loop whose length a launch decides, so that even a few units may run long.
+    repeats: bool = False
+
+
 @dataclass(frozen=True)
 class Plan:
     """What the host works out before a launch."""
@@ -98,6 +109,7 @@ class Plan:
     resident_cubes: int = 0
     # Where units are independent: how many of a cube lie along the last axis, the one before it, and all the rest.
     cube_shape: tuple[int, int, int] = (1, 1, 1)
+    prospects: Prospects = field(default_factory=Prospects)
 
     @property
     def units_per_cube(self) -> int:
@@ -130,6 +142,13 @@ class Description:
     local_bytes: int = 0
     # Shared memory that generated helpers declare, beside the kernel's own.
     helper_shared_bytes: int = 0
+    # How many cubes of the launch's grid, along each axis, one of the device's cubes does the work of.
+    cubes_in_one: tuple[int, int, int] = (1, 1, 1)
+
+    def grid(self, cubes: Sequence[int]) -> tuple[int, int, int]:
+        """What the device is asked for."""
+        x, y, z = ((count + (each - 1)) // each for count, each in zip(cubes, self.cubes_in_one, strict=True))
+        return x, y, z
 
     @cached_property
     def bindings(self) -> list[Binding]:

@@ -35,13 +35,17 @@ class BufferForm(NamedTuple):
     dense: bool = True
     # Whether a tensor has a negative stride, passed as its two's complement.
     reversed: bool = False
-    # Only a block kernel is compiled for these. In a `transposed` tensor, the next to last axis has the stride 1.
     alignment: int = 0
+    # Only a block kernel is compiled for these two. In a `transposed` tensor, the next to last axis has the stride 1.
     transposed: bool = False
     # Rows that TMA cannot describe may still start and end at multiples of 4 or 8 bytes, which suits `cp.async`.
     row_bytes: int = 0
     # Where it holds records.
     placement: Placement | None = None
+    # Of a tensor whose last axes are short and contiguous. The axis before them steps from one such item to the next.
+    last_extents: tuple[int, ...] = ()
+    # Whether each stride that is not compiled in is a multiple of 16 bytes.
+    aligned_strides: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Specialisation:
     overlaps: bool = False
     # Whether a launch requires each comptime value to equal its default, if that reads the arguments. Exports do.
     requires_defaults: bool = False
+    # Whether there are so many units that a thread may run several.
+    coarsened: bool = False
 
     @property
     def containers(self) -> list[Type]:

@@ -215,4 +215,4 @@ class _Launch:
             first, values = [each.bound for each in bindings], packing.fields(description, inputs)
         # By now it is known whether the grid is folded.
         axes = [tracing.select(*e.operands) if type(e) is Symbol and e.operation == "select" else e for e in grid]
-        self.trace.statement("start", code, axes, first, values)
+        self.trace.statement("start", code, description.grid(axes), first, values)

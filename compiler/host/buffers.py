@@ -54,7 +54,10 @@ def multiples(buffer: Buffer[Strided], lanes: int, target: Target) -> Iterator[t
 def fullest_line(items: Sequence[types.Type], target: Target) -> int:
     """The LINE_SIZE for arrays of these, when addresses and lengths allow any."""
     sizes = [types.scalar_of(item).size for item in items if _is_open(item)]
-    return min(types.LINE_SIZES[-1], target.line_bytes // max(sizes)) if sizes else 1
+    if not sizes:
+        return 1
+    # A wider type may take two accesses, so that a narrower one beside it fills one.
+    return min(types.LINE_SIZES[-1], target.line_bytes // min(sizes), 2 * target.line_bytes // max(sizes))
 
 
 def widest_line(buffers: Sequence[Buffer[Strided]], limits: Sequence[LineLimit], target: Target) -> int:
@@ -182,7 +185,7 @@ def exceeds(buffer: Buffer[Strided], largest: int, target: Target) -> bool:
     return (end > largest) | (select(region.is_empty, maximum(0, *region.shape), region.size) > largest)
 
 
-def _strides(region: Strided) -> list[int]:
+def passed_strides(region: Strided) -> list[int]:
     """The stride of an axis that is never stepped along may be anything, so it gets one that fits."""
     is_contiguous, high, result = decided(region.is_contiguous), region.reach[1], []
     for extent, stride, step in zip(region.shape, region.strides, contiguous_strides(region.shape), strict=True):
@@ -202,7 +205,7 @@ def inputs(leaves: Leaves, line_size: int, target: Target) -> list[Any]:
         low, high = region.reach
         result += [_offset(region, target, leaf.pieces[1]) // lanes, (high - low) // lanes]
         if leaf.is_tensor and region.shape:
-            strides = _strides(region)
+            strides = passed_strides(region)
             result += [*region.shape[:-1], region.shape[-1] // lanes]
             result += [*(stride // lanes for stride in strides[:-1]), select(region.is_dense, 1, strides[-1])]
     return result

@@ -84,6 +84,8 @@ class Coordinate(Value):
     """An independent unit's place along one axis of the grid. It is `position`, marked for `coarsen` to find."""
 
     position: Value
+    # How far the units go.
+    limit: Value
     axis: int
 
 

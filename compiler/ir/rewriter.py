@@ -159,9 +159,9 @@ class Rewriter:
 
     def coordinate(self, old: ir.Coordinate) -> ir.Value | None:
         position = self.value(old.position)
-        if not self.keeps_hints or isinstance(position, ir.Constant):
+        if not self.keeps_hints:
             return position
-        coordinate = self.build.emit(ir.Coordinate(old.type, position, old.axis))
+        coordinate = self.build.emit(ir.Coordinate(old.type, position, self.value(old.limit), old.axis))
         coordinate.bounds = self.build.bounds(position)
         return coordinate
 

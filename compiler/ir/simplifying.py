@@ -238,6 +238,8 @@ class SimplifyingBuilder(Builder):
         number, (low, high) = right.value, self.bounds(left)
         if number == 0 and name in ("add", "sub", "or", "xor", "shl", "shr"):
             return left
+        if number == 0 and name == "mul":
+            return right
         if (number == 1 and name in ("mul", "div")) or (name == "rem" and 0 <= low <= high < number):
             return left
         if name == "and" and (number == 0 or (number & number + 1 == 0 and 0 <= low <= high <= number)):
@@ -256,6 +258,10 @@ class SimplifyingBuilder(Builder):
 
         So neighbouring lanes, and the rounds of an unrolled loop, share what follows from `x`.
         """
+        match dividend:
+            case ir.Operation(operation="mul", exact=True, operands=(factor, ir.Constant(value=scale))):
+                if divisor and scale % divisor == 0:
+                    return self.apply("mul", factor, scale // divisor if name == "div" else 0)
         base, *rest = _operands(dividend, "add") or (dividend,)
         if divisor == 0 or not all(isinstance(each, ir.Constant) for each in rest):
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from math import gcd, prod
 
 from cubec.compiler import records, types
 from cubec.compiler.ir import nodes as ir
@@ -24,6 +25,8 @@ class Inputs:
         self.bindings: dict[int, ir.Memory] = {}
         # The inputs and the buffers, in the order that a signature lists them.
         self.declared: list[ir.Input | ir.Memory] = []
+        # For each array argument, its memory and the extents that may be compiled in.
+        self.shapes: list[tuple[ir.Memory, tuple[ir.Value, ...]]] = []
 
     def scalar(self, name: str, type_: types.Type, bounds: tuple[int, int] | None = None) -> ir.Value:
         value: ir.Value
@@ -98,15 +101,24 @@ class Inputs:
             length = self.extent(f"{name}_{'lines' if in_lines else 'len'}", most)
             if form.alignment >= Alignment.ENDS:
                 _note_multiple(length, grain)
+            self.shapes.append((memory, ()))
             return Run(first, length, pitch=pitch)
         storage, axes = self.extent(f"{name}_storage", most), range(container.rank or 0)
-        shape = [
-            self.extent(f"{name}_lines", most) if in_lines and axis == axes[-1] else self.extent(f"{name}_shape{axis}")
-            for axis in axes
-        ]
-        widest = self.places.index_type.highest if form.reversed else most
         inner = len(axes) - 2 if form.transposed else len(axes) - 1 if form.dense else None
-        strides = [self.fixed(1) if axis == inner else self.extent(f"{name}_stride{axis}", widest) for axis in axes]
+        last = dict(zip(axes[::-1], form.last_extents[::-1], strict=False))
+        steps = {axis - 1: prod(last[each] for each in axes[axis:]) for axis in last} | {inner: 1}
+
+        def extent(axis: int) -> ir.Value:
+            if in_lines and axis == axes[-1]:
+                return self.extent(f"{name}_lines", most)
+            most_steps = self.largest // steps.get(axis, 1)
+            return self.fixed(last[axis]) if axis in last else self.extent(f"{name}_shape{axis}", most_steps)
+
+        shape, widest = list(map(extent, axes)), self.places.index_type.highest if form.reversed else most
+        strides = [self.fixed(steps[at]) if at in steps else self.extent(f"{name}_stride{at}", widest) for at in axes]
+        self.shapes.append((memory, () if in_lines else tuple(shape)))
+        for each in strides if form.aligned_strides else ():
+            _note_multiple(each, 16 // gcd(16, pitch or types.size_of(element)))
         if inner is not None and form.alignment >= Alignment.ENDS:
             _note_multiple(shape[inner], grain)
         if inner is not None and form.row_bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cubec.compiler import abi, typed, types
@@ -29,6 +29,9 @@ class LoweredKernel:
     sites: tuple[abi.Site, ...]
     # The count of units or of blocks, and then the shape of a launch `over` one.
     extents: tuple[ir.Value, ...]
+    inputs: Inputs
+    # What it has for each count of `#[launch]`.
+    counts: Sequence[ir.Value]
 
 
 def lower_host(
@@ -77,7 +80,8 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     build.scope(function.span, fill)
     declared = inputs.declared + [report.memory] * bool(report.sites)
     extents = positions.unit_count, *positions.shape
-    return LoweredKernel(build.block, declared, tuple(report.sites), extents)
+    counts = positions.counts if kernel.mode == "cubes" else extents[1:] if plan.is_tiled else extents[:1]
+    return LoweredKernel(build.block, declared, tuple(report.sites), extents, inputs, counts)
 
 
 def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:

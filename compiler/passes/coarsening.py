@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import NamedTuple
 
-from cubec.compiler import ops, types
+from cubec.compiler import types
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.proving import ProvingBuilder
@@ -18,6 +18,7 @@ from cubec.compiler.passes.checks import Premises, Prover
 from cubec.compiler.passes.merging import WIDEST_BYTES, merge_accesses
 from cubec.compiler.passes.predication import predicated
 from cubec.compiler.passes.prune import prune
+from cubec.compiler.passes.share_loads import COSTLY
 from cubec.compiler.passes.versioning import checks_of
 
 # In instructions, roughly. A light unit waits for memory, and a heavier one gains only from what is shared.
@@ -34,7 +35,9 @@ class Coarsening(NamedTuple):
     are_neighbours: bool = True
 
 
-def coarsen(body: ir.Block, premises: Premises, cube_dim: int, span: Span) -> tuple[ir.Block, Coarsening | None]:
+def coarsen(
+    body: ir.Block, premises: Premises, cube_dim: int, casts_pointers: bool, span: Span
+) -> tuple[ir.Block, Coarsening | None]:
     """The body must have its hints."""
     statements = list(ir.walk(body))
     if any(isinstance(each, _LOOPS_AND_ARRAYS) for each in statements) or _weight(statements) > _HEAVIEST:
@@ -43,7 +46,7 @@ def coarsen(body: ir.Block, premises: Premises, cube_dim: int, span: Span) -> tu
     if _weight([*{inner for each in statements if isinstance(each, ir.If) for inner in ir.walk([each])}]) > _LIGHT:
         return body, None
     unit = _Unit(predicated(body), premises, cube_dim)
-    if not (way := unit.best_way()):
+    if not (way := unit.best_way(casts_pointers)):
         return body, None
     return prune(_Thread(unit, way).whole(body, span)), way
 
@@ -52,7 +55,7 @@ def _weight(statements: list[ir.Statement]) -> int:
     def weight(each: ir.Statement) -> int:
         if not isinstance(each, ir.Operation):
             return 2 * isinstance(each, ir.Access)
-        return types.lanes_of(each.type) * (15 if each.operation in ops.COSTLY else 1)
+        return types.lanes_of(each.type) * (15 if each.operation in COSTLY else 1)
 
     return sum(map(weight, statements))
 
@@ -93,7 +96,7 @@ class _Unit:
     def tested(self) -> set[ir.Value]:
         return {each.operands[0] for each in self.body if isinstance(each, ir.Operation) and each.operation in _TESTS}
 
-    def best_way(self) -> Coarsening | None:
+    def best_way(self, casts_pointers: bool) -> Coarsening | None:
         moved = [each for each in _of_buffers(self.body) if each in self.along_x]
         if not moved or 0 not in self.coordinates:
             return None
@@ -102,7 +105,7 @@ class _Unit:
         side_by_side = Coarsening(0, min(WIDEST_BYTES // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1))
         way, together = apart, _Thread(self, apart).together()
         if side_by_side.units > 1 and all(each.memory.aligned for each in moved):
-            wide = merge_accesses(_Thread(self, side_by_side).together())
+            wide = merge_accesses(_Thread(self, side_by_side).together(), casts_pointers)
             # Neighbours that stay narrow would spread a plane's access over more of the cache's lines.
             if 2 * len(_of_buffers(wide)) / side_by_side.units <= len(_of_buffers(together)) / apart.units:
                 return side_by_side

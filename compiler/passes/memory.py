@@ -95,10 +95,13 @@ class _InCells(Legaliser):
             cell = types.shaped_like(old.type, element if element.bits >= 32 else types.UNSIGNED[element.bits])
             return self.wider.setdefault((old.memory, cell), replace(old.memory, element=cell, base=memory))
         can_cast = self.target.casts_pointers and memory.space in ("buffer", "shared")
-        if not can_cast or (size_of(old.type) < 8 and not memory.mixed):
+        # A word is no vector, so it may alias only bytes, or what nothing writes.
+        is_word = size_of(old.type) == 4 > size_of(memory.element)
+        is_cast = memory.mixed or (is_word and (size_of(memory.element) == 1 or not memory.writable))
+        if not can_cast or (size_of(old.type) < 8 and not is_cast):
             return memory
         alone = _in_cells(old.memory, [old], self.target)
-        if old.memory.transient or (memory.mixed and alone.element != memory.element):
+        if old.memory.transient or (is_cast and alone.element != memory.element):
             return self.wider.setdefault((old.memory, alone.element), replace(alone, base=memory))
         # Only a vector type may alias another.
         if size_of(alone.element) <= size_of(memory.element) or not isinstance(alone.element, Line):

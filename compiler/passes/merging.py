@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
@@ -17,8 +17,12 @@ WIDEST_BYTES = 16
 _Moved = ir.Load | ir.Store
 
 
-def merge_accesses(body: ir.Block) -> ir.Block:
+def merge_accesses(body: ir.Block, casts_pointers: bool) -> ir.Block:
     merges = _Finder(body).merges
+    if not casts_pointers:
+        # A memory has one type there, so one narrow access would split the wide ones again.
+        narrow = {each.memory for each in ir.walk(body) if isinstance(each, ir.Access) and each not in merges}
+        merges = {each: merge for each, merge in merges.items() if each.memory not in narrow}
     return prune(_Merger(merges).run(body)) if merges else body
 
 
@@ -35,14 +39,13 @@ def _is_aligned(memory: ir.Memory) -> bool:
 
 
 def _sizes(access: _Moved) -> list[int]:
-    """Of wide accesses, widest first. One of a word is no vector, so C lets it alias only bytes."""
-    size, has_words = types.size_of(access.type), types.scalar_of(access.type).size == 1 or not access.memory.writable
-    return [each for each in (16, 8, 4) if size < each <= size * types.LINE_SIZES[-1] and (each > 4 or has_words)]
+    """Of the wider accesses, in bytes."""
+    return [each for each in (WIDEST_BYTES, 8, 4) if types.size_of(access.type) < each]
 
 
 class _Finder:
     def __init__(self, body: ir.Block) -> None:
-        self.merges: dict[ir.Statement, _Merge] = {}
+        self.merges: dict[_Moved, _Merge] = {}
         # It builds nothing, and knows only what holds wherever a value is visible.
         self.algebra = ProvingBuilder()
         self.block(body)
@@ -101,17 +104,13 @@ class _Finder:
 
 
 class _Merger(Legaliser):
-    def __init__(self, merges: dict[ir.Statement, _Merge]) -> None:
+    def __init__(self, merges: dict[_Moved, _Merge]) -> None:
         super().__init__()
         self.merges = merges
         self.loaded: dict[_Merge, ir.Value] = {}
-        self.wide: dict[ir.Memory, ir.Memory] = {}
 
-    def _reached(self, old: _Moved) -> tuple[ir.Memory, ir.Value]:
-        """The memory, and the wide access's first element."""
-        memory = self.wide.setdefault(old.memory, replace(old.memory, base=old.memory, merged=True))
-        first = self.build.apply("sub", self.value(old.index), self.merges[old].members[old])
-        return memory, self.build.apply("mul", first, types.lanes_of(old.type))
+    def _index(self, member: _Moved, merge: _Merge) -> ir.Value:
+        return self.build.apply("div", self.value(member.index), merge.count)
 
     def load(self, old: ir.Load) -> ir.Value | None:
         if (merge := self.merges.get(old)) is None:
@@ -119,7 +118,7 @@ class _Merger(Legaliser):
         build, lanes = self.build, types.lanes_of(old.type)
         if merge not in self.loaded:
             line = types.Line(types.scalar_of(old.type), lanes * merge.count)
-            self.loaded[merge] = build.load(line, *self._reached(old), self.guard(old))
+            self.loaded[merge] = build.load(line, old.memory, self._index(old, merge), self.guard(old))
         at = merge.members[old] * lanes
         return build.from_lanes(old.type, [build.lane(self.loaded[merge], at + lane) for lane in range(lanes)])
 
@@ -129,4 +128,4 @@ class _Merger(Legaliser):
         if old is next(reversed(merge.members)):
             stores = sorted(merge.members, key=merge.members.__getitem__)
             lanes = [lane for each in stores for lane in self.build.lanes(self.value(each.inputs[-1]))]
-            self.build.store(*self._reached(old), self.guard(old), self.build.line(lanes))
+            self.build.store(old.memory, self._index(stores[0], merge), self.guard(old), self.build.line(lanes))

@@ -17,8 +17,8 @@ from cubec.compiler.passes.guard_loads import trust_guards
 from cubec.compiler.passes.simplify import simplify
 
 # What is better kept in a register than computed again.
-_COSTLY = {"div", *(name for name, row in ops.FUNCTIONS.items() if row.domain == "float")}
-_COSTLY -= {"fma", "floor", "ceil", "trunc", "round", "is_nan", "is_inf"}
+COSTLY = {"div", *(name for name, row in ops.FUNCTIONS.items() if row.domain == "float")}
+COSTLY -= {"fma", "floor", "ceil", "trunc", "round", "is_nan", "is_inf"}
 # How many earlier values of one number are looked at, which bounds the time.
 _MOST_TRIED = 4
 
@@ -37,7 +37,7 @@ class _Step:
 
 
 def _is_costly(value: ir.Value) -> bool:
-    return isinstance(value, ir.Load) or (isinstance(value, ir.Operation) and value.operation in _COSTLY)
+    return isinstance(value, ir.Load) or (isinstance(value, ir.Operation) and value.operation in COSTLY)
 
 
 class _Numbering:

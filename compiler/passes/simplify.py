@@ -1,8 +1,9 @@
-"""Forwards what variables hold to their reads, and unrolls the loops that stand between arrays and registers."""
+"""Forwards what variables hold to their reads, and unrolls short loops and those that keep arrays from registers."""
 
 from __future__ import annotations
 
 from collections import Counter
+from math import inf
 
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
@@ -12,10 +13,14 @@ from cubec.compiler.passes.prune import prune
 _REGISTER_VALUES = 512
 _UNROLLED_LOOP_SIZE = 24_000
 _UNROLLED_KERNEL_SIZE = 150_000
+_SHORT_ROUNDS, _SHORT_SIZE = 16, 3000
 
 
-def simplify(body: ir.Block, unroll: bool = False) -> ir.Block:
-    return prune(_Simplifier(body, _worth_unrolling(body) if unroll else set()).run(body))
+def simplify(body: ir.Block, unroll: bool = False, unroll_short: bool = False) -> ir.Block:
+    unrolled = _worth_unrolling(body) if unroll else set()
+    if unroll_short:
+        _short_loops(body, unrolled)
+    return prune(_Simplifier(body, unrolled).run(body))
 
 
 def fits_registers(array: ir.Memory) -> bool:
@@ -23,34 +28,57 @@ def fits_registers(array: ir.Memory) -> bool:
     return array.length * types.lanes_of(array.element) <= _REGISTER_VALUES
 
 
+def static_values(body: ir.Block) -> dict[ir.Value, frozenset[ir.Counter]]:
+    """The values that unrolling can make constant, each with the counters that this takes."""
+    needs: dict[ir.Value, frozenset[ir.Counter]] = {}
+    for statement in ir.walk(body):
+        if isinstance(statement, ir.For | ir.Operation) and (outer := _needed(needs, *statement.inputs)) is not None:
+            value = statement.counter if isinstance(statement, ir.For) else statement
+            needs[value] = outer | {value} if isinstance(value, ir.Counter) else outer
+    return needs
+
+
+def _needed(needs: dict[ir.Value, frozenset[ir.Counter]], *values: ir.Value) -> frozenset[ir.Counter] | None:
+    if not all([isinstance(each, ir.Constant) or each in needs for each in values]):
+        return None
+    return frozenset().union(*(needs.get(each, ()) for each in values))
+
+
 def _worth_unrolling(body: ir.Block) -> set[ir.Counter]:
     """The counters that, once constant, make every index of some local array or line constant."""
-    needs: dict[ir.Value, frozenset[ir.Counter]] = {}
-
-    def static(values: tuple[ir.Value, ...]) -> frozenset[ir.Counter] | None:
-        if not all(isinstance(each, ir.Constant) or each in needs for each in values):
-            return None
-        return frozenset().union(*(needs.get(each, ()) for each in values))
-
-    wanted: dict[object, set[ir.Counter]] = {}
+    needs, wanted = static_values(body), dict[object, set[ir.Counter]]()
     stays_in_memory: set[object] = set()
     for statement in ir.walk(body):
         match statement:
-            case ir.For() if (outer := static(statement.inputs)) is not None:
-                needs[statement.counter] = outer | {statement.counter}
             case ir.Operation(operation="lane" | "with_lane"):
-                wanted[statement] = set(static(statement.operands[1:2]) or ())
-            case ir.Operation() if (counters := static(statement.operands)) is not None:
-                needs[statement] = counters
+                wanted[statement] = set(_needed(needs, statement.operands[1]) or ())
             case ir.Load(memory=memory) | ir.Store(memory=memory) if memory.space == "local":
-                counters = static((statement.index,))
+                counters = _needed(needs, statement.index)
                 wanted.setdefault(memory, set()).update(counters or ())
                 if counters is None or not fits_registers(memory):
                     stays_in_memory.add(memory)
     return {counter for storage, counters in wanted.items() if storage not in stays_in_memory for counter in counters}
 
 
+def _short_loops(block: ir.Block, found: set[ir.Counter]) -> float:
+    """Finds those that reach memory, whose checks and neighbours then show. Gives the block's size once unrolled."""
+    size: float = len(block)
+    for statement in block:
+        inner = sum(_short_loops(each, found) for each in statement.blocks)
+        if isinstance(statement, ir.Loop | ir.Collective | ir.Native | ir.DeclareArray):
+            inner = inf
+        elif isinstance(statement, ir.For):
+            rounds = _rounds(statement.inputs)
+            inner = inner * rounds if rounds and rounds <= _SHORT_ROUNDS and not statement.stays_rolled else inf
+            if inner <= _SHORT_SIZE and any(isinstance(each, ir.Access) for each in ir.walk(statement.body)):
+                found.add(statement.counter)
+        size += inner
+    return size
+
+
 class _Simplifier(Rewriter):
+    keeps_hints = True
+
     def __init__(self, body: ir.Block, unrolled: set[ir.Counter]) -> None:
         super().__init__()
         self.unrolled = unrolled

@@ -30,6 +30,8 @@ def _changed_in_inner_blocks(block: ir.Block) -> Iterator[ir.Memory]:
 
 
 class _Splitter(Rewriter):
+    keeps_hints = True
+
     def __init__(self, split: set[ir.Memory], named: set[ir.Memory]) -> None:
         super().__init__()
         self.split, self.named = split, named

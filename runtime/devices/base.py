@@ -389,8 +389,9 @@ class CompilingDevice(Device):
 
     def arguments(self, launch: Launch) -> tuple[Any, Grid, Sequence[Block], Sequence[Any]]:
         """Those of `enqueue`, before the stream."""
-        values = packing.fields(launch.variant.generated.description, launch.inputs)
-        return launch.variant.loaded[self], launch.geometry.grid, [each.block for each in launch.bindings], values
+        description = launch.variant.generated.description
+        grid, values = description.grid(launch.geometry.grid), packing.fields(description, launch.inputs)
+        return launch.variant.loaded[self], grid, [each.block for each in launch.bindings], values
 
     def dispatch(self, launch: Launch) -> None:
         self.enqueue(*self.arguments(launch), None)

@@ -126,7 +126,7 @@ class StreamedDevice(DriverDevice):
         description, buffers = launch.variant.generated.description, launch.buffers
         values = [self.descriptor(tma.encoding(buffers[each.buffer], each)) for each in description.descriptors]
         values += packing.parameters(description, launch.bindings, launch.inputs)
-        return launch.variant.loaded[self], launch.geometry.grid, (), values
+        return launch.variant.loaded[self], description.grid(launch.geometry.grid), (), values
 
     def dispatch(self, launch: Launch) -> None:
         arguments, buffers = self.arguments(launch), launch.buffers
