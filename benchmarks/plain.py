@@ -96,7 +96,11 @@ def trace(h=1080, w=1920, count=16, samples=16):
 
 @case
 def convolve(h=4320, w=7680):
-    image, weights, out = integers(256, h, w, 3), torch.rand(5, 5, device="cuda") / 13, blank(h, w, 3, dtype=torch.uint8)
+    image, weights, out = (
+        integers(256, h, w, 3),
+        torch.rand(5, 5, device="cuda") / 13,
+        blank(h, w, 3, dtype=torch.uint8),
+    )
     kernel = module("conv").convolve
     return Case(f"5 x 5 filter on RGB bytes, {w} x {h}", kernel, (image, weights, out), out, (h, w), (w, h), 1e-4)
 
@@ -155,7 +159,7 @@ def life(h=10_000, w=12_000):
 
 @case
 def wave(h=7001, w=9001):
-    arguments = normal(h, w), normal(h, w), out := blank(h, w), h, w, 0.1
+    arguments = normal(h, w), normal(h, w), (out := blank(h, w)), h, w, 0.1
     return Case(f"Wave equation on flat arrays, {h} x {w}", module("more").wave, arguments, out, (), (w, h))
 
 
@@ -173,26 +177,26 @@ def resize(h=8000, w=8000):
 
 @case
 def search(n=20_000_000, length=5000):
-    arguments = normal(length).sort().values, normal(n), out := blank(n, dtype=torch.int32)
+    arguments = normal(length).sort().values, normal(n), (out := blank(n, dtype=torch.int32))
     return Case(f"Binary search in {length:,}", module("more").search, arguments, out, (length, n), (n,), 0)
 
 
 @case
 def nearest(n=2_000_000, count=64, width=8):
-    arguments = normal(n, width), normal(count, width), out := blank(n, dtype=torch.int32)
+    arguments = normal(n, width), normal(count, width), (out := blank(n, dtype=torch.int32))
     title = f"Nearest of {count} centres in {width} dimensions"
     return Case(title, module("more").nearest, arguments, out, (n, count, width), (n,), 2e-3)
 
 
 @case
 def fir(n=20_000_000, count=63):
-    arguments = normal(n + count - 1), normal(count), out := blank(n)
+    arguments = normal(n + count - 1), normal(count), (out := blank(n))
     return Case(f"FIR filter of {count} taps", module("more").fir, arguments, out, (count, n), (n,))
 
 
 @case
 def blend(n=100_000_001):
-    arguments = normal(n).bfloat16(), normal(n), out := blank(n, dtype=torch.bfloat16)
+    arguments = normal(n).bfloat16(), normal(n), (out := blank(n, dtype=torch.bfloat16))
     return Case(f"Lines of bf16 beside f32, {n:,}", module("more").blend, arguments, out, (n,), (n,))
 
 
@@ -226,14 +230,15 @@ def compare(name, case):
 
 def cuda():
     torch.manual_seed(0)
-    ratios = []
+    rates = []
     for name in filter(figures.is_chosen, CASES):
         with figures.attempt(name):
             case = CASES[name]()
             ours, theirs = compare(name, case)
             report(case.title, "runs/s", 1e3 / ours, PEER, 1e3 / theirs, 0.85)
-            ratios.append(theirs / ours)
-    report("Geometric mean", "x/s", statistics.geometric_mean(ratios), bar=0.95)
+            rates.append((1e3 / ours, 1e3 / theirs))
+    ours, theirs = map(statistics.geometric_mean, zip(*rates, strict=True))
+    report("Geometric mean", "runs/s", ours, PEER, theirs, 0.95)
 
 
 if __name__ == "__main__":
