@@ -7,7 +7,7 @@ computed last, puts in its place a limit that a fact gives for it, and goes on u
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import gcd
 
@@ -118,10 +118,10 @@ class ProvingBuilder(SimplifyingBuilder):
             if low <= high:
                 self.remember(value, (low, high))
             return
-        latest = max(fact.unknowns)
-        # Requirements tie inputs together in any order.
-        for number in fact.unknowns if latest < 0 else (latest,):
-            self.remember(("facts", number), (fact, *(self.known.get(("facts", number)) or ())[: _FACTS - 1]))
+        for number in fact.unknowns:
+            key = "facts", number, number == max(fact.unknowns)
+            if fact not in (earlier := self.known.get(key) or ()):
+                self.remember(key, (fact, *earlier[: _FACTS - 1]))
 
     def _tightened(self, polynomial: Polynomial) -> Polynomial:
         """`4 * x - 1 >= 0` is `4 * x - 4 >= 0`."""
@@ -159,11 +159,24 @@ class ProvingBuilder(SimplifyingBuilder):
     def computed(self, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> ir.Value:
         if name == "clamp" and is_integer(type_):
             return self.apply("min", self.apply("max", *operands[:2]), operands[2])
+        if name in ("rem", "mod_floor") and is_integer(type_) and (rest := self._wrapped(*operands)):
+            return rest
         value = super().computed(name, type_, operands)
         if not (self.reassociates and is_integer(type_)):
             return value
         form = self.form(value)
         return self.once((type_, form), lambda: value) if form.unknowns else self.constant(type_, form.constant)
+
+    def _wrapped(self, value: ir.Value, period: ir.Value) -> ir.Value | None:
+        """`(i + n - 1) % n` without a division, as for any number from 0 to below three periods."""
+        if isinstance(period, ir.Constant) or not self.proves(exact := self.exact(value)):
+            return None
+        if not (rounds := next((n for n in (1, 2, 3) if self.proves(self.exact(period) * n - exact - 1)), 0)):
+            return None
+        for _ in range(rounds - 1):
+            value = self.apply("select", self.apply("lt", value, period), value, self.apply("sub", value, period))
+        self.assume_comparison("lt", value, period)
+        return value
 
     def less(self, left: ir.Value, right: ir.Value) -> bool | None:
         decided = super().less(left, right)
@@ -191,22 +204,27 @@ class ProvingBuilder(SimplifyingBuilder):
         if slope is None or not (sign := self._sign(slope, 0)):
             return False
         value, unknown = self._unknowns[number], Polynomial.unknown(number)
-        for fact in *(self.known.get(("facts", number)) or ()), *self._limits(value, unknown):
-            if fact in used or (weight := fact.slope(number)) is None:
-                continue
-            if weight == slope:
-                rest = goal - fact
-            elif self._sign(weight, 1) == sign:
-                # A whole number that is above -1 is not negative.
-                rest = ((goal + 1) * weight - fact * slope) * sign - 1
-            else:
-                continue
-            if self._follows(rest, (*used, fact)):
-                return True
+
+        def by(facts: Iterable[Polynomial], earlier: tuple[Polynomial, ...]) -> bool:
+            for fact in facts:
+                if fact in used or (weight := fact.slope(number)) is None:
+                    continue
+                if weight == slope or self._sign(weight, 1) == sign:
+                    # A whole number that is above -1 is not negative.
+                    rest = goal - fact if weight == slope else ((goal + 1) * weight - fact * slope) * sign - 1
+                    if self._follows(rest, (*earlier, fact)):
+                        return True
+            return False
+
         others = goal - slope * unknown
-        if self._follows_in_each_case(value, sign, slope, others, used):
-            return True
-        return self._follows(others + slope * self.bounds(value)[sign < 0], used)
+        return (
+            by(self.known.get(("facts", number, True)) or (), used)
+            or by(self._limits(value, unknown), used)
+            or self._follows_in_each_case(value, sign, slope, others, used)
+            or self._follows(others + slope * self.bounds(value)[sign < 0], used)
+            # Last come the facts that bring later unknowns back in, whose own facts are then of use again.
+            or by(self.known.get(("facts", number, False)) or (), tuple(each for each in used if number in each.unknowns))
+        )
 
     def _sign(self, polynomial: Polynomial, least: int) -> int:
         """1 or -1 if it is at least that far from zero, and else 0."""
@@ -235,7 +253,7 @@ class ProvingBuilder(SimplifyingBuilder):
         if not is_positive:
             return facts
         if name in ("rem", "mod_floor"):
-            return [theirs - 1 - result, *facts]
+            return [theirs - 1 - result, *[result] * (is_natural or name == "mod_floor"), *facts]
         if name == "div" and not is_natural:
             return []
         left_over = (ours - result * theirs) * (-1 if name == "div_ceil" else 1)

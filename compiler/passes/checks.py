@@ -42,6 +42,10 @@ class Prover(Rewriter):
             facts = list(_Host(self.build, premises).facts())
         for fact in facts:
             self.build.add_fact(fact)
+        for each in premises.inputs:
+            if each in self.build.known:
+                # For the later passes too.
+                each.bounds = self.build.bounds(each)
 
     def leaf(self, old: ir.Value) -> ir.Value:
         return self.build.constant_if_known(super().leaf(old))

@@ -17,7 +17,7 @@ from cubec.compiler.ir.proving import ProvingBuilder
 from cubec.compiler.passes.checks import Premises, Prover
 from cubec.compiler.passes.merging import WIDEST_BYTES, merge_accesses
 from cubec.compiler.passes.predication import predicated
-from cubec.compiler.passes.prune import prune
+from cubec.compiler.passes.prune import prune, reachable
 from cubec.compiler.passes.share_loads import COSTLY
 from cubec.compiler.passes.versioning import checks_of
 
@@ -71,11 +71,11 @@ class _Unit:
         self.body, self.premises, self.cube_dim = body, premises, cube_dim
         self.coordinates = {each.axis: each for each in body if isinstance(each, ir.Coordinate)}
         # What follows from positions and the launch's numbers alone, and what differs along the first axis of the grid.
-        self.pure: dict[ir.Statement, None] = {}
+        self.pure: set[ir.Statement] = set()
         self.along_x: set[ir.Statement] = set()
         for each in body:
             if isinstance(each, ir.Operation | ir.Position | ir.Coordinate) and all(map(self._is_pure, each.inputs)):
-                self.pure[each] = None
+                self.pure.add(each)
             if each is self.coordinates.get(0) or not self.along_x.isdisjoint(each.inputs):
                 self.along_x.add(each)
 
@@ -84,17 +84,14 @@ class _Unit:
 
     def own_checks(self) -> Iterator[ir.Operation]:
         """Those of the unit's own elements, which fail only by mistake. A neighbour's fail at every edge."""
-        algebra = ProvingBuilder()
+        algebra, operations = ProvingBuilder(), (each for each in self.body if isinstance(each, ir.Operation))
+        tested = {each.operands[0] for each in operations if each.operation in ("not", "select")}
         for check in dict.fromkeys(check for each in _of_buffers(self.body) for check in checks_of(each.guard)):
             if self._is_pure(check):
                 index, limit = map(algebra.form, check.operands)
                 is_own = not index.unknowns or 0 <= index.constant < algebra.divisor(index.varying)
-                if is_own and check not in self.tested and limit.constant * len(limit.unknowns) == 0:
+                if is_own and check not in tested and limit.constant * len(limit.unknowns) == 0:
                     yield check
-
-    @property
-    def tested(self) -> set[ir.Value]:
-        return {each.operands[0] for each in self.body if isinstance(each, ir.Operation) and each.operation in _TESTS}
 
     def best_way(self, casts_pointers: bool) -> Coarsening | None:
         moved = [each for each in _of_buffers(self.body) if each in self.along_x]
@@ -112,9 +109,6 @@ class _Unit:
         loaded = sum(types.size_of(each.type) for each in moved if isinstance(each, ir.Load))
         is_waiting = weight <= _LIGHT and loaded < 2 * WIDEST_BYTES and max(sizes) < WIDEST_BYTES
         return way if is_waiting or 5 * _weight(together) <= 4 * way.units * weight else None
-
-
-_TESTS = "not", "select"
 
 
 class _Copy(Prover):
@@ -154,9 +148,10 @@ class _Thread:
     def is_inside(self) -> ir.Value:
         """The last unit comes first, since its tests usually prove those of the others."""
         build, checks, tests = self.build, list(self.unit.own_checks()), list[ir.Value]()
+        used = reachable([*checks, *self.unit.coordinates.values()], lambda each: getattr(each, "inputs", ()))
         for which in reversed(range(self.way.units)):
             copy = self.copy(which)
-            copy.block(list(self.unit.pure))
+            copy.block([each for each in self.unit.body if each in used])
             tests += [*copy.inside, *map(copy.value, checks)]
         needed: list[ir.Value] = []
         with build.inside([]):

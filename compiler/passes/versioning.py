@@ -35,9 +35,10 @@ def _innermost(block: ir.Block, depth: int) -> list[ir.For]:
     found = []
     for statement in block if depth < _DEEPEST else ():
         found += [loop for inner in statement.blocks for loop in _innermost(inner, depth + 1)]
-        if isinstance(statement, ir.For) and len(inside := list(ir.walk(statement.body))) <= _LARGEST_LOOP:
-            unsuited = ir.For, ir.Loop, ir.Collective, ir.DeclareArray
-            found += [statement] * (not any(isinstance(each, unsuited) for each in inside))
+        if isinstance(statement, ir.For) and not statement.stays_rolled:
+            inside, unsuited = list(ir.walk(statement.body)), (ir.For, ir.Loop, ir.Collective, ir.DeclareArray)
+            if len(inside) <= _LARGEST_LOOP and not any(isinstance(each, unsuited) for each in inside):
+                found.append(statement)
     return found
 
 
@@ -107,6 +108,10 @@ class _Versioner(Prover):
             self.passed = set()
 
         tests = [self._holds_throughout(old, *check.operands) for check in self.checks[old]]
+        if not old.exact:
+            # Then the counter can be stepped by plain addition.
+            half = scalar_of(old.counter.type).highest // 2
+            tests += [self.build.apply("le", self.value(each), half) for each in (old.end, old.step)]
         self.build.branch(reduce(partial(self.build.apply, "and"), tests), old.span, unchecked, plain)
 
     def _in_round(self, loop: ir.For, counter: ir.Value, old: ir.Value) -> ir.Value:
@@ -118,7 +123,8 @@ class _Versioner(Prover):
                 if value not in inside:
                     done[value] = self.value(value)
                 elif isinstance(value, ir.Read):
-                    done[value] = self.build.read(self.variables[value.variable])
+                    read = partial(self.build.read, self.variables[value.variable])
+                    done[value] = self.build.once((loop, value.variable), read)
                 else:
                     assert isinstance(value, ir.Operation)
                     self.build.fast_math = value.fast_math
