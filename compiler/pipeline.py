@@ -19,6 +19,7 @@ from cubec.compiler.host.geometry import cube_shape
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
+from cubec.compiler.passes.addresses import split_addresses
 from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.float_support import require_float_support
@@ -26,6 +27,7 @@ from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.offsets import constant_offsets
+from cubec.compiler.passes.optimiser import Optimiser
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.prune import prune
 from cubec.compiler.passes.share_loads import share_loads
@@ -82,6 +84,7 @@ def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted
         accepted = Accepted(kernel, plan, lowered, wanted, target)
         if not kernel.block:
             check_barriers(lowered.body)
+            accepted.plan = replace(plan, prospects=Optimiser(lowered, plan, target, kernel.function.span).prospects)
         elif target.name in targets.NAMES:
             # Imported here, since most programs have no block kernel.
             from cubec.compiler.blocks.kernel import BlockKernel
@@ -132,6 +135,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     # A block kernel shapes its own accesses.
     is_tuned = target.name in ("cuda", "hip") and not blocks
     is_narrow = accepted.specialisation.index_bits == 32
+    optimiser = Optimiser(accepted.lowered, accepted.plan, target, span)
 
     def in_vectors(body: ir.Block) -> ir.Block:
         nonlocal units
@@ -145,10 +149,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
 
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
-        **({"blocks": lambda _: blocks.distribute().body} if blocks else {}),
-        # A block kernel's loops were unrolled before it was distributed, and those that came since are meant.
-        "unroll": lambda body: prune(body) if blocks else simplify(body, unroll=True),
-        "split-arrays": split_arrays,
+        **(_block_stages(blocks) if blocks else optimiser.stages(accepted.specialisation.coarsened)),
         "guard-loads": lambda body: guard_loads(body) if is_tuned else body,
         "share-loads": lambda body: body if blocks else share_loads(body),
         "collectives": lambda body: expand_collectives(body, target, units),
@@ -160,6 +161,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         "simplify": simplify,
         "vectorise": lambda body: in_vectors(body) if target.is_cpu and not blocks else body,
         "offsets": lambda body: constant_offsets(body) if is_tuned and is_narrow else body,
+        "addresses": lambda body: split_addresses(body) if is_tuned and is_narrow and optimiser.applies else body,
         "strict-floats": lambda body: keep_floats_strict(body, declared) if target.reassociates_floats else body,
         "group-exits": lambda body: group_exits(body, span) if target.nests_exits else body,
         "structure": structure,
@@ -177,8 +179,14 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     module = Module(kernel.function.name, comment(summary(accepted)), body, signature, units, target, *scheduling)
     source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))
+    description = replace(description, cubes_in_one=optimiser.cubes_in_one)
     _check_limits(module, description, span)
     return Generated(source, description)
+
+
+def _block_stages(blocks: BlockKernel) -> dict[str, Callable[[ir.Block], ir.Block]]:
+    # Its loops were unrolled before it was distributed, and those that came since are meant.
+    return {"blocks": lambda _: blocks.distribute().body, "unroll": prune, "split-arrays": split_arrays}
 
 
 def _emit(module: Module) -> tuple[str, abi.Description]:

@@ -55,7 +55,7 @@ class IndependentPositions(Positions):
         else:
             cube = self._folded_cube() if self.folded else self._cube(0)
         position = build.apply("add", build.apply("mul", cube, shape[axis]), unit)
-        return build.emit(ir.Coordinate(index_type, position, axis))
+        return build.emit(ir.Coordinate(index_type, position, self.limits[axis], axis))
 
     def _digits(self, flat: ir.Value, count: int) -> list[ir.Value]:
         """Along the first `count` axes of the shape."""

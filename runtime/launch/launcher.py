@@ -14,10 +14,10 @@ from cubec.compiler.check import kernels
 from cubec.compiler.check.modules import Definition, Program
 from cubec.compiler.check.places import RankError
 from cubec.compiler.errors import KernelError, LaunchError
-from cubec.compiler.host import aliasing, buffers, geometry, tracing
+from cubec.compiler.host import aliasing, buffers, geometry, tailoring, tracing
 from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.host.views import ViewChecks
-from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.specialisation import BufferForm, Specialisation
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
 from cubec.runtime.arguments.signature import Signature
@@ -197,24 +197,26 @@ class Launcher:
         forms, stated = buffers.forms(arrays, twins, target, self.has_blocks), self._stated_counts(options)
         mode = "units" if options.units is not None else "cubes" if stated else None
 
-        def variant(is_wide: bool, folded: bool) -> Variant:
+        def variant(forms: tuple[BufferForm, ...], is_wide: bool, folded: bool, coarsened: bool) -> Variant:
             shape = forms, line_size, 64 if is_wide else 32, mode, options.cube_dim, folded
             key = match.bindings_key, target, *shape, options.debug, options.line_information, options.stages
-            if key not in self._variants:
+            if (key, coarsened) not in self._variants:
                 wanted = Specialisation(self.lookup_name, match.bindings, match.parameters, match.variants, *key[2:])
-                self._variants.setdefault(key, Variant(self.program, target, wanted, self._prebuilt))
-            return self._variants[key]
+                made = Variant(self.program, target, replace(wanted, coarsened=coarsened), self._prebuilt)
+                self._variants.setdefault((key, coarsened), made)
+            return self._variants[key, coarsened]
 
         wide_leaves = [buffers.is_wide(leaf, target) for leaf in leaves]
         is_wide = bool(tracing.any_of(*wide_leaves) or match.is_wide or findings.is_wide)
         try:
-            plan = variant(is_wide, False).plan
+            plan = variant(forms, is_wide, False, False).plan
         except RankError as error:
             ranks = [f"`{each.name}` has rank {len(each.items.shape)}" for each in arrays if each.is_tensor]
             raise WrongRankError(error.message, error.span, ", ".join(ranks)) from None
         inputs = buffers.inputs(leaves, line_size, target)
         fitted = geometry.work_out(self.name, plan, inputs, stated, target)
-        chosen = variant(bool(is_wide or fitted.is_wide), fitted.is_folded)
+        forms, coarsened = tailoring.tailored(forms, arrays, plan.prospects, fitted.units, target)
+        chosen = variant(forms, bool(is_wide or fitted.is_wide), fitted.is_folded, coarsened)
         return Launch(chosen, arrays, twins, inputs + fitted.inputs, fitted)
 
 
