@@ -91,7 +91,9 @@ def trace(h=1080, w=1920, count=16, samples=16):
     camera = kernel.Mat3(*(kernel.Vec3(*row) for row in np.eye(3).tolist()))
     # Rounding sends a few rays another way.
     case = Case(f"Path tracer, {h}p", kernel.trace, (spheres, out, camera, samples), out, (count, h, w), (w, h), 2e-2)
-    return case._replace(twin_arguments=(spheres, out, samples))
+    return case._replace(
+        twin_arguments=(spheres, out, np.eye(3, dtype="f4").ravel().view([("rows", "f4", 9)]), samples)
+    )
 
 
 @case
@@ -206,7 +208,7 @@ def twin_calls(name, case):
     def passed(value):
         if isinstance(value, torch.Tensor):
             return np.uint64(value.data_ptr())
-        return np.float32(value) if isinstance(value, float) else np.int32(value)
+        return {float: np.float32, int: np.int32}.get(type(value), np.asarray)(value)
 
     kernel, calls = twins().get_function(name), {}
     arguments = tuple(map(passed, (*(case.twin_arguments or case.arguments), *case.sizes)))

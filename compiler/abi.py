@@ -107,7 +107,7 @@ class Plan:
     # Of a block kernel: its block's sizes, and how many cubes take the blocks in turn, or 0 for a cube to each.
     block: tuple[int, ...] = ()
     resident_cubes: int = 0
-    # Where units are independent: how many of a cube lie along the last axis, the one before it, and all the rest.
+    # Where cubes tile a shape: a cube's units along the last axis, the one before it, and all the rest.
     cube_shape: tuple[int, int, int] = (1, 1, 1)
     prospects: Prospects = field(default_factory=Prospects)
 

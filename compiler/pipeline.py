@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from typing import TYPE_CHECKING
 
 from cubec.compiler import abi, limits, targets, typed, types
@@ -15,7 +16,6 @@ from cubec.compiler.check.modules import Program
 from cubec.compiler.emit.printer import Module
 from cubec.compiler.emit.text import comment
 from cubec.compiler.errors import CompileError, Span, UnsupportedConstructError
-from cubec.compiler.host.geometry import cube_shape
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.verify import verify
 from cubec.compiler.lower.kernel import LoweredKernel, lower_host, lower_kernel
@@ -79,12 +79,13 @@ def located(span: Span) -> Iterator[None]:
 def accept(program: Program, target: Target, wanted: Specialisation) -> Accepted:
     with located(program.kernels[wanted.kernel].item.span):
         kernel = check_kernel(program, target, wanted)
-        plan = _plan(kernel, wanted, target)
+        plan = _plan(kernel, wanted)
         lowered = lower_kernel(kernel, wanted, target, plan)
         accepted = Accepted(kernel, plan, lowered, wanted, target)
         if not kernel.block:
             check_barriers(lowered.body)
-            accepted.plan = replace(plan, prospects=Optimiser(lowered, plan, target, kernel.function.span).prospects)
+            prospects = Optimiser(lowered, plan, target, kernel.function.span).prospects
+            accepted.plan = replace(plan, cube_shape=lowered.cube_shape, prospects=prospects)
         elif target.name in targets.NAMES:
             # Imported here, since most programs have no block kernel.
             from cubec.compiler.blocks.kernel import BlockKernel
@@ -104,7 +105,7 @@ def interpreted(accepted: Accepted) -> typed.Kernel:
         return accepted.blocks.as_unit_kernel()
 
 
-def _plan(kernel: typed.Kernel, wanted: Specialisation, target: Target) -> abi.Plan:
+def _plan(kernel: typed.Kernel, wanted: Specialisation) -> abi.Plan:
     def program(*expressions: typed.Expression) -> ir.Block:
         return simplify(lower_host(kernel.host_parameters, kernel.function.span, wanted, expressions))
 
@@ -116,8 +117,7 @@ def _plan(kernel: typed.Kernel, wanted: Specialisation, target: Target) -> abi.P
         for each in kernel.requirements
     )
     count_text = ", ".join(dict.fromkeys(count.span.text for count in kernel.counts))
-    plan = abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster, kernel.block)
-    return replace(plan, cube_shape=cube_shape(kernel, target))
+    return abi.Plan(kernel.mode, kernel.cube_dim, main, requirements, count_text, kernel.cluster, kernel.block)
 
 
 @limits.with_large_stack
@@ -129,19 +129,24 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
 
 
 def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None) -> Generated:
-    target, units, span = accepted.target, accepted.plan.units_per_cube, accepted.kernel.function.span
+    target, plan, span = accepted.target, accepted.plan, accepted.kernel.function.span
+    is_tiled = plan.is_tiled and not accepted.specialisation.folded
+    units = prod(plan.cube_shape) if is_tiled else plan.units_per_cube
     declared, blocks = accepted.lowered.declared, accepted.blocks
     target = with_whole_lines(target) if blocks and target.is_cpu else target
     # A block kernel shapes its own accesses.
     is_tuned = target.name in ("cuda", "hip") and not blocks
     is_narrow = accepted.specialisation.index_bits == 32
-    optimiser = Optimiser(accepted.lowered, accepted.plan, target, span)
+    optimiser = Optimiser(accepted.lowered, plan, target, span)
 
     def in_vectors(body: ir.Block) -> ir.Block:
         nonlocal units
-        plan, (count, *shape) = accepted.plan, accepted.lowered.extents
-        is_tiled = plan.is_tiled and not accepted.specialisation.folded
-        cube = Cube(plan.cube_shape, (shape[-1], shape[-2]), span) if is_tiled else Cube(plan.cube_dim, (), span)
+        count, *shape = accepted.lowered.extents
+        cube = (
+            Cube(plan.cube_shape, (shape[-1], shape[-2]), span)
+            if is_tiled
+            else Cube((units, 1, 1) if plan.mode != "cubes" else plan.cube_dim, (), span)
+        )
         if (loop := vectorise(body, target, cube, count)) is None:
             return body
         units = 1

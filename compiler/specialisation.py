@@ -78,6 +78,8 @@ class Specialisation:
     requires_defaults: bool = False
     # Whether there are so many units that a thread may run several.
     coarsened: bool = False
+    # As `abi.Plan` has it, where another variant's plan has given the grid.
+    cube_shape: tuple[int, int, int] | None = None
 
     @property
     def containers(self) -> list[Type]:

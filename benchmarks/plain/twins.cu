@@ -57,7 +57,9 @@ __device__ float draw(unsigned& state) {
     return (((w >> 22) ^ w) >> 8) / 16777216.f;
 }
 
-KERNEL trace(IN(float4) spheres, OUT(float3) image, unsigned samples, int count, int h, int w) {
+struct Camera { float3 a, b, c; };
+
+KERNEL trace(IN(float4) spheres, OUT(float3) image, Camera camera, unsigned samples, int count, int h, int w) {
     int col = X, row = Y;
     if (col >= w || row >= h) return;
     unsigned state = (row * w + col) * 9781u + 1;
@@ -65,7 +67,7 @@ KERNEL trace(IN(float4) spheres, OUT(float3) image, unsigned samples, int count,
     for (unsigned sample = 0; sample < samples; sample++) {
         float u = (col + draw(state) - 0.5f * w) / h;
         float v = (0.5f * h - row - draw(state)) / h;
-        float3 o = {}, d = normalized({u, v, -1.f}), through = {1.f, 1.f, 1.f};
+        float3 o = {}, d = normalized(camera.a * u + camera.b * v - camera.c), through = {1.f, 1.f, 1.f};
         for (int bounce = 0; bounce < 5; bounce++) {
             int hit = -1;
             float nearest = 1e30f;

@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from cubec.compiler import abi, typed, types
+from cubec.compiler import abi, types
 from cubec.compiler.host import division, tracing
 from cubec.compiler.host.evaluate import evaluate
 from cubec.compiler.specialisation import NARROW_EXTENT
@@ -17,9 +17,8 @@ from cubec.compiler.targets import Target
 _MOST_UNITS = 2**56
 # Cubes tile a shape unless they would launch more units than this for every four that it has.
 _MOST_FOR_FOUR = 5
-_ROW_OF_UNITS = 32
-# There a cube is a loop that ends with the shape, so idle units cost nothing. But a short row leaves most lanes idle.
-_CUBE_ON_A_CPU, _SHORTEST_ROW_ON_A_CPU = (2048, 4, 1), 12
+# There idle units cost nothing, but a short row leaves most of a vector's lanes idle.
+_SHORTEST_ROW_ON_A_CPU = 12
 
 
 class Geometry(NamedTuple):
@@ -36,16 +35,6 @@ class Geometry(NamedTuple):
     @property
     def inputs(self) -> list[int]:
         return [*self.cubes, self.units, *self.shape, *self.divisors]
-
-
-def cube_shape(kernel: typed.Kernel, target: Target) -> tuple[int, int, int]:
-    """As `abi.Plan` has it. Neighbours in both directions share what they read, and take the same branches."""
-    (x, y, z), rank = kernel.cube_dim, len(kernel.counts) if kernel.mode == "over" else 1
-    if target.is_cpu and rank > 1 and not kernel.hinted_units:
-        return _CUBE_ON_A_CPU
-    if not kernel.hinted_units and x % _ROW_OF_UNITS == 0:
-        x, y = _ROW_OF_UNITS, x // _ROW_OF_UNITS
-    return (x * y * z, 1, 1) if rank < 2 else (x, y * z, 1) if rank == 2 else (x, y, z)
 
 
 def _unmet(kernel: str, requirement: abi.Requirement, inputs: Sequence[Any]) -> tracing.Message:
@@ -87,9 +76,8 @@ def work_out(kernel: str, plan: abi.Plan, inputs: Sequence[Any], stated: tuple[i
     if plan.is_tiled:
         extents = counts[-1], counts[-2], prod(counts[:-2])
         grid = tuple(map(tracing.div_ceil, extents, plan.cube_shape))
-        is_sparse = (
-            counts[-1] < _SHORTEST_ROW_ON_A_CPU if target.is_cpu else 4 * prod(grid) * per_cube > _MOST_FOR_FOUR * total
-        )
+        launched = prod(grid) * prod(plan.cube_shape)
+        is_sparse = counts[-1] < _SHORTEST_ROW_ON_A_CPU if target.is_cpu else 4 * launched > _MOST_FOR_FOUR * total
         is_wasteful = (prod(grid) > target.processors) & is_sparse
         divisors = tuple(part for count in counts[1:] for part in division.narrow(count))
     is_past = (count > limit for count, limit in zip(grid, most, strict=True))

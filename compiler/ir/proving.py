@@ -223,7 +223,9 @@ class ProvingBuilder(SimplifyingBuilder):
             or self._follows_in_each_case(value, sign, slope, others, used)
             or self._follows(others + slope * self.bounds(value)[sign < 0], used)
             # Last come the facts that bring later unknowns back in, whose own facts are then of use again.
-            or by(self.known.get(("facts", number, False)) or (), tuple(each for each in used if number in each.unknowns))
+            or by(
+                self.known.get(("facts", number, False)) or (), tuple(each for each in used if number in each.unknowns)
+            )
         )
 
     def _sign(self, polynomial: Polynomial, least: int) -> int:

@@ -18,7 +18,7 @@ from cubec.compiler.targets import Target
 
 class IndependentPositions(Positions):
     def __init__(self, inputs: Inputs, kernel: typed.Kernel, target: Target, plan: abi.Plan, folded: bool) -> None:
-        super().__init__(inputs, kernel, target, plan, folded)
+        super().__init__(inputs, kernel, target, folded)
         build, rank = self.build, len(self.shape)
         self.largest, self.is_tiled = inputs.largest, plan.is_tiled and not folded
         self.divisors = {
@@ -31,22 +31,30 @@ class IndependentPositions(Positions):
             self.limits = [self.shape[-1], self.shape[-2], *rest]
         else:
             self.limits = [self.unit_count]
-        self.coordinates = [self._coordinate(axis) for axis in range(len(self.limits))]
+        # `place` gives them their positions.
+        self.coordinates = [build.emit(ir.Coordinate(each.type, each, each, at)) for at, each in enumerate(self.limits)]
         *inner, outer = self.coordinates
         self.position = [*self._digits(outer, max(rank, 1) - len(inner)), *reversed(inner)]
 
     def is_idle(self) -> ir.Value:
-        axes = zip(self.coordinates, self.limits, self.plan.cube_shape, strict=False)
-        past = [self.build.apply("ge", at, limit) for at, limit, units in axes if units > 1 or not self.is_tiled]
-        return reduce(partial(self.build.apply, "or"), past) if past else ir.FALSE
+        # Only a hint makes a cube deeper than one unit.
+        axes = self.coordinates if self.kernel.cube_dim[2] > 1 else self.coordinates[:2]
+        return reduce(partial(self.build.apply, "or"), [self.build.apply("ge", each, each.limit) for each in axes])
 
     def assume_inside_grid(self) -> None:
         for at, extent in zip(self.position, self.shape, strict=False):
             self.build.emit(ir.Below(at, extent))
 
-    def _coordinate(self, axis: int) -> ir.Value:
-        build, index_type = self.build, self.places.index_type
-        shape = self.plan.cube_shape if self.is_tiled else (self.units, 1, 1)
+    def place(self, cube_shape: tuple[int, int, int]) -> None:
+        """Comes last, since the cubes' shape follows from the body."""
+        shape, first = cube_shape if self.is_tiled else (self.units, 1, 1), ir.Block()
+        with self.build.inside(first):
+            for each in self.coordinates:
+                each.position = self._position(shape, each.axis)
+        self.prologue[:0] = first
+
+    def _position(self, shape: tuple[int, int, int], axis: int) -> ir.Value:
+        build = self.build
         unit = self._digit(self._hardware("unit", prod(shape) - 1), list(map(self.places.size, shape)), axis)
         if self.is_tiled:
             limit = self.limits[axis]
@@ -54,8 +62,7 @@ class IndependentPositions(Positions):
             cube = self._hardware(f"cube_{'xyz'[axis]}", min(self.target.max_cubes[axis], most) - 1)
         else:
             cube = self._folded_cube() if self.folded else self._cube(0)
-        position = build.apply("add", build.apply("mul", cube, shape[axis]), unit)
-        return build.emit(ir.Coordinate(index_type, position, self.limits[axis], axis))
+        return build.apply("add", build.apply("mul", cube, shape[axis]), unit)
 
     def _digits(self, flat: ir.Value, count: int) -> list[ir.Value]:
         """Along the first `count` axes of the shape."""
@@ -75,6 +82,7 @@ class IndependentPositions(Positions):
         axis = ops.AXES.index(name[-2:]) if name.endswith(ops.AXES) else -1
         match name if axis < 0 else name[:-1]:
             case "ABSOLUTE_POS":
+                flat: ir.Value
                 flat, *inner = reversed(self.coordinates)
                 for at, limit in zip(inner, self.limits[-2::-1], strict=True):
                     flat = build.apply("add", build.apply("mul", flat, limit), at)

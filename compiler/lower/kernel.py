@@ -16,6 +16,7 @@ from cubec.compiler.lower.inputs import Inputs
 from cubec.compiler.lower.places import Places
 from cubec.compiler.lower.positions import Positions
 from cubec.compiler.lower.report import Report
+from cubec.compiler.lower.tiling import cube_shape
 from cubec.compiler.lower.wrapping import Watcher
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
@@ -32,6 +33,8 @@ class LoweredKernel:
     inputs: Inputs
     # What it has for each count of `#[launch]`.
     counts: Sequence[ir.Value]
+    # As `abi.Plan` has it.
+    cube_shape: tuple[int, int, int]
 
 
 def lower_host(
@@ -60,8 +63,10 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
     for parameter in function.parameters:
         require_support(target, parameter.type, parameter.span)
     equal |= _known_geometry(kernel, plan.counts, len(inputs.values))
-    is_independent = kernel.mode != "cubes" and not kernel.block
-    positions = (IndependentPositions if is_independent else Positions)(inputs, kernel, target, plan, wanted.folded)
+    if kernel.mode == "cubes" or kernel.block:
+        positions = Positions(inputs, kernel, target, wanted.folded)
+    else:
+        positions = IndependentPositions(inputs, kernel, target, plan, wanted.folded)
     report = Report(build, len(inputs.bindings))
     device = Device(positions, report, target, kernel.mode != "cubes", wanted.debug, wanted.line_information)
     if wanted.debug and kernel.watches:
@@ -78,10 +83,15 @@ def lower_kernel(kernel: typed.Kernel, wanted: Specialisation, target: Target, p
         lowering.run(lambda: lowering.value(function.body))
 
     build.scope(function.span, fill)
+    shape = 1, 1, 1
+    if isinstance(positions, IndependentPositions):
+        if positions.is_tiled:
+            shape = wanted.cube_shape or cube_shape(kernel, target, build.block, positions.coordinates)
+        positions.place(shape)
     declared = inputs.declared + [report.memory] * bool(report.sites)
     extents = positions.unit_count, *positions.shape
     counts = positions.counts if kernel.mode == "cubes" else extents[1:] if plan.is_tiled else extents[:1]
-    return LoweredKernel(build.block, declared, tuple(report.sites), extents, inputs, counts)
+    return LoweredKernel(build.block, declared, tuple(report.sites), extents, inputs, counts, shape)
 
 
 def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Value]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from cubec.compiler import abi, ops, typed, types
+from cubec.compiler import ops, typed, types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.blocks import BlockNumber
 from cubec.compiler.ir.builder import Builder
@@ -26,10 +26,10 @@ def lane(build: Builder, target: Target, units: int) -> ir.Value:
 class Positions:
     """Computes each builtin once, when it is first needed, in a block that precedes the kernel's body."""
 
-    def __init__(self, inputs: Inputs, kernel: typed.Kernel, target: Target, plan: abi.Plan, folded: bool) -> None:
+    def __init__(self, inputs: Inputs, kernel: typed.Kernel, target: Target, folded: bool) -> None:
         self.build, self.places = inputs.build, inputs.places
         self.prologue = self.build.block
-        self.kernel, self.target, self.plan, self.folded = kernel, target, plan, folded
+        self.kernel, self.target, self.folded = kernel, target, folded
         self.units = prod(kernel.cube_dim)
         self.most_cubes = inputs.largest // self.units
         axes = 1 if kernel.mode != "cubes" else len(kernel.counts) or 3

@@ -92,7 +92,9 @@ class _Host:
                 return build.cast(self.premises.inputs[old.source], scalar_of(old.type))
             case ir.Operation():
                 operands = tuple(filter(None, map(self.value, old.operands)))
-                return build.operation(old.operation, old.type, operands) if len(operands) == len(old.operands) else None
+                return (
+                    build.operation(old.operation, old.type, operands) if len(operands) == len(old.operands) else None
+                )
         return None
 
 

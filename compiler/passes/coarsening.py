@@ -1,7 +1,7 @@
 """Has each of a GPU's threads run several independent units at once, so that they share what they load and compute.
 
 One unit that moves a few bytes also keeps too few of them in flight to fill the memory's bandwidth. Where all of a
-thread's units lie inside the grid and the buffers, they run statement by statement together. Elsewhere they run in turn.
+thread's units lie inside the grid and the buffers, they run in step. Elsewhere they run in turn.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from cubec.compiler.passes.versioning import checks_of
 
 # In instructions, roughly. A light unit waits for memory, and a heavier one gains only from what is shared.
 _LIGHT, _HEAVIEST, _HEAVIEST_THREAD = 120, 800, 3200
-_USUAL_UNITS = 4
 _LOOPS_AND_ARRAYS = ir.For, ir.Loop, ir.DeclareArray, ir.Native, ir.Address, ir.SourceLine
 
 
@@ -98,17 +97,20 @@ class _Unit:
         if not moved or 0 not in self.coordinates:
             return None
         weight, sizes = _weight(self.body), [types.size_of(each.type) for each in moved]
-        apart = Coarsening(1, _USUAL_UNITS) if 1 in self.coordinates else Coarsening(0, _USUAL_UNITS, False)
-        side_by_side = Coarsening(0, min(WIDEST_BYTES // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1))
-        way, together = apart, _Thread(self, apart).together()
+        # Four heavy units would take too many registers.
+        units = 4 if 2 * weight <= _HEAVIEST else 2
+        apart = Coarsening(1, units) if 1 in self.coordinates else Coarsening(0, units, False)
+        side_by_side = Coarsening(
+            0, min(WIDEST_BYTES // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1)
+        )
         if side_by_side.units > 1 and all(each.memory.aligned for each in moved):
-            wide = merge_accesses(_Thread(self, side_by_side).together(), casts_pointers)
+            narrow = _Thread(self, side_by_side).together()
             # Neighbours that stay narrow would spread a plane's access over more of the cache's lines.
-            if 2 * len(_of_buffers(wide)) / side_by_side.units <= len(_of_buffers(together)) / apart.units:
+            if 2 * len(_of_buffers(merge_accesses(narrow, casts_pointers))) <= len(_of_buffers(narrow)):
                 return side_by_side
         loaded = sum(types.size_of(each.type) for each in moved if isinstance(each, ir.Load))
         is_waiting = weight <= _LIGHT and loaded < 2 * WIDEST_BYTES and max(sizes) < WIDEST_BYTES
-        return way if is_waiting or 5 * _weight(together) <= 4 * way.units * weight else None
+        return apart if is_waiting or 5 * _weight(_Thread(self, apart).together()) <= 4 * units * weight else None
 
 
 class _Copy(Prover):
@@ -159,7 +161,7 @@ class _Thread:
                 if not all(build.less(*each[1:]) for each in build.comparisons(test)) or test is ir.FALSE:
                     needed.append(test)
                     build.assume(test, True)
-        return reduce(partial(build.apply, "and"), needed, ir.TRUE)
+        return reduce(partial(build.apply, "and"), [ir.TRUE, *needed])
 
     def run_together(self) -> None:
         copies = [self.copy(which) for which in range(self.way.units)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cubec.compiler import types
@@ -15,6 +15,8 @@ from cubec.compiler.passes.prune import prune
 
 WIDEST_BYTES = 16
 _Moved = ir.Load | ir.Store
+# What the accesses of a run share: the index but for its constant, the type, the kind and the guard.
+_Key = tuple[Polynomial, types.Type, type, ir.Value]
 
 
 def merge_accesses(body: ir.Block, casts_pointers: bool) -> ir.Block:
@@ -51,7 +53,7 @@ class _Finder:
         self.block(body)
 
     def block(self, block: ir.Block) -> None:
-        runs: dict[ir.Memory, dict[Hashable, dict[_Moved, int]]] = defaultdict(dict)
+        runs: dict[ir.Memory, dict[_Key, dict[_Moved, int]]] = defaultdict(dict)
         for statement in block:
             if isinstance(statement, ir.For):
                 statement.counter.multiple = self._common(statement.start, statement.step)
@@ -68,12 +70,11 @@ class _Finder:
         divisors = [self.algebra.divisor(self.algebra.form(each)) | WIDEST_BYTES for each in values]
         return min(each & -each for each in divisors)
 
-    def add(self, access: _Moved, runs: dict[Hashable, dict[_Moved, int]]) -> None:
+    def add(self, access: _Moved, runs: dict[_Key, dict[_Moved, int]]) -> None:
         """A merged load moves up to the first, and a merged store down to the last. Neither may pass a conflict."""
         form = self.algebra.form(access.index)
         key = form.varying, access.type, type(access), access.guard
         for other, run in list(runs.items()) if access.memory.writable else ():
-            assert isinstance(other, tuple)
             is_apart = other[:2] == key[:2] and form.constant not in run.values()
             if other[2] is ir.Store and not is_apart:
                 self.close(runs.pop(other))

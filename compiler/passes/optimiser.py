@@ -30,7 +30,9 @@ class Optimiser:
         is_native = any(isinstance(each, ir.Native) for each in statements)
         self.applies = not (is_native or lowered.sites or len(statements) > _LARGEST_KERNEL)
         conditions = plan.program[-1].inputs[: len(plan.requirements)]
-        self.premises = Premises(conditions, list(zip(plan.counts, lowered.counts, strict=False)), lowered.inputs.values)
+        self.premises = Premises(
+            conditions, list(zip(plan.counts, lowered.counts, strict=False)), lowered.inputs.values
+        )
         # As `abi.Description` has it, once the stages have run.
         self.cubes_in_one = 1, 1, 1
 
@@ -51,7 +53,9 @@ class Optimiser:
             "checks": lambda body: remove_checks(body, premises, coarsened) if applies else _without_hints(body),
             "coarsen": lambda body: self._coarsened(body) if coarsened else body,
             "version-loops": lambda body: version_loops(body, premises) if applies else body,
-            "merge": lambda body: merge_accesses(body, target.casts_pointers) if applies and not target.is_cpu else body,
+            "merge": lambda body: (
+                merge_accesses(body, target.casts_pointers) if applies and not target.is_cpu else body
+            ),
         }
 
     def _coarsened(self, body: ir.Block) -> ir.Block:

@@ -40,7 +40,10 @@ class _Predicator(Rewriter):
 
     def write(self, old: ir.Write) -> None:
         (earlier, declared), value = self.held[old.variable], self.value(old.value)
-        self.held[old.variable] = value if self.runs is declared else self.build.select(self.runs, value, earlier), declared
+        self.held[old.variable] = (
+            value if self.runs is declared else self.build.select(self.runs, value, earlier),
+            declared,
+        )
 
     def branch(self, old: ir.If) -> None:
         build, before, condition = self.build, self.runs, self.value(old.condition)

@@ -8,8 +8,8 @@ from itertools import takewhile
 
 from cubec.compiler import abi, types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.static import repeats, static_values
 from cubec.compiler.passes.merging import WIDEST_BYTES
-from cubec.compiler.passes.simplify import static_values
 
 
 def prospects(
@@ -17,9 +17,8 @@ def prospects(
 ) -> abi.Prospects:
     """From the lowered body. `shapes` has each array argument's memory, and its extents if it is a tensor."""
     statements, static = list(ir.walk(body)), static_values(body)
-    loops = [each for each in statements if isinstance(each, ir.Loop | ir.For)]
-    repeats = any(isinstance(each, ir.Loop) or each.counter not in static for each in loops)
-    coarsens = may_coarsen and not repeats
+    is_long = repeats(body)
+    coarsens = may_coarsen and not is_long
     indices: dict[ir.Value, set[ir.Value]] = defaultdict(set)
     narrow: dict[ir.Memory, list[ir.Load | ir.Store]] = defaultdict(list)
     for each in statements:
@@ -44,4 +43,4 @@ def prospects(
 
     aligned = [bool(narrow[memory]) and (coarsens or has_neighbours(narrow[memory])) for memory, _ in shapes]
     fixed = [len(list(takewhile(has_fields, shape[:0:-1]))) for _, shape in shapes]
-    return abi.Prospects(tuple(aligned), tuple(fixed), coarsens, repeats)
+    return abi.Prospects(tuple(aligned), tuple(fixed), coarsens, is_long)

@@ -8,6 +8,7 @@ from math import inf
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.ir.static import needed, static_values
 from cubec.compiler.passes.prune import prune
 
 _REGISTER_VALUES = 512
@@ -28,32 +29,16 @@ def fits_registers(array: ir.Memory) -> bool:
     return array.length * types.lanes_of(array.element) <= _REGISTER_VALUES
 
 
-def static_values(body: ir.Block) -> dict[ir.Value, frozenset[ir.Counter]]:
-    """The values that unrolling can make constant, each with the counters that this takes."""
-    needs: dict[ir.Value, frozenset[ir.Counter]] = {}
-    for statement in ir.walk(body):
-        if isinstance(statement, ir.For | ir.Operation) and (outer := _needed(needs, *statement.inputs)) is not None:
-            value = statement.counter if isinstance(statement, ir.For) else statement
-            needs[value] = outer | {value} if isinstance(value, ir.Counter) else outer
-    return needs
-
-
-def _needed(needs: dict[ir.Value, frozenset[ir.Counter]], *values: ir.Value) -> frozenset[ir.Counter] | None:
-    if not all([isinstance(each, ir.Constant) or each in needs for each in values]):
-        return None
-    return frozenset().union(*(needs.get(each, ()) for each in values))
-
-
 def _worth_unrolling(body: ir.Block) -> set[ir.Counter]:
     """The counters that, once constant, make every index of some local array or line constant."""
-    needs, wanted = static_values(body), dict[object, set[ir.Counter]]()
+    static, wanted = static_values(body), dict[object, set[ir.Counter]]()
     stays_in_memory: set[object] = set()
     for statement in ir.walk(body):
         match statement:
             case ir.Operation(operation="lane" | "with_lane"):
-                wanted[statement] = set(_needed(needs, statement.operands[1]) or ())
+                wanted[statement] = set(needed(static, statement.operands[1]) or ())
             case ir.Load(memory=memory) | ir.Store(memory=memory) if memory.space == "local":
-                counters = _needed(needs, statement.index)
+                counters = needed(static, statement.index)
                 wanted.setdefault(memory, set()).update(counters or ())
                 if counters is None or not fits_registers(memory):
                     stays_in_memory.add(memory)

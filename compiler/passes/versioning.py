@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
+from cubec.compiler.ir.induction import Induction
 from cubec.compiler.passes.checks import Premises, Prover
 from cubec.compiler.passes.prune import prune
 from cubec.compiler.types import UNSIGNED, scalar_of
@@ -16,7 +17,7 @@ _DEEPEST = 12
 
 
 def version_loops(body: ir.Block, premises: Premises) -> ir.Block:
-    checks = {loop: found for loop in _innermost(body, 0) if (found := _Loop(loop).checks())}
+    checks = {loop: found for loop in _innermost(body, 0) if (found := _hoistable(Induction(loop)))}
     return prune(_Versioner(premises, checks).run(body)) if checks else body
 
 
@@ -42,46 +43,16 @@ def _innermost(block: ir.Block, depth: int) -> list[ir.For]:
     return found
 
 
-class _Loop:
-    def __init__(self, loop: ir.For) -> None:
-        self.loop, self.inside = loop, list(ir.walk(loop.body))
-        # What may differ from round to round, and of that, what changes by the same amount in each.
-        self.varying: set[ir.Statement] = {loop.counter}
-        self.stepping: set[ir.Statement] = {loop.counter}
-        changed = {each.variable for each in self.inside if isinstance(each, ir.Declare | ir.Write)}
-        for each in self.inside:
-            if isinstance(each, ir.Operation):
-                if not self.varying.isdisjoint(each.operands):
-                    self.varying.add(each)
-                    self.stepping.update([each] * self._steps(each))
-            elif not (isinstance(each, ir.Read) and each.variable not in changed):
-                self.varying.add(each)
-
-    def _steps(self, operation: ir.Operation) -> bool:
-        varying = [each for each in operation.operands if each in self.varying]
-        if not self.stepping.issuperset(varying):
-            return False
-        match operation.operation:
-            case "mul":
-                return len(varying) == 1
-            case "shl":
-                return operation.operands[1] not in self.varying
-            case "cast":
-                result = scalar_of(operation.type)
-                return result.is_integer and result.bits == scalar_of(varying[0].type).bits
-        return operation.operation in ("add", "sub", "neg")
-
-    def checks(self) -> list[ir.Operation]:
-        """Not those against the loop's own end, or that a program makes for itself: they mark an edge that is meant."""
-        guards = dict.fromkeys(each.guard for each in self.inside if isinstance(each, ir.Access))
-        tests = [each.inputs[0] for each in self.inside if isinstance(each, ir.If) or _is_select(each)]
-        meant = {check for test in tests for check in checks_of(test)}
-        return [
-            check
-            for check in dict.fromkeys(check for guard in guards for check in checks_of(guard))
-            if check not in meant and check.operands[1] not in self.varying
-            if check not in self.varying or (check.operands[0] in self.stepping and check.operands[1] is not self.loop.end)
-        ]
+def _hoistable(induction: Induction) -> list[ir.Operation]:
+    """Not checks against the loop's own end, or those that a program makes itself: they mark an edge that is meant."""
+    guards = dict.fromkeys(each.guard for each in induction.inside if isinstance(each, ir.Access))
+    tests = [each.inputs[0] for each in induction.inside if isinstance(each, ir.If) or _is_select(each)]
+    meant, result = {check for test in tests for check in checks_of(test)}, []
+    for check in dict.fromkeys(check for guard in guards for check in checks_of(guard) if check not in meant):
+        index, limit = check.operands
+        steps = index in induction.stepping and limit not in induction.varying and limit is not induction.loop.end
+        result += [check] * (steps or check not in induction.varying)
+    return result
 
 
 def _is_select(statement: ir.Statement) -> bool:
@@ -107,38 +78,19 @@ class _Versioner(Prover):
             plain()
             self.passed = set()
 
-        tests = [self._holds_throughout(old, *check.operands) for check in self.checks[old]]
+        induction = Induction(old)
+        tests = [self._holds_throughout(induction, *check.operands) for check in self.checks[old]]
         if not old.exact:
             # Then the counter can be stepped by plain addition.
             half = scalar_of(old.counter.type).highest // 2
             tests += [self.build.apply("le", self.value(each), half) for each in (old.end, old.step)]
         self.build.branch(reduce(partial(self.build.apply, "and"), tests), old.span, unchecked, plain)
 
-    def _in_round(self, loop: ir.For, counter: ir.Value, old: ir.Value) -> ir.Value:
-        """A value of the loop, computed before it."""
-        inside, done = set(ir.walk(loop.body)), dict[ir.Value, ir.Value]({loop.counter: counter})
-
-        def computed(value: ir.Value) -> ir.Value:
-            if value not in done:
-                if value not in inside:
-                    done[value] = self.value(value)
-                elif isinstance(value, ir.Read):
-                    read = partial(self.build.read, self.variables[value.variable])
-                    done[value] = self.build.once((loop, value.variable), read)
-                else:
-                    assert isinstance(value, ir.Operation)
-                    self.build.fast_math = value.fast_math
-                    operands = tuple(map(computed, value.operands))
-                    done[value] = self.build.operation(value.operation, value.type, operands)
-            return done[value]
-
-        return computed(old)
-
-    def _holds_throughout(self, loop: ir.For, *check: ir.Value) -> ir.Value:
-        build, (start, end, step) = self.build, self.all(loop.inputs)
-        first, limit = (self._in_round(loop, start, each) for each in check)
-        second = self._in_round(loop, build.apply("add", start, 1), check[0])
-        slope, scalar = (build.form(second) - build.form(first)).modulo(scalar_of(first.type).bits), scalar_of(first.type)
+    def _holds_throughout(self, induction: Induction, *check: ir.Value) -> ir.Value:
+        build, (start, end, step) = self.build, self.all(induction.loop.inputs)
+        first, limit = (induction.ahead(self, start, each) for each in check)
+        second, scalar = induction.ahead(self, build.apply("add", start, 1), check[0]), scalar_of(first.type)
+        slope = (build.form(second) - build.form(first)).modulo(scalar.bits)
         starts_inside = build.apply("lt", first, limit)
         if not slope.terms:
             return starts_inside

@@ -17,7 +17,7 @@ from cubec.compiler.errors import KernelError, LaunchError
 from cubec.compiler.host import aliasing, buffers, geometry, tailoring, tracing
 from cubec.compiler.host.arrays import Buffer
 from cubec.compiler.host.views import ViewChecks
-from cubec.compiler.specialisation import BufferForm, Specialisation
+from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 from cubec.runtime import devices
 from cubec.runtime.arguments.signature import Signature
@@ -197,26 +197,29 @@ class Launcher:
         forms, stated = buffers.forms(arrays, twins, target, self.has_blocks), self._stated_counts(options)
         mode = "units" if options.units is not None else "cubes" if stated else None
 
-        def variant(forms: tuple[BufferForm, ...], is_wide: bool, folded: bool, coarsened: bool) -> Variant:
-            shape = forms, line_size, 64 if is_wide else 32, mode, options.cube_dim, folded
-            key = match.bindings_key, target, *shape, options.debug, options.line_information, options.stages
-            if (key, coarsened) not in self._variants:
-                wanted = Specialisation(self.lookup_name, match.bindings, match.parameters, match.variants, *key[2:])
-                made = Variant(self.program, target, replace(wanted, coarsened=coarsened), self._prebuilt)
-                self._variants.setdefault((key, coarsened), made)
-            return self._variants[key, coarsened]
+        def variant(is_wide: bool, **changes: Any) -> Variant:
+            shape = forms, line_size, 64 if is_wide else 32, mode, options.cube_dim, False
+            settings = *shape, options.debug, options.line_information, options.stages
+            if (key := (match.bindings_key, target, *settings, *changes.items())) not in self._variants:
+                wanted = Specialisation(self.lookup_name, match.bindings, match.parameters, match.variants, *settings)
+                self._variants.setdefault(
+                    key, Variant(self.program, target, replace(wanted, **changes), self._prebuilt)
+                )
+            return self._variants[key]
 
         wide_leaves = [buffers.is_wide(leaf, target) for leaf in leaves]
         is_wide = bool(tracing.any_of(*wide_leaves) or match.is_wide or findings.is_wide)
         try:
-            plan = variant(forms, is_wide, False, False).plan
+            plan = (chosen := variant(is_wide)).plan
         except RankError as error:
             ranks = [f"`{each.name}` has rank {len(each.items.shape)}" for each in arrays if each.is_tensor]
             raise WrongRankError(error.message, error.span, ", ".join(ranks)) from None
         inputs = buffers.inputs(leaves, line_size, target)
         fitted = geometry.work_out(self.name, plan, inputs, stated, target)
-        forms, coarsened = tailoring.tailored(forms, arrays, plan.prospects, fitted.units, target)
-        chosen = variant(forms, bool(is_wide or fitted.is_wide), fitted.is_folded, coarsened)
+        tailored, coarsened = tailoring.tailored(forms, arrays, plan.prospects, fitted.units, target)
+        if (needs_width := not is_wide and bool(fitted.is_wide)) or fitted.is_folded or coarsened or tailored != forms:
+            changes = {"buffers": tailored, "folded": fitted.is_folded, "coarsened": coarsened}
+            chosen = variant(is_wide or needs_width, **changes, cube_shape=plan.cube_shape)
         return Launch(chosen, arrays, twins, inputs + fitted.inputs, fitted)
 
 
