@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.random_programs import batch, compare, independent
+from support.random_programs import batch, checks, compare, independent
 from support.random_programs.blocks import statements
 from support.random_programs.blocks.kernel import BlockKernel
 
@@ -56,6 +56,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--devices", type=lambda text: text.split(","), required=True, help=devices)
     parser.add_argument("--blocks", action="store_true", help="block kernels, in place of unit kernels")
     parser.add_argument("--independent", action="store_true", help="launches by `units` and `over`: vectors on a CPU")
+    parser.add_argument("--checks", action="store_true", help="indices near an edge, with all the optimiser's passes")
     parser.add_argument("--show", action="store_true", help="print the seed's source and arguments, and run nothing")
     parser.add_argument("--count", type=int, default=200, help="programs for each device")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
@@ -70,13 +71,15 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     if min(options.count, options.jobs, options.batch, options.most_failures) < 1:
         parser.error("--count, --jobs, --batch and --most-failures must be at least 1")
-    options.batch = 1 if options.blocks else options.batch
+    options.batch = 1 if options.blocks or options.checks else options.batch
     return options
 
 
 def _seeded(options: argparse.Namespace, seed: int) -> Iterator[tuple[compare.Program, list[str]]]:
     if options.blocks:
         return statements.seeded(seed, options.devices)
+    if options.checks:
+        return checks.seeded(seed, options.devices)
     return (independent if options.independent else batch).seeded(seed, options.batch, options.devices)
 
 
@@ -175,7 +178,7 @@ def _run(options: argparse.Namespace) -> tuple[Counter[str], _Failed]:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    plain = independent.InVectors if options.independent else batch.Batch
+    plain = checks.Kernel if options.checks else independent.InVectors if options.independent else batch.Batch
     kinds = {folder: BlockKernel if (folder / "blocks.json").exists() else plain for folder in options.replay}
     failures = {folder: compare.check(kind.load(folder), options.devices) for folder, kind in kinds.items()}
     for folder, found in failures.items():

@@ -31,7 +31,8 @@ def body_of(statements, target="cuda", items="", launch="cubes = 1, cube_dim = 6
 def is_checked(statements):
     """Whether the read of `s`, a shared array of 64, has a bounds check."""
     body = body_of(f"shared s: [f32; 64]; s[UNIT_POS] = 1.0; sync_cube(); let mut y = 0.0; {statements} out[0] = y;")
-    (line,) = re.findall(r".*y \+?= .*\bs\[.*|.*out\[.*\bs\[.*", body)
+    line = "".join(re.findall(r".*\bs\[.*", body)[1:])
+    assert line
     return "] : 0.0f" in line
 
 
