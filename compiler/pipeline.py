@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -24,13 +25,11 @@ from cubec.compiler.passes.barriers import check_barriers
 from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
-from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.memory import legalise_memory
 from cubec.compiler.passes.offsets import constant_offsets
 from cubec.compiler.passes.optimiser import Optimiser
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.prune import prune
-from cubec.compiler.passes.share_loads import share_loads
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
 from cubec.compiler.passes.split_lines import split_lines, with_whole_lines
@@ -155,8 +154,6 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
         **(_block_stages(blocks) if blocks else optimiser.stages(accepted.specialisation.coarsened)),
-        "guard-loads": lambda body: guard_loads(body) if is_tuned else body,
-        "share-loads": lambda body: body if blocks else share_loads(body),
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),
         "memory": lambda body: legalise_memory(body, target, span),
@@ -181,7 +178,15 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     kernel, signature = accepted.kernel, _signature(accepted, body)
     resident = blocks.schedule.resident if blocks else kernel.resident
     scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
-    module = Module(kernel.function.name, comment(summary(accepted)), body, signature, units, target, *scheduling)
+    module = Module(
+        kernel.function.name,
+        comment(summary(accepted, optimiser.cubes_in_one)),
+        body,
+        signature,
+        units,
+        target,
+        *scheduling,
+    )
     source, description = _emit(module)
     description = replace(description, sites=accepted.lowered.sites, local_bytes=_bytes_in("local", body))
     description = replace(description, cubes_in_one=optimiser.cubes_in_one)
@@ -201,13 +206,16 @@ def _emit(module: Module) -> tuple[str, abi.Description]:
     return c_family.emit(module) if module.target.name in dialects.DIALECTS else wgsl.emit(module)
 
 
-def summary(accepted: Accepted) -> str:
+def summary(accepted: Accepted, cubes_in_one: tuple[int, int, int] = (1, 1, 1)) -> str:
     wanted = accepted.specialisation
     settings = [f"{name} = {value}" for name, value in wanted.bindings]
     settings += [f"LINE_SIZE = {wanted.line_size}"] * (wanted.line_size > 1)
     settings += ["64-bit usize"] * (wanted.index_bits == 64) + ["a folded grid"] * wanted.folded
     if accepted.plan.is_tiled and not wanted.folded:
-        settings.append("cubes that cover {} x {} x {} positions, last axis first".format(*accepted.plan.cube_shape))
+        covered = map(operator.mul, accepted.plan.cube_shape, cubes_in_one)
+        settings.append("cubes that cover {} x {} x {} positions, last axis first".format(*covered))
+    elif cubes_in_one[0] > 1:
+        settings.append(f"cubes that cover {cubes_in_one[0] * accepted.plan.units_per_cube} positions")
     return f"{wanted.kernel}, with {', '.join(settings)}" if settings else wanted.kernel
 
 

@@ -11,6 +11,7 @@ from cubec.compiler.check.context import OPEN_LINE_SIZE
 from cubec.compiler.check.modules import Program
 from cubec.compiler.errors import Error, LocatedError, UnsupportedConstructError
 from cubec.compiler.export import forms
+from cubec.compiler.export.tailored import Tailored, tailored
 from cubec.compiler.export.tiles import Stated, Tiles
 from cubec.compiler.export.wording import documentation
 from cubec.compiler.ir import nodes as ir
@@ -25,6 +26,11 @@ class Variant:
     # For a grid past the target's limits, if a launch can ask for one.
     folded: pipeline.Generated | None
     tiles: Tiles | None
+    tailored: list[Tailored]
+
+    @property
+    def codes(self) -> list[pipeline.Generated]:
+        return [self.code, *filter(None, [self.folded]), *(each.code for each in self.tailored)]
 
     @property
     def bound_with(self) -> list[int]:
@@ -60,7 +66,7 @@ class Kernel:
 
     @property
     def codes(self) -> list[pipeline.Generated]:
-        return [code for variant in self.variants for code in (variant.code, variant.folded) if code]
+        return [code for variant in self.variants for code in variant.codes]
 
     def number_of(self, code: pipeline.Generated) -> int:
         return next(at for at, each in enumerate(self.codes) if each is code)
@@ -121,7 +127,7 @@ def _variant(program: Program, accepted: pipeline.Accepted, tiles: Tiles | None)
     if _may_need_folding(accepted):
         wanted = replace(accepted.specialisation, folded=True)
         folded = pipeline.generate(pipeline.accept(program, accepted.target, wanted))
-    return Variant(accepted, parameters, code, folded, tiles)
+    return Variant(accepted, parameters, code, folded, tiles, [] if tiles else tailored(program, accepted, code))
 
 
 def _may_need_folding(accepted: pipeline.Accepted) -> bool:

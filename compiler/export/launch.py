@@ -11,7 +11,7 @@ from typing import Any
 from cubec.compiler import pipeline, records, types
 from cubec.compiler.export.kernels import Kernel, Variant
 from cubec.compiler.export.tiles import BoundTile, Condition, Tiles
-from cubec.compiler.host import aliasing, buffers, geometry, packing, tma, tracing
+from cubec.compiler.host import aliasing, buffers, geometry, packing, tailoring, tma, tracing
 from cubec.compiler.host.arrays import Buffer, Strided
 from cubec.compiler.host.evaluate import typed
 from cubec.compiler.host.symbols import Stage, Symbol, Trace, learn
@@ -202,6 +202,10 @@ class _Launch:
             with self.trace.branch(fitted.is_folded):
                 self.start(variant.folded, variant, [*inputs, *fitted.inputs], fitted.grid)
             learn(fitted.is_folded, False)
+        is_long = variant.accepted.plan.prospects.repeats or tailoring.is_large(fitted.units, self.target)
+        for forms, code in variant.tailored:
+            with self.trace.branch(tracing.all_of(is_long, *map(tailoring.fits, self.arrays(variant), forms))):
+                self.start(code, variant, [*inputs, *fitted.inputs], fitted.grid)
         self.start(variant.code, variant, [*inputs, *fitted.inputs], fitted.grid)
 
     def start(self, code: pipeline.Generated, variant: Variant, inputs: list[Any], grid: Sequence[Any]) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from cubec.compiler import abi
 from cubec.compiler.host import buffers
 from cubec.compiler.host.arrays import Buffer, Strided, contiguous_strides
 from cubec.compiler.host.symbols import ALIGNMENT, pinned
-from cubec.compiler.host.tracing import Message, all_equal, all_of
+from cubec.compiler.host.tracing import all_equal, all_of
 from cubec.compiler.specialisation import Alignment, BufferForm
 from cubec.compiler.targets import Target
 
@@ -44,12 +44,19 @@ def tailored(
 
 
 def _last_extents(array: Strided, axes: int) -> tuple[int, ...]:
-    for count in range(axes, 0, -1):
-        shape = array.shape[-count:]
-        is_packed = all_equal(buffers.passed_strides(array)[-count - 1 :], (prod(shape), *contiguous_strides(shape)))
-        if all_of(is_packed, *((extent > 0) & (extent <= _LONGEST_FIXED_AXIS) for extent in shape)):
+    for shape in (array.shape[-count:] for count in range(axes, 0, -1)):
+        if all_of(_ends_in(array, shape), *map(is_short, shape)):
             return tuple(map(pinned, shape))
     return ()
+
+
+def is_short(extent: int) -> bool:
+    return (extent > 0) & (extent <= _LONGEST_FIXED_AXIS)
+
+
+def _ends_in(array: Strided, extents: Sequence[int]) -> bool:
+    strides = buffers.passed_strides(array)[-len(extents) - 1 :]
+    return all_equal((*array.shape[-len(extents) :], *strides), (*extents, prod(extents), *contiguous_strides(extents)))
 
 
 def _has_aligned_strides(array: Buffer[Strided], form: BufferForm) -> bool:
@@ -59,7 +66,10 @@ def _has_aligned_strides(array: Buffer[Strided], form: BufferForm) -> bool:
     return all_of(True, *(stride * items.dtype.size % ALIGNMENT == 0 for stride in strides))
 
 
-def conditions(array: Buffer[Strided], form: BufferForm) -> Iterator[tuple[bool, Message]]:
-    """What code that was compiled for the form needs of an array, beyond what `buffers` says."""
-    if form.aligned_strides:
-        yield _has_aligned_strides(array, form), [f"the rows of `{array.name}` are not aligned"]
+def fits(array: Buffer[Strided], form: BufferForm) -> bool:
+    """Whether an array has what a tailored form adds to its own."""
+    return all_of(
+        not form.last_extents or _ends_in(array.items, form.last_extents),
+        not form.alignment or array.region.address % ALIGNMENT == 0,
+        not form.aligned_strides or _has_aligned_strides(array, form),
+    )

@@ -18,7 +18,7 @@ from cubec.compiler.lower.positions import Positions
 from cubec.compiler.lower.report import Report
 from cubec.compiler.lower.tiling import cube_shape
 from cubec.compiler.lower.wrapping import Watcher
-from cubec.compiler.specialisation import Specialisation
+from cubec.compiler.specialisation import NARROW_EXTENT, Specialisation
 from cubec.compiler.targets import Target
 
 
@@ -104,6 +104,9 @@ def _required_equal(conditions: Iterable[ir.Value]) -> Iterator[tuple[int, ir.Va
                 if one.bounds and other.bounds:
                     earlier, later = sorted((one, other), key=lambda each: each.source)
                     yield later.source, earlier
+            case ir.Operation(operation="eq", operands=(ir.Input(bounds=(0, most)) as extent, ir.Constant() as number)):
+                if number.value <= min(most, NARROW_EXTENT):
+                    yield extent.source, number
 
 
 def _known_geometry(kernel: typed.Kernel, counts: tuple[ir.Value, ...], first: int) -> dict[int, ir.Value]:

@@ -11,9 +11,11 @@ from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.lower.kernel import LoweredKernel
 from cubec.compiler.passes.checks import Premises, remove_checks
 from cubec.compiler.passes.coarsening import coarsen
+from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.merging import merge_accesses
 from cubec.compiler.passes.prospects import prospects
 from cubec.compiler.passes.prune import prune
+from cubec.compiler.passes.share_loads import share_loads
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
 from cubec.compiler.passes.versioning import version_loops
@@ -52,6 +54,8 @@ class Optimiser:
             "split-arrays": split_arrays,
             "checks": lambda body: remove_checks(body, premises, coarsened) if applies else _without_hints(body),
             "coarsen": lambda body: self._coarsened(body) if coarsened else body,
+            "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") else body,
+            "share-loads": share_loads,
             "version-loops": lambda body: version_loops(body, premises) if applies else body,
             "merge": lambda body: (
                 merge_accesses(body, target.casts_pointers) if applies and not target.is_cpu else body

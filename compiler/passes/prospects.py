@@ -35,7 +35,7 @@ def prospects(
         """Whether an axis is read as a struct would be."""
         own = indices[extent]
         is_static = all(isinstance(each, ir.Constant) or each in static for each in own)
-        return is_static and (len(own) > 1 or any(each in stepped for each in own))
+        return isinstance(extent, ir.Constant) or (is_static and (len(own) > 1 or any(each in stepped for each in own)))
 
     def has_neighbours(accesses: list[ir.Load | ir.Store]) -> bool:
         scalars = [each for each in accesses if isinstance(each.type, types.Scalar)]

@@ -123,16 +123,17 @@ def test_a_register_array_becomes_variables(target):
 
 
 def test_an_array_with_a_run_time_index_stays_an_array():
-    body = body_of("let mut a = [0.0; 8]; for i in 0..8 { a[i] = x[i]; } out[0] = a[n];", "wgsl")
-    assert "array<f32, 8>" in body
+    body = body_of("let mut a = [0.0; 20]; for i in 0..20 { a[i] = x[i]; } out[0] = a[n];", "wgsl")
+    assert "array<f32, 20>" in body
     assert body.count("a[") < 8
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_only_a_marked_loop_is_unrolled(target):
-    loop = "for i in 0..5 { out[i] = x[i]; }"
-    assert body_of(loop, target).count("out[") == 1
-    assert body_of(f"#[unroll] {loop}", target).count("out[") == 5
+def test_only_a_short_or_a_marked_loop_is_unrolled(target):
+    loop = "for i in 0..{} {{ out[i * i] = x[i * i]; }}".format
+    assert body_of(loop(5), target).count("out[") == 5
+    assert body_of(loop(17), target).count("out[") == 1
+    assert body_of(f"#[unroll] {loop(17)}", target).count("out[") == 17
 
 
 @pytest.mark.parametrize("line_size", [1, 4])
