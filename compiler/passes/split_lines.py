@@ -15,9 +15,9 @@ from cubec.compiler.types import BF16, BOOL, F16, F32, U32, UNSIGNED, Line, Scal
 VECTOR_OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "fma"})
 # What a target with whole lines also has, for floats and for integers of 32 bits.
 _ORDERING = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "min", "max", "clamp", "abs"})
-_ON_FLOATS = _ORDERING | VECTOR_OPERATIONS | {"is_nan", "is_inf", "floor", "ceil", "trunc", "round", "sqrt", "rsqrt"}
-_ON_FLOATS |= {"exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid"}
-_ON_FLOATS |= {"cbrt", "log10", "asinh", "acosh", "atanh", "erfc"}
+_ON_FLOATS = _ORDERING | VECTOR_OPERATIONS | {"is_nan", "is_inf", "floor", "ceil", "trunc", "round"}
+_COSTLY = {"sqrt", "rsqrt", "exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf"}
+_ON_FLOATS |= _COSTLY | {"sigmoid", "cbrt", "log10", "asinh", "acosh", "atanh", "erfc"}
 _ON_INTEGERS = _ORDERING | {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "shl", "shr"}
 
 
@@ -116,8 +116,10 @@ class _Splitter(Legaliser):
         source, result = scalar_of(operands[-1].type), scalar_of(type_)
         if not {source.name, result.name} <= set(self.target.vector_types):
             return False
-        if BOOL.name not in self.target.vector_types or 64 in (source.bits, result.bits):
+        if BOOL.name not in self.target.vector_types:
             return name in VECTOR_OPERATIONS
+        if 64 in (source.bits, result.bits):
+            return name in VECTOR_OPERATIONS or name in _COSTLY
         if name in ("select", "bitcast"):
             return source.bits == result.bits
         if name == "cast":

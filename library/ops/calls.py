@@ -25,7 +25,7 @@ from cubec.runtime import devices
 from cubec.runtime.api.kernel import Kernel
 from cubec.runtime.arrays import dtypes, pytorch
 from cubec.runtime.arrays.libraries import is_array, region_of
-from cubec.runtime.arrays.library import new_region
+from cubec.runtime.arrays.library import new_region, order_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.tensor import Tensor
 from cubec.runtime.devices.base import Device
@@ -67,6 +67,11 @@ def _planned(planner: Planner, names: Sequence[str], others: Container[str], tra
     return call.deliver(call.written, out) if hasattr(call, "written") else returned
 
 
+def _is_apart(out: np.ndarray[Any, Any], *operands: np.ndarray[Any, Any]) -> bool:
+    """Whether kernels can write it while they still read those."""
+    return out.flags.c_contiguous and not any([np.may_share_memory(out, each) for each in operands])
+
+
 class Call:
     """Where a call runs, how its operands get there, and what it gives back. The first sets the result's kind."""
 
@@ -88,6 +93,9 @@ class Call:
         # The first PyTorch tensor, if results are to be like it.
         self.model: Any = model.owner if model and pytorch.is_torch(model.owner) else None
         self.out = out
+        self._hosts = [region.host for name, region in arrays if name != "out" and region.host is not None]
+        # The results that kernels write straight to the host, by their tensors' ids: each, and NumPy's view of it.
+        self._on_host: dict[int, tuple[Any, Any]] = {}
         # As the caller gave them, and as the planner gets them.
         self.given = operands
         self.operands = {name: self.resident(each) for name, each in operands.items()}
@@ -97,11 +105,15 @@ class Call:
         region = region_of(array, "array", None)
         if region is None or region.host is None:
             return region or array
+        host = tracing.example(region.host)
         if region.in_host:
-            return self.device.upload(region)
-        host = region.host
-        order = in_memory_order(replace(region, strides=host.strides), range(host.ndim))
-        stored = self.device.upload(replace(region, host=host.transpose(order), shape=host.transpose(order).shape))
+            order = list(range(host.ndim))[:: 1 if order_of(host) == "C" else -1]
+        else:
+            order = in_memory_order(replace(region, strides=host.strides), range(host.ndim))
+        if order == sorted(order):
+            return self.device.borrow(region)
+        host = tracing.effect(np.ndarray.transpose, region.host, tuple(order))
+        stored = self.device.borrow(replace(region.transposed(order), host=host))
         return stored.transposed(np.argsort(order).tolist())
 
     def scratch(self, shape: tuple[int, ...], scalar: Scalar, order: Sequence[int] | None = None) -> Region:
@@ -116,6 +128,11 @@ class Call:
 
     def target(self, shape: tuple[int, ...], scalar: Scalar, out: Any, order: Sequence[int] | None = None) -> Region:
         """What the kernels write: `out` itself if that is on the device."""
+        if out is None and self.is_on_host and self.device.works_in_place and order is None:
+            made, host = self._new_on_host(shape, scalar)
+            region = self.device.borrow(Region(scalar, shape, contiguous_strides(shape), host=host))
+            self._on_host[id(region.owner)] = made, host
+            return region
         if out is None:
             return self.scratch(shape, scalar, order)
         region = described("out", out)
@@ -124,14 +141,26 @@ class Call:
         if region.read_only:
             raise LaunchError("`out` is read-only")
         sharing_memory(region, ())
-        return region if region.device else self.scratch(shape, scalar)
+        if region.device:
+            return region
+        may_borrow = self.device.works_in_place and tracing.observe(_is_apart, region.host, *self._hosts)
+        return self.device.borrow(region) if may_borrow else self.scratch(shape, scalar)
+
+    def _new_on_host(self, shape: tuple[int, ...], scalar: Scalar) -> tuple[Any, Any]:
+        dtype = dtypes.to_numpy(scalar)
+        if self.model is None:
+            return (host := tracing.effect(np.empty, shape, dtype)), host
+        made = pytorch.empty_beside(self.model, shape, contiguous_strides(shape), scalar)
+        return made, tracing.effect(pytorch.host_view, made, dtype)
 
     def deliver(self, written: Region, out: Any = None) -> Any:
         """The result as the caller gets it."""
         if out is None and not self.is_on_host:
             return written.holder
-        if out is None and self.model is not None:
-            out = self.model.new_empty(written.shape, dtype=pytorch.dtype_of(written.dtype))
+        if out is None and (self.model is not None or id(written.owner) in self._on_host):
+            made, host = self._on_host.get(id(written.owner)) or self._new_on_host(written.shape, written.dtype)
+            tracing.effect(self.device.download, [(host, written.holder)], None)
+            return made
         if out is None:
             return tracing.effect(Tensor.numpy, written.holder)
         if (region := described("out", out)).host is not None:

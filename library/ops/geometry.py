@@ -23,6 +23,10 @@ from cubec.runtime.devices.base import Device
 # Rows up to this length share few variants, since a length that grows step by step would compile them all.
 SHORT_ROW = 4096
 FULL_LINE_BYTES = 16
+# Up to this length, a CPU's vectors do better to go across rows than along one.
+SHORT_ON_A_CPU = 48
+# On less, a launch takes longer than any kernel.
+_FEWEST_FOR_VECTORS = 1 << 14
 
 
 def in_memory_order(operand: Region, axes: Iterable[int]) -> list[int]:
@@ -118,3 +122,16 @@ def cube_units(device: Device, most: int = 256) -> int:
 
 def units_to_fill(device: Device) -> int:
     return device.processors * (4 * cube_units(device) if device.is_cpu else 2048)
+
+
+def for_vectors(device: Device, *operands: Region) -> list[Region] | None:
+    """With three axes each, if the kernels for a CPU's vector registers are to serve."""
+    rank = len(operands[0].shape)
+    if not (device.target.is_cpu and rank <= 3 and operands[0].size >= _FEWEST_FOR_VECTORS):
+        return None
+    return [each.arranged((*[1] * (3 - rank), *each.shape), (*[0] * (3 - rank), *each.strides)) for each in operands]
+
+
+def rows_in_a_block(rows: Region) -> int:
+    """Enough that a block's own cost on a CPU does not show."""
+    return tracing.div_ceil(2 * _FEWEST_FOR_VECTORS, rows.shape[-1])

@@ -11,7 +11,7 @@ import numpy as np
 
 from cubec.compiler.errors import LaunchError
 from cubec.runtime.arrays import dlpack, dtypes
-from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, scalar_of
+from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, of_numpy, order_of, scalar_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.pytorch import PYTORCH, is_torch
 from cubec.runtime.arrays.tensor import Tensor
@@ -37,12 +37,14 @@ class _NumPy(ReadDirectly):
         return of_numpy(array, name, array)
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
-        facts = "({0}.dtype, {0}.ndim, {0}.flags.c_contiguous, {0}.flags.writeable)"
-        kinds = {each: (it.owner.dtype, len(it.shape), True, not it.read_only) for each, it in arrays.items()}
+        facts = f"({{0}}.dtype, {{0}}.ndim, {naming(order_of)}({{0}}), {{0}}.flags.writeable)"
+        kinds = {
+            each: (it.owner.dtype, len(it.shape), order_of(it.owner), not it.read_only) for each, it in arrays.items()
+        }
         return [f"{facts.format(each)} == {naming(kind)}" for each, kind in kinds.items()]
 
     def can_trace(self, array: Any, region: Region) -> bool:
-        return type(array) is np.ndarray and array.flags.c_contiguous
+        return type(array) is np.ndarray and order_of(array) is not None
 
 
 class _CuPy(ReadDirectly):

@@ -46,6 +46,11 @@ def of_numpy(array: np.ndarray[Any, Any], name: str, owner: Any) -> Region:
     return Region(scalar, array.shape, strides, host=array, read_only=not array.flags.writeable, owner=owner)
 
 
+def order_of(host: np.ndarray[Any, Any]) -> str | None:
+    """As NumPy names the two ways to lie with no gaps."""
+    return "C" if host.flags.c_contiguous else "F" if host.flags.f_contiguous else None
+
+
 def new_region(made: Any, example: Region, address: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
     """For an array that the call has just allocated. In a trace, `made` and its address are symbols."""
     if is_symbol(address):
@@ -101,6 +106,10 @@ class Library:
 
     def can_trace(self, array: Any, region: Region) -> bool:
         return region.host is None
+
+    def host_of(self, array: Any, region: Region) -> Any:
+        """In a trace, the NumPy array over a host array's memory."""
+        return array
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         """Python tests that each variable's array, whose class is right, has this one's device, dtype and rank."""

@@ -39,6 +39,8 @@ class Block:
     exported: bool = False
     # Whether it is a caller's memory, which no pool holds.
     is_foreign: bool = False
+    # Whether it is a host array's memory, which a device on the CPU uses for one call.
+    is_borrowed: bool = False
 
 
 class Allocation:
@@ -186,12 +188,16 @@ class Region(Strided):
 
 def phantom(region: Region) -> np.ndarray[Any, Any]:
     """A NumPy array with the region's geometry and address. Unless that is the host's, it must never be read."""
-    size = region.dtype.size
-    interface = {
-        "version": 3,
-        "data": (region.address, False),
-        "typestr": f"<u{size}" if region.dtype.kind != "void" else f"<c{size}",
-        "shape": region.shape,
-        "strides": tuple(stride * size for stride in region.strides),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=(region.allocation, region.owner)))
+    owner, is_void = (region.allocation, region.owner), region.dtype.kind == "void"
+    return at_address(region.address, region.shape, region.strides, region.dtype.size, owner, "c" if is_void else "u")
+
+
+def at_address(
+    address: int, shape: tuple[int, ...], strides: Sequence[int], size: int, owner: Any, kind: str = "u"
+) -> np.ndarray[Any, Any]:
+    """It keeps `owner` alive. The strides count elements of `size` bytes."""
+    if 0 in shape:
+        return np.empty(shape, f"<{kind}{size}")
+    steps = tuple([stride * size for stride in strides])
+    interface = {"version": 3, "data": (address, False), "typestr": f"<{kind}{size}", "shape": shape, "strides": steps}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

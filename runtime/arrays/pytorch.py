@@ -13,12 +13,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from cubec.compiler.errors import LaunchError, UnsupportedError
 from cubec.compiler.host.tracing import abandon, effect, observe, pinned
 from cubec.compiler.types import Scalar
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.library import Library, Naming, ReadDirectly, on_host, scalar_of
-from cubec.runtime.arrays.memory import Region
+from cubec.runtime.arrays.memory import Region, at_address
 
 # The first whose version counters can be advanced for several tensors at once, and for those of inference mode.
 OLDEST = 2, 5
@@ -129,8 +131,10 @@ def dtype_of(scalar: Scalar) -> Any:
 def empty_beside(model: Any, shape: tuple[int, ...], strides: tuple[int, ...], scalar: Scalar) -> Any:
     """A tensor on the model's device, from PyTorch's own allocator, so that its graphs and streams work."""
     torch, dtype = sys.modules["torch"], dtype_of(scalar)
-    if not (_is_plain(model) and model.is_cuda):
+    if not _is_plain(model):
         return model.new_empty_strided(shape, strides, dtype=dtype)
+    if not model.is_cuda:
+        return effect(functools.partial(torch.empty_strided, dtype=dtype, device=model.device), shape, strides)
     # Inductor's allocator takes a third of the time. It knows only the current device.
     if torch.cuda.device_count() == 1 or observe(torch._C._cuda_getDevice) == model.get_device():
         return effect(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
@@ -169,6 +173,15 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+def _order_of(tensor: Any) -> str | None:
+    return "C" if tensor.is_contiguous() else "F" if tensor.ndim == 2 and tensor.t().is_contiguous() else None
+
+
+def host_view(tensor: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Of a tensor on the CPU. Its own `numpy` knows fewer types, and forbids it to be resized ever after."""
+    return at_address(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype.itemsize, tensor).view(dtype)
+
+
 def manages_capture(index: int) -> bool:
     """Whether PyTorch began the capture on its current stream. It then takes new tensors from a pool for that graph."""
     torch = sys.modules["torch"]
@@ -205,8 +218,11 @@ class _PyTorch(ReadDirectly):
     def can_trace(self, array: Any, region: Region) -> bool:
         torch = sys.modules["torch"]
         needs_gradient = array.requires_grad and torch.is_grad_enabled()
-        is_plain = _is_plain(array) and array.is_cuda
+        is_plain = _is_plain(array) and (array.is_cuda or _order_of(array) is not None)
         return is_plain and not needs_gradient and torch.autograd.forward_ad._current_level < 0
+
+    def host_of(self, array: Any, region: Region) -> Any:
+        return observe(host_view, array, dtypes.to_numpy(region.dtype))
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         torch, variables = sys.modules["torch"], {region: each for each, region in arrays.items()}
@@ -218,7 +234,9 @@ class _PyTorch(ReadDirectly):
             tests.append(f"{naming(guard)}({', '.join(variables[each] for each in group)})")
         if any(each.owner.requires_grad for each in variables):
             tests.append(f"not {naming(torch.is_grad_enabled)}()")
-        unsettled = [each for each, region in arrays.items() if region.strides not in ((), (1,))]
+        on_host = {each: _order_of(region.owner) for each, region in arrays.items() if not region.device}
+        tests += [f"{naming(_order_of)}({each}) == {order!r}" for each, order in on_host.items()]
+        unsettled = [each for each, region in arrays.items() if region.device and region.strides not in ((), (1,))]
         return tests + [f"{each}.is_contiguous() is {arrays[each].is_contiguous}" for each in unsettled]
 
 

@@ -73,12 +73,13 @@ class Launch:
         pairs = zip(self.variant.specialisation.buffers, self.buffers, strict=True)
         return [*{form.binding: buffer.region for form, buffer in pairs}.values(), *filter(None, [self.report])]
 
-    def uploaded(self, device: Device, stream: int | None) -> Launch:
-        """On that stream, with a copy on the device in place of each host array."""
+    def uploaded(self, device: Device, stream: int | None, may_borrow: bool = False) -> Launch:
+        """On that stream, with a copy on the device in place of each host array, or if it may, the array itself."""
         placed: list[Buffer[Region]] = []
+        place = device.borrow if may_borrow else device.upload
         for buffer, twin in zip(self.buffers, self.twins, strict=True):
             region = placed[twin].region if twin < len(placed) else buffer.region
-            placed.append(buffer._replace(region=region if region.host is None else device.upload(region, stream)))
+            placed.append(buffer._replace(region=region if region.host is None else place(region, stream)))
         return replace(self, buffers=placed, stream=stream)
 
     def untraced(self) -> Launch:
@@ -95,6 +96,8 @@ class Device(ABC):
     # Whether a region's address is absolute, which lets other libraries' arrays be used in place.
     has_pointers = False
     is_cpu = False
+    # Whether kernels can work on a host array where it lies.
+    works_in_place = False
     # How many multiprocessors or cores it has. This stands where the API does not tell.
     processors = 4
 
@@ -258,6 +261,24 @@ class Device(ABC):
         tracing.effect(self._fill, region.holder, host.host, stream)
         return region
 
+    def borrow(self, host: Region, stream: int | None = None) -> Region:
+        """As `upload`, but over the array's own memory where that can be. A launch on that waits until it has run."""
+        if not self.works_in_place:
+            return self.upload(host, stream)
+        made = tracing.effect(self._borrowed, host.dtype, host.host)
+        return new_region(made, tracing.example(made).region, 0, host.shape, contiguous_strides(host.shape))
+
+    def _borrowed(self, scalar: types.Scalar, host: np.ndarray[Any, Any]) -> Tensor:
+        strides, is_plain = contiguous_strides(host.shape), host.flags.c_contiguous and host.dtype.isnative
+        if is_plain and host.size and not self._recording() and (block := self.block_over(host)):
+            return Tensor(Region(scalar, host.shape, strides, 0, self, Allocation(block, host)))
+        self._fill(tensor := self._new_tensor(scalar, host.shape, strides), host, None)
+        return tensor
+
+    def block_over(self, host: np.ndarray[Any, Any]) -> Block | None:
+        """On a device that `works_in_place`, for a contiguous array. None if its address does not suit."""
+        raise AssertionError(host)
+
     def _fill(self, tensor: Tensor, host: np.ndarray[Any, Any], stream: int | None) -> None:
         stream = self.current_stream() if stream is None else stream
         self.require_immediate(stream, "a copy from the host", "put the array on the device beforehand")
@@ -275,6 +296,9 @@ class Device(ABC):
 
     def download(self, pairs: Sequence[tuple[Any, Any]], stream: int | None) -> None:
         """Into each host array, from its array here. All are fetched first, so a failure changes none."""
+        if self.works_in_place:
+            self.finish()
+            pairs = [(host, tensor) for host, tensor in pairs if not tensor.block.is_borrowed]
         regions = [any_region_of(array, "out", stream) for _, array in pairs]
         for (host, _), result in zip(pairs, [self.read(each, stream) for each in regions if each], strict=True):
             host[...] = result

@@ -27,6 +27,8 @@ from cubec.runtime.storage import cache
 _LAUNCHES_IN_FLIGHT = 512
 # NVIDIA's driver keeps this much local memory for itself, and still reports it.
 _RESERVED_SHARED_BYTES = 16
+# What kernels take for granted of a buffer's start.
+_BUFFER_ALIGNMENT = 16
 _NVIDIA = 0x10DE
 # An embedded device may lack these.
 _IEEE_BASICS = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
@@ -97,6 +99,8 @@ class OpenClDevice(CompilingDevice):
         )
         self.is_cpu, self.processors = not adapter.is_gpu, handle.max_compute_units
         self.precautions = pocl.Precautions(handle.platform.version, handle.name, self.is_cpu)
+        # Another driver may keep a copy of a host array, and write it back only when asked.
+        self.works_in_place = self.is_cpu and self.precautions.is_pocl
         with environment.temporarily(self.precautions.variables):
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
@@ -111,6 +115,14 @@ class OpenClDevice(CompilingDevice):
             # Drivers find the memory only at first use, and running out must show here.
             cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1).wait()
             return buffer
+
+    def block_over(self, host: np.ndarray[Any, Any]) -> Block | None:
+        if host.ctypes.data % _BUFFER_ALIGNMENT or host.nbytes > self.pool.largest:
+            return None
+        flags = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        with _driver("using a host array"):
+            buffer = cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host.reshape(-1).view(np.uint8))
+        return Block(buffer, host.nbytes, is_borrowed=True)
 
     def destroy(self, block: Block) -> None:
         block.handle.release()
@@ -220,3 +232,6 @@ class OpenClDevice(CompilingDevice):
                 earlier, self.milestone = self.milestone, event
                 if earlier:
                     earlier.wait()
+        if any([block.is_borrowed for block in blocks]):
+            with _driver("waiting for the device"):
+                event.wait()

@@ -235,7 +235,8 @@ def _require_resident(device: Device, planned: Launch, stream: int | None) -> No
 
 def _run(device: Device, planned: Launch, stream: int | None) -> None:
     _require_resident(device, planned, stream)
-    launch = planned.uploaded(device, stream)
+    # After a fault, a host array is as it was.
+    launch = planned.uploaded(device, stream, may_borrow=not device.reports(planned.variant))
     both = zip(planned.buffers, launch.buffers, strict=True)
     written = [(given.region, placed.region) for given, placed in both if given.type.mutable]
     try:

@@ -23,7 +23,7 @@ from cubec.runtime.arguments.tile.operand import DeviceOperand, Operand, Spec
 from cubec.runtime.arguments.values import Record, complex_of, is_number, parts_of
 from cubec.runtime.arrays import pytorch
 from cubec.runtime.arrays.libraries import is_array, library_of
-from cubec.runtime.arrays.library import Library, ReadDirectly
+from cubec.runtime.arrays.library import Library, ReadDirectly, order_of
 from cubec.runtime.arrays.memory import InHostMemory, Region
 
 _MOST_LISTED = 64
@@ -238,6 +238,8 @@ class Reader:
             raise UntraceableError
         if region.device:
             return replace(region, address=symbol)
-        return replace(
-            region, host=region.symbol, in_host=InHostMemory(region.dtype, region.shape, region.strides, symbol)
-        )
+        assert region.host is not None
+        strides = region.strides if order_of(region.host) == "C" else contiguous_strides(region.shape[::-1])[::-1]
+        with tracing.into(self._trace):
+            host = library.host_of(region.symbol, region)
+        return replace(region, host=host, in_host=InHostMemory(region.dtype, region.shape, strides, symbol))

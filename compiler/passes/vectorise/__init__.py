@@ -11,6 +11,7 @@ from cubec.compiler.passes.split_lines import split_lines
 from cubec.compiler.passes.vectorise.control import Vectoriser
 from cubec.compiler.passes.vectorise.costs import cycles
 from cubec.compiler.passes.vectorise.cube import Cube, UnitLoop, is_unit
+from cubec.compiler.passes.vectorise.interior import with_interior
 from cubec.compiler.targets import Target
 
 # Twice as many lanes are no faster on the whole, and take half as long again to compile.
@@ -27,8 +28,9 @@ def vectorise(body: ir.Block, target: Target, cube: Cube, units: ir.Value) -> ir
         has_lines = any(isinstance(each.type, types.Line) for each in statements if isinstance(each, ir.Value))
         scalars = split_lines(body, replace(target, vector_types=())) if has_lines else body
         vectors = prune(Vectoriser(scalars, cube, _WIDTH).run(scalars))
-        if _pays(_round_of(vectors, cube), body):
-            return vectors
+        row = _along_row(vectors, cube)
+        if row and _pays(row.body, body):
+            return with_interior(vectors, row)
     # Such a cube is far larger than a work-group.
     return prune(UnitLoop(cube).run(body)) if cube.limits else None
 
@@ -37,10 +39,10 @@ def _pays(vector: ir.Block, unit: ir.Block) -> bool:
     return cycles(vector, is_vector=True) < _WIDTH * (1 + cycles(unit))
 
 
-def _round_of(loop: ir.Block, cube: Cube) -> ir.Block:
-    for is_repeated in cube.shape[1] * cube.shape[2] > 1, cube.shape[0] > _WIDTH:
-        loop = loop[-1].blocks[0] if loop and is_repeated else loop
-    return loop
+def _along_row(body: ir.Block, cube: Cube) -> ir.For | None:
+    """The loop whose rounds are vectors, unless they do nothing."""
+    body = body[-1].blocks[0] if body and cube.shape[1] * cube.shape[2] > 1 else body
+    return body[-1] if body and isinstance(body[-1], ir.For) else None
 
 
 def _can_run_in_step(statements: list[ir.Statement]) -> bool:

@@ -58,7 +58,7 @@ class UnitLoop(Rewriter):
 
     def _repeat(self, name: str, axis: int, count: int, step: int, fill: Callable[[ir.Value], None]) -> None:
         build, zero, end = self.build, self.build.constant(U32, 0), self.build.constant(U32, count)
-        if count <= step:
+        if count == 1 and axis:
             return fill(zero)
         if self.cube.limits and count == self.cube.shape[axis]:
             limit = self.value(self.cube.limits[axis])

@@ -75,6 +75,8 @@ def _along_rows(call: Call, kernel: Kernel, source: Any, out: Region, lanes: int
 
 
 def _transpose(call: Call, x: Region, out: Region) -> None:
+    if x.dtype is out.dtype and (operands := geometry.for_vectors(call.device, x, out)):
+        return call.launch(kernels("contiguous/cpu").transpose, 1, *map(geometry.as_bits, operands))
     lanes = pinned(minimum(_lanes(call, x, out), _WIDEST_SQUARE))
     height, width = (extent // lanes for extent in x.shape[-2:])
     units = geometry.cube_units(call.device)

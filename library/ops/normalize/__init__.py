@@ -71,6 +71,8 @@ def _plan(call: Call, x: Region, weight: Region | None, bias: Region | None, kin
     if not out.size:
         return
     x, out = geometry.as_rows(x, out, axis)
+    if kind == "Softmax" and x.dtype.bits > 8 and (operands := geometry.for_vectors(call.device, x, out)):
+        return _softmax_on_a_cpu(call, *operands)
     weight, bias = (each and (each if each.is_dense else packed(call, each)) for each in (weight, bias))
     module, device, weights = kernels("normalize"), call.device, [each for each in (weight, bias) if each]
     widest = _ragged_lanes(device, x, out)
@@ -97,6 +99,14 @@ def _plan(call: Call, x: Region, weight: Region | None, bias: Region | None, kin
         kind=getattr(module.Kind, kind),
         plan=module.Holding(units, geometry.teams(team, apart), *shares),
     )
+
+
+def _softmax_on_a_cpu(call: Call, x: Region, out: Region) -> None:
+    module, working = kernels("normalize/cpu"), accumulator(x.dtype)
+    if geometry.is_across_rows(x) or x.shape[-1] <= geometry.SHORT_ON_A_CPU:
+        call.launch(module.each, 1, geometry.as_columns(x), geometry.as_columns(out), A=working)
+    else:
+        call.launch(module.along, 1, x, out, Size(geometry.rows_in_a_block(x)), A=working)
 
 
 def _ragged_lanes(device: Device, x: Region, out: Region) -> int:

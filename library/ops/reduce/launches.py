@@ -12,6 +12,7 @@ from cubec.compiler.host.tracing import div_ceil, maximum, minimum, pinned, sele
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call
 from cubec.library.ops.operands import kernels
+from cubec.library.ops.reduce import cpu
 from cubec.runtime.arguments.values import Size
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.devices.base import Device
@@ -108,6 +109,9 @@ def reduce_rows(call: Call, reduction: Reduction, x: Region, out: Region) -> Non
     """Along the last axis of `x`, which `out` lacks."""
     x, out = geometry.as_rows(x, out.arranged(x.shape, (*out.strides, 1)), len(out.shape))
     out = out.arranged((*out.shape[:-1], 1), out.strides)
+    is_float_sum = reduction.how == "Sum" and all(each.dtype.is_float and each.dtype.bits > 8 for each in (x, out))
+    if is_float_sum and (operands := geometry.for_vectors(call.device, x, out)):
+        return cpu.sum_rows(call, operands[0], operands[1], reduction.accumulator, reduction.count)
     axis, origins = len(x.shape) - 1, None
     if geometry.is_across_rows(x):
         axis, x, out = 0, geometry.as_columns(x), geometry.as_columns(out)

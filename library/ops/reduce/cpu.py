@@ -1,0 +1,54 @@
+"""How a CPU cuts a sum of floats: into as few parts as keep its cores busy, since each launch costs much."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from cubec.compiler.host.tracing import div_ceil, maximum, minimum
+from cubec.compiler.types import Scalar
+from cubec.library.ops import geometry
+from cubec.library.ops.calls import Call
+from cubec.library.ops.operands import kernels
+from cubec.runtime.arguments.values import Size
+from cubec.runtime.arrays.memory import Region
+
+# As in `cpu.cube`.
+_RUN, _ALONG, _ACROSS = 256, 64, 512
+# Less is not worth a core of its own.
+_FEWEST_IN_A_PART = 1 << 17
+
+
+def sum_rows(call: Call, x: Region, out: Region, accumulator: Scalar, count: int | None) -> None:
+    """Both have three axes. The last of `out` has an extent of 1."""
+    is_along = not geometry.is_across_rows(x) and x.shape[2] > geometry.SHORT_ON_A_CPU
+    axis = 2 if is_along else 0
+    x, out = (x, out) if is_along else (geometry.as_columns(x), geometry.as_columns(out))
+    while True:
+        kernel, length, *others = _along(call, x) if is_along else _across(call, x)
+        parts = div_ceil(x.shape[axis], length)
+        is_last, shape = bool(parts == 1), (*x.shape[:axis], parts, *x.shape[axis + 1 :])
+        sums = out if is_last else call.scratch(shape, accumulator)
+        divisor = Size(count if is_last and count is not None else 1)
+        call.launch(kernel, 1, x, sums, Size(length), divisor, *others, A=accumulator)
+        if is_last:
+            return
+        x = sums
+
+
+def _part(call: Call, extent: int, jobs: int, width: int) -> int:
+    """How much of that axis a part takes, where each of `jobs` is `width` wide."""
+    parts = div_ceil(4 * call.device.processors, jobs)
+    return maximum(div_ceil(extent, parts), _FEWEST_IN_A_PART // width)
+
+
+def _along(call: Call, x: Region) -> tuple[Any, ...]:
+    steps = minimum(div_ceil(_part(call, x.shape[2], prod(x.shape[:2]), 1), _ALONG), _RUN * _RUN)
+    return kernels("reduce/cpu").along, steps * _ALONG, Size(geometry.rows_in_a_block(x))
+
+
+def _across(call: Call, x: Region) -> tuple[Any, ...]:
+    if not (x.is_dense and x.shape[2] >= _ACROSS // 2):
+        return kernels("reduce/cpu").each, _RUN
+    jobs = x.shape[1] * div_ceil(x.shape[2], _ACROSS)
+    return kernels("reduce/cpu").across, minimum(_part(call, x.shape[0], jobs, _ACROSS), _RUN * _RUN)

@@ -1,0 +1,106 @@
+"""The kernels for a CPU's vector registers, and operations on host arrays where they lie."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support.devices import DEVICES
+from support.ops_cases import floats
+
+import cubec
+from cubec import ops
+from cubec.library.ops import calls
+
+pytestmark = pytest.mark.parametrize("device", [name for name in DEVICES if name == "opencl"], indirect=True)
+
+
+@pytest.fixture
+def cpu(device):
+    if not (device := cubec.device(device)).works_in_place:
+        pytest.skip("this OpenCL device is not PoCL's CPU")
+    return device
+
+
+@pytest.fixture
+def copies(cpu, monkeypatch):
+    """The directions of the copies that are made."""
+    made = []
+    for name in "copy_in", "copy_out":
+        copy = getattr(cpu, name)
+        monkeypatch.setattr(cpu, name, lambda *given, name=name, copy=copy: made.append(name) or copy(*given))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernel"),
+    [
+        ((301, 1001), None, "along"),
+        ((3, 101, 77), 2, "along"),
+        ((1001, 30), 1, "each"),
+        ((1001, 30), 0, "each"),
+        ((3, 300, 517), 1, "across"),
+    ],
+)
+def test_sums_and_means(cpu, launched, shape, axis, kernel):
+    x = floats(*shape) + 1
+    assert_allclose(ops.sum(x, axis, device=cpu), x.sum(axis, "f8"), rtol=2e-6)
+    assert launched[0] == kernel and len(launched) <= 2
+    assert_allclose(ops.mean(x, axis, device=cpu), x.mean(axis, "f8"), rtol=2e-6)
+
+
+def test_a_long_sum_keeps_its_digits(cpu):
+    assert_allclose(ops.sum(np.full(1 << 23, 0.1, "f4"), device=cpu), float(np.float32(0.1)) * (1 << 23), rtol=5e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f2", 2**-11 + 1e-5)])
+@pytest.mark.parametrize(("length", "kernel"), [(4099, "along"), (29, "each")])
+def test_softmax_with_masks_and_in_place(cpu, launched, dtype, tolerance, length, kernel):
+    x = floats(20000 // length + 8, length, dtype=dtype)
+    x[0, ::2], x[1], x[2, -1], x[3, 0], x[4] = -np.inf, -np.inf, np.nan, np.inf, x[4] + 1000
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x.astype("f8") - x.max(1, keepdims=True))
+    expected = powers / powers.sum(1, keepdims=True)
+    assert_allclose(ops.softmax(x, device=cpu), expected, rtol=tolerance, atol=1e-7)
+    assert ops.softmax(x, out=x, device=cpu) is x
+    assert_allclose(x, expected, rtol=tolerance, atol=1e-7)
+    assert launched == [kernel] * 2
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_a_transposed_copy(cpu, dtype):
+    x = np.random.default_rng(0).integers(0, 200, (2, 131, 150)).astype(dtype).transpose(0, 2, 1)
+    assert_array_equal(ops.contiguous(x, device=cpu), x)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_host_arrays_are_not_copied_and_calls_repeat(cpu, copies, launched, monkeypatch, library, is_transposed):
+    monkeypatch.setattr(calls, "_tracers", {})
+    convert = pytest.importorskip(library).asarray
+    for rows in 144, 160, 176:
+        x = floats(rows, 128).T if is_transposed else floats(rows, 128)
+        given, out = convert(x), convert(np.empty(x.shape, "f4"))
+        result = ops.contiguous(given, device=cpu)
+        assert type(result) is type(given) and ops.contiguous(given, out=out, device=cpu) is out
+        assert_array_equal(result, x)
+        assert_array_equal(out, x)
+    assert not copies and len(launched) <= 4
+
+
+def test_an_out_that_overlaps_its_operand_is_written_last(cpu):
+    x = floats(144, 144)
+    expected = x.T.copy()
+    assert_array_equal(ops.contiguous(x.T, out=x, device=cpu), expected)
+
+
+def test_a_launch_has_read_a_host_array_when_it_returns(cpu, copies):
+    kernel = cubec.compile("""
+        #[launch(units = x.len())]
+        kernel fn main(x: &Array<f32>, out: &mut Array<f32>) { out[ABSOLUTE_POS] = x[ABSOLUTE_POS] + 1.0; }
+    """).main
+    x, out = np.ones(1 << 20, "f4"), cpu.empty(1 << 20)
+    kernel(x, out)
+    x[:] = 5
+    assert not copies and (out.numpy() == 2).all()
+    # It does not start at a multiple of 16 bytes, and the other has gaps.
+    kernel.using(device=cpu)(x[1:9], x[100:116:2])
+    assert x[99:103].tolist() == [5, 6, 5, 6]
