@@ -183,8 +183,8 @@ def measure(device: str, kind: str, samples: int, seed: int = 0, in_blocks: bool
     for start in range(0, x.shape[1], LAUNCH):
         kernel(x[:, start : start + LAUNCH], out[:, start : start + LAUNCH])
     for name, results, exact in zip(REFERENCES, out, expected, strict=True):
-        # For a negative x, `lgamma` is a difference of terms that cancel near its zeros.
-        ulps = errors(results, exact, (x[0] < 0) * float(name == "lgamma"))
+        # For a negative x, `lgamma` is a difference of terms of about 16, which cancel near its zeros.
+        ulps = errors(results, exact, (x[0] < 0) * 16.0 * (name == "lgamma"))
         at = int(np.argmax(ulps))
         given = x[: ops.OPERATIONS[name].operands, at].tolist()
         worst[name] = Worst(float(ulps[at]), given, float(results[at]), float(exact[at]))
