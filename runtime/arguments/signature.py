@@ -356,6 +356,8 @@ class Matcher:
                 scope = declared.item_scope(self.checker, definition, found)
                 type_ = declared.resolve(self.checker, scope, generic.const_type)
                 found[generic.name] = Known(type_, conversion.constant(name, type_, constants[generic.name]))
+            elif generic.const_type and generic.default and generic.name not in found:
+                found[generic.name] = declared.default_argument(self.checker, definition, generic, found)
         type_ = declared.instantiate(self.checker, definition, found, definition.item.span)
         if is_unbound(type_):
             raise LaunchError(f"`{name}` does not say what all the generics of `{definition.name}` are")

@@ -131,7 +131,10 @@ def padded(source_shape: Shape, before: Shape, after: Shape | None = None, mode:
     if mode in ("wrap", "reflect") and any(old == 0 < new for old, new in zip(source, extents, strict=True)):
         raise LaunchError(f"`source_shape` {source} has an empty axis, which has nothing to {mode} into a border")
     if mode in _REPEATING_BORDERS:
-        layout = _of_coordinates(_REPEATING_BORDERS[mode], extents, shape=extents, before=ahead, source_shape=source)
+        fields = {"shape": coordinates(extents), "before": coordinates(ahead), "source_shape": coordinates(source)}
+        is_long = any(max(widths) > extent for extent, *widths in zip(source, ahead, behind, strict=True))
+        constants = {} if mode == "clamp" else {"LONG": is_long}
+        layout = library_layout(_REPEATING_BORDERS[mode], extents, fields, **constants)
     else:
         layout = _of_coordinates("Padded", extents, shape=extents, before=ahead)
     return replace(layout, made_for=source)

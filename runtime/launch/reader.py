@@ -157,6 +157,8 @@ class Reader:
             return self._operand(variable, *value._checked[:2])
         if isinstance(value, Record):
             self._lines.append(f"{variable}_key, {variable}_sizes, {variable}_others = {variable}._opened")
+            # The programs of one kind all take the same inputs.
+            self._lines.append(f"if len({variable}_sizes) != {len(value._opened[1])}: break")
             self._static.append(f"{variable}_key")
             sizes = self._numbered(f"{variable}_sizes", value._opened[1], None)
             return value._reopened(iter(sizes), iter(self._items(f"{variable}_others", value._opened[2], stage)))

@@ -99,6 +99,21 @@ def test_borders_are_numpys(build, mode):
 
 
 @pytest.mark.parametrize("mode", ["wrap", "reflect"])
+def test_only_a_border_longer_than_its_axis_divides(mode):
+    k = cubec.compile("""#[launch(units = 9)]
+        kernel fn k(x: &View<f32, usize>, y: &mut Array<f32>) { y[ABSOLUTE_POS] = x[ABSOLUTE_POS]; }""").k
+    views = [cubec.view(np.zeros(3, "f4"), layout.padded(3, width, mode=mode)) for width in (3, 4)]
+    assert [" % " in k.emit("cuda", each, np.zeros(9, "f4")) for each in views] == [False, True]
+
+
+def test_the_files_own_struct_serves_for_any_border():
+    module = cubec.compile(COPY + "pub use std::layout::Wrapped;", device="interp")
+    x, out = np.int32([[1, 2]]), np.zeros((1, 8), "i4")
+    module.k(cubec.view(x, module.Wrapped(shape=(1, 8), before=(0, 3), source_shape=(1, 2))), out)
+    assert out.tolist() == [[2, 1] * 4]
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect"])
 def test_borders_are_read_by_operations_and_never_written(mode):
     x, k = np.arange(12, dtype="f4").reshape(3, 4), cubec.compile(COPY, device="interp").k
     border = layout.padded(x.shape, 2, mode=mode)

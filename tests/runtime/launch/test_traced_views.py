@@ -43,6 +43,14 @@ def test_a_warm_launch_takes_new_views_of_new_tensors(k, gpu):
     assert python_calls(k.copy, x, out) <= 15
 
 
+def test_layouts_with_other_counts_of_fields_stay_warm(k, gpu):
+    x, out = gpu.tensor(HOST[:6, :6]), gpu.zeros((8, 8), "f32")
+    for mode, theirs in ("zero", "constant"), ("wrap", "wrap"):
+        warm(k.copy, view := cubec.view(x, layout.padded((6, 6), 1, mode=mode)), out)
+        assert_array_equal(out.numpy(), np.pad(HOST[:6, :6], 1, theirs) + 0.5)
+        assert python_calls(k.copy, view, out) <= 15
+
+
 def test_other_fields_layouts_and_alignments(k, gpu):
     x, out = gpu.tensor(HOST), gpu.zeros((8, 8), "f32")
     cases = [
