@@ -130,7 +130,8 @@ def generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None
 def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | None) -> Generated:
     target, plan, span = accepted.target, accepted.plan, accepted.kernel.function.span
     is_tiled = plan.is_tiled and not accepted.specialisation.folded
-    units = prod(plan.cube_shape) if is_tiled else plan.units_per_cube
+    cube_shape = plan.cube_shape if is_tiled else plan.cube_dim if plan.mode == "cubes" else (plan.units_per_cube, 1, 1)
+    units = prod(cube_shape)
     declared, blocks = accepted.lowered.declared, accepted.blocks
     target = with_whole_lines(target) if blocks and target.is_cpu else target
     # A block kernel shapes its own accesses.
@@ -141,11 +142,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
     def in_vectors(body: ir.Block) -> ir.Block:
         nonlocal units
         count, *shape = accepted.lowered.extents
-        cube = (
-            Cube(plan.cube_shape, (shape[-1], shape[-2]), span)
-            if is_tiled
-            else Cube((units, 1, 1) if plan.mode != "cubes" else plan.cube_dim, (), span)
-        )
+        cube = Cube(cube_shape, (shape[-1], shape[-2]) if is_tiled else (), span)
         if (loop := vectorise(body, target, cube, count)) is None:
             return body
         units = 1
@@ -153,7 +150,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
 
     stages: dict[str, Callable[[ir.Block], ir.Block]] = {
         "lower": lambda body: body,
-        **(_block_stages(blocks) if blocks else optimiser.stages(accepted.specialisation.coarsened)),
+        **(_block_stages(blocks) if blocks else optimiser.stages(accepted.specialisation.coarsened, cube_shape)),
         "collectives": lambda body: expand_collectives(body, target, units),
         "plane-barriers": lambda body: body if target.has_plane_barrier else widen_plane_barriers(body, units),
         "memory": lambda body: legalise_memory(body, target, span),
@@ -176,7 +173,7 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         if observe:
             observe(name, body)
     kernel, signature = accepted.kernel, _signature(accepted, body)
-    resident = blocks.schedule.resident if blocks else kernel.resident
+    resident = blocks.schedule.resident if blocks else kernel.resident or optimiser.resident
     scheduling = kernel.cluster, resident, accepted.specialisation.overlaps
     module = Module(
         kernel.function.name,

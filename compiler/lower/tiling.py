@@ -9,6 +9,7 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.polynomials import Polynomial
 from cubec.compiler.ir.proving import ProvingBuilder
 from cubec.compiler.ir.static import repeats
+from cubec.compiler.ir.streaming import computes_in_loops
 from cubec.compiler.targets import Target
 
 # There a cube is a loop that ends with the shape, so idle units cost nothing.
@@ -17,8 +18,8 @@ _ON_A_CPU = 2048, 4
 _USUAL = 32, 8
 # Where memory also runs along the other axis, a plane must fill sectors in both directions.
 _CROSSWISE = 8, 32
-# Units that loop end at different times. Close ones branch alike, and a small cube gives its place up sooner.
-_LOOPING = 16, 8
+# Units that loop end at different times, and a small cube gives its place up sooner. Close units branch alike.
+_COMPUTING, _LOOPING = (16, 8), (32, 4)
 
 
 def cube_shape(
@@ -30,11 +31,15 @@ def cube_shape(
         return (x, y * z, 1) if len(coordinates) == 2 else (x, y, z)
     if target.is_cpu:
         return *_ON_A_CPU, 1
-    x, y = _LOOPING if repeats(body) else _CROSSWISE if _is_crosswise(body, *coordinates[:2]) else _USUAL
+    if repeats(body):
+        x, y = _COMPUTING if computes_in_loops(body) else _LOOPING
+    else:
+        x, y = _CROSSWISE if is_crosswise(body, *coordinates[:2]) else _USUAL
     return min(x, target.max_cube_dim), max(min(y, target.max_cube_dim // x), 1), 1
 
 
-def _is_crosswise(body: ir.Block, x: ir.Value, y: ir.Value) -> bool:
+def is_crosswise(body: ir.Block, x: ir.Value, y: ir.Value) -> bool:
+    """Whether units that are neighbours along `y` are so in some buffer, as in a transpose."""
     algebra = ProvingBuilder()
     accesses = (each for each in ir.walk(body) if isinstance(each, ir.Load | ir.Store))
     forms = (algebra.form(each.index) for each in accesses if each.memory.space == "buffer")

@@ -6,7 +6,7 @@ thread's units lie inside the grid and the buffers, they run in step. Elsewhere 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from cubec.compiler import types
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.proving import ProvingBuilder
+from cubec.compiler.lower.tiling import is_crosswise
 from cubec.compiler.passes.checks import Premises, Prover
 from cubec.compiler.passes.merging import WIDEST_BYTES, merge_accesses
 from cubec.compiler.passes.predication import predicated
@@ -35,7 +36,7 @@ class Coarsening(NamedTuple):
 
 
 def coarsen(
-    body: ir.Block, premises: Premises, cube_dim: int, casts_pointers: bool, span: Span
+    body: ir.Block, premises: Premises, cube_shape: Sequence[int], casts_pointers: bool, span: Span
 ) -> tuple[ir.Block, Coarsening | None]:
     """The body must have its hints."""
     statements = list(ir.walk(body))
@@ -44,7 +45,7 @@ def coarsen(
     # Every unit would pay for each branch.
     if _weight([*{inner for each in statements if isinstance(each, ir.If) for inner in ir.walk([each])}]) > _LIGHT:
         return body, None
-    unit = _Unit(predicated(body), premises, cube_dim)
+    unit = _Unit(predicated(body), premises, cube_shape)
     if not (way := unit.best_way(casts_pointers)):
         return body, None
     return prune(_Thread(unit, way).whole(body, span)), way
@@ -66,8 +67,8 @@ def _of_buffers(block: ir.Block) -> list[ir.Access]:
 class _Unit:
     """One unit's predicated statements."""
 
-    def __init__(self, body: ir.Block, premises: Premises, cube_dim: int) -> None:
-        self.body, self.premises, self.cube_dim = body, premises, cube_dim
+    def __init__(self, body: ir.Block, premises: Premises, cube_shape: Sequence[int]) -> None:
+        self.body, self.premises, self.cube_shape = body, premises, cube_shape
         self.coordinates = {each.axis: each for each in body if isinstance(each, ir.Coordinate)}
         # What follows from positions and the launch's numbers alone, and what differs along the first axis of the grid.
         self.pure: set[ir.Statement] = set()
@@ -103,11 +104,16 @@ class _Unit:
         side_by_side = Coarsening(
             0, min(WIDEST_BYTES // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1)
         )
-        if side_by_side.units > 1 and all(each.memory.aligned for each in moved):
-            narrow = _Thread(self, side_by_side).together()
-            # Neighbours that stay narrow would spread a plane's access over more of the cache's lines.
-            if 2 * len(_of_buffers(merge_accesses(narrow, casts_pointers))) <= len(_of_buffers(narrow)):
-                return side_by_side
+
+        def merged_share(way: Coarsening) -> float:
+            narrow = _Thread(self, way).together()
+            return len(_of_buffers(merge_accesses(narrow, casts_pointers))) / max(len(_of_buffers(narrow)), 1)
+
+        # Neighbours in memory that stay narrow would spread a plane's access over more of the cache's lines.
+        if side_by_side.units > 1 and all(each.memory.aligned for each in moved) and merged_share(side_by_side) <= 0.5:
+            return side_by_side
+        if apart.axis and is_crosswise(self.body, self.coordinates[0], self.coordinates[1]):
+            apart = apart._replace(are_neighbours=merged_share(apart) < 1)
         loaded = sum(types.size_of(each.type) for each in moved if isinstance(each, ir.Load))
         is_waiting = weight <= _LIGHT and loaded < 2 * WIDEST_BYTES and max(sizes) < WIDEST_BYTES
         return apart if is_waiting or 5 * _weight(_Thread(self, apart).together()) <= 4 * units * weight else None
@@ -142,7 +148,7 @@ class _Thread:
         build.assume(build.apply("lt", own, (3 << scalar.bits - 2) // units), True)
         if self.way.are_neighbours:
             return build.apply("add", build.apply("mul", own, units), which)
-        cube_dim = self.unit.cube_dim
+        cube_dim = self.unit.cube_shape[self.way.axis]
         skipped = build.apply("mul", build.apply("div", own, cube_dim), cube_dim * (units - 1))
         step = which * cube_dim if isinstance(which, int) else build.apply("mul", which, cube_dim)
         return build.apply("add", build.apply("add", own, skipped), step)

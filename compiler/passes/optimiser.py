@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cubec.compiler import abi, targets
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
+from cubec.compiler.ir.streaming import computes_in_loops
 from cubec.compiler.lower.kernel import LoweredKernel
 from cubec.compiler.passes.checks import Premises, remove_checks
 from cubec.compiler.passes.coarsening import coarsen
@@ -46,14 +47,19 @@ class Optimiser:
         found = prospects(self.lowered.body, self.lowered.inputs.shapes, is_gpu and self.plan.mode != "cubes")
         return found if is_gpu else found._replace(aligned=(False,) * len(found.aligned))
 
-    def stages(self, coarsened: bool) -> dict[str, Callable[[ir.Block], ir.Block]]:
+    @property
+    def resident(self) -> int:
+        """Unless told that one resident cube will do, ptxas saves registers by running a loop's rounds in turn."""
+        return int(self.applies and computes_in_loops(self.lowered.body))
+
+    def stages(self, coarsened: bool, cube_shape: Sequence[int]) -> dict[str, Callable[[ir.Block], ir.Block]]:
         """No `Below` or `Coordinate` is left after them."""
         target, premises, applies = self.target, self.premises, self.applies
         return {
             "unroll": lambda body: simplify(body, unroll=True, unroll_short=applies),
             "split-arrays": split_arrays,
             "checks": lambda body: remove_checks(body, premises, coarsened) if applies else _without_hints(body),
-            "coarsen": lambda body: self._coarsened(body) if coarsened else body,
+            "coarsen": lambda body: self._coarsened(body, cube_shape) if coarsened else body,
             "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") else body,
             "share-loads": share_loads,
             "version-loops": lambda body: version_loops(body, premises) if applies else body,
@@ -62,8 +68,8 @@ class Optimiser:
             ),
         }
 
-    def _coarsened(self, body: ir.Block) -> ir.Block:
-        body, way = coarsen(body, self.premises, self.plan.units_per_cube, self.target.casts_pointers, self.span)
+    def _coarsened(self, body: ir.Block, cube_shape: Sequence[int]) -> ir.Block:
+        body, way = coarsen(body, self.premises, cube_shape, self.target.casts_pointers, self.span)
         if way:
             self.cubes_in_one = (1, way.units, 1) if way.axis else (way.units, 1, 1)
         return _without_hints(body)

@@ -14,6 +14,7 @@ import tomllib
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 from support.paths import SUPPORT
@@ -25,7 +26,7 @@ from cubec.compiler import abi, arithmetic, types
 from cubec.compiler.export import cpp, js, kernels, launch_printer
 from cubec.compiler.export.cpp_printer import CppLaunchPrinter
 from cubec.compiler.export.js_printer import JsLaunchPrinter
-from cubec.compiler.host import aliasing, packing, tma
+from cubec.compiler.host import aliasing, packing, tailoring, tma
 from cubec.compiler.host.arrays import contiguous_strides
 from cubec.compiler.targets import default_target
 from cubec.runtime.arguments.views import coordinates, library_layout
@@ -148,8 +149,8 @@ class Draws:
         return tuple(min(self.size(), 2**32 - 1) for _ in range(2))
 
     def long(self):
-        """An extent that may need a folded grid."""
-        return self.pick(2**24 + 4, 2**26 + 4, 2**31 - 4, 2**40, 2**42)
+        """An extent that may need coarsened units, or a folded grid."""
+        return self.pick(2**20, 2**21 + 1, 2**24 + 4, 2**26 + 4, 2**31 - 4, 2**40, 2**42)
 
     def arguments(self, kernel):
         self.arrays, array, is_long = [], self.array, self.random.random() < 0.2
@@ -223,6 +224,7 @@ class Export:
                 kernel = kernels.exported(program, accepted, False, [["x", "y"]])
                 for each in kernel.variants:
                     each.code, each.folded = self.noting(each.code), each.folded and self.noting(each.folded)
+                    each.tailored = [it._replace(code=self.noting(it.code)) for it in each.tailored]
                 self.kernels[name], draws = kernel, Draws(target, name)
                 count = CALLS // 10 if name == "blocks" else CALLS
                 self.calls += [(name, draws.arguments(name)) for _ in range(count * len(kernel.variants))]
@@ -247,7 +249,9 @@ class Export:
         def plan(line_size):
             try:
                 given = launcher.adapted(tuple(values), {}, options)
-                return launcher.plan(*given, options._replace(line_size=line_size), self.target)
+                # An export has tailored its code beforehand.
+                with mock.patch.object(tailoring, "tailored", lambda forms, *_: (forms, False)):
+                    return launcher.plan(*given, options._replace(line_size=line_size), self.target)
             except cubec.Error as error:
                 return str(error)
 
@@ -259,15 +263,23 @@ class Export:
         wanted = planned.variant.specialisation
         variant = next((each for each in kernel.variants if serves(each.accepted.specialisation, wanted)), None)
         try:
-            return variant and self.noted(variant.folded if wanted.folded else variant.code, planned)
+            return variant and self.noted(variant.folded if wanted.folded else self.code_for(variant, planned), planned)
         except cubec.LaunchError as error:
             return {str(error)}
+
+    def code_for(self, variant, planned):
+        is_long = variant.accepted.plan.prospects.repeats or tailoring.is_large(planned.geometry.units, self.target)
+        fitting = (
+            it.code for it in variant.tailored if is_long and all(map(tailoring.fits, planned.buffers, it.forms))
+        )
+        return next(fitting, variant.code)
 
     def noted(self, code, planned):
         if not planned.geometry.units:
             return []
         description, inputs, bindings = code.description, planned.inputs, planned.bindings
-        numbers = [next(at for at, each in enumerate(self.codes) if each is code), *planned.geometry.grid]
+        numbers = [next(at for at, each in enumerate(self.codes) if each is code)]
+        numbers += description.grid(planned.geometry.grid)
         for each in description.descriptors:
             encoding = tma.encoding(planned.buffers[each.buffer], each)
             numbers += [*chain(*(part if isinstance(part, tuple) else [part] for part in encoding)), *[0] * 16][:16]
@@ -378,7 +390,11 @@ def test_an_export_refuses_and_launches_as_python_does(name, rules, tmp_path):
     refusals = "\n".join(found for *_, found in outcomes if isinstance(found, str))
     assert [rule for rule in rules if not re.search(rule, refusals, re.M)] == []
     launches = [(call, found) for call, _, found in outcomes if isinstance(found, list)]
-    assert {found[0] if found else None for _, found in launches} == {None, *range(len(export(name).codes))}
+    started = {export(name).codes[found[0]].source if found else None for _, found in launches}
+    variants = [variant for kernel in export(name).kernels.values() for variant in kernel.variants]
+    assert started >= {None, *(code.source for each in variants for code in (each.code, each.folded) if code)}
+    tailored = [it for each in variants for it in each.tailored if it.code.source in started]
+    assert {any(form.alignment for form in each.forms) for each in tailored} == {False, True}
     # Some calls must pass only after a search: axes that interleave, and arrays whose ranges of bytes meet.
     pairs = [[each.python.region for each in call[1]] for call, found in launches if found and call[0] == "rows"]
     assert any(interleaves(y) for _, y in pairs)
