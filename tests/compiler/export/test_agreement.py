@@ -150,7 +150,7 @@ class Draws:
 
     def long(self):
         """An extent that may need coarsened units, or a folded grid."""
-        return self.pick(2**20, 2**21 + 1, 2**24 + 4, 2**26 + 4, 2**31 - 4, 2**40, 2**42)
+        return self.pick(2**20, 2**21 + 1, 2**24 + 4, 2**26 + 4, 2**31 - 4, 2**40, 2**42, 2**43)
 
     def arguments(self, kernel):
         self.arrays, array, is_long = [], self.array, self.random.random() < 0.2

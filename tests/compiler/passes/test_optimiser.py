@@ -34,7 +34,7 @@ def checked_reads(statements, attributes=""):
             {statements}
             out[POS] = y;
         }}""").main
-    source = source_of(kernel, zeros(64), zeros(4, 4), zeros(4, 4), 4)
+    source = source_of(kernel, zeros(16), zeros(1, 14), zeros(1, 14), 4)
     assert re.search(r"\b[xt]\[", source)
     return len(re.findall(r"\? [xt]\[", source))
 
