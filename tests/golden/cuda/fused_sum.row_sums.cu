@@ -12,8 +12,7 @@ extern "C" __global__ void __launch_bounds__(128) row_sums_kernel(
     while (half_ > 0u) {
         __syncthreads();
         if (threadIdx.x < half_) {
-            const unsigned t1 = threadIdx.x + half_;
-            partial[threadIdx.x] += t1 < 128u ? partial[t1] : 0.0f;
+            partial[threadIdx.x] += partial[threadIdx.x + half_];
         }
         half_ /= 2u;
     }

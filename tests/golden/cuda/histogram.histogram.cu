@@ -5,7 +5,6 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     const unsigned* __restrict__ bytes,
     unsigned bytes_lines,
     unsigned* counts,
-    unsigned counts_len,
     unsigned cube_count_x
 ) {
     __shared__ __align__(16) unsigned bins[256];
@@ -13,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     *(volatile unsigned*)&bins[threadIdx.x] = 0u;
     __syncthreads();
     for (unsigned i = blockIdx.x * 256u + threadIdx.x; i < bytes_lines; i += t1) {
-        const unsigned t2 = bytes[i];
+        const unsigned t2 = bytes[(unsigned long long)i];
         const unsigned line_0 = t2 & 0xffu;
         const unsigned line_1 = (t2 >> 8u) & 0xffu;
         const unsigned line_2 = (t2 >> 16u) & 0xffu;
@@ -26,6 +25,6 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     __syncthreads();
     const unsigned count = *(volatile unsigned*)&bins[threadIdx.x];
     if (count > 0u) {
-        if (threadIdx.x < counts_len) { atomicAdd(&counts[threadIdx.x], count); }
+        atomicAdd(&counts[threadIdx.x], count);
     }
 }

@@ -70,15 +70,15 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     __syncthreads();
     if (0u < t8) {
         if (threadIdx.x < 32u) {
-            const unsigned t13 = threadIdx.x / 4u * 4u;
-            const unsigned t14 = threadIdx.x % 4u * 4u / 4u * 4u;
-            const unsigned t15 = t4 + t13;
+            const unsigned t13 = threadIdx.x % 4u;
+            const unsigned t14 = threadIdx.x / 4u * 4u;
+            const unsigned t15 = t4 + t14;
             float t16 = 0.0f;
             float t17 = 0.0f;
             float t18 = 0.0f;
             float t19 = 0.0f;
             if (t15 < a_shape0) {
-                const float4 t20 = a[t15 * a_stride0 + t14 / 4u];
+                const float4 t20 = a[t15 * a_stride0 + t13];
                 t16 = t20.x;
                 t17 = t20.y;
                 t18 = t20.z;
@@ -88,13 +88,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_0 = t17;
             table_2_0 = t18;
             table_3_0 = t19;
-            const unsigned t21 = t4 + (t13 + 1u);
+            const unsigned t21 = t4 + (t14 + 1u);
             float t22 = 0.0f;
             float t23 = 0.0f;
             float t24 = 0.0f;
             float t25 = 0.0f;
             if (t21 < a_shape0) {
-                const float4 t26 = a[t21 * a_stride0 + t14 / 4u];
+                const float4 t26 = a[t21 * a_stride0 + t13];
                 t22 = t26.x;
                 t23 = t26.y;
                 t24 = t26.z;
@@ -104,13 +104,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_1 = t23;
             table_2_1 = t24;
             table_3_1 = t25;
-            const unsigned t27 = t4 + (t13 + 2u);
+            const unsigned t27 = t4 + (t14 + 2u);
             float t28 = 0.0f;
             float t29 = 0.0f;
             float t30 = 0.0f;
             float t31 = 0.0f;
             if (t27 < a_shape0) {
-                const float4 t32 = a[t27 * a_stride0 + t14 / 4u];
+                const float4 t32 = a[t27 * a_stride0 + t13];
                 t28 = t32.x;
                 t29 = t32.y;
                 t30 = t32.z;
@@ -120,13 +120,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_2 = t29;
             table_2_2 = t30;
             table_3_2 = t31;
-            const unsigned t33 = t4 + (t13 + 3u);
+            const unsigned t33 = t4 + (t14 + 3u);
             float t34 = 0.0f;
             float t35 = 0.0f;
             float t36 = 0.0f;
             float t37 = 0.0f;
             if (t33 < a_shape0) {
-                const float4 t38 = a[t33 * a_stride0 + t14 / 4u];
+                const float4 t38 = a[t33 * a_stride0 + t13];
                 t34 = t38.x;
                 t35 = t38.y;
                 t36 = t38.z;
@@ -194,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     if (threadIdx.x < 32u) {
                         const unsigned t51 = threadIdx.x / 4u * 4u;
                         const unsigned t52 = t49 + t51;
-                        const unsigned t53 = t50 + threadIdx.x % 4u * 4u / 4u * 4u;
+                        const unsigned t53 = t50 + threadIdx.x % 4u * 4u;
                         float t54 = 0.0f;
                         float t55 = 0.0f;
                         float t56 = 0.0f;
@@ -290,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         if (threadIdx.x < 32u) {
                             const unsigned t87 = threadIdx.x / 4u * 4u;
                             const unsigned t88 = t85 + t87;
-                            const unsigned t89 = t86 + threadIdx.x % 4u * 4u / 4u * 4u;
+                            const unsigned t89 = t86 + threadIdx.x % 4u * 4u;
                             float t90 = 0.0f;
                             float t91 = 0.0f;
                             float t92 = 0.0f;
@@ -398,7 +398,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     if (t119) {
                         const unsigned t130 = threadIdx.x / 4u * 4u;
                         const unsigned t131 = t128 + t130;
-                        const unsigned t132 = t129 + threadIdx.x % 4u * 4u / 4u * 4u;
+                        const unsigned t132 = t129 + threadIdx.x % 4u * 4u;
                         float t133 = 0.0f;
                         float t134 = 0.0f;
                         float t135 = 0.0f;
@@ -475,28 +475,44 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_1_2_1 = t158.z;
                     table_1_3_1 = t158.w;
                 }
-                const unsigned t159 = t124 * 4u / 4u;
-                const float4 t160 = slots_1[t118 + t159];
-                const unsigned t161 = t123 * 4u / 4u;
-                const float4 t162 = slots[t118 + t161];
-                sums_sums_sums_sums_0_0 += t162.x * t160.x;
-                sums_sums_sums_sums_0_1 += t162.x * t160.y;
-                sums_sums_sums_sums_0_2 += t162.x * t160.z;
-                sums_sums_sums_sums_0_3 += t162.x * t160.w;
-                sums_sums_sums_sums_1_0 += t162.y * t160.x;
-                sums_sums_sums_sums_1_1 += t162.y * t160.y;
-                sums_sums_sums_sums_1_2 += t162.y * t160.z;
-                sums_sums_sums_sums_1_3 += t162.y * t160.w;
-                sums_sums_sums_sums_2_0 += t162.z * t160.x;
-                sums_sums_sums_sums_2_1 += t162.z * t160.y;
-                sums_sums_sums_sums_2_2 += t162.z * t160.z;
-                sums_sums_sums_sums_2_3 += t162.z * t160.w;
-                sums_sums_sums_sums_3_0 += t162.w * t160.x;
-                sums_sums_sums_sums_3_1 += t162.w * t160.y;
-                sums_sums_sums_sums_3_2 += t162.w * t160.z;
-                sums_sums_sums_sums_3_3 += t162.w * t160.w;
-                const float4 t163 = slots_1[t118 + (t159 + 9u)];
-                const float4 t164 = slots[t118 + (t161 + 9u)];
+                const float4 t159 = slots_1[t118 + t124];
+                const float4 t160 = slots[t118 + t123];
+                sums_sums_sums_sums_0_0 += t160.x * t159.x;
+                sums_sums_sums_sums_0_1 += t160.x * t159.y;
+                sums_sums_sums_sums_0_2 += t160.x * t159.z;
+                sums_sums_sums_sums_0_3 += t160.x * t159.w;
+                sums_sums_sums_sums_1_0 += t160.y * t159.x;
+                sums_sums_sums_sums_1_1 += t160.y * t159.y;
+                sums_sums_sums_sums_1_2 += t160.y * t159.z;
+                sums_sums_sums_sums_1_3 += t160.y * t159.w;
+                sums_sums_sums_sums_2_0 += t160.z * t159.x;
+                sums_sums_sums_sums_2_1 += t160.z * t159.y;
+                sums_sums_sums_sums_2_2 += t160.z * t159.z;
+                sums_sums_sums_sums_2_3 += t160.z * t159.w;
+                sums_sums_sums_sums_3_0 += t160.w * t159.x;
+                sums_sums_sums_sums_3_1 += t160.w * t159.y;
+                sums_sums_sums_sums_3_2 += t160.w * t159.z;
+                sums_sums_sums_sums_3_3 += t160.w * t159.w;
+                const float4 t161 = slots_1[t118 + (t124 + 9u)];
+                const float4 t162 = slots[t118 + (t123 + 9u)];
+                sums_sums_sums_sums_0_0 += t162.x * t161.x;
+                sums_sums_sums_sums_0_1 += t162.x * t161.y;
+                sums_sums_sums_sums_0_2 += t162.x * t161.z;
+                sums_sums_sums_sums_0_3 += t162.x * t161.w;
+                sums_sums_sums_sums_1_0 += t162.y * t161.x;
+                sums_sums_sums_sums_1_1 += t162.y * t161.y;
+                sums_sums_sums_sums_1_2 += t162.y * t161.z;
+                sums_sums_sums_sums_1_3 += t162.y * t161.w;
+                sums_sums_sums_sums_2_0 += t162.z * t161.x;
+                sums_sums_sums_sums_2_1 += t162.z * t161.y;
+                sums_sums_sums_sums_2_2 += t162.z * t161.z;
+                sums_sums_sums_sums_2_3 += t162.z * t161.w;
+                sums_sums_sums_sums_3_0 += t162.w * t161.x;
+                sums_sums_sums_sums_3_1 += t162.w * t161.y;
+                sums_sums_sums_sums_3_2 += t162.w * t161.z;
+                sums_sums_sums_sums_3_3 += t162.w * t161.w;
+                const float4 t163 = slots_1[t118 + (t124 + 18u)];
+                const float4 t164 = slots[t118 + (t123 + 18u)];
                 sums_sums_sums_sums_0_0 += t164.x * t163.x;
                 sums_sums_sums_sums_0_1 += t164.x * t163.y;
                 sums_sums_sums_sums_0_2 += t164.x * t163.z;
@@ -513,8 +529,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t164.w * t163.y;
                 sums_sums_sums_sums_3_2 += t164.w * t163.z;
                 sums_sums_sums_sums_3_3 += t164.w * t163.w;
-                const float4 t165 = slots_1[t118 + (t159 + 18u)];
-                const float4 t166 = slots[t118 + (t161 + 18u)];
+                const float4 t165 = slots_1[t118 + (t124 + 27u)];
+                const float4 t166 = slots[t118 + (t123 + 27u)];
                 sums_sums_sums_sums_0_0 += t166.x * t165.x;
                 sums_sums_sums_sums_0_1 += t166.x * t165.y;
                 sums_sums_sums_sums_0_2 += t166.x * t165.z;
@@ -531,8 +547,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t166.w * t165.y;
                 sums_sums_sums_sums_3_2 += t166.w * t165.z;
                 sums_sums_sums_sums_3_3 += t166.w * t165.w;
-                const float4 t167 = slots_1[t118 + (t159 + 27u)];
-                const float4 t168 = slots[t118 + (t161 + 27u)];
+                const float4 t167 = slots_1[t118 + (t124 + 36u)];
+                const float4 t168 = slots[t118 + (t123 + 36u)];
                 sums_sums_sums_sums_0_0 += t168.x * t167.x;
                 sums_sums_sums_sums_0_1 += t168.x * t167.y;
                 sums_sums_sums_sums_0_2 += t168.x * t167.z;
@@ -549,8 +565,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t168.w * t167.y;
                 sums_sums_sums_sums_3_2 += t168.w * t167.z;
                 sums_sums_sums_sums_3_3 += t168.w * t167.w;
-                const float4 t169 = slots_1[t118 + (t159 + 36u)];
-                const float4 t170 = slots[t118 + (t161 + 36u)];
+                const float4 t169 = slots_1[t118 + (t124 + 45u)];
+                const float4 t170 = slots[t118 + (t123 + 45u)];
                 sums_sums_sums_sums_0_0 += t170.x * t169.x;
                 sums_sums_sums_sums_0_1 += t170.x * t169.y;
                 sums_sums_sums_sums_0_2 += t170.x * t169.z;
@@ -567,8 +583,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t170.w * t169.y;
                 sums_sums_sums_sums_3_2 += t170.w * t169.z;
                 sums_sums_sums_sums_3_3 += t170.w * t169.w;
-                const float4 t171 = slots_1[t118 + (t159 + 45u)];
-                const float4 t172 = slots[t118 + (t161 + 45u)];
+                const float4 t171 = slots_1[t118 + (t124 + 54u)];
+                const float4 t172 = slots[t118 + (t123 + 54u)];
                 sums_sums_sums_sums_0_0 += t172.x * t171.x;
                 sums_sums_sums_sums_0_1 += t172.x * t171.y;
                 sums_sums_sums_sums_0_2 += t172.x * t171.z;
@@ -585,8 +601,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t172.w * t171.y;
                 sums_sums_sums_sums_3_2 += t172.w * t171.z;
                 sums_sums_sums_sums_3_3 += t172.w * t171.w;
-                const float4 t173 = slots_1[t118 + (t159 + 54u)];
-                const float4 t174 = slots[t118 + (t161 + 54u)];
+                const float4 t173 = slots_1[t118 + (t124 + 63u)];
+                const float4 t174 = slots[t118 + (t123 + 63u)];
                 sums_sums_sums_sums_0_0 += t174.x * t173.x;
                 sums_sums_sums_sums_0_1 += t174.x * t173.y;
                 sums_sums_sums_sums_0_2 += t174.x * t173.z;
@@ -603,8 +619,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t174.w * t173.y;
                 sums_sums_sums_sums_3_2 += t174.w * t173.z;
                 sums_sums_sums_sums_3_3 += t174.w * t173.w;
-                const float4 t175 = slots_1[t118 + (t159 + 63u)];
-                const float4 t176 = slots[t118 + (t161 + 63u)];
+                const float4 t175 = slots_1[t118 + (t124 + 72u)];
+                const float4 t176 = slots[t118 + (t123 + 72u)];
                 sums_sums_sums_sums_0_0 += t176.x * t175.x;
                 sums_sums_sums_sums_0_1 += t176.x * t175.y;
                 sums_sums_sums_sums_0_2 += t176.x * t175.z;
@@ -621,8 +637,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t176.w * t175.y;
                 sums_sums_sums_sums_3_2 += t176.w * t175.z;
                 sums_sums_sums_sums_3_3 += t176.w * t175.w;
-                const float4 t177 = slots_1[t118 + (t159 + 72u)];
-                const float4 t178 = slots[t118 + (t161 + 72u)];
+                const float4 t177 = slots_1[t118 + (t124 + 81u)];
+                const float4 t178 = slots[t118 + (t123 + 81u)];
                 sums_sums_sums_sums_0_0 += t178.x * t177.x;
                 sums_sums_sums_sums_0_1 += t178.x * t177.y;
                 sums_sums_sums_sums_0_2 += t178.x * t177.z;
@@ -639,8 +655,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t178.w * t177.y;
                 sums_sums_sums_sums_3_2 += t178.w * t177.z;
                 sums_sums_sums_sums_3_3 += t178.w * t177.w;
-                const float4 t179 = slots_1[t118 + (t159 + 81u)];
-                const float4 t180 = slots[t118 + (t161 + 81u)];
+                const float4 t179 = slots_1[t118 + (t124 + 90u)];
+                const float4 t180 = slots[t118 + (t123 + 90u)];
                 sums_sums_sums_sums_0_0 += t180.x * t179.x;
                 sums_sums_sums_sums_0_1 += t180.x * t179.y;
                 sums_sums_sums_sums_0_2 += t180.x * t179.z;
@@ -657,8 +673,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t180.w * t179.y;
                 sums_sums_sums_sums_3_2 += t180.w * t179.z;
                 sums_sums_sums_sums_3_3 += t180.w * t179.w;
-                const float4 t181 = slots_1[t118 + (t159 + 90u)];
-                const float4 t182 = slots[t118 + (t161 + 90u)];
+                const float4 t181 = slots_1[t118 + (t124 + 99u)];
+                const float4 t182 = slots[t118 + (t123 + 99u)];
                 sums_sums_sums_sums_0_0 += t182.x * t181.x;
                 sums_sums_sums_sums_0_1 += t182.x * t181.y;
                 sums_sums_sums_sums_0_2 += t182.x * t181.z;
@@ -675,8 +691,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t182.w * t181.y;
                 sums_sums_sums_sums_3_2 += t182.w * t181.z;
                 sums_sums_sums_sums_3_3 += t182.w * t181.w;
-                const float4 t183 = slots_1[t118 + (t159 + 99u)];
-                const float4 t184 = slots[t118 + (t161 + 99u)];
+                const float4 t183 = slots_1[t118 + (t124 + 108u)];
+                const float4 t184 = slots[t118 + (t123 + 108u)];
                 sums_sums_sums_sums_0_0 += t184.x * t183.x;
                 sums_sums_sums_sums_0_1 += t184.x * t183.y;
                 sums_sums_sums_sums_0_2 += t184.x * t183.z;
@@ -693,8 +709,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t184.w * t183.y;
                 sums_sums_sums_sums_3_2 += t184.w * t183.z;
                 sums_sums_sums_sums_3_3 += t184.w * t183.w;
-                const float4 t185 = slots_1[t118 + (t159 + 108u)];
-                const float4 t186 = slots[t118 + (t161 + 108u)];
+                const float4 t185 = slots_1[t118 + (t124 + 117u)];
+                const float4 t186 = slots[t118 + (t123 + 117u)];
                 sums_sums_sums_sums_0_0 += t186.x * t185.x;
                 sums_sums_sums_sums_0_1 += t186.x * t185.y;
                 sums_sums_sums_sums_0_2 += t186.x * t185.z;
@@ -711,8 +727,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t186.w * t185.y;
                 sums_sums_sums_sums_3_2 += t186.w * t185.z;
                 sums_sums_sums_sums_3_3 += t186.w * t185.w;
-                const float4 t187 = slots_1[t118 + (t159 + 117u)];
-                const float4 t188 = slots[t118 + (t161 + 117u)];
+                const float4 t187 = slots_1[t118 + (t124 + 126u)];
+                const float4 t188 = slots[t118 + (t123 + 126u)];
                 sums_sums_sums_sums_0_0 += t188.x * t187.x;
                 sums_sums_sums_sums_0_1 += t188.x * t187.y;
                 sums_sums_sums_sums_0_2 += t188.x * t187.z;
@@ -729,8 +745,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t188.w * t187.y;
                 sums_sums_sums_sums_3_2 += t188.w * t187.z;
                 sums_sums_sums_sums_3_3 += t188.w * t187.w;
-                const float4 t189 = slots_1[t118 + (t159 + 126u)];
-                const float4 t190 = slots[t118 + (t161 + 126u)];
+                const float4 t189 = slots_1[t118 + (t124 + 135u)];
+                const float4 t190 = slots[t118 + (t123 + 135u)];
                 sums_sums_sums_sums_0_0 += t190.x * t189.x;
                 sums_sums_sums_sums_0_1 += t190.x * t189.y;
                 sums_sums_sums_sums_0_2 += t190.x * t189.z;
@@ -747,163 +763,144 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t190.w * t189.y;
                 sums_sums_sums_sums_3_2 += t190.w * t189.z;
                 sums_sums_sums_sums_3_3 += t190.w * t189.w;
-                const float4 t191 = slots_1[t118 + (t159 + 135u)];
-                const float4 t192 = slots[t118 + (t161 + 135u)];
-                sums_sums_sums_sums_0_0 += t192.x * t191.x;
-                sums_sums_sums_sums_0_1 += t192.x * t191.y;
-                sums_sums_sums_sums_0_2 += t192.x * t191.z;
-                sums_sums_sums_sums_0_3 += t192.x * t191.w;
-                sums_sums_sums_sums_1_0 += t192.y * t191.x;
-                sums_sums_sums_sums_1_1 += t192.y * t191.y;
-                sums_sums_sums_sums_1_2 += t192.y * t191.z;
-                sums_sums_sums_sums_1_3 += t192.y * t191.w;
-                sums_sums_sums_sums_2_0 += t192.z * t191.x;
-                sums_sums_sums_sums_2_1 += t192.z * t191.y;
-                sums_sums_sums_sums_2_2 += t192.z * t191.z;
-                sums_sums_sums_sums_2_3 += t192.z * t191.w;
-                sums_sums_sums_sums_3_0 += t192.w * t191.x;
-                sums_sums_sums_sums_3_1 += t192.w * t191.y;
-                sums_sums_sums_sums_3_2 += t192.w * t191.z;
-                sums_sums_sums_sums_3_3 += t192.w * t191.w;
             }
-            const unsigned t193 = threadIdx.x / 8u * 4u;
-            const unsigned t194 = threadIdx.x % 8u * 4u;
-            const unsigned at_at_1 = block_origin_1 + t193;
-            const unsigned at_at_2 = block_origin_2 + t194;
-            const bool t195 = at_at_1 < bias_shape0;
-            float t196 = 0.0f;
-            if (t195) {
-                const unsigned t197 = at_at_2 / 4u;
-                t196 = t197 < bias_lines ? bias[(at_at_1 * bias_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned t191 = threadIdx.x / 8u * 4u;
+            const unsigned t192 = threadIdx.x % 8u * 4u;
+            const unsigned at_at_1 = block_origin_1 + t191;
+            const unsigned at_at_2 = block_origin_2 + t192;
+            const bool t193 = at_at_1 < bias_shape0;
+            float t194 = 0.0f;
+            if (t193) {
+                const unsigned t195 = at_at_2 / 4u;
+                t194 = t195 < bias_lines ? bias[(at_at_1 * bias_stride0 + t195) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t198 = sums_sums_sums_sums_0_0 + t196;
-            const float t199 = 0.5f * t198 * (1.0f + erff(t198 * 0.70710677f));
-            const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
-            float t200 = 0.0f;
-            if (t195) {
-                const unsigned t201 = at_at_2_1 / 4u;
-                t200 = t201 < bias_lines ? bias[(at_at_1 * bias_stride0 + t201) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t196 = sums_sums_sums_sums_0_0 + t194;
+            const float t197 = 0.5f * t196 * (1.0f + erff(t196 * 0.70710677f));
+            const unsigned at_at_2_1 = block_origin_2 + (t192 + 1u);
+            float t198 = 0.0f;
+            if (t193) {
+                const unsigned t199 = at_at_2_1 / 4u;
+                t198 = t199 < bias_lines ? bias[(at_at_1 * bias_stride0 + t199) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t202 = sums_sums_sums_sums_0_1 + t200;
-            const float t203 = 0.5f * t202 * (1.0f + erff(t202 * 0.70710677f));
-            const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
-            float t204 = 0.0f;
-            if (t195) {
-                const unsigned t205 = at_at_2_2 / 4u;
-                t204 = t205 < bias_lines ? bias[(at_at_1 * bias_stride0 + t205) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t200 = sums_sums_sums_sums_0_1 + t198;
+            const float t201 = 0.5f * t200 * (1.0f + erff(t200 * 0.70710677f));
+            const unsigned at_at_2_2 = block_origin_2 + (t192 + 2u);
+            float t202 = 0.0f;
+            if (t193) {
+                const unsigned t203 = at_at_2_2 / 4u;
+                t202 = t203 < bias_lines ? bias[(at_at_1 * bias_stride0 + t203) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t206 = sums_sums_sums_sums_0_2 + t204;
-            const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
-            const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
-            float t208 = 0.0f;
-            if (t195) {
-                const unsigned t209 = at_at_2_3 / 4u;
-                t208 = t209 < bias_lines ? bias[(at_at_1 * bias_stride0 + t209) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t204 = sums_sums_sums_sums_0_2 + t202;
+            const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
+            const unsigned at_at_2_3 = block_origin_2 + (t192 + 3u);
+            float t206 = 0.0f;
+            if (t193) {
+                const unsigned t207 = at_at_2_3 / 4u;
+                t206 = t207 < bias_lines ? bias[(at_at_1 * bias_stride0 + t207) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t210 = sums_sums_sums_sums_0_3 + t208;
-            const float t211 = 0.5f * t210 * (1.0f + erff(t210 * 0.70710677f));
-            const unsigned t212 = block_origin_2 + t194 / 4u * 4u;
+            const float t208 = sums_sums_sums_sums_0_3 + t206;
+            const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
             if (at_at_1 < out_shape0) {
-                out[at_at_1 * out_stride0 + t212 / 4u] = make_float4(t199, t203, t207, t211);
+                out[at_at_1 * out_stride0 + at_at_2 / 4u] = make_float4(t197, t201, t205, t209);
             }
-            const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
-            const bool t213 = at_at_1_1 < bias_shape0;
-            float t214 = 0.0f;
-            if (t213) {
-                const unsigned t215 = at_at_2 / 4u;
-                t214 = t215 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t215) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_1 = block_origin_1 + (t191 + 1u);
+            const bool t210 = at_at_1_1 < bias_shape0;
+            float t211 = 0.0f;
+            if (t210) {
+                const unsigned t212 = at_at_2 / 4u;
+                t211 = t212 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t212) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t216 = sums_sums_sums_sums_1_0 + t214;
-            const float t217 = 0.5f * t216 * (1.0f + erff(t216 * 0.70710677f));
-            float t218 = 0.0f;
-            if (t213) {
-                const unsigned t219 = at_at_2_1 / 4u;
-                t218 = t219 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t219) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t213 = sums_sums_sums_sums_1_0 + t211;
+            const float t214 = 0.5f * t213 * (1.0f + erff(t213 * 0.70710677f));
+            float t215 = 0.0f;
+            if (t210) {
+                const unsigned t216 = at_at_2_1 / 4u;
+                t215 = t216 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t216) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t220 = sums_sums_sums_sums_1_1 + t218;
-            const float t221 = 0.5f * t220 * (1.0f + erff(t220 * 0.70710677f));
-            float t222 = 0.0f;
-            if (t213) {
-                const unsigned t223 = at_at_2_2 / 4u;
-                t222 = t223 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t223) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t217 = sums_sums_sums_sums_1_1 + t215;
+            const float t218 = 0.5f * t217 * (1.0f + erff(t217 * 0.70710677f));
+            float t219 = 0.0f;
+            if (t210) {
+                const unsigned t220 = at_at_2_2 / 4u;
+                t219 = t220 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t220) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t224 = sums_sums_sums_sums_1_2 + t222;
-            const float t225 = 0.5f * t224 * (1.0f + erff(t224 * 0.70710677f));
-            float t226 = 0.0f;
-            if (t213) {
-                const unsigned t227 = at_at_2_3 / 4u;
-                t226 = t227 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t227) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t221 = sums_sums_sums_sums_1_2 + t219;
+            const float t222 = 0.5f * t221 * (1.0f + erff(t221 * 0.70710677f));
+            float t223 = 0.0f;
+            if (t210) {
+                const unsigned t224 = at_at_2_3 / 4u;
+                t223 = t224 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t224) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t228 = sums_sums_sums_sums_1_3 + t226;
-            const float t229 = 0.5f * t228 * (1.0f + erff(t228 * 0.70710677f));
+            const float t225 = sums_sums_sums_sums_1_3 + t223;
+            const float t226 = 0.5f * t225 * (1.0f + erff(t225 * 0.70710677f));
             if (at_at_1_1 < out_shape0) {
-                out[at_at_1_1 * out_stride0 + t212 / 4u] = make_float4(t217, t221, t225, t229);
+                out[at_at_1_1 * out_stride0 + at_at_2 / 4u] = make_float4(t214, t218, t222, t226);
             }
-            const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
-            const bool t230 = at_at_1_2 < bias_shape0;
-            float t231 = 0.0f;
-            if (t230) {
-                const unsigned t232 = at_at_2 / 4u;
-                t231 = t232 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t232) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_2 = block_origin_1 + (t191 + 2u);
+            const bool t227 = at_at_1_2 < bias_shape0;
+            float t228 = 0.0f;
+            if (t227) {
+                const unsigned t229 = at_at_2 / 4u;
+                t228 = t229 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t229) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t233 = sums_sums_sums_sums_2_0 + t231;
-            const float t234 = 0.5f * t233 * (1.0f + erff(t233 * 0.70710677f));
-            float t235 = 0.0f;
-            if (t230) {
-                const unsigned t236 = at_at_2_1 / 4u;
-                t235 = t236 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t236) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t230 = sums_sums_sums_sums_2_0 + t228;
+            const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
+            float t232 = 0.0f;
+            if (t227) {
+                const unsigned t233 = at_at_2_1 / 4u;
+                t232 = t233 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t233) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t237 = sums_sums_sums_sums_2_1 + t235;
-            const float t238 = 0.5f * t237 * (1.0f + erff(t237 * 0.70710677f));
-            float t239 = 0.0f;
-            if (t230) {
-                const unsigned t240 = at_at_2_2 / 4u;
-                t239 = t240 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t240) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t234 = sums_sums_sums_sums_2_1 + t232;
+            const float t235 = 0.5f * t234 * (1.0f + erff(t234 * 0.70710677f));
+            float t236 = 0.0f;
+            if (t227) {
+                const unsigned t237 = at_at_2_2 / 4u;
+                t236 = t237 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t237) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t241 = sums_sums_sums_sums_2_2 + t239;
-            const float t242 = 0.5f * t241 * (1.0f + erff(t241 * 0.70710677f));
-            float t243 = 0.0f;
-            if (t230) {
-                const unsigned t244 = at_at_2_3 / 4u;
-                t243 = t244 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t244) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t238 = sums_sums_sums_sums_2_2 + t236;
+            const float t239 = 0.5f * t238 * (1.0f + erff(t238 * 0.70710677f));
+            float t240 = 0.0f;
+            if (t227) {
+                const unsigned t241 = at_at_2_3 / 4u;
+                t240 = t241 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t241) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t245 = sums_sums_sums_sums_2_3 + t243;
-            const float t246 = 0.5f * t245 * (1.0f + erff(t245 * 0.70710677f));
+            const float t242 = sums_sums_sums_sums_2_3 + t240;
+            const float t243 = 0.5f * t242 * (1.0f + erff(t242 * 0.70710677f));
             if (at_at_1_2 < out_shape0) {
-                out[at_at_1_2 * out_stride0 + t212 / 4u] = make_float4(t234, t238, t242, t246);
+                out[at_at_1_2 * out_stride0 + at_at_2 / 4u] = make_float4(t231, t235, t239, t243);
             }
-            const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
-            const bool t247 = at_at_1_3 < bias_shape0;
-            float t248 = 0.0f;
-            if (t247) {
-                const unsigned t249 = at_at_2 / 4u;
-                t248 = t249 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t249) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_3 = block_origin_1 + (t191 + 3u);
+            const bool t244 = at_at_1_3 < bias_shape0;
+            float t245 = 0.0f;
+            if (t244) {
+                const unsigned t246 = at_at_2 / 4u;
+                t245 = t246 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t246) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t250 = sums_sums_sums_sums_3_0 + t248;
-            const float t251 = 0.5f * t250 * (1.0f + erff(t250 * 0.70710677f));
-            float t252 = 0.0f;
-            if (t247) {
-                const unsigned t253 = at_at_2_1 / 4u;
-                t252 = t253 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t253) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t247 = sums_sums_sums_sums_3_0 + t245;
+            const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+            float t249 = 0.0f;
+            if (t244) {
+                const unsigned t250 = at_at_2_1 / 4u;
+                t249 = t250 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t250) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t254 = sums_sums_sums_sums_3_1 + t252;
-            const float t255 = 0.5f * t254 * (1.0f + erff(t254 * 0.70710677f));
-            float t256 = 0.0f;
-            if (t247) {
-                const unsigned t257 = at_at_2_2 / 4u;
-                t256 = t257 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t257) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t251 = sums_sums_sums_sums_3_1 + t249;
+            const float t252 = 0.5f * t251 * (1.0f + erff(t251 * 0.70710677f));
+            float t253 = 0.0f;
+            if (t244) {
+                const unsigned t254 = at_at_2_2 / 4u;
+                t253 = t254 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t254) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t258 = sums_sums_sums_sums_3_2 + t256;
-            const float t259 = 0.5f * t258 * (1.0f + erff(t258 * 0.70710677f));
-            float t260 = 0.0f;
-            if (t247) {
-                const unsigned t261 = at_at_2_3 / 4u;
-                t260 = t261 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t261) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t255 = sums_sums_sums_sums_3_2 + t253;
+            const float t256 = 0.5f * t255 * (1.0f + erff(t255 * 0.70710677f));
+            float t257 = 0.0f;
+            if (t244) {
+                const unsigned t258 = at_at_2_3 / 4u;
+                t257 = t258 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t258) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t262 = sums_sums_sums_sums_3_3 + t260;
-            const float t263 = 0.5f * t262 * (1.0f + erff(t262 * 0.70710677f));
+            const float t259 = sums_sums_sums_sums_3_3 + t257;
+            const float t260 = 0.5f * t259 * (1.0f + erff(t259 * 0.70710677f));
             if (at_at_1_3 < out_shape0) {
-                out[at_at_1_3 * out_stride0 + t212 / 4u] = make_float4(t251, t255, t259, t263);
+                out[at_at_1_3 * out_stride0 + at_at_2 / 4u] = make_float4(t248, t252, t256, t260);
             }
         }
     }

@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     float held_3_3 = __uint_as_float(0xff800000u);
     const bool t1 = threadIdx.x < x_lines;
     if (t1) {
-        const float4 t2 = x[blockIdx.x * x_stride0 + threadIdx.x];
+        const float4 t2 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + threadIdx.x)];
         held_0_0 = t2.x;
         held_0_1 = t2.y;
         held_0_2 = t2.z;
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column = threadIdx.x + 128u;
     const bool t3 = column < x_lines;
     if (t3) {
-        const float4 t4 = x[blockIdx.x * x_stride0 + column];
+        const float4 t4 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column - 128u) + 128ull];
         held_1_0 = t4.x;
         held_1_1 = t4.y;
         held_1_2 = t4.z;
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column_1 = threadIdx.x + 256u;
     const bool t5 = column_1 < x_lines;
     if (t5) {
-        const float4 t6 = x[blockIdx.x * x_stride0 + column_1];
+        const float4 t6 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column_1 - 256u) + 256ull];
         held_2_0 = t6.x;
         held_2_1 = t6.y;
         held_2_2 = t6.z;
@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column_2 = threadIdx.x + 384u;
     const bool t7 = column_2 < x_lines;
     if (t7) {
-        const float4 t8 = x[blockIdx.x * x_stride0 + column_2];
+        const float4 t8 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column_2 - 384u) + 384ull];
         held_3_0 = t8.x;
         held_3_1 = t8.y;
         held_3_2 = t8.z;
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     largest = fmaxf(largest, fmaxf(fmaxf(held_2_0, held_2_2), fmaxf(held_2_1, held_2_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_3_0, held_3_2), fmaxf(held_3_1, held_3_3)));
     for (unsigned column_3 = rest; column_3 < x_lines; column_3 += 128u) {
-        const float4 t9 = x[blockIdx.x * x_stride0 + column_3];
+        const float4 t9 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + (unsigned long long)column_3];
         largest = fmaxf(largest, fmaxf(fmaxf(t9.x, t9.z), fmaxf(t9.y, t9.w)));
     }
     const unsigned t10 = unit_pos_plane ^ 1u;
@@ -92,10 +92,11 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
         partial[plane_pos] = of_plane;
     }
     __syncthreads();
-    float total = partial[0u];
-    for (unsigned plane = 1u; plane < 4u; plane++) {
-        total = fmaxf(total, partial[plane]);
-    }
+    const float4 t25 = ((float4*)partial)[0u];
+    float total = t25.x;
+    total = fmaxf(total, t25.y);
+    total = fmaxf(total, t25.z);
+    total = fmaxf(total, t25.w);
     largest = total;
     held_0_0 = expf(held_0_0 - largest);
     held_0_1 = expf(held_0_1 - largest);
@@ -118,37 +119,40 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     held_3_3 = expf(held_3_3 - largest);
     sum += held_3_0 + held_3_2 + (held_3_1 + held_3_3);
     for (unsigned column_4 = rest; column_4 < x_lines; column_4 += 128u) {
-        const float4 t25 = x[blockIdx.x * x_stride0 + column_4];
-        const float t26 = sum + (expf(t25.x - largest) + expf(t25.z - largest) + (expf(t25.y - largest) + expf(t25.w - largest)));
-        sum = t26;
+        const float4 t26 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + (unsigned long long)column_4];
+        const float t27 = sum + (expf(t26.x - largest) + expf(t26.z - largest) + (expf(t26.y - largest) + expf(t26.w - largest)));
+        sum = t27;
     }
-    const float t27 = __shfl_sync(0xffffffffu, sum, t10);
-    const float t28 = sum + t27;
-    const float t29 = __shfl_sync(0xffffffffu, t28, t13);
-    const float t30 = t28 + t29;
-    const float t31 = __shfl_sync(0xffffffffu, t30, t16);
-    const float t32 = t30 + t31;
-    const float t33 = __shfl_sync(0xffffffffu, t32, t19);
-    const float t34 = t32 + t33;
-    const float t35 = __shfl_sync(0xffffffffu, t34, t22);
-    const float of_plane_1 = t34 + t35;
+    const float t28 = __shfl_sync(0xffffffffu, sum, t10);
+    const float t29 = sum + t28;
+    const float t30 = __shfl_sync(0xffffffffu, t29, t13);
+    const float t31 = t29 + t30;
+    const float t32 = __shfl_sync(0xffffffffu, t31, t16);
+    const float t33 = t31 + t32;
+    const float t34 = __shfl_sync(0xffffffffu, t33, t19);
+    const float t35 = t33 + t34;
+    const float t36 = __shfl_sync(0xffffffffu, t35, t22);
+    const float of_plane_1 = t35 + t36;
     if (t24) {
         partial_1[plane_pos] = of_plane_1;
     }
     __syncthreads();
-    float total_1 = partial_1[0u];
-    for (unsigned plane_1 = 1u; plane_1 < 4u; plane_1++) {
-        total_1 += partial_1[plane_1];
-    }
+    const float4 t37 = ((float4*)partial_1)[0u];
+    float total_1 = t37.x;
+    total_1 += t37.y;
+    total_1 += t37.z;
+    total_1 += t37.w;
     const float scale = 1.0f / total_1;
-    const unsigned t36 = blockIdx.x * out_stride0;
-    if (t1) { out[t36 + threadIdx.x] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
-    if (t3) { out[t36 + column] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
-    if (t5) { out[t36 + column_1] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
-    if (t7) { out[t36 + column_2] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
+    const unsigned t38 = blockIdx.x * out_stride0;
+    const unsigned long long t39 = (unsigned long long)(int)(t38 + threadIdx.x);
+    if (t1) { out[t39] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
+    if (t3) { out[t39 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
+    if (t5) { out[t39 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
+    if (t7) { out[t39 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
     for (unsigned column_5 = rest; column_5 < x_lines; column_5 += 128u) {
-        const float4 t37 = x[blockIdx.x * x_stride0 + column_5];
-        const float4 t38 = make_float4(expf(t37.x - largest) * scale, expf(t37.y - largest) * scale, expf(t37.z - largest) * scale, expf(t37.w - largest) * scale);
-        out[t36 + column_5] = t38;
+        const unsigned long long t40 = (unsigned long long)column_5;
+        const float4 t41 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + t40];
+        const float4 t42 = make_float4(expf(t41.x - largest) * scale, expf(t41.y - largest) * scale, expf(t41.z - largest) * scale, expf(t41.w - largest) * scale);
+        out[(unsigned long long)(int)t38 + t40] = t42;
     }
 }

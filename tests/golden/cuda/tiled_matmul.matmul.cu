@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     unsigned out_stride0,
     unsigned out_stride1
 ) {
-    __shared__ __align__(16) float a_stage[512];
+    __shared__ __align__(16) float4 a_stage[128];
     __shared__ __align__(16) float4 b_stage[128];
     const unsigned top = blockIdx.y * 32u;
     const unsigned left = blockIdx.x * 32u;
@@ -64,147 +64,320 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
             if (!t10) {
                 const unsigned t12 = a_storage * 4u;
                 const bool t13 = 0u < t4 && t5 < t12;
-                const unsigned t14 = t5 + 1u;
-                const bool t15 = 1u < t4 && t14 < t12;
-                const unsigned t16 = t5 + 2u;
-                const bool t17 = 2u < t4 && t16 < t12;
-                const unsigned t18 = t5 + 3u;
-                const bool t19 = 3u < t4 && t18 < t12;
-                t6 = t13 ? (t13 && t5 / 4u < a_storage ? a[t5] : 0.0f) : 0.0f;
-                t7 = t15 ? (t15 && t14 / 4u < a_storage ? a[t14] : 0.0f) : 0.0f;
-                t8 = t17 ? (t17 && t16 / 4u < a_storage ? a[t16] : 0.0f) : 0.0f;
-                t9 = t19 ? (t19 && t18 / 4u < a_storage ? a[t18] : 0.0f) : 0.0f;
+                const unsigned long long t14 = (unsigned long long)(int)t5;
+                const unsigned t15 = t5 + 1u;
+                const bool t16 = 1u < t4 && t15 < t12;
+                const unsigned t17 = t5 + 2u;
+                const bool t18 = 2u < t4 && t17 < t12;
+                const unsigned t19 = t5 + 3u;
+                const bool t20 = 3u < t4 && t19 < t12;
+                t6 = t13 ? (t13 && t5 / 4u < a_storage ? a[t14] : 0.0f) : 0.0f;
+                t7 = t16 ? (t16 && t15 / 4u < a_storage ? a[t14 + 1ull] : 0.0f) : 0.0f;
+                t8 = t18 ? (t18 && t17 / 4u < a_storage ? a[t14 + 2ull] : 0.0f) : 0.0f;
+                t9 = t20 ? (t20 && t19 / 4u < a_storage ? a[t14 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t20 = 0u < t4 && t5 < a_storage * 4u ? ((const float4*)a)[t5 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t6 = t20.x;
-                t7 = t20.y;
-                t8 = t20.z;
-                t9 = t20.w;
+                const float4 t21 = 0u < t4 && t5 < a_storage * 4u ? ((const float4*)a)[t5 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t6 = t21.x;
+                t7 = t21.y;
+                t8 = t21.z;
+                t9 = t21.w;
             }
-            ((float4*)a_stage)[number] = make_float4(t6, t7, t8, t9);
-            const unsigned t21 = rhs_matrix_origin_0 + number / 8u;
-            const unsigned t22 = left + number % 8u * 4u;
-            const unsigned t23 = t21 < b_shape1 ? min(max(rhs_matrix_shape_1, t22) - t22, 4u) : 0u;
-            const unsigned t24 = rhs_matrix_offset + t21 * rhs_matrix_strides_0 + t22;
-            float t25 = 0.0f;
+            a_stage[number] = make_float4(t6, t7, t8, t9);
+            const unsigned t22 = rhs_matrix_origin_0 + number / 8u;
+            const unsigned t23 = left + number % 8u * 4u;
+            const unsigned t24 = t22 < b_shape1 ? min(max(rhs_matrix_shape_1, t23) - t23, 4u) : 0u;
+            const unsigned t25 = rhs_matrix_offset + t22 * rhs_matrix_strides_0 + t23;
             float t26 = 0.0f;
             float t27 = 0.0f;
             float t28 = 0.0f;
-            bool t29 = false;
-            if ((1u << (trailing_zeros_u32(t24 | t23 | 16u) & 31u)) % 4u == 0u) {
-                t29 = true;
+            float t29 = 0.0f;
+            bool t30 = false;
+            if ((1u << (trailing_zeros_u32(t25 | t24 | 16u) & 31u)) % 4u == 0u) {
+                t30 = true;
             } else {
-                const bool t30 = 0u < t23;
-                t29 = t24 % 4u == 0u && (1u < t23) == t30 && (2u < t23) == t30 && (3u < t23) == t30;
+                const bool t31 = 0u < t24;
+                t30 = t25 % 4u == 0u && (1u < t24) == t31 && (2u < t24) == t31 && (3u < t24) == t31;
             }
-            if (!t29) {
-                const unsigned t31 = b_storage * 4u;
-                const bool t32 = 0u < t23 && t24 < t31;
-                const unsigned t33 = t24 + 1u;
-                const bool t34 = 1u < t23 && t33 < t31;
-                const unsigned t35 = t24 + 2u;
-                const bool t36 = 2u < t23 && t35 < t31;
-                const unsigned t37 = t24 + 3u;
-                const bool t38 = 3u < t23 && t37 < t31;
-                t25 = t32 ? (t32 && t24 / 4u < b_storage ? b[t24] : 0.0f) : 0.0f;
-                t26 = t34 ? (t34 && t33 / 4u < b_storage ? b[t33] : 0.0f) : 0.0f;
-                t27 = t36 ? (t36 && t35 / 4u < b_storage ? b[t35] : 0.0f) : 0.0f;
-                t28 = t38 ? (t38 && t37 / 4u < b_storage ? b[t37] : 0.0f) : 0.0f;
+            if (!t30) {
+                const unsigned t32 = b_storage * 4u;
+                const bool t33 = 0u < t24 && t25 < t32;
+                const unsigned long long t34 = (unsigned long long)(int)t25;
+                const unsigned t35 = t25 + 1u;
+                const bool t36 = 1u < t24 && t35 < t32;
+                const unsigned t37 = t25 + 2u;
+                const bool t38 = 2u < t24 && t37 < t32;
+                const unsigned t39 = t25 + 3u;
+                const bool t40 = 3u < t24 && t39 < t32;
+                t26 = t33 ? (t33 && t25 / 4u < b_storage ? b[t34] : 0.0f) : 0.0f;
+                t27 = t36 ? (t36 && t35 / 4u < b_storage ? b[t34 + 1ull] : 0.0f) : 0.0f;
+                t28 = t38 ? (t38 && t37 / 4u < b_storage ? b[t34 + 2ull] : 0.0f) : 0.0f;
+                t29 = t40 ? (t40 && t39 / 4u < b_storage ? b[t34 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t39 = 0u < t23 && t24 < b_storage * 4u ? ((const float4*)b)[t24 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t25 = t39.x;
-                t26 = t39.y;
-                t27 = t39.z;
-                t28 = t39.w;
+                const float4 t41 = 0u < t24 && t25 < b_storage * 4u ? ((const float4*)b)[t25 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t26 = t41.x;
+                t27 = t41.y;
+                t28 = t41.z;
+                t29 = t41.w;
             }
-            b_stage[number] = make_float4(t25, t26, t27, t28);
+            b_stage[number] = make_float4(t26, t27, t28, t29);
         }
         __syncthreads();
-        for (unsigned k = 0u; k < 16u; k++) {
-            const unsigned t40 = threadIdx.x / 8u;
-            const float t41 = a_stage[t40 * 16u + k];
-            const unsigned t42 = k * 8u + threadIdx.x % 8u;
-            const float4 t43 = b_stage[t42];
-            sums_0_0 += t41 * t43.x;
-            sums_0_1 += t41 * t43.y;
-            sums_0_2 += t41 * t43.z;
-            sums_0_3 += t41 * t43.w;
-            const float t44 = a_stage[(t40 + 16u) * 16u + k];
-            const float4 t45 = b_stage[t42];
-            sums_1_0 += t44 * t45.x;
-            sums_1_1 += t44 * t45.y;
-            sums_1_2 += t44 * t45.z;
-            sums_1_3 += t44 * t45.w;
-        }
+        const unsigned t42 = threadIdx.x / 8u;
+        const unsigned t43 = t42 * 4u;
+        const float4 t44 = a_stage[t43];
+        const unsigned t45 = threadIdx.x % 8u;
+        const float4 t46 = b_stage[t45];
+        sums_0_0 += t44.x * t46.x;
+        sums_0_1 += t44.x * t46.y;
+        sums_0_2 += t44.x * t46.z;
+        sums_0_3 += t44.x * t46.w;
+        const unsigned t47 = (t42 + 16u) * 4u;
+        const float4 t48 = a_stage[t47];
+        const float4 t49 = b_stage[t45];
+        sums_1_0 += t48.x * t49.x;
+        sums_1_1 += t48.x * t49.y;
+        sums_1_2 += t48.x * t49.z;
+        sums_1_3 += t48.x * t49.w;
+        const unsigned t50 = t45 + 8u;
+        const float4 t51 = b_stage[t50];
+        sums_0_0 += t44.y * t51.x;
+        sums_0_1 += t44.y * t51.y;
+        sums_0_2 += t44.y * t51.z;
+        sums_0_3 += t44.y * t51.w;
+        const float4 t52 = b_stage[t50];
+        sums_1_0 += t48.y * t52.x;
+        sums_1_1 += t48.y * t52.y;
+        sums_1_2 += t48.y * t52.z;
+        sums_1_3 += t48.y * t52.w;
+        const unsigned t53 = t45 + 16u;
+        const float4 t54 = b_stage[t53];
+        sums_0_0 += t44.z * t54.x;
+        sums_0_1 += t44.z * t54.y;
+        sums_0_2 += t44.z * t54.z;
+        sums_0_3 += t44.z * t54.w;
+        const float4 t55 = b_stage[t53];
+        sums_1_0 += t48.z * t55.x;
+        sums_1_1 += t48.z * t55.y;
+        sums_1_2 += t48.z * t55.z;
+        sums_1_3 += t48.z * t55.w;
+        const unsigned t56 = t45 + 24u;
+        const float4 t57 = b_stage[t56];
+        sums_0_0 += t44.w * t57.x;
+        sums_0_1 += t44.w * t57.y;
+        sums_0_2 += t44.w * t57.z;
+        sums_0_3 += t44.w * t57.w;
+        const float4 t58 = b_stage[t56];
+        sums_1_0 += t48.w * t58.x;
+        sums_1_1 += t48.w * t58.y;
+        sums_1_2 += t48.w * t58.z;
+        sums_1_3 += t48.w * t58.w;
+        const float4 t59 = a_stage[t43 + 1u];
+        const unsigned t60 = t45 + 32u;
+        const float4 t61 = b_stage[t60];
+        sums_0_0 += t59.x * t61.x;
+        sums_0_1 += t59.x * t61.y;
+        sums_0_2 += t59.x * t61.z;
+        sums_0_3 += t59.x * t61.w;
+        const float4 t62 = a_stage[t47 + 1u];
+        const float4 t63 = b_stage[t60];
+        sums_1_0 += t62.x * t63.x;
+        sums_1_1 += t62.x * t63.y;
+        sums_1_2 += t62.x * t63.z;
+        sums_1_3 += t62.x * t63.w;
+        const unsigned t64 = t45 + 40u;
+        const float4 t65 = b_stage[t64];
+        sums_0_0 += t59.y * t65.x;
+        sums_0_1 += t59.y * t65.y;
+        sums_0_2 += t59.y * t65.z;
+        sums_0_3 += t59.y * t65.w;
+        const float4 t66 = b_stage[t64];
+        sums_1_0 += t62.y * t66.x;
+        sums_1_1 += t62.y * t66.y;
+        sums_1_2 += t62.y * t66.z;
+        sums_1_3 += t62.y * t66.w;
+        const unsigned t67 = t45 + 48u;
+        const float4 t68 = b_stage[t67];
+        sums_0_0 += t59.z * t68.x;
+        sums_0_1 += t59.z * t68.y;
+        sums_0_2 += t59.z * t68.z;
+        sums_0_3 += t59.z * t68.w;
+        const float4 t69 = b_stage[t67];
+        sums_1_0 += t62.z * t69.x;
+        sums_1_1 += t62.z * t69.y;
+        sums_1_2 += t62.z * t69.z;
+        sums_1_3 += t62.z * t69.w;
+        const unsigned t70 = t45 + 56u;
+        const float4 t71 = b_stage[t70];
+        sums_0_0 += t59.w * t71.x;
+        sums_0_1 += t59.w * t71.y;
+        sums_0_2 += t59.w * t71.z;
+        sums_0_3 += t59.w * t71.w;
+        const float4 t72 = b_stage[t70];
+        sums_1_0 += t62.w * t72.x;
+        sums_1_1 += t62.w * t72.y;
+        sums_1_2 += t62.w * t72.z;
+        sums_1_3 += t62.w * t72.w;
+        const float4 t73 = a_stage[t43 + 2u];
+        const unsigned t74 = t45 + 64u;
+        const float4 t75 = b_stage[t74];
+        sums_0_0 += t73.x * t75.x;
+        sums_0_1 += t73.x * t75.y;
+        sums_0_2 += t73.x * t75.z;
+        sums_0_3 += t73.x * t75.w;
+        const float4 t76 = a_stage[t47 + 2u];
+        const float4 t77 = b_stage[t74];
+        sums_1_0 += t76.x * t77.x;
+        sums_1_1 += t76.x * t77.y;
+        sums_1_2 += t76.x * t77.z;
+        sums_1_3 += t76.x * t77.w;
+        const unsigned t78 = t45 + 72u;
+        const float4 t79 = b_stage[t78];
+        sums_0_0 += t73.y * t79.x;
+        sums_0_1 += t73.y * t79.y;
+        sums_0_2 += t73.y * t79.z;
+        sums_0_3 += t73.y * t79.w;
+        const float4 t80 = b_stage[t78];
+        sums_1_0 += t76.y * t80.x;
+        sums_1_1 += t76.y * t80.y;
+        sums_1_2 += t76.y * t80.z;
+        sums_1_3 += t76.y * t80.w;
+        const unsigned t81 = t45 + 80u;
+        const float4 t82 = b_stage[t81];
+        sums_0_0 += t73.z * t82.x;
+        sums_0_1 += t73.z * t82.y;
+        sums_0_2 += t73.z * t82.z;
+        sums_0_3 += t73.z * t82.w;
+        const float4 t83 = b_stage[t81];
+        sums_1_0 += t76.z * t83.x;
+        sums_1_1 += t76.z * t83.y;
+        sums_1_2 += t76.z * t83.z;
+        sums_1_3 += t76.z * t83.w;
+        const unsigned t84 = t45 + 88u;
+        const float4 t85 = b_stage[t84];
+        sums_0_0 += t73.w * t85.x;
+        sums_0_1 += t73.w * t85.y;
+        sums_0_2 += t73.w * t85.z;
+        sums_0_3 += t73.w * t85.w;
+        const float4 t86 = b_stage[t84];
+        sums_1_0 += t76.w * t86.x;
+        sums_1_1 += t76.w * t86.y;
+        sums_1_2 += t76.w * t86.z;
+        sums_1_3 += t76.w * t86.w;
+        const float4 t87 = a_stage[t43 + 3u];
+        const unsigned t88 = t45 + 96u;
+        const float4 t89 = b_stage[t88];
+        sums_0_0 += t87.x * t89.x;
+        sums_0_1 += t87.x * t89.y;
+        sums_0_2 += t87.x * t89.z;
+        sums_0_3 += t87.x * t89.w;
+        const float4 t90 = a_stage[t47 + 3u];
+        const float4 t91 = b_stage[t88];
+        sums_1_0 += t90.x * t91.x;
+        sums_1_1 += t90.x * t91.y;
+        sums_1_2 += t90.x * t91.z;
+        sums_1_3 += t90.x * t91.w;
+        const unsigned t92 = t45 + 104u;
+        const float4 t93 = b_stage[t92];
+        sums_0_0 += t87.y * t93.x;
+        sums_0_1 += t87.y * t93.y;
+        sums_0_2 += t87.y * t93.z;
+        sums_0_3 += t87.y * t93.w;
+        const float4 t94 = b_stage[t92];
+        sums_1_0 += t90.y * t94.x;
+        sums_1_1 += t90.y * t94.y;
+        sums_1_2 += t90.y * t94.z;
+        sums_1_3 += t90.y * t94.w;
+        const unsigned t95 = t45 + 112u;
+        const float4 t96 = b_stage[t95];
+        sums_0_0 += t87.z * t96.x;
+        sums_0_1 += t87.z * t96.y;
+        sums_0_2 += t87.z * t96.z;
+        sums_0_3 += t87.z * t96.w;
+        const float4 t97 = b_stage[t95];
+        sums_1_0 += t90.z * t97.x;
+        sums_1_1 += t90.z * t97.y;
+        sums_1_2 += t90.z * t97.z;
+        sums_1_3 += t90.z * t97.w;
+        const unsigned t98 = t45 + 120u;
+        const float4 t99 = b_stage[t98];
+        sums_0_0 += t87.w * t99.x;
+        sums_0_1 += t87.w * t99.y;
+        sums_0_2 += t87.w * t99.z;
+        sums_0_3 += t87.w * t99.w;
+        const float4 t100 = b_stage[t98];
+        sums_1_0 += t90.w * t100.x;
+        sums_1_1 += t90.w * t100.y;
+        sums_1_2 += t90.w * t100.z;
+        sums_1_3 += t90.w * t100.w;
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
     const unsigned writer_matrix_offset = blockIdx.z * (out_stride0 * 4u);
-    const unsigned t46 = threadIdx.x / 8u;
-    const unsigned t47 = top + t46;
-    const unsigned t48 = left + threadIdx.x % 8u * 4u;
-    const unsigned t49 = min(max(rhs_matrix_shape_1, t48) - t48, 4u);
-    const unsigned t50 = t47 < a_shape1 ? t49 : 0u;
-    const unsigned t51 = writer_matrix_offset + t47 * writer_matrix_strides_0 + t48;
-    bool t52 = false;
-    if ((1u << (trailing_zeros_u32(t51 | t50 | 16u) & 31u)) % 4u == 0u) {
-        t52 = true;
+    const unsigned t101 = threadIdx.x / 8u;
+    const unsigned t102 = top + t101;
+    const unsigned t103 = left + threadIdx.x % 8u * 4u;
+    const unsigned t104 = min(max(rhs_matrix_shape_1, t103) - t103, 4u);
+    const unsigned t105 = t102 < a_shape1 ? t104 : 0u;
+    const unsigned t106 = writer_matrix_offset + t102 * writer_matrix_strides_0 + t103;
+    bool t107 = false;
+    if ((1u << (trailing_zeros_u32(t106 | t105 | 16u) & 31u)) % 4u == 0u) {
+        t107 = true;
     } else {
-        const bool t53 = 0u < t50;
-        t52 = t51 % 4u == 0u && (1u < t50) == t53 && (2u < t50) == t53 && (3u < t50) == t53;
+        const bool t108 = 0u < t105;
+        t107 = t106 % 4u == 0u && (1u < t105) == t108 && (2u < t105) == t108 && (3u < t105) == t108;
     }
-    if (!t52) {
-        const unsigned t54 = out_storage * 4u;
-        if (0u < t50 && t51 < t54) {
-            if (t51 / 4u < out_storage) { out[t51] = sums_0_0; }
+    if (!t107) {
+        const unsigned t109 = out_storage * 4u;
+        if (0u < t105 && t106 < t109) {
+            if (t106 / 4u < out_storage) { out[(unsigned long long)t106] = sums_0_0; }
         }
-        const unsigned t55 = t51 + 1u;
-        if (1u < t50 && t55 < t54) {
-            if (t55 / 4u < out_storage) { out[t55] = sums_0_1; }
+        const unsigned t110 = t106 + 1u;
+        if (1u < t105 && t110 < t109) {
+            if (t110 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 1ull] = sums_0_1; }
         }
-        const unsigned t56 = t51 + 2u;
-        if (2u < t50 && t56 < t54) {
-            if (t56 / 4u < out_storage) { out[t56] = sums_0_2; }
+        const unsigned t111 = t106 + 2u;
+        if (2u < t105 && t111 < t109) {
+            if (t111 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 2ull] = sums_0_2; }
         }
-        const unsigned t57 = t51 + 3u;
-        if (3u < t50 && t57 < t54) {
-            if (t57 / 4u < out_storage) { out[t57] = sums_0_3; }
+        const unsigned t112 = t106 + 3u;
+        if (3u < t105 && t112 < t109) {
+            if (t112 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 3ull] = sums_0_3; }
         }
-    } else if (0u < t50 && t51 < out_storage * 4u) {
-        ((float4*)out)[t51 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    } else if (0u < t105 && t106 < out_storage * 4u) {
+        ((float4*)out)[t106 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
     }
-    const unsigned t58 = top + (t46 + 16u);
-    const unsigned t59 = t58 < a_shape1 ? t49 : 0u;
-    const unsigned t60 = writer_matrix_offset + t58 * writer_matrix_strides_0 + t48;
-    bool t61 = false;
-    if ((1u << (trailing_zeros_u32(t60 | t59 | 16u) & 31u)) % 4u == 0u) {
-        t61 = true;
+    const unsigned t113 = top + (t101 + 16u);
+    const unsigned t114 = t113 < a_shape1 ? t104 : 0u;
+    const unsigned t115 = writer_matrix_offset + t113 * writer_matrix_strides_0 + t103;
+    bool t116 = false;
+    if ((1u << (trailing_zeros_u32(t115 | t114 | 16u) & 31u)) % 4u == 0u) {
+        t116 = true;
     } else {
-        const bool t62 = 0u < t59;
-        t61 = t60 % 4u == 0u && (1u < t59) == t62 && (2u < t59) == t62 && (3u < t59) == t62;
+        const bool t117 = 0u < t114;
+        t116 = t115 % 4u == 0u && (1u < t114) == t117 && (2u < t114) == t117 && (3u < t114) == t117;
     }
-    if (!t61) {
-        const unsigned t63 = out_storage * 4u;
-        if (0u < t59 && t60 < t63) {
-            if (t60 / 4u < out_storage) { out[t60] = sums_1_0; }
+    if (!t116) {
+        const unsigned t118 = out_storage * 4u;
+        if (0u < t114 && t115 < t118) {
+            if (t115 / 4u < out_storage) { out[(unsigned long long)t115] = sums_1_0; }
         }
-        const unsigned t64 = t60 + 1u;
-        if (1u < t59 && t64 < t63) {
-            if (t64 / 4u < out_storage) { out[t64] = sums_1_1; }
+        const unsigned t119 = t115 + 1u;
+        if (1u < t114 && t119 < t118) {
+            if (t119 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 1ull] = sums_1_1; }
         }
-        const unsigned t65 = t60 + 2u;
-        if (2u < t59 && t65 < t63) {
-            if (t65 / 4u < out_storage) { out[t65] = sums_1_2; }
+        const unsigned t120 = t115 + 2u;
+        if (2u < t114 && t120 < t118) {
+            if (t120 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 2ull] = sums_1_2; }
         }
-        const unsigned t66 = t60 + 3u;
-        if (3u < t59 && t66 < t63) {
-            if (t66 / 4u < out_storage) { out[t66] = sums_1_3; }
+        const unsigned t121 = t115 + 3u;
+        if (3u < t114 && t121 < t118) {
+            if (t121 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 3ull] = sums_1_3; }
         }
         return;
     }
-    if (0u < t59 && t60 < out_storage * 4u) {
-        ((float4*)out)[t60 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t114 && t115 < out_storage * 4u) {
+        ((float4*)out)[t115 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

@@ -18,8 +18,7 @@ extern "C" __global__ void __launch_bounds__(128) row_sums_kernel(
     while (half_ > 0u) {
         __syncthreads();
         if (t2 < half_) {
-            const unsigned t3 = t2 + half_;
-            partial[t2] += t3 < 128u ? partial[t3] : 0.0f;
+            partial[t2] += partial[t2 + half_];
         }
         half_ /= 2u;
     }

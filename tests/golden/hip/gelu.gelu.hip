@@ -10,9 +10,9 @@ extern "C" __global__ void __launch_bounds__(256) gelu_kernel(
     unsigned x_lines,
     float4* __restrict__ out
 ) {
-    const unsigned absolute_pos_x = (unsigned)blockIdx.x * 256u + (unsigned)threadIdx.x;
-    if (absolute_pos_x >= x_lines) { return; }
-    const float4 t1 = x[absolute_pos_x];
+    const unsigned absolute_pos = (unsigned)blockIdx.x * 256u + (unsigned)threadIdx.x;
+    if (absolute_pos >= x_lines) { return; }
+    const float4 t1 = x[absolute_pos];
     const float4 t2 = make_float4(0.5f * t1.x * (1.0f + erff(t1.x * 0.70710677f)), 0.5f * t1.y * (1.0f + erff(t1.y * 0.70710677f)), 0.5f * t1.z * (1.0f + erff(t1.z * 0.70710677f)), 0.5f * t1.w * (1.0f + erff(t1.w * 0.70710677f)));
-    out[absolute_pos_x] = t2;
+    out[absolute_pos] = t2;
 }

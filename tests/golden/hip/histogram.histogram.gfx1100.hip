@@ -9,7 +9,6 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     const unsigned* __restrict__ bytes,
     unsigned bytes_lines,
     unsigned* counts,
-    unsigned counts_len,
     unsigned cube_count_x
 ) {
     __shared__ __attribute__((aligned(16))) unsigned bins[256];
@@ -18,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     *(volatile unsigned*)&bins[t1] = 0u;
     __syncthreads();
     for (unsigned i = (unsigned)blockIdx.x * 256u + t1; i < bytes_lines; i += t2) {
-        const unsigned t3 = bytes[i];
+        const unsigned t3 = bytes[(unsigned long long)i];
         const unsigned line_0 = t3 & 0xffu;
         const unsigned line_1 = (t3 >> 8u) & 0xffu;
         const unsigned line_2 = (t3 >> 16u) & 0xffu;
@@ -31,6 +30,6 @@ extern "C" __global__ void __launch_bounds__(256) histogram_kernel(
     __syncthreads();
     const unsigned count = *(volatile unsigned*)&bins[t1];
     if (count > 0u) {
-        if (t1 < counts_len) { atomicAdd(&counts[t1], count); }
+        atomicAdd(&counts[t1], count);
     }
 }

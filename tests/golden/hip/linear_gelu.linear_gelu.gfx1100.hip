@@ -76,15 +76,15 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     __syncthreads();
     if (0u < t10) {
         if (t2 < 32u) {
-            const unsigned t15 = t2 / 4u * 4u;
-            const unsigned t16 = t2 % 4u * 4u / 4u * 4u;
-            const unsigned t17 = t6 + t15;
+            const unsigned t15 = t2 % 4u;
+            const unsigned t16 = t2 / 4u * 4u;
+            const unsigned t17 = t6 + t16;
             float t18 = 0.0f;
             float t19 = 0.0f;
             float t20 = 0.0f;
             float t21 = 0.0f;
             if (t17 < a_shape0) {
-                const float4 t22 = a[t17 * a_stride0 + t16 / 4u];
+                const float4 t22 = a[t17 * a_stride0 + t15];
                 t18 = t22.x;
                 t19 = t22.y;
                 t20 = t22.z;
@@ -94,13 +94,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_0 = t19;
             table_2_0 = t20;
             table_3_0 = t21;
-            const unsigned t23 = t6 + (t15 + 1u);
+            const unsigned t23 = t6 + (t16 + 1u);
             float t24 = 0.0f;
             float t25 = 0.0f;
             float t26 = 0.0f;
             float t27 = 0.0f;
             if (t23 < a_shape0) {
-                const float4 t28 = a[t23 * a_stride0 + t16 / 4u];
+                const float4 t28 = a[t23 * a_stride0 + t15];
                 t24 = t28.x;
                 t25 = t28.y;
                 t26 = t28.z;
@@ -110,13 +110,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_1 = t25;
             table_2_1 = t26;
             table_3_1 = t27;
-            const unsigned t29 = t6 + (t15 + 2u);
+            const unsigned t29 = t6 + (t16 + 2u);
             float t30 = 0.0f;
             float t31 = 0.0f;
             float t32 = 0.0f;
             float t33 = 0.0f;
             if (t29 < a_shape0) {
-                const float4 t34 = a[t29 * a_stride0 + t16 / 4u];
+                const float4 t34 = a[t29 * a_stride0 + t15];
                 t30 = t34.x;
                 t31 = t34.y;
                 t32 = t34.z;
@@ -126,13 +126,13 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
             table_1_2 = t31;
             table_2_2 = t32;
             table_3_2 = t33;
-            const unsigned t35 = t6 + (t15 + 3u);
+            const unsigned t35 = t6 + (t16 + 3u);
             float t36 = 0.0f;
             float t37 = 0.0f;
             float t38 = 0.0f;
             float t39 = 0.0f;
             if (t35 < a_shape0) {
-                const float4 t40 = a[t35 * a_stride0 + t16 / 4u];
+                const float4 t40 = a[t35 * a_stride0 + t15];
                 t36 = t40.x;
                 t37 = t40.y;
                 t38 = t40.z;
@@ -200,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     if (t2 < 32u) {
                         const unsigned t53 = t2 / 4u * 4u;
                         const unsigned t54 = t51 + t53;
-                        const unsigned t55 = t52 + t2 % 4u * 4u / 4u * 4u;
+                        const unsigned t55 = t52 + t2 % 4u * 4u;
                         float t56 = 0.0f;
                         float t57 = 0.0f;
                         float t58 = 0.0f;
@@ -296,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         if (t2 < 32u) {
                             const unsigned t89 = t2 / 4u * 4u;
                             const unsigned t90 = t87 + t89;
-                            const unsigned t91 = t88 + t2 % 4u * 4u / 4u * 4u;
+                            const unsigned t91 = t88 + t2 % 4u * 4u;
                             float t92 = 0.0f;
                             float t93 = 0.0f;
                             float t94 = 0.0f;
@@ -404,7 +404,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     if (t121) {
                         const unsigned t132 = t2 / 4u * 4u;
                         const unsigned t133 = t130 + t132;
-                        const unsigned t134 = t131 + t2 % 4u * 4u / 4u * 4u;
+                        const unsigned t134 = t131 + t2 % 4u * 4u;
                         float t135 = 0.0f;
                         float t136 = 0.0f;
                         float t137 = 0.0f;
@@ -481,28 +481,44 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_1_2_1 = t160.z;
                     table_1_3_1 = t160.w;
                 }
-                const unsigned t161 = t126 * 4u / 4u;
-                const float4 t162 = slots_1[t120 + t161];
-                const unsigned t163 = t125 * 4u / 4u;
-                const float4 t164 = slots[t120 + t163];
-                sums_sums_sums_sums_0_0 += t164.x * t162.x;
-                sums_sums_sums_sums_0_1 += t164.x * t162.y;
-                sums_sums_sums_sums_0_2 += t164.x * t162.z;
-                sums_sums_sums_sums_0_3 += t164.x * t162.w;
-                sums_sums_sums_sums_1_0 += t164.y * t162.x;
-                sums_sums_sums_sums_1_1 += t164.y * t162.y;
-                sums_sums_sums_sums_1_2 += t164.y * t162.z;
-                sums_sums_sums_sums_1_3 += t164.y * t162.w;
-                sums_sums_sums_sums_2_0 += t164.z * t162.x;
-                sums_sums_sums_sums_2_1 += t164.z * t162.y;
-                sums_sums_sums_sums_2_2 += t164.z * t162.z;
-                sums_sums_sums_sums_2_3 += t164.z * t162.w;
-                sums_sums_sums_sums_3_0 += t164.w * t162.x;
-                sums_sums_sums_sums_3_1 += t164.w * t162.y;
-                sums_sums_sums_sums_3_2 += t164.w * t162.z;
-                sums_sums_sums_sums_3_3 += t164.w * t162.w;
-                const float4 t165 = slots_1[t120 + (t161 + 9u)];
-                const float4 t166 = slots[t120 + (t163 + 9u)];
+                const float4 t161 = slots_1[t120 + t126];
+                const float4 t162 = slots[t120 + t125];
+                sums_sums_sums_sums_0_0 += t162.x * t161.x;
+                sums_sums_sums_sums_0_1 += t162.x * t161.y;
+                sums_sums_sums_sums_0_2 += t162.x * t161.z;
+                sums_sums_sums_sums_0_3 += t162.x * t161.w;
+                sums_sums_sums_sums_1_0 += t162.y * t161.x;
+                sums_sums_sums_sums_1_1 += t162.y * t161.y;
+                sums_sums_sums_sums_1_2 += t162.y * t161.z;
+                sums_sums_sums_sums_1_3 += t162.y * t161.w;
+                sums_sums_sums_sums_2_0 += t162.z * t161.x;
+                sums_sums_sums_sums_2_1 += t162.z * t161.y;
+                sums_sums_sums_sums_2_2 += t162.z * t161.z;
+                sums_sums_sums_sums_2_3 += t162.z * t161.w;
+                sums_sums_sums_sums_3_0 += t162.w * t161.x;
+                sums_sums_sums_sums_3_1 += t162.w * t161.y;
+                sums_sums_sums_sums_3_2 += t162.w * t161.z;
+                sums_sums_sums_sums_3_3 += t162.w * t161.w;
+                const float4 t163 = slots_1[t120 + (t126 + 9u)];
+                const float4 t164 = slots[t120 + (t125 + 9u)];
+                sums_sums_sums_sums_0_0 += t164.x * t163.x;
+                sums_sums_sums_sums_0_1 += t164.x * t163.y;
+                sums_sums_sums_sums_0_2 += t164.x * t163.z;
+                sums_sums_sums_sums_0_3 += t164.x * t163.w;
+                sums_sums_sums_sums_1_0 += t164.y * t163.x;
+                sums_sums_sums_sums_1_1 += t164.y * t163.y;
+                sums_sums_sums_sums_1_2 += t164.y * t163.z;
+                sums_sums_sums_sums_1_3 += t164.y * t163.w;
+                sums_sums_sums_sums_2_0 += t164.z * t163.x;
+                sums_sums_sums_sums_2_1 += t164.z * t163.y;
+                sums_sums_sums_sums_2_2 += t164.z * t163.z;
+                sums_sums_sums_sums_2_3 += t164.z * t163.w;
+                sums_sums_sums_sums_3_0 += t164.w * t163.x;
+                sums_sums_sums_sums_3_1 += t164.w * t163.y;
+                sums_sums_sums_sums_3_2 += t164.w * t163.z;
+                sums_sums_sums_sums_3_3 += t164.w * t163.w;
+                const float4 t165 = slots_1[t120 + (t126 + 18u)];
+                const float4 t166 = slots[t120 + (t125 + 18u)];
                 sums_sums_sums_sums_0_0 += t166.x * t165.x;
                 sums_sums_sums_sums_0_1 += t166.x * t165.y;
                 sums_sums_sums_sums_0_2 += t166.x * t165.z;
@@ -519,8 +535,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t166.w * t165.y;
                 sums_sums_sums_sums_3_2 += t166.w * t165.z;
                 sums_sums_sums_sums_3_3 += t166.w * t165.w;
-                const float4 t167 = slots_1[t120 + (t161 + 18u)];
-                const float4 t168 = slots[t120 + (t163 + 18u)];
+                const float4 t167 = slots_1[t120 + (t126 + 27u)];
+                const float4 t168 = slots[t120 + (t125 + 27u)];
                 sums_sums_sums_sums_0_0 += t168.x * t167.x;
                 sums_sums_sums_sums_0_1 += t168.x * t167.y;
                 sums_sums_sums_sums_0_2 += t168.x * t167.z;
@@ -537,8 +553,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t168.w * t167.y;
                 sums_sums_sums_sums_3_2 += t168.w * t167.z;
                 sums_sums_sums_sums_3_3 += t168.w * t167.w;
-                const float4 t169 = slots_1[t120 + (t161 + 27u)];
-                const float4 t170 = slots[t120 + (t163 + 27u)];
+                const float4 t169 = slots_1[t120 + (t126 + 36u)];
+                const float4 t170 = slots[t120 + (t125 + 36u)];
                 sums_sums_sums_sums_0_0 += t170.x * t169.x;
                 sums_sums_sums_sums_0_1 += t170.x * t169.y;
                 sums_sums_sums_sums_0_2 += t170.x * t169.z;
@@ -555,8 +571,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t170.w * t169.y;
                 sums_sums_sums_sums_3_2 += t170.w * t169.z;
                 sums_sums_sums_sums_3_3 += t170.w * t169.w;
-                const float4 t171 = slots_1[t120 + (t161 + 36u)];
-                const float4 t172 = slots[t120 + (t163 + 36u)];
+                const float4 t171 = slots_1[t120 + (t126 + 45u)];
+                const float4 t172 = slots[t120 + (t125 + 45u)];
                 sums_sums_sums_sums_0_0 += t172.x * t171.x;
                 sums_sums_sums_sums_0_1 += t172.x * t171.y;
                 sums_sums_sums_sums_0_2 += t172.x * t171.z;
@@ -573,8 +589,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t172.w * t171.y;
                 sums_sums_sums_sums_3_2 += t172.w * t171.z;
                 sums_sums_sums_sums_3_3 += t172.w * t171.w;
-                const float4 t173 = slots_1[t120 + (t161 + 45u)];
-                const float4 t174 = slots[t120 + (t163 + 45u)];
+                const float4 t173 = slots_1[t120 + (t126 + 54u)];
+                const float4 t174 = slots[t120 + (t125 + 54u)];
                 sums_sums_sums_sums_0_0 += t174.x * t173.x;
                 sums_sums_sums_sums_0_1 += t174.x * t173.y;
                 sums_sums_sums_sums_0_2 += t174.x * t173.z;
@@ -591,8 +607,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t174.w * t173.y;
                 sums_sums_sums_sums_3_2 += t174.w * t173.z;
                 sums_sums_sums_sums_3_3 += t174.w * t173.w;
-                const float4 t175 = slots_1[t120 + (t161 + 54u)];
-                const float4 t176 = slots[t120 + (t163 + 54u)];
+                const float4 t175 = slots_1[t120 + (t126 + 63u)];
+                const float4 t176 = slots[t120 + (t125 + 63u)];
                 sums_sums_sums_sums_0_0 += t176.x * t175.x;
                 sums_sums_sums_sums_0_1 += t176.x * t175.y;
                 sums_sums_sums_sums_0_2 += t176.x * t175.z;
@@ -609,8 +625,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t176.w * t175.y;
                 sums_sums_sums_sums_3_2 += t176.w * t175.z;
                 sums_sums_sums_sums_3_3 += t176.w * t175.w;
-                const float4 t177 = slots_1[t120 + (t161 + 63u)];
-                const float4 t178 = slots[t120 + (t163 + 63u)];
+                const float4 t177 = slots_1[t120 + (t126 + 72u)];
+                const float4 t178 = slots[t120 + (t125 + 72u)];
                 sums_sums_sums_sums_0_0 += t178.x * t177.x;
                 sums_sums_sums_sums_0_1 += t178.x * t177.y;
                 sums_sums_sums_sums_0_2 += t178.x * t177.z;
@@ -627,8 +643,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t178.w * t177.y;
                 sums_sums_sums_sums_3_2 += t178.w * t177.z;
                 sums_sums_sums_sums_3_3 += t178.w * t177.w;
-                const float4 t179 = slots_1[t120 + (t161 + 72u)];
-                const float4 t180 = slots[t120 + (t163 + 72u)];
+                const float4 t179 = slots_1[t120 + (t126 + 81u)];
+                const float4 t180 = slots[t120 + (t125 + 81u)];
                 sums_sums_sums_sums_0_0 += t180.x * t179.x;
                 sums_sums_sums_sums_0_1 += t180.x * t179.y;
                 sums_sums_sums_sums_0_2 += t180.x * t179.z;
@@ -645,8 +661,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t180.w * t179.y;
                 sums_sums_sums_sums_3_2 += t180.w * t179.z;
                 sums_sums_sums_sums_3_3 += t180.w * t179.w;
-                const float4 t181 = slots_1[t120 + (t161 + 81u)];
-                const float4 t182 = slots[t120 + (t163 + 81u)];
+                const float4 t181 = slots_1[t120 + (t126 + 90u)];
+                const float4 t182 = slots[t120 + (t125 + 90u)];
                 sums_sums_sums_sums_0_0 += t182.x * t181.x;
                 sums_sums_sums_sums_0_1 += t182.x * t181.y;
                 sums_sums_sums_sums_0_2 += t182.x * t181.z;
@@ -663,8 +679,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t182.w * t181.y;
                 sums_sums_sums_sums_3_2 += t182.w * t181.z;
                 sums_sums_sums_sums_3_3 += t182.w * t181.w;
-                const float4 t183 = slots_1[t120 + (t161 + 90u)];
-                const float4 t184 = slots[t120 + (t163 + 90u)];
+                const float4 t183 = slots_1[t120 + (t126 + 99u)];
+                const float4 t184 = slots[t120 + (t125 + 99u)];
                 sums_sums_sums_sums_0_0 += t184.x * t183.x;
                 sums_sums_sums_sums_0_1 += t184.x * t183.y;
                 sums_sums_sums_sums_0_2 += t184.x * t183.z;
@@ -681,8 +697,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t184.w * t183.y;
                 sums_sums_sums_sums_3_2 += t184.w * t183.z;
                 sums_sums_sums_sums_3_3 += t184.w * t183.w;
-                const float4 t185 = slots_1[t120 + (t161 + 99u)];
-                const float4 t186 = slots[t120 + (t163 + 99u)];
+                const float4 t185 = slots_1[t120 + (t126 + 108u)];
+                const float4 t186 = slots[t120 + (t125 + 108u)];
                 sums_sums_sums_sums_0_0 += t186.x * t185.x;
                 sums_sums_sums_sums_0_1 += t186.x * t185.y;
                 sums_sums_sums_sums_0_2 += t186.x * t185.z;
@@ -699,8 +715,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t186.w * t185.y;
                 sums_sums_sums_sums_3_2 += t186.w * t185.z;
                 sums_sums_sums_sums_3_3 += t186.w * t185.w;
-                const float4 t187 = slots_1[t120 + (t161 + 108u)];
-                const float4 t188 = slots[t120 + (t163 + 108u)];
+                const float4 t187 = slots_1[t120 + (t126 + 117u)];
+                const float4 t188 = slots[t120 + (t125 + 117u)];
                 sums_sums_sums_sums_0_0 += t188.x * t187.x;
                 sums_sums_sums_sums_0_1 += t188.x * t187.y;
                 sums_sums_sums_sums_0_2 += t188.x * t187.z;
@@ -717,8 +733,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t188.w * t187.y;
                 sums_sums_sums_sums_3_2 += t188.w * t187.z;
                 sums_sums_sums_sums_3_3 += t188.w * t187.w;
-                const float4 t189 = slots_1[t120 + (t161 + 117u)];
-                const float4 t190 = slots[t120 + (t163 + 117u)];
+                const float4 t189 = slots_1[t120 + (t126 + 126u)];
+                const float4 t190 = slots[t120 + (t125 + 126u)];
                 sums_sums_sums_sums_0_0 += t190.x * t189.x;
                 sums_sums_sums_sums_0_1 += t190.x * t189.y;
                 sums_sums_sums_sums_0_2 += t190.x * t189.z;
@@ -735,8 +751,8 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t190.w * t189.y;
                 sums_sums_sums_sums_3_2 += t190.w * t189.z;
                 sums_sums_sums_sums_3_3 += t190.w * t189.w;
-                const float4 t191 = slots_1[t120 + (t161 + 126u)];
-                const float4 t192 = slots[t120 + (t163 + 126u)];
+                const float4 t191 = slots_1[t120 + (t126 + 135u)];
+                const float4 t192 = slots[t120 + (t125 + 135u)];
                 sums_sums_sums_sums_0_0 += t192.x * t191.x;
                 sums_sums_sums_sums_0_1 += t192.x * t191.y;
                 sums_sums_sums_sums_0_2 += t192.x * t191.z;
@@ -753,163 +769,144 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                 sums_sums_sums_sums_3_1 += t192.w * t191.y;
                 sums_sums_sums_sums_3_2 += t192.w * t191.z;
                 sums_sums_sums_sums_3_3 += t192.w * t191.w;
-                const float4 t193 = slots_1[t120 + (t161 + 135u)];
-                const float4 t194 = slots[t120 + (t163 + 135u)];
-                sums_sums_sums_sums_0_0 += t194.x * t193.x;
-                sums_sums_sums_sums_0_1 += t194.x * t193.y;
-                sums_sums_sums_sums_0_2 += t194.x * t193.z;
-                sums_sums_sums_sums_0_3 += t194.x * t193.w;
-                sums_sums_sums_sums_1_0 += t194.y * t193.x;
-                sums_sums_sums_sums_1_1 += t194.y * t193.y;
-                sums_sums_sums_sums_1_2 += t194.y * t193.z;
-                sums_sums_sums_sums_1_3 += t194.y * t193.w;
-                sums_sums_sums_sums_2_0 += t194.z * t193.x;
-                sums_sums_sums_sums_2_1 += t194.z * t193.y;
-                sums_sums_sums_sums_2_2 += t194.z * t193.z;
-                sums_sums_sums_sums_2_3 += t194.z * t193.w;
-                sums_sums_sums_sums_3_0 += t194.w * t193.x;
-                sums_sums_sums_sums_3_1 += t194.w * t193.y;
-                sums_sums_sums_sums_3_2 += t194.w * t193.z;
-                sums_sums_sums_sums_3_3 += t194.w * t193.w;
             }
-            const unsigned t195 = t2 / 8u * 4u;
-            const unsigned t196 = t2 % 8u * 4u;
-            const unsigned at_at_1 = block_origin_1 + t195;
-            const unsigned at_at_2 = block_origin_2 + t196;
-            const bool t197 = at_at_1 < bias_shape0;
-            float t198 = 0.0f;
-            if (t197) {
-                const unsigned t199 = at_at_2 / 4u;
-                t198 = t199 < bias_lines ? bias[(at_at_1 * bias_stride0 + t199) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned t193 = t2 / 8u * 4u;
+            const unsigned t194 = t2 % 8u * 4u;
+            const unsigned at_at_1 = block_origin_1 + t193;
+            const unsigned at_at_2 = block_origin_2 + t194;
+            const bool t195 = at_at_1 < bias_shape0;
+            float t196 = 0.0f;
+            if (t195) {
+                const unsigned t197 = at_at_2 / 4u;
+                t196 = t197 < bias_lines ? bias[(at_at_1 * bias_stride0 + t197) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t200 = sums_sums_sums_sums_0_0 + t198;
-            const float t201 = 0.5f * t200 * (1.0f + erff(t200 * 0.70710677f));
-            const unsigned at_at_2_1 = block_origin_2 + (t196 + 1u);
-            float t202 = 0.0f;
-            if (t197) {
-                const unsigned t203 = at_at_2_1 / 4u;
-                t202 = t203 < bias_lines ? bias[(at_at_1 * bias_stride0 + t203) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t198 = sums_sums_sums_sums_0_0 + t196;
+            const float t199 = 0.5f * t198 * (1.0f + erff(t198 * 0.70710677f));
+            const unsigned at_at_2_1 = block_origin_2 + (t194 + 1u);
+            float t200 = 0.0f;
+            if (t195) {
+                const unsigned t201 = at_at_2_1 / 4u;
+                t200 = t201 < bias_lines ? bias[(at_at_1 * bias_stride0 + t201) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t204 = sums_sums_sums_sums_0_1 + t202;
-            const float t205 = 0.5f * t204 * (1.0f + erff(t204 * 0.70710677f));
-            const unsigned at_at_2_2 = block_origin_2 + (t196 + 2u);
-            float t206 = 0.0f;
-            if (t197) {
-                const unsigned t207 = at_at_2_2 / 4u;
-                t206 = t207 < bias_lines ? bias[(at_at_1 * bias_stride0 + t207) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t202 = sums_sums_sums_sums_0_1 + t200;
+            const float t203 = 0.5f * t202 * (1.0f + erff(t202 * 0.70710677f));
+            const unsigned at_at_2_2 = block_origin_2 + (t194 + 2u);
+            float t204 = 0.0f;
+            if (t195) {
+                const unsigned t205 = at_at_2_2 / 4u;
+                t204 = t205 < bias_lines ? bias[(at_at_1 * bias_stride0 + t205) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t208 = sums_sums_sums_sums_0_2 + t206;
-            const float t209 = 0.5f * t208 * (1.0f + erff(t208 * 0.70710677f));
-            const unsigned at_at_2_3 = block_origin_2 + (t196 + 3u);
-            float t210 = 0.0f;
-            if (t197) {
-                const unsigned t211 = at_at_2_3 / 4u;
-                t210 = t211 < bias_lines ? bias[(at_at_1 * bias_stride0 + t211) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t206 = sums_sums_sums_sums_0_2 + t204;
+            const float t207 = 0.5f * t206 * (1.0f + erff(t206 * 0.70710677f));
+            const unsigned at_at_2_3 = block_origin_2 + (t194 + 3u);
+            float t208 = 0.0f;
+            if (t195) {
+                const unsigned t209 = at_at_2_3 / 4u;
+                t208 = t209 < bias_lines ? bias[(at_at_1 * bias_stride0 + t209) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t212 = sums_sums_sums_sums_0_3 + t210;
-            const float t213 = 0.5f * t212 * (1.0f + erff(t212 * 0.70710677f));
-            const unsigned t214 = block_origin_2 + t196 / 4u * 4u;
+            const float t210 = sums_sums_sums_sums_0_3 + t208;
+            const float t211 = 0.5f * t210 * (1.0f + erff(t210 * 0.70710677f));
             if (at_at_1 < out_shape0) {
-                out[at_at_1 * out_stride0 + t214 / 4u] = make_float4(t201, t205, t209, t213);
+                out[at_at_1 * out_stride0 + at_at_2 / 4u] = make_float4(t199, t203, t207, t211);
             }
-            const unsigned at_at_1_1 = block_origin_1 + (t195 + 1u);
-            const bool t215 = at_at_1_1 < bias_shape0;
-            float t216 = 0.0f;
-            if (t215) {
-                const unsigned t217 = at_at_2 / 4u;
-                t216 = t217 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t217) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_1 = block_origin_1 + (t193 + 1u);
+            const bool t212 = at_at_1_1 < bias_shape0;
+            float t213 = 0.0f;
+            if (t212) {
+                const unsigned t214 = at_at_2 / 4u;
+                t213 = t214 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t214) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t218 = sums_sums_sums_sums_1_0 + t216;
-            const float t219 = 0.5f * t218 * (1.0f + erff(t218 * 0.70710677f));
-            float t220 = 0.0f;
-            if (t215) {
-                const unsigned t221 = at_at_2_1 / 4u;
-                t220 = t221 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t221) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t215 = sums_sums_sums_sums_1_0 + t213;
+            const float t216 = 0.5f * t215 * (1.0f + erff(t215 * 0.70710677f));
+            float t217 = 0.0f;
+            if (t212) {
+                const unsigned t218 = at_at_2_1 / 4u;
+                t217 = t218 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t218) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t222 = sums_sums_sums_sums_1_1 + t220;
-            const float t223 = 0.5f * t222 * (1.0f + erff(t222 * 0.70710677f));
-            float t224 = 0.0f;
-            if (t215) {
-                const unsigned t225 = at_at_2_2 / 4u;
-                t224 = t225 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t225) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t219 = sums_sums_sums_sums_1_1 + t217;
+            const float t220 = 0.5f * t219 * (1.0f + erff(t219 * 0.70710677f));
+            float t221 = 0.0f;
+            if (t212) {
+                const unsigned t222 = at_at_2_2 / 4u;
+                t221 = t222 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t222) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t226 = sums_sums_sums_sums_1_2 + t224;
-            const float t227 = 0.5f * t226 * (1.0f + erff(t226 * 0.70710677f));
-            float t228 = 0.0f;
-            if (t215) {
-                const unsigned t229 = at_at_2_3 / 4u;
-                t228 = t229 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t229) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t223 = sums_sums_sums_sums_1_2 + t221;
+            const float t224 = 0.5f * t223 * (1.0f + erff(t223 * 0.70710677f));
+            float t225 = 0.0f;
+            if (t212) {
+                const unsigned t226 = at_at_2_3 / 4u;
+                t225 = t226 < bias_lines ? bias[(at_at_1_1 * bias_stride0 + t226) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t230 = sums_sums_sums_sums_1_3 + t228;
-            const float t231 = 0.5f * t230 * (1.0f + erff(t230 * 0.70710677f));
+            const float t227 = sums_sums_sums_sums_1_3 + t225;
+            const float t228 = 0.5f * t227 * (1.0f + erff(t227 * 0.70710677f));
             if (at_at_1_1 < out_shape0) {
-                out[at_at_1_1 * out_stride0 + t214 / 4u] = make_float4(t219, t223, t227, t231);
+                out[at_at_1_1 * out_stride0 + at_at_2 / 4u] = make_float4(t216, t220, t224, t228);
             }
-            const unsigned at_at_1_2 = block_origin_1 + (t195 + 2u);
-            const bool t232 = at_at_1_2 < bias_shape0;
-            float t233 = 0.0f;
-            if (t232) {
-                const unsigned t234 = at_at_2 / 4u;
-                t233 = t234 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t234) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_2 = block_origin_1 + (t193 + 2u);
+            const bool t229 = at_at_1_2 < bias_shape0;
+            float t230 = 0.0f;
+            if (t229) {
+                const unsigned t231 = at_at_2 / 4u;
+                t230 = t231 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t231) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t235 = sums_sums_sums_sums_2_0 + t233;
-            const float t236 = 0.5f * t235 * (1.0f + erff(t235 * 0.70710677f));
-            float t237 = 0.0f;
-            if (t232) {
-                const unsigned t238 = at_at_2_1 / 4u;
-                t237 = t238 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t238) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t232 = sums_sums_sums_sums_2_0 + t230;
+            const float t233 = 0.5f * t232 * (1.0f + erff(t232 * 0.70710677f));
+            float t234 = 0.0f;
+            if (t229) {
+                const unsigned t235 = at_at_2_1 / 4u;
+                t234 = t235 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t235) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t239 = sums_sums_sums_sums_2_1 + t237;
-            const float t240 = 0.5f * t239 * (1.0f + erff(t239 * 0.70710677f));
-            float t241 = 0.0f;
-            if (t232) {
-                const unsigned t242 = at_at_2_2 / 4u;
-                t241 = t242 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t242) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t236 = sums_sums_sums_sums_2_1 + t234;
+            const float t237 = 0.5f * t236 * (1.0f + erff(t236 * 0.70710677f));
+            float t238 = 0.0f;
+            if (t229) {
+                const unsigned t239 = at_at_2_2 / 4u;
+                t238 = t239 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t239) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t243 = sums_sums_sums_sums_2_2 + t241;
-            const float t244 = 0.5f * t243 * (1.0f + erff(t243 * 0.70710677f));
-            float t245 = 0.0f;
-            if (t232) {
-                const unsigned t246 = at_at_2_3 / 4u;
-                t245 = t246 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t246) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t240 = sums_sums_sums_sums_2_2 + t238;
+            const float t241 = 0.5f * t240 * (1.0f + erff(t240 * 0.70710677f));
+            float t242 = 0.0f;
+            if (t229) {
+                const unsigned t243 = at_at_2_3 / 4u;
+                t242 = t243 < bias_lines ? bias[(at_at_1_2 * bias_stride0 + t243) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t247 = sums_sums_sums_sums_2_3 + t245;
-            const float t248 = 0.5f * t247 * (1.0f + erff(t247 * 0.70710677f));
+            const float t244 = sums_sums_sums_sums_2_3 + t242;
+            const float t245 = 0.5f * t244 * (1.0f + erff(t244 * 0.70710677f));
             if (at_at_1_2 < out_shape0) {
-                out[at_at_1_2 * out_stride0 + t214 / 4u] = make_float4(t236, t240, t244, t248);
+                out[at_at_1_2 * out_stride0 + at_at_2 / 4u] = make_float4(t233, t237, t241, t245);
             }
-            const unsigned at_at_1_3 = block_origin_1 + (t195 + 3u);
-            const bool t249 = at_at_1_3 < bias_shape0;
-            float t250 = 0.0f;
-            if (t249) {
-                const unsigned t251 = at_at_2 / 4u;
-                t250 = t251 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t251) * 4u + at_at_2 % 4u] : 0.0f;
+            const unsigned at_at_1_3 = block_origin_1 + (t193 + 3u);
+            const bool t246 = at_at_1_3 < bias_shape0;
+            float t247 = 0.0f;
+            if (t246) {
+                const unsigned t248 = at_at_2 / 4u;
+                t247 = t248 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t248) * 4u + at_at_2 % 4u] : 0.0f;
             }
-            const float t252 = sums_sums_sums_sums_3_0 + t250;
-            const float t253 = 0.5f * t252 * (1.0f + erff(t252 * 0.70710677f));
-            float t254 = 0.0f;
-            if (t249) {
-                const unsigned t255 = at_at_2_1 / 4u;
-                t254 = t255 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t255) * 4u + at_at_2_1 % 4u] : 0.0f;
+            const float t249 = sums_sums_sums_sums_3_0 + t247;
+            const float t250 = 0.5f * t249 * (1.0f + erff(t249 * 0.70710677f));
+            float t251 = 0.0f;
+            if (t246) {
+                const unsigned t252 = at_at_2_1 / 4u;
+                t251 = t252 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t252) * 4u + at_at_2_1 % 4u] : 0.0f;
             }
-            const float t256 = sums_sums_sums_sums_3_1 + t254;
-            const float t257 = 0.5f * t256 * (1.0f + erff(t256 * 0.70710677f));
-            float t258 = 0.0f;
-            if (t249) {
-                const unsigned t259 = at_at_2_2 / 4u;
-                t258 = t259 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t259) * 4u + at_at_2_2 % 4u] : 0.0f;
+            const float t253 = sums_sums_sums_sums_3_1 + t251;
+            const float t254 = 0.5f * t253 * (1.0f + erff(t253 * 0.70710677f));
+            float t255 = 0.0f;
+            if (t246) {
+                const unsigned t256 = at_at_2_2 / 4u;
+                t255 = t256 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t256) * 4u + at_at_2_2 % 4u] : 0.0f;
             }
-            const float t260 = sums_sums_sums_sums_3_2 + t258;
-            const float t261 = 0.5f * t260 * (1.0f + erff(t260 * 0.70710677f));
-            float t262 = 0.0f;
-            if (t249) {
-                const unsigned t263 = at_at_2_3 / 4u;
-                t262 = t263 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t263) * 4u + at_at_2_3 % 4u] : 0.0f;
+            const float t257 = sums_sums_sums_sums_3_2 + t255;
+            const float t258 = 0.5f * t257 * (1.0f + erff(t257 * 0.70710677f));
+            float t259 = 0.0f;
+            if (t246) {
+                const unsigned t260 = at_at_2_3 / 4u;
+                t259 = t260 < bias_lines ? bias[(at_at_1_3 * bias_stride0 + t260) * 4u + at_at_2_3 % 4u] : 0.0f;
             }
-            const float t264 = sums_sums_sums_sums_3_3 + t262;
-            const float t265 = 0.5f * t264 * (1.0f + erff(t264 * 0.70710677f));
+            const float t261 = sums_sums_sums_sums_3_3 + t259;
+            const float t262 = 0.5f * t261 * (1.0f + erff(t261 * 0.70710677f));
             if (at_at_1_3 < out_shape0) {
-                out[at_at_1_3 * out_stride0 + t214 / 4u] = make_float4(t253, t257, t261, t265);
+                out[at_at_1_3 * out_stride0 + at_at_2 / 4u] = make_float4(t250, t254, t258, t262);
             }
         }
     }

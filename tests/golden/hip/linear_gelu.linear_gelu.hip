@@ -69,14 +69,14 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
     __syncthreads();
     if (0u < t9) {
         const unsigned t14 = unit_pos_plane / 4u;
-        const unsigned t15 = unit_pos_plane % 4u * 4u / 4u * 4u;
+        const unsigned t15 = unit_pos_plane % 4u;
         const unsigned t16 = t5 + t14;
         float t17 = 0.0f;
         float t18 = 0.0f;
         float t19 = 0.0f;
         float t20 = 0.0f;
         if (t16 < a_shape0) {
-            const float4 t21 = a[t16 * a_stride0 + t15 / 4u];
+            const float4 t21 = a[t16 * a_stride0 + t15];
             t17 = t21.x;
             t18 = t21.y;
             t19 = t21.z;
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         float t25 = 0.0f;
         float t26 = 0.0f;
         if (t22 < a_shape0) {
-            const float4 t27 = a[t22 * a_stride0 + t15 / 4u];
+            const float4 t27 = a[t22 * a_stride0 + t15];
             t23 = t27.x;
             t24 = t27.y;
             t25 = t27.z;
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
         table_6 = t25;
         table_7 = t26;
         const unsigned t28 = unit_pos_plane / 8u;
-        const unsigned t29 = (t4 + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+        const unsigned t29 = (t4 + unit_pos_plane % 8u * 4u) / 4u;
         const float4 t30 = b[t28 * b_stride0 + t29];
         table_0_1 = t30.x;
         table_1_1 = t30.y;
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     const unsigned t39 = t32 % 4u * 16u;
                     const unsigned t40 = unit_pos_plane / 4u;
                     const unsigned t41 = t38 + t40;
-                    const unsigned t42 = t39 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                    const unsigned t42 = t39 + unit_pos_plane % 4u * 4u;
                     float t43 = 0.0f;
                     float t44 = 0.0f;
                     float t45 = 0.0f;
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_6 = t51;
                     table_7 = t52;
                     const unsigned t54 = unit_pos_plane / 8u;
-                    const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                    const unsigned t55 = (t37 % 2u * 32u + unit_pos_plane % 8u * 4u) / 4u;
                     const float4 t56 = b[(t39 + t54) * b_stride0 + t55];
                     table_0_1 = t56.x;
                     table_1_1 = t56.y;
@@ -224,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         const unsigned t63 = t58 % 4u * 16u;
                         const unsigned t64 = unit_pos_plane / 4u;
                         const unsigned t65 = t62 + t64;
-                        const unsigned t66 = t63 + unit_pos_plane % 4u * 4u / 4u * 4u;
+                        const unsigned t66 = t63 + unit_pos_plane % 4u * 4u;
                         float t67 = 0.0f;
                         float t68 = 0.0f;
                         float t69 = 0.0f;
@@ -257,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                         table_6 = t75;
                         table_7 = t76;
                         const unsigned t78 = unit_pos_plane / 8u;
-                        const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u / 4u * 4u) / 4u;
+                        const unsigned t79 = (t61 % 2u * 32u + unit_pos_plane % 8u * 4u) / 4u;
                         const float4 t80 = b[(t63 + t78) * b_stride0 + t79];
                         table_0_1 = t80.x;
                         table_1_1 = t80.y;
@@ -314,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     const unsigned t102 = t101 / 2u % 4u * 32u;
                     const unsigned t103 = t82 % 4u * 16u;
                     const unsigned t104 = t102 + t84;
-                    const unsigned t105 = t103 + t85 / 4u * 4u;
+                    const unsigned t105 = t103 + t85;
                     float t106 = 0.0f;
                     float t107 = 0.0f;
                     float t108 = 0.0f;
@@ -346,7 +346,7 @@ extern "C" __global__ void __launch_bounds__(64) linear_gelu_kernel(
                     table_5 = t113;
                     table_6 = t114;
                     table_7 = t115;
-                    const unsigned t117 = (t101 % 2u * 32u + t93 / 4u * 4u) / 4u;
+                    const unsigned t117 = (t101 % 2u * 32u + t93) / 4u;
                     const float4 t118 = b[(t103 + t94) * b_stride0 + t117];
                     table_0_1 = t118.x;
                     table_1_1 = t118.y;

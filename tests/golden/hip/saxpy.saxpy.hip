@@ -11,9 +11,9 @@ extern "C" __global__ void __launch_bounds__(256) saxpy_kernel(
     unsigned x_lines,
     float4* __restrict__ y
 ) {
-    const unsigned absolute_pos_x = (unsigned)blockIdx.x * 256u + (unsigned)threadIdx.x;
-    if (absolute_pos_x >= x_lines) { return; }
-    const float4 t1 = x[absolute_pos_x];
-    const float4 t2 = y[absolute_pos_x];
-    y[absolute_pos_x] = make_float4(t2.x + a * t1.x, t2.y + a * t1.y, t2.z + a * t1.z, t2.w + a * t1.w);
+    const unsigned absolute_pos = (unsigned)blockIdx.x * 256u + (unsigned)threadIdx.x;
+    if (absolute_pos >= x_lines) { return; }
+    const float4 t1 = x[absolute_pos];
+    const float4 t2 = y[absolute_pos];
+    y[absolute_pos] = make_float4(t2.x + a * t1.x, t2.y + a * t1.y, t2.z + a * t1.z, t2.w + a * t1.w);
 }

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     float held_3_3 = __uint_as_float(0xff800000u);
     const bool t2 = column < x_lines;
     if (t2) {
-        const float4 t3 = x[t1 * x_stride0 + column];
+        const float4 t3 = x[(unsigned long long)(int)(t1 * x_stride0 + column)];
         held_0_0 = t3.x;
         held_0_1 = t3.y;
         held_0_2 = t3.z;
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column_1 = column + 128u;
     const bool t4 = column_1 < x_lines;
     if (t4) {
-        const float4 t5 = x[t1 * x_stride0 + column_1];
+        const float4 t5 = x[(unsigned long long)(int)(t1 * x_stride0 + column_1 - 128u) + 128ull];
         held_1_0 = t5.x;
         held_1_1 = t5.y;
         held_1_2 = t5.z;
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column_2 = column + 256u;
     const bool t6 = column_2 < x_lines;
     if (t6) {
-        const float4 t7 = x[t1 * x_stride0 + column_2];
+        const float4 t7 = x[(unsigned long long)(int)(t1 * x_stride0 + column_2 - 256u) + 256ull];
         held_2_0 = t7.x;
         held_2_1 = t7.y;
         held_2_2 = t7.z;
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     const unsigned column_3 = column + 384u;
     const bool t8 = column_3 < x_lines;
     if (t8) {
-        const float4 t9 = x[t1 * x_stride0 + column_3];
+        const float4 t9 = x[(unsigned long long)(int)(t1 * x_stride0 + column_3 - 384u) + 384ull];
         held_3_0 = t9.x;
         held_3_1 = t9.y;
         held_3_2 = t9.z;
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     largest = fmaxf(largest, fmaxf(fmaxf(held_2_0, held_2_2), fmaxf(held_2_1, held_2_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_3_0, held_3_2), fmaxf(held_3_1, held_3_3)));
     for (unsigned column_4 = rest; column_4 < x_lines; column_4 += 128u) {
-        const float4 t10 = x[t1 * x_stride0 + column_4];
+        const float4 t10 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_4];
         largest = fmaxf(largest, fmaxf(fmaxf(t10.x, t10.z), fmaxf(t10.y, t10.w)));
     }
     const unsigned t11 = unit_pos_plane ^ 1u;
@@ -101,8 +101,9 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
         partial[plane_pos] = of_plane;
     }
     __syncthreads();
-    float total = partial[0u];
-    total = fmaxf(total, partial[1u]);
+    const float2 t29 = ((float2*)partial)[0u];
+    float total = t29.x;
+    total = fmaxf(total, t29.y);
     largest = total;
     held_0_0 = expf(held_0_0 - largest);
     held_0_1 = expf(held_0_1 - largest);
@@ -125,37 +126,40 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     held_3_3 = expf(held_3_3 - largest);
     sum += held_3_0 + held_3_2 + (held_3_1 + held_3_3);
     for (unsigned column_5 = rest; column_5 < x_lines; column_5 += 128u) {
-        const float4 t29 = x[t1 * x_stride0 + column_5];
-        const float t30 = sum + (expf(t29.x - largest) + expf(t29.z - largest) + (expf(t29.y - largest) + expf(t29.w - largest)));
-        sum = t30;
+        const float4 t30 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_5];
+        const float t31 = sum + (expf(t30.x - largest) + expf(t30.z - largest) + (expf(t30.y - largest) + expf(t30.w - largest)));
+        sum = t31;
     }
-    const float t31 = __shfl(sum, (int)t11);
-    const float t32 = sum + t31;
-    const float t33 = __shfl(t32, (int)t14);
-    const float t34 = t32 + t33;
-    const float t35 = __shfl(t34, (int)t17);
-    const float t36 = t34 + t35;
-    const float t37 = __shfl(t36, (int)t20);
-    const float t38 = t36 + t37;
-    const float t39 = __shfl(t38, (int)t23);
-    const float t40 = t38 + t39;
-    const float t41 = __shfl(t40, (int)t26);
-    const float of_plane_1 = t40 + t41;
+    const float t32 = __shfl(sum, (int)t11);
+    const float t33 = sum + t32;
+    const float t34 = __shfl(t33, (int)t14);
+    const float t35 = t33 + t34;
+    const float t36 = __shfl(t35, (int)t17);
+    const float t37 = t35 + t36;
+    const float t38 = __shfl(t37, (int)t20);
+    const float t39 = t37 + t38;
+    const float t40 = __shfl(t39, (int)t23);
+    const float t41 = t39 + t40;
+    const float t42 = __shfl(t41, (int)t26);
+    const float of_plane_1 = t41 + t42;
     if (t28) {
         partial_1[plane_pos] = of_plane_1;
     }
     __syncthreads();
-    float total_1 = partial_1[0u];
-    total_1 += partial_1[1u];
+    const float2 t43 = ((float2*)partial_1)[0u];
+    float total_1 = t43.x;
+    total_1 += t43.y;
     const float scale = 1.0f / total_1;
-    const unsigned t42 = t1 * out_stride0;
-    if (t2) { out[t42 + column] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
-    if (t4) { out[t42 + column_1] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
-    if (t6) { out[t42 + column_2] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
-    if (t8) { out[t42 + column_3] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
+    const unsigned t44 = t1 * out_stride0;
+    const unsigned long long t45 = (unsigned long long)(int)(t44 + column);
+    if (t2) { out[t45] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
+    if (t4) { out[t45 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
+    if (t6) { out[t45 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
+    if (t8) { out[t45 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
     for (unsigned column_6 = rest; column_6 < x_lines; column_6 += 128u) {
-        const float4 t43 = x[t1 * x_stride0 + column_6];
-        const float4 t44 = make_float4(expf(t43.x - largest) * scale, expf(t43.y - largest) * scale, expf(t43.z - largest) * scale, expf(t43.w - largest) * scale);
-        out[t42 + column_6] = t44;
+        const unsigned long long t46 = (unsigned long long)column_6;
+        const float4 t47 = x[(unsigned long long)(int)(t1 * x_stride0) + t46];
+        const float4 t48 = make_float4(expf(t47.x - largest) * scale, expf(t47.y - largest) * scale, expf(t47.z - largest) * scale, expf(t47.w - largest) * scale);
+        out[(unsigned long long)(int)t44 + t46] = t48;
     }
 }

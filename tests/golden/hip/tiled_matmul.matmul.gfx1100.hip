@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     unsigned out_stride0,
     unsigned out_stride1
 ) {
-    __shared__ __attribute__((aligned(16))) float a_stage[512];
+    __shared__ __attribute__((aligned(16))) float4 a_stage[128];
     __shared__ __attribute__((aligned(16))) float4 b_stage[128];
     const unsigned t1 = (unsigned)blockIdx.z;
     const unsigned number = (unsigned)threadIdx.x;
@@ -70,147 +70,320 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
             if (!t11) {
                 const unsigned t13 = a_storage * 4u;
                 const bool t14 = 0u < t5 && t6 < t13;
-                const unsigned t15 = t6 + 1u;
-                const bool t16 = 1u < t5 && t15 < t13;
-                const unsigned t17 = t6 + 2u;
-                const bool t18 = 2u < t5 && t17 < t13;
-                const unsigned t19 = t6 + 3u;
-                const bool t20 = 3u < t5 && t19 < t13;
-                t7 = t14 ? (t14 && t6 / 4u < a_storage ? a[t6] : 0.0f) : 0.0f;
-                t8 = t16 ? (t16 && t15 / 4u < a_storage ? a[t15] : 0.0f) : 0.0f;
-                t9 = t18 ? (t18 && t17 / 4u < a_storage ? a[t17] : 0.0f) : 0.0f;
-                t10 = t20 ? (t20 && t19 / 4u < a_storage ? a[t19] : 0.0f) : 0.0f;
+                const unsigned long long t15 = (unsigned long long)(int)t6;
+                const unsigned t16 = t6 + 1u;
+                const bool t17 = 1u < t5 && t16 < t13;
+                const unsigned t18 = t6 + 2u;
+                const bool t19 = 2u < t5 && t18 < t13;
+                const unsigned t20 = t6 + 3u;
+                const bool t21 = 3u < t5 && t20 < t13;
+                t7 = t14 ? (t14 && t6 / 4u < a_storage ? a[t15] : 0.0f) : 0.0f;
+                t8 = t17 ? (t17 && t16 / 4u < a_storage ? a[t15 + 1ull] : 0.0f) : 0.0f;
+                t9 = t19 ? (t19 && t18 / 4u < a_storage ? a[t15 + 2ull] : 0.0f) : 0.0f;
+                t10 = t21 ? (t21 && t20 / 4u < a_storage ? a[t15 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t21 = 0u < t5 && t6 < a_storage * 4u ? ((const float4*)a)[t6 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t7 = t21.x;
-                t8 = t21.y;
-                t9 = t21.z;
-                t10 = t21.w;
+                const float4 t22 = 0u < t5 && t6 < a_storage * 4u ? ((const float4*)a)[t6 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t7 = t22.x;
+                t8 = t22.y;
+                t9 = t22.z;
+                t10 = t22.w;
             }
-            ((float4*)a_stage)[number_1] = make_float4(t7, t8, t9, t10);
-            const unsigned t22 = rhs_matrix_origin_0 + number_1 / 8u;
-            const unsigned t23 = left + number_1 % 8u * 4u;
-            const unsigned t24 = t22 < b_shape1 ? min(max(rhs_matrix_shape_1, t23) - t23, 4u) : 0u;
-            const unsigned t25 = rhs_matrix_offset + t22 * rhs_matrix_strides_0 + t23;
-            float t26 = 0.0f;
+            a_stage[number_1] = make_float4(t7, t8, t9, t10);
+            const unsigned t23 = rhs_matrix_origin_0 + number_1 / 8u;
+            const unsigned t24 = left + number_1 % 8u * 4u;
+            const unsigned t25 = t23 < b_shape1 ? min(max(rhs_matrix_shape_1, t24) - t24, 4u) : 0u;
+            const unsigned t26 = rhs_matrix_offset + t23 * rhs_matrix_strides_0 + t24;
             float t27 = 0.0f;
             float t28 = 0.0f;
             float t29 = 0.0f;
-            bool t30 = false;
-            if ((1u << (trailing_zeros_u32(t25 | t24 | 16u) & 31u)) % 4u == 0u) {
-                t30 = true;
+            float t30 = 0.0f;
+            bool t31 = false;
+            if ((1u << (trailing_zeros_u32(t26 | t25 | 16u) & 31u)) % 4u == 0u) {
+                t31 = true;
             } else {
-                const bool t31 = 0u < t24;
-                t30 = t25 % 4u == 0u && (1u < t24) == t31 && (2u < t24) == t31 && (3u < t24) == t31;
+                const bool t32 = 0u < t25;
+                t31 = t26 % 4u == 0u && (1u < t25) == t32 && (2u < t25) == t32 && (3u < t25) == t32;
             }
-            if (!t30) {
-                const unsigned t32 = b_storage * 4u;
-                const bool t33 = 0u < t24 && t25 < t32;
-                const unsigned t34 = t25 + 1u;
-                const bool t35 = 1u < t24 && t34 < t32;
-                const unsigned t36 = t25 + 2u;
-                const bool t37 = 2u < t24 && t36 < t32;
-                const unsigned t38 = t25 + 3u;
-                const bool t39 = 3u < t24 && t38 < t32;
-                t26 = t33 ? (t33 && t25 / 4u < b_storage ? b[t25] : 0.0f) : 0.0f;
-                t27 = t35 ? (t35 && t34 / 4u < b_storage ? b[t34] : 0.0f) : 0.0f;
-                t28 = t37 ? (t37 && t36 / 4u < b_storage ? b[t36] : 0.0f) : 0.0f;
-                t29 = t39 ? (t39 && t38 / 4u < b_storage ? b[t38] : 0.0f) : 0.0f;
+            if (!t31) {
+                const unsigned t33 = b_storage * 4u;
+                const bool t34 = 0u < t25 && t26 < t33;
+                const unsigned long long t35 = (unsigned long long)(int)t26;
+                const unsigned t36 = t26 + 1u;
+                const bool t37 = 1u < t25 && t36 < t33;
+                const unsigned t38 = t26 + 2u;
+                const bool t39 = 2u < t25 && t38 < t33;
+                const unsigned t40 = t26 + 3u;
+                const bool t41 = 3u < t25 && t40 < t33;
+                t27 = t34 ? (t34 && t26 / 4u < b_storage ? b[t35] : 0.0f) : 0.0f;
+                t28 = t37 ? (t37 && t36 / 4u < b_storage ? b[t35 + 1ull] : 0.0f) : 0.0f;
+                t29 = t39 ? (t39 && t38 / 4u < b_storage ? b[t35 + 2ull] : 0.0f) : 0.0f;
+                t30 = t41 ? (t41 && t40 / 4u < b_storage ? b[t35 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t40 = 0u < t24 && t25 < b_storage * 4u ? ((const float4*)b)[t25 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t26 = t40.x;
-                t27 = t40.y;
-                t28 = t40.z;
-                t29 = t40.w;
+                const float4 t42 = 0u < t25 && t26 < b_storage * 4u ? ((const float4*)b)[t26 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t27 = t42.x;
+                t28 = t42.y;
+                t29 = t42.z;
+                t30 = t42.w;
             }
-            b_stage[number_1] = make_float4(t26, t27, t28, t29);
+            b_stage[number_1] = make_float4(t27, t28, t29, t30);
         }
         __syncthreads();
-        for (unsigned k = 0u; k < 16u; k++) {
-            const unsigned t41 = number / 8u;
-            const float t42 = a_stage[t41 * 16u + k];
-            const unsigned t43 = k * 8u + number % 8u;
-            const float4 t44 = b_stage[t43];
-            sums_0_0 += t42 * t44.x;
-            sums_0_1 += t42 * t44.y;
-            sums_0_2 += t42 * t44.z;
-            sums_0_3 += t42 * t44.w;
-            const float t45 = a_stage[(t41 + 16u) * 16u + k];
-            const float4 t46 = b_stage[t43];
-            sums_1_0 += t45 * t46.x;
-            sums_1_1 += t45 * t46.y;
-            sums_1_2 += t45 * t46.z;
-            sums_1_3 += t45 * t46.w;
-        }
+        const unsigned t43 = number / 8u;
+        const unsigned t44 = t43 * 4u;
+        const float4 t45 = a_stage[t44];
+        const unsigned t46 = number % 8u;
+        const float4 t47 = b_stage[t46];
+        sums_0_0 += t45.x * t47.x;
+        sums_0_1 += t45.x * t47.y;
+        sums_0_2 += t45.x * t47.z;
+        sums_0_3 += t45.x * t47.w;
+        const unsigned t48 = (t43 + 16u) * 4u;
+        const float4 t49 = a_stage[t48];
+        const float4 t50 = b_stage[t46];
+        sums_1_0 += t49.x * t50.x;
+        sums_1_1 += t49.x * t50.y;
+        sums_1_2 += t49.x * t50.z;
+        sums_1_3 += t49.x * t50.w;
+        const unsigned t51 = t46 + 8u;
+        const float4 t52 = b_stage[t51];
+        sums_0_0 += t45.y * t52.x;
+        sums_0_1 += t45.y * t52.y;
+        sums_0_2 += t45.y * t52.z;
+        sums_0_3 += t45.y * t52.w;
+        const float4 t53 = b_stage[t51];
+        sums_1_0 += t49.y * t53.x;
+        sums_1_1 += t49.y * t53.y;
+        sums_1_2 += t49.y * t53.z;
+        sums_1_3 += t49.y * t53.w;
+        const unsigned t54 = t46 + 16u;
+        const float4 t55 = b_stage[t54];
+        sums_0_0 += t45.z * t55.x;
+        sums_0_1 += t45.z * t55.y;
+        sums_0_2 += t45.z * t55.z;
+        sums_0_3 += t45.z * t55.w;
+        const float4 t56 = b_stage[t54];
+        sums_1_0 += t49.z * t56.x;
+        sums_1_1 += t49.z * t56.y;
+        sums_1_2 += t49.z * t56.z;
+        sums_1_3 += t49.z * t56.w;
+        const unsigned t57 = t46 + 24u;
+        const float4 t58 = b_stage[t57];
+        sums_0_0 += t45.w * t58.x;
+        sums_0_1 += t45.w * t58.y;
+        sums_0_2 += t45.w * t58.z;
+        sums_0_3 += t45.w * t58.w;
+        const float4 t59 = b_stage[t57];
+        sums_1_0 += t49.w * t59.x;
+        sums_1_1 += t49.w * t59.y;
+        sums_1_2 += t49.w * t59.z;
+        sums_1_3 += t49.w * t59.w;
+        const float4 t60 = a_stage[t44 + 1u];
+        const unsigned t61 = t46 + 32u;
+        const float4 t62 = b_stage[t61];
+        sums_0_0 += t60.x * t62.x;
+        sums_0_1 += t60.x * t62.y;
+        sums_0_2 += t60.x * t62.z;
+        sums_0_3 += t60.x * t62.w;
+        const float4 t63 = a_stage[t48 + 1u];
+        const float4 t64 = b_stage[t61];
+        sums_1_0 += t63.x * t64.x;
+        sums_1_1 += t63.x * t64.y;
+        sums_1_2 += t63.x * t64.z;
+        sums_1_3 += t63.x * t64.w;
+        const unsigned t65 = t46 + 40u;
+        const float4 t66 = b_stage[t65];
+        sums_0_0 += t60.y * t66.x;
+        sums_0_1 += t60.y * t66.y;
+        sums_0_2 += t60.y * t66.z;
+        sums_0_3 += t60.y * t66.w;
+        const float4 t67 = b_stage[t65];
+        sums_1_0 += t63.y * t67.x;
+        sums_1_1 += t63.y * t67.y;
+        sums_1_2 += t63.y * t67.z;
+        sums_1_3 += t63.y * t67.w;
+        const unsigned t68 = t46 + 48u;
+        const float4 t69 = b_stage[t68];
+        sums_0_0 += t60.z * t69.x;
+        sums_0_1 += t60.z * t69.y;
+        sums_0_2 += t60.z * t69.z;
+        sums_0_3 += t60.z * t69.w;
+        const float4 t70 = b_stage[t68];
+        sums_1_0 += t63.z * t70.x;
+        sums_1_1 += t63.z * t70.y;
+        sums_1_2 += t63.z * t70.z;
+        sums_1_3 += t63.z * t70.w;
+        const unsigned t71 = t46 + 56u;
+        const float4 t72 = b_stage[t71];
+        sums_0_0 += t60.w * t72.x;
+        sums_0_1 += t60.w * t72.y;
+        sums_0_2 += t60.w * t72.z;
+        sums_0_3 += t60.w * t72.w;
+        const float4 t73 = b_stage[t71];
+        sums_1_0 += t63.w * t73.x;
+        sums_1_1 += t63.w * t73.y;
+        sums_1_2 += t63.w * t73.z;
+        sums_1_3 += t63.w * t73.w;
+        const float4 t74 = a_stage[t44 + 2u];
+        const unsigned t75 = t46 + 64u;
+        const float4 t76 = b_stage[t75];
+        sums_0_0 += t74.x * t76.x;
+        sums_0_1 += t74.x * t76.y;
+        sums_0_2 += t74.x * t76.z;
+        sums_0_3 += t74.x * t76.w;
+        const float4 t77 = a_stage[t48 + 2u];
+        const float4 t78 = b_stage[t75];
+        sums_1_0 += t77.x * t78.x;
+        sums_1_1 += t77.x * t78.y;
+        sums_1_2 += t77.x * t78.z;
+        sums_1_3 += t77.x * t78.w;
+        const unsigned t79 = t46 + 72u;
+        const float4 t80 = b_stage[t79];
+        sums_0_0 += t74.y * t80.x;
+        sums_0_1 += t74.y * t80.y;
+        sums_0_2 += t74.y * t80.z;
+        sums_0_3 += t74.y * t80.w;
+        const float4 t81 = b_stage[t79];
+        sums_1_0 += t77.y * t81.x;
+        sums_1_1 += t77.y * t81.y;
+        sums_1_2 += t77.y * t81.z;
+        sums_1_3 += t77.y * t81.w;
+        const unsigned t82 = t46 + 80u;
+        const float4 t83 = b_stage[t82];
+        sums_0_0 += t74.z * t83.x;
+        sums_0_1 += t74.z * t83.y;
+        sums_0_2 += t74.z * t83.z;
+        sums_0_3 += t74.z * t83.w;
+        const float4 t84 = b_stage[t82];
+        sums_1_0 += t77.z * t84.x;
+        sums_1_1 += t77.z * t84.y;
+        sums_1_2 += t77.z * t84.z;
+        sums_1_3 += t77.z * t84.w;
+        const unsigned t85 = t46 + 88u;
+        const float4 t86 = b_stage[t85];
+        sums_0_0 += t74.w * t86.x;
+        sums_0_1 += t74.w * t86.y;
+        sums_0_2 += t74.w * t86.z;
+        sums_0_3 += t74.w * t86.w;
+        const float4 t87 = b_stage[t85];
+        sums_1_0 += t77.w * t87.x;
+        sums_1_1 += t77.w * t87.y;
+        sums_1_2 += t77.w * t87.z;
+        sums_1_3 += t77.w * t87.w;
+        const float4 t88 = a_stage[t44 + 3u];
+        const unsigned t89 = t46 + 96u;
+        const float4 t90 = b_stage[t89];
+        sums_0_0 += t88.x * t90.x;
+        sums_0_1 += t88.x * t90.y;
+        sums_0_2 += t88.x * t90.z;
+        sums_0_3 += t88.x * t90.w;
+        const float4 t91 = a_stage[t48 + 3u];
+        const float4 t92 = b_stage[t89];
+        sums_1_0 += t91.x * t92.x;
+        sums_1_1 += t91.x * t92.y;
+        sums_1_2 += t91.x * t92.z;
+        sums_1_3 += t91.x * t92.w;
+        const unsigned t93 = t46 + 104u;
+        const float4 t94 = b_stage[t93];
+        sums_0_0 += t88.y * t94.x;
+        sums_0_1 += t88.y * t94.y;
+        sums_0_2 += t88.y * t94.z;
+        sums_0_3 += t88.y * t94.w;
+        const float4 t95 = b_stage[t93];
+        sums_1_0 += t91.y * t95.x;
+        sums_1_1 += t91.y * t95.y;
+        sums_1_2 += t91.y * t95.z;
+        sums_1_3 += t91.y * t95.w;
+        const unsigned t96 = t46 + 112u;
+        const float4 t97 = b_stage[t96];
+        sums_0_0 += t88.z * t97.x;
+        sums_0_1 += t88.z * t97.y;
+        sums_0_2 += t88.z * t97.z;
+        sums_0_3 += t88.z * t97.w;
+        const float4 t98 = b_stage[t96];
+        sums_1_0 += t91.z * t98.x;
+        sums_1_1 += t91.z * t98.y;
+        sums_1_2 += t91.z * t98.z;
+        sums_1_3 += t91.z * t98.w;
+        const unsigned t99 = t46 + 120u;
+        const float4 t100 = b_stage[t99];
+        sums_0_0 += t88.w * t100.x;
+        sums_0_1 += t88.w * t100.y;
+        sums_0_2 += t88.w * t100.z;
+        sums_0_3 += t88.w * t100.w;
+        const float4 t101 = b_stage[t99];
+        sums_1_0 += t91.w * t101.x;
+        sums_1_1 += t91.w * t101.y;
+        sums_1_2 += t91.w * t101.z;
+        sums_1_3 += t91.w * t101.w;
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
     const unsigned writer_matrix_offset = t1 * (out_stride0 * 4u);
-    const unsigned t47 = number / 8u;
-    const unsigned t48 = top + t47;
-    const unsigned t49 = left + number % 8u * 4u;
-    const unsigned t50 = min(max(rhs_matrix_shape_1, t49) - t49, 4u);
-    const unsigned t51 = t48 < a_shape1 ? t50 : 0u;
-    const unsigned t52 = writer_matrix_offset + t48 * writer_matrix_strides_0 + t49;
-    bool t53 = false;
-    if ((1u << (trailing_zeros_u32(t52 | t51 | 16u) & 31u)) % 4u == 0u) {
-        t53 = true;
+    const unsigned t102 = number / 8u;
+    const unsigned t103 = top + t102;
+    const unsigned t104 = left + number % 8u * 4u;
+    const unsigned t105 = min(max(rhs_matrix_shape_1, t104) - t104, 4u);
+    const unsigned t106 = t103 < a_shape1 ? t105 : 0u;
+    const unsigned t107 = writer_matrix_offset + t103 * writer_matrix_strides_0 + t104;
+    bool t108 = false;
+    if ((1u << (trailing_zeros_u32(t107 | t106 | 16u) & 31u)) % 4u == 0u) {
+        t108 = true;
     } else {
-        const bool t54 = 0u < t51;
-        t53 = t52 % 4u == 0u && (1u < t51) == t54 && (2u < t51) == t54 && (3u < t51) == t54;
+        const bool t109 = 0u < t106;
+        t108 = t107 % 4u == 0u && (1u < t106) == t109 && (2u < t106) == t109 && (3u < t106) == t109;
     }
-    if (!t53) {
-        const unsigned t55 = out_storage * 4u;
-        if (0u < t51 && t52 < t55) {
-            if (t52 / 4u < out_storage) { out[t52] = sums_0_0; }
+    if (!t108) {
+        const unsigned t110 = out_storage * 4u;
+        if (0u < t106 && t107 < t110) {
+            if (t107 / 4u < out_storage) { out[(unsigned long long)t107] = sums_0_0; }
         }
-        const unsigned t56 = t52 + 1u;
-        if (1u < t51 && t56 < t55) {
-            if (t56 / 4u < out_storage) { out[t56] = sums_0_1; }
+        const unsigned t111 = t107 + 1u;
+        if (1u < t106 && t111 < t110) {
+            if (t111 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 1ull] = sums_0_1; }
         }
-        const unsigned t57 = t52 + 2u;
-        if (2u < t51 && t57 < t55) {
-            if (t57 / 4u < out_storage) { out[t57] = sums_0_2; }
+        const unsigned t112 = t107 + 2u;
+        if (2u < t106 && t112 < t110) {
+            if (t112 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 2ull] = sums_0_2; }
         }
-        const unsigned t58 = t52 + 3u;
-        if (3u < t51 && t58 < t55) {
-            if (t58 / 4u < out_storage) { out[t58] = sums_0_3; }
+        const unsigned t113 = t107 + 3u;
+        if (3u < t106 && t113 < t110) {
+            if (t113 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 3ull] = sums_0_3; }
         }
-    } else if (0u < t51 && t52 < out_storage * 4u) {
-        ((float4*)out)[t52 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    } else if (0u < t106 && t107 < out_storage * 4u) {
+        ((float4*)out)[t107 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
     }
-    const unsigned t59 = top + (t47 + 16u);
-    const unsigned t60 = t59 < a_shape1 ? t50 : 0u;
-    const unsigned t61 = writer_matrix_offset + t59 * writer_matrix_strides_0 + t49;
-    bool t62 = false;
-    if ((1u << (trailing_zeros_u32(t61 | t60 | 16u) & 31u)) % 4u == 0u) {
-        t62 = true;
+    const unsigned t114 = top + (t102 + 16u);
+    const unsigned t115 = t114 < a_shape1 ? t105 : 0u;
+    const unsigned t116 = writer_matrix_offset + t114 * writer_matrix_strides_0 + t104;
+    bool t117 = false;
+    if ((1u << (trailing_zeros_u32(t116 | t115 | 16u) & 31u)) % 4u == 0u) {
+        t117 = true;
     } else {
-        const bool t63 = 0u < t60;
-        t62 = t61 % 4u == 0u && (1u < t60) == t63 && (2u < t60) == t63 && (3u < t60) == t63;
+        const bool t118 = 0u < t115;
+        t117 = t116 % 4u == 0u && (1u < t115) == t118 && (2u < t115) == t118 && (3u < t115) == t118;
     }
-    if (!t62) {
-        const unsigned t64 = out_storage * 4u;
-        if (0u < t60 && t61 < t64) {
-            if (t61 / 4u < out_storage) { out[t61] = sums_1_0; }
+    if (!t117) {
+        const unsigned t119 = out_storage * 4u;
+        if (0u < t115 && t116 < t119) {
+            if (t116 / 4u < out_storage) { out[(unsigned long long)t116] = sums_1_0; }
         }
-        const unsigned t65 = t61 + 1u;
-        if (1u < t60 && t65 < t64) {
-            if (t65 / 4u < out_storage) { out[t65] = sums_1_1; }
+        const unsigned t120 = t116 + 1u;
+        if (1u < t115 && t120 < t119) {
+            if (t120 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 1ull] = sums_1_1; }
         }
-        const unsigned t66 = t61 + 2u;
-        if (2u < t60 && t66 < t64) {
-            if (t66 / 4u < out_storage) { out[t66] = sums_1_2; }
+        const unsigned t121 = t116 + 2u;
+        if (2u < t115 && t121 < t119) {
+            if (t121 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 2ull] = sums_1_2; }
         }
-        const unsigned t67 = t61 + 3u;
-        if (3u < t60 && t67 < t64) {
-            if (t67 / 4u < out_storage) { out[t67] = sums_1_3; }
+        const unsigned t122 = t116 + 3u;
+        if (3u < t115 && t122 < t119) {
+            if (t122 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 3ull] = sums_1_3; }
         }
         return;
     }
-    if (0u < t60 && t61 < out_storage * 4u) {
-        ((float4*)out)[t61 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t115 && t116 < out_storage * 4u) {
+        ((float4*)out)[t116 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

@@ -88,7 +88,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void contract_kernel(
         float4 sum_13 = sums_13;
         float4 sum_14 = sums_14;
         float4 sum_15 = sums_15;
-        const uint t25 = t1 / 16u * 20u / 4u;
+        const uint t25 = t1 / 16u * 5u;
         const float4 t26 = tiles_f32_[t25];
         const float4 t27 = tiles_f32_[t25 + 80u];
         const float4 t28 = tiles_f32_[t25 + 160u];
@@ -97,7 +97,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void contract_kernel(
         const float4 t31 = tiles_f32_[t25 + 400u];
         const float4 t32 = tiles_f32_[t25 + 480u];
         const float4 t33 = tiles_f32_[t25 + 560u];
-        const uint t34 = t1 % 16u * 4u / 4u;
+        const uint t34 = t1 % 16u;
         const float4 t35 = tiles_f32_[t34 + 640u];
         const float4 t36 = tiles_f32_[t34 + 656u];
         const float4 t37 = (float4)(t26.x);

@@ -15,8 +15,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void row_sums_kernel(
     while (half_ > 0u) {
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (t2 < half_) {
-            const uint t3 = t2 + half_;
-            partial[t2] += t3 < 128u ? partial[t3] : 0.0f;
+            partial[t2] += partial[t2 + half_];
         }
         half_ /= 2u;
     }

@@ -13,10 +13,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void gelu_kernel(
     __global float4* restrict out,
     uint out_offset
 ) {
-    const uint absolute_pos_x = (uint)get_group_id(0) * 256u + (uint)get_local_id(0);
-    if (absolute_pos_x >= x_lines) { return; }
-    const float4 t1 = x[x_offset + absolute_pos_x];
+    const uint absolute_pos = (uint)get_group_id(0) * 256u + (uint)get_local_id(0);
+    if (absolute_pos >= x_lines) { return; }
+    const float4 t1 = x[x_offset + absolute_pos];
     const float4 t2 = t1 * (float4)(0.70710677f);
     const float4 t3 = (float4)(0.5f) * t1 * ((float4)(1.0f) + (float4)(erf_f32(t2.x), erf_f32(t2.y), erf_f32(t2.z), erf_f32(t2.w)));
-    out[out_offset + absolute_pos_x] = t3;
+    out[out_offset + absolute_pos] = t3;
 }

@@ -7,7 +7,6 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void histogram_kernel(
     uint bytes_lines,
     __global uint* counts,
     uint counts_offset,
-    uint counts_len,
     uint cube_count_x
 ) {
     __local uint bins[256] __attribute__((aligned(16)));
@@ -29,6 +28,6 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void histogram_kernel(
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     const uint count = *(volatile __local uint*)&bins[t1];
     if (count > 0u) {
-        if (t1 < counts_len) { atomic_add(&counts[counts_offset + t1], count); }
+        atomic_add(&counts[counts_offset + t1], count);
     }
 }

@@ -64,39 +64,39 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (0u < t10) {
         if (t2 < 32u) {
-            const uint t16 = t2 / 4u * 4u;
-            const uint t17 = t2 % 4u * 4u / 4u * 4u;
-            const uint t18 = t6 + t16;
+            const uint t16 = t2 % 4u;
+            const uint t17 = t2 / 4u * 4u;
+            const uint t18 = t6 + t17;
             float4 t19 = t11;
             if (t18 < a_shape0) {
-                t19 = a[a_offset + (t18 * a_stride0 + t17 / 4u)];
+                t19 = a[a_offset + (t18 * a_stride0 + t16)];
             }
             table_0 = (float4)(t19.x, table_0.y, table_0.z, table_0.w);
             table_1 = (float4)(t19.y, table_1.y, table_1.z, table_1.w);
             table_2 = (float4)(t19.z, table_2.y, table_2.z, table_2.w);
             table_3 = (float4)(t19.w, table_3.y, table_3.z, table_3.w);
-            const uint t20 = t6 + (t16 + 1u);
+            const uint t20 = t6 + (t17 + 1u);
             float4 t21 = t11;
             if (t20 < a_shape0) {
-                t21 = a[a_offset + (t20 * a_stride0 + t17 / 4u)];
+                t21 = a[a_offset + (t20 * a_stride0 + t16)];
             }
             table_0 = (float4)(table_0.x, t21.x, table_0.z, table_0.w);
             table_1 = (float4)(table_1.x, t21.y, table_1.z, table_1.w);
             table_2 = (float4)(table_2.x, t21.z, table_2.z, table_2.w);
             table_3 = (float4)(table_3.x, t21.w, table_3.z, table_3.w);
-            const uint t22 = t6 + (t16 + 2u);
+            const uint t22 = t6 + (t17 + 2u);
             float4 t23 = t11;
             if (t22 < a_shape0) {
-                t23 = a[a_offset + (t22 * a_stride0 + t17 / 4u)];
+                t23 = a[a_offset + (t22 * a_stride0 + t16)];
             }
             table_0 = (float4)(table_0.x, table_0.y, t23.x, table_0.w);
             table_1 = (float4)(table_1.x, table_1.y, t23.y, table_1.w);
             table_2 = (float4)(table_2.x, table_2.y, t23.z, table_2.w);
             table_3 = (float4)(table_3.x, table_3.y, t23.w, table_3.w);
-            const uint t24 = t6 + (t16 + 3u);
+            const uint t24 = t6 + (t17 + 3u);
             float4 t25 = t11;
             if (t24 < a_shape0) {
-                t25 = a[a_offset + (t24 * a_stride0 + t17 / 4u)];
+                t25 = a[a_offset + (t24 * a_stride0 + t16)];
             }
             table_0 = (float4)(table_0.x, table_0.y, table_0.z, t25.x);
             table_1 = (float4)(table_1.x, table_1.y, table_1.z, t25.y);
@@ -140,7 +140,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     if (t2 < 32u) {
                         const uint t36 = t2 / 4u * 4u;
                         const uint t37 = t34 + t36;
-                        const uint t38 = t35 + t2 % 4u * 4u / 4u * 4u;
+                        const uint t38 = t35 + t2 % 4u * 4u;
                         float4 t39 = t11;
                         if (t37 < a_shape0) {
                             t39 = a[a_offset + (t37 * a_stride0 + t38 / 4u)];
@@ -200,7 +200,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                         if (t2 < 32u) {
                             const uint t54 = t2 / 4u * 4u;
                             const uint t55 = t52 + t54;
-                            const uint t56 = t53 + t2 % 4u * 4u / 4u * 4u;
+                            const uint t56 = t53 + t2 % 4u * 4u;
                             float4 t57 = t11;
                             if (t55 < a_shape0) {
                                 t57 = a[a_offset + (t55 * a_stride0 + t56 / 4u)];
@@ -272,7 +272,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     if (t68) {
                         const uint t79 = t2 / 4u * 4u;
                         const uint t80 = t77 + t79;
-                        const uint t81 = t78 + t2 % 4u * 4u / 4u * 4u;
+                        const uint t81 = t78 + t2 % 4u * 4u;
                         float4 t82 = t11;
                         if (t80 < a_shape0) {
                             t82 = a[a_offset + (t80 * a_stride0 + t81 / 4u)];
@@ -313,259 +313,256 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void linear_gelu_kernel
                     table_0_1 = b[b_offset + ((t78 + t72) * b_stride0 + t89)];
                     table_1_1 = b[b_offset + ((t78 + t74) * b_stride0 + t89)];
                 }
-                const uint t90 = t73 * 4u / 4u;
-                const float4 t91 = slots_1[t67 + t90];
-                const uint t92 = t72 * 4u / 4u;
-                const float4 t93 = slots[t67 + t92];
-                sums_sums_sums_sums_0 += (float4)(t93.x) * t91;
-                sums_sums_sums_sums_1 += (float4)(t93.y) * t91;
-                sums_sums_sums_sums_2 += (float4)(t93.z) * t91;
-                sums_sums_sums_sums_3 += (float4)(t93.w) * t91;
-                const float4 t94 = slots_1[t67 + (t90 + 9u)];
-                const float4 t95 = slots[t67 + (t92 + 9u)];
+                const float4 t90 = slots_1[t67 + t73];
+                const float4 t91 = slots[t67 + t72];
+                sums_sums_sums_sums_0 += (float4)(t91.x) * t90;
+                sums_sums_sums_sums_1 += (float4)(t91.y) * t90;
+                sums_sums_sums_sums_2 += (float4)(t91.z) * t90;
+                sums_sums_sums_sums_3 += (float4)(t91.w) * t90;
+                const float4 t92 = slots_1[t67 + (t73 + 9u)];
+                const float4 t93 = slots[t67 + (t72 + 9u)];
+                sums_sums_sums_sums_0 += (float4)(t93.x) * t92;
+                sums_sums_sums_sums_1 += (float4)(t93.y) * t92;
+                sums_sums_sums_sums_2 += (float4)(t93.z) * t92;
+                sums_sums_sums_sums_3 += (float4)(t93.w) * t92;
+                const float4 t94 = slots_1[t67 + (t73 + 18u)];
+                const float4 t95 = slots[t67 + (t72 + 18u)];
                 sums_sums_sums_sums_0 += (float4)(t95.x) * t94;
                 sums_sums_sums_sums_1 += (float4)(t95.y) * t94;
                 sums_sums_sums_sums_2 += (float4)(t95.z) * t94;
                 sums_sums_sums_sums_3 += (float4)(t95.w) * t94;
-                const float4 t96 = slots_1[t67 + (t90 + 18u)];
-                const float4 t97 = slots[t67 + (t92 + 18u)];
+                const float4 t96 = slots_1[t67 + (t73 + 27u)];
+                const float4 t97 = slots[t67 + (t72 + 27u)];
                 sums_sums_sums_sums_0 += (float4)(t97.x) * t96;
                 sums_sums_sums_sums_1 += (float4)(t97.y) * t96;
                 sums_sums_sums_sums_2 += (float4)(t97.z) * t96;
                 sums_sums_sums_sums_3 += (float4)(t97.w) * t96;
-                const float4 t98 = slots_1[t67 + (t90 + 27u)];
-                const float4 t99 = slots[t67 + (t92 + 27u)];
+                const float4 t98 = slots_1[t67 + (t73 + 36u)];
+                const float4 t99 = slots[t67 + (t72 + 36u)];
                 sums_sums_sums_sums_0 += (float4)(t99.x) * t98;
                 sums_sums_sums_sums_1 += (float4)(t99.y) * t98;
                 sums_sums_sums_sums_2 += (float4)(t99.z) * t98;
                 sums_sums_sums_sums_3 += (float4)(t99.w) * t98;
-                const float4 t100 = slots_1[t67 + (t90 + 36u)];
-                const float4 t101 = slots[t67 + (t92 + 36u)];
+                const float4 t100 = slots_1[t67 + (t73 + 45u)];
+                const float4 t101 = slots[t67 + (t72 + 45u)];
                 sums_sums_sums_sums_0 += (float4)(t101.x) * t100;
                 sums_sums_sums_sums_1 += (float4)(t101.y) * t100;
                 sums_sums_sums_sums_2 += (float4)(t101.z) * t100;
                 sums_sums_sums_sums_3 += (float4)(t101.w) * t100;
-                const float4 t102 = slots_1[t67 + (t90 + 45u)];
-                const float4 t103 = slots[t67 + (t92 + 45u)];
+                const float4 t102 = slots_1[t67 + (t73 + 54u)];
+                const float4 t103 = slots[t67 + (t72 + 54u)];
                 sums_sums_sums_sums_0 += (float4)(t103.x) * t102;
                 sums_sums_sums_sums_1 += (float4)(t103.y) * t102;
                 sums_sums_sums_sums_2 += (float4)(t103.z) * t102;
                 sums_sums_sums_sums_3 += (float4)(t103.w) * t102;
-                const float4 t104 = slots_1[t67 + (t90 + 54u)];
-                const float4 t105 = slots[t67 + (t92 + 54u)];
+                const float4 t104 = slots_1[t67 + (t73 + 63u)];
+                const float4 t105 = slots[t67 + (t72 + 63u)];
                 sums_sums_sums_sums_0 += (float4)(t105.x) * t104;
                 sums_sums_sums_sums_1 += (float4)(t105.y) * t104;
                 sums_sums_sums_sums_2 += (float4)(t105.z) * t104;
                 sums_sums_sums_sums_3 += (float4)(t105.w) * t104;
-                const float4 t106 = slots_1[t67 + (t90 + 63u)];
-                const float4 t107 = slots[t67 + (t92 + 63u)];
+                const float4 t106 = slots_1[t67 + (t73 + 72u)];
+                const float4 t107 = slots[t67 + (t72 + 72u)];
                 sums_sums_sums_sums_0 += (float4)(t107.x) * t106;
                 sums_sums_sums_sums_1 += (float4)(t107.y) * t106;
                 sums_sums_sums_sums_2 += (float4)(t107.z) * t106;
                 sums_sums_sums_sums_3 += (float4)(t107.w) * t106;
-                const float4 t108 = slots_1[t67 + (t90 + 72u)];
-                const float4 t109 = slots[t67 + (t92 + 72u)];
+                const float4 t108 = slots_1[t67 + (t73 + 81u)];
+                const float4 t109 = slots[t67 + (t72 + 81u)];
                 sums_sums_sums_sums_0 += (float4)(t109.x) * t108;
                 sums_sums_sums_sums_1 += (float4)(t109.y) * t108;
                 sums_sums_sums_sums_2 += (float4)(t109.z) * t108;
                 sums_sums_sums_sums_3 += (float4)(t109.w) * t108;
-                const float4 t110 = slots_1[t67 + (t90 + 81u)];
-                const float4 t111 = slots[t67 + (t92 + 81u)];
+                const float4 t110 = slots_1[t67 + (t73 + 90u)];
+                const float4 t111 = slots[t67 + (t72 + 90u)];
                 sums_sums_sums_sums_0 += (float4)(t111.x) * t110;
                 sums_sums_sums_sums_1 += (float4)(t111.y) * t110;
                 sums_sums_sums_sums_2 += (float4)(t111.z) * t110;
                 sums_sums_sums_sums_3 += (float4)(t111.w) * t110;
-                const float4 t112 = slots_1[t67 + (t90 + 90u)];
-                const float4 t113 = slots[t67 + (t92 + 90u)];
+                const float4 t112 = slots_1[t67 + (t73 + 99u)];
+                const float4 t113 = slots[t67 + (t72 + 99u)];
                 sums_sums_sums_sums_0 += (float4)(t113.x) * t112;
                 sums_sums_sums_sums_1 += (float4)(t113.y) * t112;
                 sums_sums_sums_sums_2 += (float4)(t113.z) * t112;
                 sums_sums_sums_sums_3 += (float4)(t113.w) * t112;
-                const float4 t114 = slots_1[t67 + (t90 + 99u)];
-                const float4 t115 = slots[t67 + (t92 + 99u)];
+                const float4 t114 = slots_1[t67 + (t73 + 108u)];
+                const float4 t115 = slots[t67 + (t72 + 108u)];
                 sums_sums_sums_sums_0 += (float4)(t115.x) * t114;
                 sums_sums_sums_sums_1 += (float4)(t115.y) * t114;
                 sums_sums_sums_sums_2 += (float4)(t115.z) * t114;
                 sums_sums_sums_sums_3 += (float4)(t115.w) * t114;
-                const float4 t116 = slots_1[t67 + (t90 + 108u)];
-                const float4 t117 = slots[t67 + (t92 + 108u)];
+                const float4 t116 = slots_1[t67 + (t73 + 117u)];
+                const float4 t117 = slots[t67 + (t72 + 117u)];
                 sums_sums_sums_sums_0 += (float4)(t117.x) * t116;
                 sums_sums_sums_sums_1 += (float4)(t117.y) * t116;
                 sums_sums_sums_sums_2 += (float4)(t117.z) * t116;
                 sums_sums_sums_sums_3 += (float4)(t117.w) * t116;
-                const float4 t118 = slots_1[t67 + (t90 + 117u)];
-                const float4 t119 = slots[t67 + (t92 + 117u)];
+                const float4 t118 = slots_1[t67 + (t73 + 126u)];
+                const float4 t119 = slots[t67 + (t72 + 126u)];
                 sums_sums_sums_sums_0 += (float4)(t119.x) * t118;
                 sums_sums_sums_sums_1 += (float4)(t119.y) * t118;
                 sums_sums_sums_sums_2 += (float4)(t119.z) * t118;
                 sums_sums_sums_sums_3 += (float4)(t119.w) * t118;
-                const float4 t120 = slots_1[t67 + (t90 + 126u)];
-                const float4 t121 = slots[t67 + (t92 + 126u)];
+                const float4 t120 = slots_1[t67 + (t73 + 135u)];
+                const float4 t121 = slots[t67 + (t72 + 135u)];
                 sums_sums_sums_sums_0 += (float4)(t121.x) * t120;
                 sums_sums_sums_sums_1 += (float4)(t121.y) * t120;
                 sums_sums_sums_sums_2 += (float4)(t121.z) * t120;
                 sums_sums_sums_sums_3 += (float4)(t121.w) * t120;
-                const float4 t122 = slots_1[t67 + (t90 + 135u)];
-                const float4 t123 = slots[t67 + (t92 + 135u)];
-                sums_sums_sums_sums_0 += (float4)(t123.x) * t122;
-                sums_sums_sums_sums_1 += (float4)(t123.y) * t122;
-                sums_sums_sums_sums_2 += (float4)(t123.z) * t122;
-                sums_sums_sums_sums_3 += (float4)(t123.w) * t122;
             }
-            const uint t124 = t2 / 8u * 4u;
-            const uint t125 = t2 % 8u * 4u;
-            const uint at_at_1 = block_origin_1 + t124;
-            const uint at_at_2 = block_origin_2 + t125;
-            const bool t126 = at_at_1 < bias_shape0;
-            float t127 = 0.0f;
-            if (t126) {
-                const uint t128 = at_at_2 / 4u;
-                const float t129 = t128 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t128)) * 4u + at_at_2 % 4u] : 0.0f;
-                t127 = t129;
+            const uint t122 = t2 / 8u * 4u;
+            const uint t123 = t2 % 8u * 4u;
+            const uint at_at_1 = block_origin_1 + t122;
+            const uint at_at_2 = block_origin_2 + t123;
+            const bool t124 = at_at_1 < bias_shape0;
+            float t125 = 0.0f;
+            if (t124) {
+                const uint t126 = at_at_2 / 4u;
+                const float t127 = t126 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t126)) * 4u + at_at_2 % 4u] : 0.0f;
+                t125 = t127;
             }
-            const float t130 = sums_sums_sums_sums_0.x + t127;
-            const float t131 = 0.5f * t130 * (1.0f + erf_f32(t130 * 0.70710677f));
-            const uint at_at_2_1 = block_origin_2 + (t125 + 1u);
-            float t132 = 0.0f;
-            if (t126) {
-                const uint t133 = at_at_2_1 / 4u;
-                const float t134 = t133 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t133)) * 4u + at_at_2_1 % 4u] : 0.0f;
-                t132 = t134;
+            const float t128 = sums_sums_sums_sums_0.x + t125;
+            const float t129 = 0.5f * t128 * (1.0f + erf_f32(t128 * 0.70710677f));
+            const uint at_at_2_1 = block_origin_2 + (t123 + 1u);
+            float t130 = 0.0f;
+            if (t124) {
+                const uint t131 = at_at_2_1 / 4u;
+                const float t132 = t131 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t131)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t130 = t132;
             }
-            const float t135 = sums_sums_sums_sums_0.y + t132;
-            const float t136 = 0.5f * t135 * (1.0f + erf_f32(t135 * 0.70710677f));
-            const uint at_at_2_2 = block_origin_2 + (t125 + 2u);
-            float t137 = 0.0f;
-            if (t126) {
-                const uint t138 = at_at_2_2 / 4u;
-                const float t139 = t138 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t138)) * 4u + at_at_2_2 % 4u] : 0.0f;
-                t137 = t139;
+            const float t133 = sums_sums_sums_sums_0.y + t130;
+            const float t134 = 0.5f * t133 * (1.0f + erf_f32(t133 * 0.70710677f));
+            const uint at_at_2_2 = block_origin_2 + (t123 + 2u);
+            float t135 = 0.0f;
+            if (t124) {
+                const uint t136 = at_at_2_2 / 4u;
+                const float t137 = t136 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t136)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t135 = t137;
             }
-            const float t140 = sums_sums_sums_sums_0.z + t137;
-            const float t141 = 0.5f * t140 * (1.0f + erf_f32(t140 * 0.70710677f));
-            const uint at_at_2_3 = block_origin_2 + (t125 + 3u);
-            float t142 = 0.0f;
-            if (t126) {
-                const uint t143 = at_at_2_3 / 4u;
-                const float t144 = t143 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t143)) * 4u + at_at_2_3 % 4u] : 0.0f;
-                t142 = t144;
+            const float t138 = sums_sums_sums_sums_0.z + t135;
+            const float t139 = 0.5f * t138 * (1.0f + erf_f32(t138 * 0.70710677f));
+            const uint at_at_2_3 = block_origin_2 + (t123 + 3u);
+            float t140 = 0.0f;
+            if (t124) {
+                const uint t141 = at_at_2_3 / 4u;
+                const float t142 = t141 < bias_lines ? bias[(bias_offset + (at_at_1 * bias_stride0 + t141)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t140 = t142;
             }
-            const float t145 = sums_sums_sums_sums_0.w + t142;
-            const float t146 = 0.5f * t145 * (1.0f + erf_f32(t145 * 0.70710677f));
-            const uint t147 = block_origin_2 + t125 / 4u * 4u;
+            const float t143 = sums_sums_sums_sums_0.w + t140;
+            const float t144 = 0.5f * t143 * (1.0f + erf_f32(t143 * 0.70710677f));
             if (at_at_1 < out_shape0) {
-                out[out_offset + (at_at_1 * out_stride0 + t147 / 4u)] = (float4)(t131, t136, t141, t146);
+                out[out_offset + (at_at_1 * out_stride0 + at_at_2 / 4u)] = (float4)(t129, t134, t139, t144);
             }
-            const uint at_at_1_1 = block_origin_1 + (t124 + 1u);
-            const bool t148 = at_at_1_1 < bias_shape0;
-            float t149 = 0.0f;
-            if (t148) {
-                const uint t150 = at_at_2 / 4u;
-                const float t151 = t150 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t150)) * 4u + at_at_2 % 4u] : 0.0f;
-                t149 = t151;
+            const uint at_at_1_1 = block_origin_1 + (t122 + 1u);
+            const bool t145 = at_at_1_1 < bias_shape0;
+            float t146 = 0.0f;
+            if (t145) {
+                const uint t147 = at_at_2 / 4u;
+                const float t148 = t147 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t147)) * 4u + at_at_2 % 4u] : 0.0f;
+                t146 = t148;
             }
-            const float t152 = sums_sums_sums_sums_1.x + t149;
-            const float t153 = 0.5f * t152 * (1.0f + erf_f32(t152 * 0.70710677f));
-            float t154 = 0.0f;
-            if (t148) {
-                const uint t155 = at_at_2_1 / 4u;
-                const float t156 = t155 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t155)) * 4u + at_at_2_1 % 4u] : 0.0f;
-                t154 = t156;
+            const float t149 = sums_sums_sums_sums_1.x + t146;
+            const float t150 = 0.5f * t149 * (1.0f + erf_f32(t149 * 0.70710677f));
+            float t151 = 0.0f;
+            if (t145) {
+                const uint t152 = at_at_2_1 / 4u;
+                const float t153 = t152 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t152)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t151 = t153;
             }
-            const float t157 = sums_sums_sums_sums_1.y + t154;
-            const float t158 = 0.5f * t157 * (1.0f + erf_f32(t157 * 0.70710677f));
-            float t159 = 0.0f;
-            if (t148) {
-                const uint t160 = at_at_2_2 / 4u;
-                const float t161 = t160 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t160)) * 4u + at_at_2_2 % 4u] : 0.0f;
-                t159 = t161;
+            const float t154 = sums_sums_sums_sums_1.y + t151;
+            const float t155 = 0.5f * t154 * (1.0f + erf_f32(t154 * 0.70710677f));
+            float t156 = 0.0f;
+            if (t145) {
+                const uint t157 = at_at_2_2 / 4u;
+                const float t158 = t157 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t157)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t156 = t158;
             }
-            const float t162 = sums_sums_sums_sums_1.z + t159;
-            const float t163 = 0.5f * t162 * (1.0f + erf_f32(t162 * 0.70710677f));
-            float t164 = 0.0f;
-            if (t148) {
-                const uint t165 = at_at_2_3 / 4u;
-                const float t166 = t165 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t165)) * 4u + at_at_2_3 % 4u] : 0.0f;
-                t164 = t166;
+            const float t159 = sums_sums_sums_sums_1.z + t156;
+            const float t160 = 0.5f * t159 * (1.0f + erf_f32(t159 * 0.70710677f));
+            float t161 = 0.0f;
+            if (t145) {
+                const uint t162 = at_at_2_3 / 4u;
+                const float t163 = t162 < bias_lines ? bias[(bias_offset + (at_at_1_1 * bias_stride0 + t162)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t161 = t163;
             }
-            const float t167 = sums_sums_sums_sums_1.w + t164;
-            const float t168 = 0.5f * t167 * (1.0f + erf_f32(t167 * 0.70710677f));
+            const float t164 = sums_sums_sums_sums_1.w + t161;
+            const float t165 = 0.5f * t164 * (1.0f + erf_f32(t164 * 0.70710677f));
             if (at_at_1_1 < out_shape0) {
-                out[out_offset + (at_at_1_1 * out_stride0 + t147 / 4u)] = (float4)(t153, t158, t163, t168);
+                out[out_offset + (at_at_1_1 * out_stride0 + at_at_2 / 4u)] = (float4)(t150, t155, t160, t165);
             }
-            const uint at_at_1_2 = block_origin_1 + (t124 + 2u);
-            const bool t169 = at_at_1_2 < bias_shape0;
-            float t170 = 0.0f;
-            if (t169) {
-                const uint t171 = at_at_2 / 4u;
-                const float t172 = t171 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t171)) * 4u + at_at_2 % 4u] : 0.0f;
-                t170 = t172;
+            const uint at_at_1_2 = block_origin_1 + (t122 + 2u);
+            const bool t166 = at_at_1_2 < bias_shape0;
+            float t167 = 0.0f;
+            if (t166) {
+                const uint t168 = at_at_2 / 4u;
+                const float t169 = t168 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t168)) * 4u + at_at_2 % 4u] : 0.0f;
+                t167 = t169;
             }
-            const float t173 = sums_sums_sums_sums_2.x + t170;
-            const float t174 = 0.5f * t173 * (1.0f + erf_f32(t173 * 0.70710677f));
-            float t175 = 0.0f;
-            if (t169) {
-                const uint t176 = at_at_2_1 / 4u;
-                const float t177 = t176 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t176)) * 4u + at_at_2_1 % 4u] : 0.0f;
-                t175 = t177;
+            const float t170 = sums_sums_sums_sums_2.x + t167;
+            const float t171 = 0.5f * t170 * (1.0f + erf_f32(t170 * 0.70710677f));
+            float t172 = 0.0f;
+            if (t166) {
+                const uint t173 = at_at_2_1 / 4u;
+                const float t174 = t173 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t173)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t172 = t174;
             }
-            const float t178 = sums_sums_sums_sums_2.y + t175;
-            const float t179 = 0.5f * t178 * (1.0f + erf_f32(t178 * 0.70710677f));
-            float t180 = 0.0f;
-            if (t169) {
-                const uint t181 = at_at_2_2 / 4u;
-                const float t182 = t181 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t181)) * 4u + at_at_2_2 % 4u] : 0.0f;
-                t180 = t182;
+            const float t175 = sums_sums_sums_sums_2.y + t172;
+            const float t176 = 0.5f * t175 * (1.0f + erf_f32(t175 * 0.70710677f));
+            float t177 = 0.0f;
+            if (t166) {
+                const uint t178 = at_at_2_2 / 4u;
+                const float t179 = t178 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t178)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t177 = t179;
             }
-            const float t183 = sums_sums_sums_sums_2.z + t180;
-            const float t184 = 0.5f * t183 * (1.0f + erf_f32(t183 * 0.70710677f));
-            float t185 = 0.0f;
-            if (t169) {
-                const uint t186 = at_at_2_3 / 4u;
-                const float t187 = t186 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t186)) * 4u + at_at_2_3 % 4u] : 0.0f;
-                t185 = t187;
+            const float t180 = sums_sums_sums_sums_2.z + t177;
+            const float t181 = 0.5f * t180 * (1.0f + erf_f32(t180 * 0.70710677f));
+            float t182 = 0.0f;
+            if (t166) {
+                const uint t183 = at_at_2_3 / 4u;
+                const float t184 = t183 < bias_lines ? bias[(bias_offset + (at_at_1_2 * bias_stride0 + t183)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t182 = t184;
             }
-            const float t188 = sums_sums_sums_sums_2.w + t185;
-            const float t189 = 0.5f * t188 * (1.0f + erf_f32(t188 * 0.70710677f));
+            const float t185 = sums_sums_sums_sums_2.w + t182;
+            const float t186 = 0.5f * t185 * (1.0f + erf_f32(t185 * 0.70710677f));
             if (at_at_1_2 < out_shape0) {
-                out[out_offset + (at_at_1_2 * out_stride0 + t147 / 4u)] = (float4)(t174, t179, t184, t189);
+                out[out_offset + (at_at_1_2 * out_stride0 + at_at_2 / 4u)] = (float4)(t171, t176, t181, t186);
             }
-            const uint at_at_1_3 = block_origin_1 + (t124 + 3u);
-            const bool t190 = at_at_1_3 < bias_shape0;
-            float t191 = 0.0f;
-            if (t190) {
-                const uint t192 = at_at_2 / 4u;
-                const float t193 = t192 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t192)) * 4u + at_at_2 % 4u] : 0.0f;
-                t191 = t193;
+            const uint at_at_1_3 = block_origin_1 + (t122 + 3u);
+            const bool t187 = at_at_1_3 < bias_shape0;
+            float t188 = 0.0f;
+            if (t187) {
+                const uint t189 = at_at_2 / 4u;
+                const float t190 = t189 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t189)) * 4u + at_at_2 % 4u] : 0.0f;
+                t188 = t190;
             }
-            const float t194 = sums_sums_sums_sums_3.x + t191;
-            const float t195 = 0.5f * t194 * (1.0f + erf_f32(t194 * 0.70710677f));
-            float t196 = 0.0f;
-            if (t190) {
-                const uint t197 = at_at_2_1 / 4u;
-                const float t198 = t197 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t197)) * 4u + at_at_2_1 % 4u] : 0.0f;
-                t196 = t198;
+            const float t191 = sums_sums_sums_sums_3.x + t188;
+            const float t192 = 0.5f * t191 * (1.0f + erf_f32(t191 * 0.70710677f));
+            float t193 = 0.0f;
+            if (t187) {
+                const uint t194 = at_at_2_1 / 4u;
+                const float t195 = t194 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t194)) * 4u + at_at_2_1 % 4u] : 0.0f;
+                t193 = t195;
             }
-            const float t199 = sums_sums_sums_sums_3.y + t196;
-            const float t200 = 0.5f * t199 * (1.0f + erf_f32(t199 * 0.70710677f));
-            float t201 = 0.0f;
-            if (t190) {
-                const uint t202 = at_at_2_2 / 4u;
-                const float t203 = t202 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t202)) * 4u + at_at_2_2 % 4u] : 0.0f;
-                t201 = t203;
+            const float t196 = sums_sums_sums_sums_3.y + t193;
+            const float t197 = 0.5f * t196 * (1.0f + erf_f32(t196 * 0.70710677f));
+            float t198 = 0.0f;
+            if (t187) {
+                const uint t199 = at_at_2_2 / 4u;
+                const float t200 = t199 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t199)) * 4u + at_at_2_2 % 4u] : 0.0f;
+                t198 = t200;
             }
-            const float t204 = sums_sums_sums_sums_3.z + t201;
-            const float t205 = 0.5f * t204 * (1.0f + erf_f32(t204 * 0.70710677f));
-            float t206 = 0.0f;
-            if (t190) {
-                const uint t207 = at_at_2_3 / 4u;
-                const float t208 = t207 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t207)) * 4u + at_at_2_3 % 4u] : 0.0f;
-                t206 = t208;
+            const float t201 = sums_sums_sums_sums_3.z + t198;
+            const float t202 = 0.5f * t201 * (1.0f + erf_f32(t201 * 0.70710677f));
+            float t203 = 0.0f;
+            if (t187) {
+                const uint t204 = at_at_2_3 / 4u;
+                const float t205 = t204 < bias_lines ? bias[(bias_offset + (at_at_1_3 * bias_stride0 + t204)) * 4u + at_at_2_3 % 4u] : 0.0f;
+                t203 = t205;
             }
-            const float t209 = sums_sums_sums_sums_3.w + t206;
-            const float t210 = 0.5f * t209 * (1.0f + erf_f32(t209 * 0.70710677f));
+            const float t206 = sums_sums_sums_sums_3.w + t203;
+            const float t207 = 0.5f * t206 * (1.0f + erf_f32(t206 * 0.70710677f));
             if (at_at_1_3 < out_shape0) {
-                out[out_offset + (at_at_1_3 * out_stride0 + t147 / 4u)] = (float4)(t195, t200, t205, t210);
+                out[out_offset + (at_at_1_3 * out_stride0 + at_at_2 / 4u)] = (float4)(t192, t197, t202, t207);
             }
         }
     }

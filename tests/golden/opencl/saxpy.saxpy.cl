@@ -9,8 +9,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void saxpy_kernel(
     __global float4* restrict y,
     uint y_offset
 ) {
-    const uint absolute_pos_x = (uint)get_group_id(0) * 256u + (uint)get_local_id(0);
-    if (absolute_pos_x >= x_lines) { return; }
-    const uint t1 = y_offset + absolute_pos_x;
-    y[t1] += (float4)(a) * x[x_offset + absolute_pos_x];
+    const uint absolute_pos = (uint)get_group_id(0) * 256u + (uint)get_local_id(0);
+    if (absolute_pos >= x_lines) { return; }
+    const uint t1 = y_offset + absolute_pos;
+    y[t1] += (float4)(a) * x[x_offset + absolute_pos];
 }

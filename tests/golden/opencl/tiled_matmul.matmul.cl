@@ -26,7 +26,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_kernel(
     uint out_stride0,
     uint out_stride1
 ) {
-    __local float a_stage[512] __attribute__((aligned(16)));
+    __local float4 a_stage[128] __attribute__((aligned(16)));
     __local float4 b_stage[128] __attribute__((aligned(16)));
     const uint t1 = (uint)get_group_id(2);
     const uint number = (uint)get_local_id(0);
@@ -77,7 +77,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_kernel(
                 const float4 t24 = 0u < t6 && t7 < a_storage * 4u ? ((__global const float4*)a)[a_offset + t7 / 4u] : (float4)(0.0f);
                 t8 = t24;
             }
-            ((__local float4*)a_stage)[number_1] = t8;
+            a_stage[number_1] = t8;
             const uint t25 = rhs_matrix_origin_0 + number_1 / 8u;
             const uint t26 = left + number_1 % 8u * 4u;
             const uint t27 = t25 < b_shape1 ? min(max(rhs_matrix_shape_1, t26) - t26, 4u) : 0u;
@@ -112,89 +112,142 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_kernel(
             b_stage[number_1] = t29;
         }
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        for (uint k = 0u; k < 16u; k++) {
-            const uint t46 = number / 8u;
-            const uint t47 = k * 8u + number % 8u;
-            sums_0 += (float4)(a_stage[t46 * 16u + k]) * b_stage[t47];
-            sums_1 += (float4)(a_stage[(t46 + 16u) * 16u + k]) * b_stage[t47];
-        }
+        const uint t46 = number / 8u;
+        const uint t47 = t46 * 4u;
+        const float4 t48 = a_stage[t47];
+        const uint t49 = number % 8u;
+        sums_0 += (float4)(t48.x) * b_stage[t49];
+        const uint t50 = (t46 + 16u) * 4u;
+        const float4 t51 = a_stage[t50];
+        sums_1 += (float4)(t51.x) * b_stage[t49];
+        const uint t52 = t49 + 8u;
+        sums_0 += (float4)(t48.y) * b_stage[t52];
+        sums_1 += (float4)(t51.y) * b_stage[t52];
+        const uint t53 = t49 + 16u;
+        sums_0 += (float4)(t48.z) * b_stage[t53];
+        sums_1 += (float4)(t51.z) * b_stage[t53];
+        const uint t54 = t49 + 24u;
+        sums_0 += (float4)(t48.w) * b_stage[t54];
+        sums_1 += (float4)(t51.w) * b_stage[t54];
+        const float4 t55 = a_stage[t47 + 1u];
+        const uint t56 = t49 + 32u;
+        sums_0 += (float4)(t55.x) * b_stage[t56];
+        const float4 t57 = a_stage[t50 + 1u];
+        sums_1 += (float4)(t57.x) * b_stage[t56];
+        const uint t58 = t49 + 40u;
+        sums_0 += (float4)(t55.y) * b_stage[t58];
+        sums_1 += (float4)(t57.y) * b_stage[t58];
+        const uint t59 = t49 + 48u;
+        sums_0 += (float4)(t55.z) * b_stage[t59];
+        sums_1 += (float4)(t57.z) * b_stage[t59];
+        const uint t60 = t49 + 56u;
+        sums_0 += (float4)(t55.w) * b_stage[t60];
+        sums_1 += (float4)(t57.w) * b_stage[t60];
+        const float4 t61 = a_stage[t47 + 2u];
+        const uint t62 = t49 + 64u;
+        sums_0 += (float4)(t61.x) * b_stage[t62];
+        const float4 t63 = a_stage[t50 + 2u];
+        sums_1 += (float4)(t63.x) * b_stage[t62];
+        const uint t64 = t49 + 72u;
+        sums_0 += (float4)(t61.y) * b_stage[t64];
+        sums_1 += (float4)(t63.y) * b_stage[t64];
+        const uint t65 = t49 + 80u;
+        sums_0 += (float4)(t61.z) * b_stage[t65];
+        sums_1 += (float4)(t63.z) * b_stage[t65];
+        const uint t66 = t49 + 88u;
+        sums_0 += (float4)(t61.w) * b_stage[t66];
+        sums_1 += (float4)(t63.w) * b_stage[t66];
+        const float4 t67 = a_stage[t47 + 3u];
+        const uint t68 = t49 + 96u;
+        sums_0 += (float4)(t67.x) * b_stage[t68];
+        const float4 t69 = a_stage[t50 + 3u];
+        sums_1 += (float4)(t69.x) * b_stage[t68];
+        const uint t70 = t49 + 104u;
+        sums_0 += (float4)(t67.y) * b_stage[t70];
+        sums_1 += (float4)(t69.y) * b_stage[t70];
+        const uint t71 = t49 + 112u;
+        sums_0 += (float4)(t67.z) * b_stage[t71];
+        sums_1 += (float4)(t69.z) * b_stage[t71];
+        const uint t72 = t49 + 120u;
+        sums_0 += (float4)(t67.w) * b_stage[t72];
+        sums_1 += (float4)(t69.w) * b_stage[t72];
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     const uint writer_matrix_strides_0 = out_stride1 * 4u;
     const uint writer_matrix_offset = t1 * (out_stride0 * 4u);
-    const uint t48 = number / 8u;
-    const uint t49 = top + t48;
-    const uint t50 = left + number % 8u * 4u;
-    const uint t51 = min(max(rhs_matrix_shape_1, t50) - t50, 4u);
-    const uint t52 = t49 < a_shape1 ? t51 : 0u;
-    const uint t53 = writer_matrix_offset + t49 * writer_matrix_strides_0 + t50;
-    bool t54 = false;
-    if ((1u << (trailing_zeros_u32(t53 | t52 | 16u) & 31u)) % 4u == 0u) {
-        t54 = true;
+    const uint t73 = number / 8u;
+    const uint t74 = top + t73;
+    const uint t75 = left + number % 8u * 4u;
+    const uint t76 = min(max(rhs_matrix_shape_1, t75) - t75, 4u);
+    const uint t77 = t74 < a_shape1 ? t76 : 0u;
+    const uint t78 = writer_matrix_offset + t74 * writer_matrix_strides_0 + t75;
+    bool t79 = false;
+    if ((1u << (trailing_zeros_u32(t78 | t77 | 16u) & 31u)) % 4u == 0u) {
+        t79 = true;
     } else {
-        const bool t55 = 0u < t52;
-        t54 = t53 % 4u == 0u && (1u < t52) == t55 && (2u < t52) == t55 && (3u < t52) == t55;
+        const bool t80 = 0u < t77;
+        t79 = t78 % 4u == 0u && (1u < t77) == t80 && (2u < t77) == t80 && (3u < t77) == t80;
     }
-    if (!t54) {
-        const uint t56 = out_storage * 4u;
-        if (0u < t52 && t53 < t56) {
-            const uint t57 = t53 / 4u;
-            if (t57 < out_storage) { out[(out_offset + t57) * 4u + t53 % 4u] = sums_0.x; }
+    if (!t79) {
+        const uint t81 = out_storage * 4u;
+        if (0u < t77 && t78 < t81) {
+            const uint t82 = t78 / 4u;
+            if (t82 < out_storage) { out[(out_offset + t82) * 4u + t78 % 4u] = sums_0.x; }
         }
-        const uint t58 = t53 + 1u;
-        if (1u < t52 && t58 < t56) {
-            const uint t59 = t58 / 4u;
-            if (t59 < out_storage) { out[(out_offset + t59) * 4u + t58 % 4u] = sums_0.y; }
+        const uint t83 = t78 + 1u;
+        if (1u < t77 && t83 < t81) {
+            const uint t84 = t83 / 4u;
+            if (t84 < out_storage) { out[(out_offset + t84) * 4u + t83 % 4u] = sums_0.y; }
         }
-        const uint t60 = t53 + 2u;
-        if (2u < t52 && t60 < t56) {
-            const uint t61 = t60 / 4u;
-            if (t61 < out_storage) { out[(out_offset + t61) * 4u + t60 % 4u] = sums_0.z; }
+        const uint t85 = t78 + 2u;
+        if (2u < t77 && t85 < t81) {
+            const uint t86 = t85 / 4u;
+            if (t86 < out_storage) { out[(out_offset + t86) * 4u + t85 % 4u] = sums_0.z; }
         }
-        const uint t62 = t53 + 3u;
-        if (3u < t52 && t62 < t56) {
-            const uint t63 = t62 / 4u;
-            if (t63 < out_storage) { out[(out_offset + t63) * 4u + t62 % 4u] = sums_0.w; }
+        const uint t87 = t78 + 3u;
+        if (3u < t77 && t87 < t81) {
+            const uint t88 = t87 / 4u;
+            if (t88 < out_storage) { out[(out_offset + t88) * 4u + t87 % 4u] = sums_0.w; }
         }
-    } else if (0u < t52 && t53 < out_storage * 4u) {
-        ((__global float4*)out)[out_offset + t53 / 4u] = sums_0;
+    } else if (0u < t77 && t78 < out_storage * 4u) {
+        ((__global float4*)out)[out_offset + t78 / 4u] = sums_0;
     }
-    const uint t64 = top + (t48 + 16u);
-    const uint t65 = t64 < a_shape1 ? t51 : 0u;
-    const uint t66 = writer_matrix_offset + t64 * writer_matrix_strides_0 + t50;
-    bool t67 = false;
-    if ((1u << (trailing_zeros_u32(t66 | t65 | 16u) & 31u)) % 4u == 0u) {
-        t67 = true;
+    const uint t89 = top + (t73 + 16u);
+    const uint t90 = t89 < a_shape1 ? t76 : 0u;
+    const uint t91 = writer_matrix_offset + t89 * writer_matrix_strides_0 + t75;
+    bool t92 = false;
+    if ((1u << (trailing_zeros_u32(t91 | t90 | 16u) & 31u)) % 4u == 0u) {
+        t92 = true;
     } else {
-        const bool t68 = 0u < t65;
-        t67 = t66 % 4u == 0u && (1u < t65) == t68 && (2u < t65) == t68 && (3u < t65) == t68;
+        const bool t93 = 0u < t90;
+        t92 = t91 % 4u == 0u && (1u < t90) == t93 && (2u < t90) == t93 && (3u < t90) == t93;
     }
-    if (!t67) {
-        const uint t69 = out_storage * 4u;
-        if (0u < t65 && t66 < t69) {
-            const uint t70 = t66 / 4u;
-            if (t70 < out_storage) { out[(out_offset + t70) * 4u + t66 % 4u] = sums_1.x; }
+    if (!t92) {
+        const uint t94 = out_storage * 4u;
+        if (0u < t90 && t91 < t94) {
+            const uint t95 = t91 / 4u;
+            if (t95 < out_storage) { out[(out_offset + t95) * 4u + t91 % 4u] = sums_1.x; }
         }
-        const uint t71 = t66 + 1u;
-        if (1u < t65 && t71 < t69) {
-            const uint t72 = t71 / 4u;
-            if (t72 < out_storage) { out[(out_offset + t72) * 4u + t71 % 4u] = sums_1.y; }
+        const uint t96 = t91 + 1u;
+        if (1u < t90 && t96 < t94) {
+            const uint t97 = t96 / 4u;
+            if (t97 < out_storage) { out[(out_offset + t97) * 4u + t96 % 4u] = sums_1.y; }
         }
-        const uint t73 = t66 + 2u;
-        if (2u < t65 && t73 < t69) {
-            const uint t74 = t73 / 4u;
-            if (t74 < out_storage) { out[(out_offset + t74) * 4u + t73 % 4u] = sums_1.z; }
+        const uint t98 = t91 + 2u;
+        if (2u < t90 && t98 < t94) {
+            const uint t99 = t98 / 4u;
+            if (t99 < out_storage) { out[(out_offset + t99) * 4u + t98 % 4u] = sums_1.z; }
         }
-        const uint t75 = t66 + 3u;
-        if (3u < t65 && t75 < t69) {
-            const uint t76 = t75 / 4u;
-            if (t76 < out_storage) { out[(out_offset + t76) * 4u + t75 % 4u] = sums_1.w; }
+        const uint t100 = t91 + 3u;
+        if (3u < t90 && t100 < t94) {
+            const uint t101 = t100 / 4u;
+            if (t101 < out_storage) { out[(out_offset + t101) * 4u + t100 % 4u] = sums_1.w; }
         }
         return;
     }
-    if (0u < t65 && t66 < out_storage * 4u) {
-        ((__global float4*)out)[out_offset + t66 / 4u] = sums_1;
+    if (0u < t90 && t91 < out_storage * 4u) {
+        ((__global float4*)out)[out_offset + t91 / 4u] = sums_1;
     }
 }

@@ -88,7 +88,7 @@ fn contract_kernel(
         var sum_13 = sums_13;
         var sum_14 = sums_14;
         var sum_15 = sums_15;
-        let t19 = unit / 16u * 12u / 4u;
+        let t19 = unit / 16u * 3u;
         let t20 = tiles_f32_[t19];
         let t21 = tiles_f32_[t19 + 48u];
         let t22 = tiles_f32_[t19 + 96u];
@@ -97,7 +97,7 @@ fn contract_kernel(
         let t25 = tiles_f32_[t19 + 240u];
         let t26 = tiles_f32_[t19 + 288u];
         let t27 = tiles_f32_[t19 + 336u];
-        let t28 = unit % 16u * 4u / 4u;
+        let t28 = unit % 16u;
         let t29 = tiles_f32_[t28 + 384u];
         let t30 = tiles_f32_[t28 + 400u];
         let t31 = vec4<f32>(t20.x);

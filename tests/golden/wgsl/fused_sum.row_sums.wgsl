@@ -23,9 +23,7 @@ fn row_sums_kernel(
     while half > 0u {
         workgroupBarrier();
         if unit < half {
-            let t1 = unit + half;
-            let t2 = t1 < 128u;
-            partial[unit] += select(0.0, partial[select(0u, t1, t2)], t2);
+            partial[unit] += partial[unit + half];
         }
         half /= 2u;
     }

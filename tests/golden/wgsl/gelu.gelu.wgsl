@@ -60,13 +60,13 @@ fn erf_f32(x: f32) -> f32 {
 
 @compute @workgroup_size(256)
 fn gelu_kernel(
-    @builtin(workgroup_id) cube: vec3<u32>,
     @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
 ) {
-    let absolute_pos_x = cube.x * 256u + unit;
-    if absolute_pos_x >= params.x_lines { return; }
-    let t1 = x[params.x_offset + absolute_pos_x];
+    let absolute_pos = cube.x * 256u + unit;
+    if absolute_pos >= params.x_lines { return; }
+    let t1 = x[params.x_offset + absolute_pos];
     let t2 = t1 * vec4<f32>(0.70710677);
     let t3 = vec4<f32>(0.5) * t1 * (vec4<f32>(1.0) + vec4<f32>(erf_f32(t2.x), erf_f32(t2.y), erf_f32(t2.z), erf_f32(t2.w)));
-    out[params.out_offset + absolute_pos_x] = t3;
+    out[params.out_offset + absolute_pos] = t3;
 }

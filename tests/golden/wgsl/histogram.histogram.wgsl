@@ -5,7 +5,6 @@ struct Parameters {
     bytes_offset: u32,
     bytes_lines: u32,
     counts_offset: u32,
-    counts_len: u32,
     cube_count_x: u32,
 }
 
@@ -37,6 +36,6 @@ fn histogram_kernel(
     workgroupBarrier();
     let count = atomicLoad(&bins[unit]);
     if count > 0u {
-        if unit < params.counts_len { atomicAdd(&counts[params.counts_offset + unit], count); }
+        atomicAdd(&counts[params.counts_offset + unit], count);
     }
 }

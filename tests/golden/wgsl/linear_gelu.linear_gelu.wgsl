@@ -113,39 +113,39 @@ fn linear_gelu_kernel(
     workgroupBarrier();
     if 0u < t8 {
         if unit < 32u {
-            let t14 = unit / 4u * 4u;
-            let t15 = unit % 4u * 4u / 4u * 4u;
-            let t16 = t4 + t14;
+            let t14 = unit % 4u;
+            let t15 = unit / 4u * 4u;
+            let t16 = t4 + t15;
             var t17 = t9;
             if t16 < params.a_shape0 {
-                t17 = a[params.a_offset + (t16 * params.a_stride0 + t15 / 4u)];
+                t17 = a[params.a_offset + (t16 * params.a_stride0 + t14)];
             }
             table_0 = vec4<f32>(t17.x, table_0.y, table_0.z, table_0.w);
             table_1 = vec4<f32>(t17.y, table_1.y, table_1.z, table_1.w);
             table_2 = vec4<f32>(t17.z, table_2.y, table_2.z, table_2.w);
             table_3 = vec4<f32>(t17.w, table_3.y, table_3.z, table_3.w);
-            let t18 = t4 + (t14 + 1u);
+            let t18 = t4 + (t15 + 1u);
             var t19 = t9;
             if t18 < params.a_shape0 {
-                t19 = a[params.a_offset + (t18 * params.a_stride0 + t15 / 4u)];
+                t19 = a[params.a_offset + (t18 * params.a_stride0 + t14)];
             }
             table_0 = vec4<f32>(table_0.x, t19.x, table_0.z, table_0.w);
             table_1 = vec4<f32>(table_1.x, t19.y, table_1.z, table_1.w);
             table_2 = vec4<f32>(table_2.x, t19.z, table_2.z, table_2.w);
             table_3 = vec4<f32>(table_3.x, t19.w, table_3.z, table_3.w);
-            let t20 = t4 + (t14 + 2u);
+            let t20 = t4 + (t15 + 2u);
             var t21 = t9;
             if t20 < params.a_shape0 {
-                t21 = a[params.a_offset + (t20 * params.a_stride0 + t15 / 4u)];
+                t21 = a[params.a_offset + (t20 * params.a_stride0 + t14)];
             }
             table_0 = vec4<f32>(table_0.x, table_0.y, t21.x, table_0.w);
             table_1 = vec4<f32>(table_1.x, table_1.y, t21.y, table_1.w);
             table_2 = vec4<f32>(table_2.x, table_2.y, t21.z, table_2.w);
             table_3 = vec4<f32>(table_3.x, table_3.y, t21.w, table_3.w);
-            let t22 = t4 + (t14 + 3u);
+            let t22 = t4 + (t15 + 3u);
             var t23 = t9;
             if t22 < params.a_shape0 {
-                t23 = a[params.a_offset + (t22 * params.a_stride0 + t15 / 4u)];
+                t23 = a[params.a_offset + (t22 * params.a_stride0 + t14)];
             }
             table_0 = vec4<f32>(table_0.x, table_0.y, table_0.z, t23.x);
             table_1 = vec4<f32>(table_1.x, table_1.y, table_1.z, t23.y);
@@ -190,7 +190,7 @@ fn linear_gelu_kernel(
                     if unit < 32u {
                         let t34 = unit / 4u * 4u;
                         let t35 = t32 + t34;
-                        let t36 = t33 + unit % 4u * 4u / 4u * 4u;
+                        let t36 = t33 + unit % 4u * 4u;
                         var t37 = t9;
                         if t35 < params.a_shape0 {
                             t37 = a[params.a_offset + (t35 * params.a_stride0 + t36 / 4u)];
@@ -251,7 +251,7 @@ fn linear_gelu_kernel(
                         if unit < 32u {
                             let t52 = unit / 4u * 4u;
                             let t53 = t50 + t52;
-                            let t54 = t51 + unit % 4u * 4u / 4u * 4u;
+                            let t54 = t51 + unit % 4u * 4u;
                             var t55 = t9;
                             if t53 < params.a_shape0 {
                                 t55 = a[params.a_offset + (t53 * params.a_stride0 + t54 / 4u)];
@@ -324,7 +324,7 @@ fn linear_gelu_kernel(
                     if t66 {
                         let t77 = unit / 4u * 4u;
                         let t78 = t75 + t77;
-                        let t79 = t76 + unit % 4u * 4u / 4u * 4u;
+                        let t79 = t76 + unit % 4u * 4u;
                         var t80 = t9;
                         if t78 < params.a_shape0 {
                             t80 = a[params.a_offset + (t78 * params.a_stride0 + t79 / 4u)];
@@ -365,275 +365,272 @@ fn linear_gelu_kernel(
                     table_0_1 = b[params.b_offset + ((t76 + t70) * params.b_stride0 + t87)];
                     table_1_1 = b[params.b_offset + ((t76 + t72) * params.b_stride0 + t87)];
                 }
-                let t88 = t71 * 4u / 4u;
-                let t89 = slots_1[t65 + t88];
-                let t90 = t70 * 4u / 4u;
-                let t91 = slots[t65 + t90];
-                sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t89;
-                sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t89;
-                sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t89;
-                sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t89;
-                let t92 = slots_1[t65 + (t88 + 9u)];
-                let t93 = slots[t65 + (t90 + 9u)];
+                let t88 = slots_1[t65 + t71];
+                let t89 = slots[t65 + t70];
+                sums_sums_sums_sums_0 += vec4<f32>(t89.x) * t88;
+                sums_sums_sums_sums_1 += vec4<f32>(t89.y) * t88;
+                sums_sums_sums_sums_2 += vec4<f32>(t89.z) * t88;
+                sums_sums_sums_sums_3 += vec4<f32>(t89.w) * t88;
+                let t90 = slots_1[t65 + (t71 + 9u)];
+                let t91 = slots[t65 + (t70 + 9u)];
+                sums_sums_sums_sums_0 += vec4<f32>(t91.x) * t90;
+                sums_sums_sums_sums_1 += vec4<f32>(t91.y) * t90;
+                sums_sums_sums_sums_2 += vec4<f32>(t91.z) * t90;
+                sums_sums_sums_sums_3 += vec4<f32>(t91.w) * t90;
+                let t92 = slots_1[t65 + (t71 + 18u)];
+                let t93 = slots[t65 + (t70 + 18u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t93.x) * t92;
                 sums_sums_sums_sums_1 += vec4<f32>(t93.y) * t92;
                 sums_sums_sums_sums_2 += vec4<f32>(t93.z) * t92;
                 sums_sums_sums_sums_3 += vec4<f32>(t93.w) * t92;
-                let t94 = slots_1[t65 + (t88 + 18u)];
-                let t95 = slots[t65 + (t90 + 18u)];
+                let t94 = slots_1[t65 + (t71 + 27u)];
+                let t95 = slots[t65 + (t70 + 27u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t95.x) * t94;
                 sums_sums_sums_sums_1 += vec4<f32>(t95.y) * t94;
                 sums_sums_sums_sums_2 += vec4<f32>(t95.z) * t94;
                 sums_sums_sums_sums_3 += vec4<f32>(t95.w) * t94;
-                let t96 = slots_1[t65 + (t88 + 27u)];
-                let t97 = slots[t65 + (t90 + 27u)];
+                let t96 = slots_1[t65 + (t71 + 36u)];
+                let t97 = slots[t65 + (t70 + 36u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t97.x) * t96;
                 sums_sums_sums_sums_1 += vec4<f32>(t97.y) * t96;
                 sums_sums_sums_sums_2 += vec4<f32>(t97.z) * t96;
                 sums_sums_sums_sums_3 += vec4<f32>(t97.w) * t96;
-                let t98 = slots_1[t65 + (t88 + 36u)];
-                let t99 = slots[t65 + (t90 + 36u)];
+                let t98 = slots_1[t65 + (t71 + 45u)];
+                let t99 = slots[t65 + (t70 + 45u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t99.x) * t98;
                 sums_sums_sums_sums_1 += vec4<f32>(t99.y) * t98;
                 sums_sums_sums_sums_2 += vec4<f32>(t99.z) * t98;
                 sums_sums_sums_sums_3 += vec4<f32>(t99.w) * t98;
-                let t100 = slots_1[t65 + (t88 + 45u)];
-                let t101 = slots[t65 + (t90 + 45u)];
+                let t100 = slots_1[t65 + (t71 + 54u)];
+                let t101 = slots[t65 + (t70 + 54u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t101.x) * t100;
                 sums_sums_sums_sums_1 += vec4<f32>(t101.y) * t100;
                 sums_sums_sums_sums_2 += vec4<f32>(t101.z) * t100;
                 sums_sums_sums_sums_3 += vec4<f32>(t101.w) * t100;
-                let t102 = slots_1[t65 + (t88 + 54u)];
-                let t103 = slots[t65 + (t90 + 54u)];
+                let t102 = slots_1[t65 + (t71 + 63u)];
+                let t103 = slots[t65 + (t70 + 63u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t103.x) * t102;
                 sums_sums_sums_sums_1 += vec4<f32>(t103.y) * t102;
                 sums_sums_sums_sums_2 += vec4<f32>(t103.z) * t102;
                 sums_sums_sums_sums_3 += vec4<f32>(t103.w) * t102;
-                let t104 = slots_1[t65 + (t88 + 63u)];
-                let t105 = slots[t65 + (t90 + 63u)];
+                let t104 = slots_1[t65 + (t71 + 72u)];
+                let t105 = slots[t65 + (t70 + 72u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t105.x) * t104;
                 sums_sums_sums_sums_1 += vec4<f32>(t105.y) * t104;
                 sums_sums_sums_sums_2 += vec4<f32>(t105.z) * t104;
                 sums_sums_sums_sums_3 += vec4<f32>(t105.w) * t104;
-                let t106 = slots_1[t65 + (t88 + 72u)];
-                let t107 = slots[t65 + (t90 + 72u)];
+                let t106 = slots_1[t65 + (t71 + 81u)];
+                let t107 = slots[t65 + (t70 + 81u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t107.x) * t106;
                 sums_sums_sums_sums_1 += vec4<f32>(t107.y) * t106;
                 sums_sums_sums_sums_2 += vec4<f32>(t107.z) * t106;
                 sums_sums_sums_sums_3 += vec4<f32>(t107.w) * t106;
-                let t108 = slots_1[t65 + (t88 + 81u)];
-                let t109 = slots[t65 + (t90 + 81u)];
+                let t108 = slots_1[t65 + (t71 + 90u)];
+                let t109 = slots[t65 + (t70 + 90u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t109.x) * t108;
                 sums_sums_sums_sums_1 += vec4<f32>(t109.y) * t108;
                 sums_sums_sums_sums_2 += vec4<f32>(t109.z) * t108;
                 sums_sums_sums_sums_3 += vec4<f32>(t109.w) * t108;
-                let t110 = slots_1[t65 + (t88 + 90u)];
-                let t111 = slots[t65 + (t90 + 90u)];
+                let t110 = slots_1[t65 + (t71 + 99u)];
+                let t111 = slots[t65 + (t70 + 99u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t111.x) * t110;
                 sums_sums_sums_sums_1 += vec4<f32>(t111.y) * t110;
                 sums_sums_sums_sums_2 += vec4<f32>(t111.z) * t110;
                 sums_sums_sums_sums_3 += vec4<f32>(t111.w) * t110;
-                let t112 = slots_1[t65 + (t88 + 99u)];
-                let t113 = slots[t65 + (t90 + 99u)];
+                let t112 = slots_1[t65 + (t71 + 108u)];
+                let t113 = slots[t65 + (t70 + 108u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t113.x) * t112;
                 sums_sums_sums_sums_1 += vec4<f32>(t113.y) * t112;
                 sums_sums_sums_sums_2 += vec4<f32>(t113.z) * t112;
                 sums_sums_sums_sums_3 += vec4<f32>(t113.w) * t112;
-                let t114 = slots_1[t65 + (t88 + 108u)];
-                let t115 = slots[t65 + (t90 + 108u)];
+                let t114 = slots_1[t65 + (t71 + 117u)];
+                let t115 = slots[t65 + (t70 + 117u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t115.x) * t114;
                 sums_sums_sums_sums_1 += vec4<f32>(t115.y) * t114;
                 sums_sums_sums_sums_2 += vec4<f32>(t115.z) * t114;
                 sums_sums_sums_sums_3 += vec4<f32>(t115.w) * t114;
-                let t116 = slots_1[t65 + (t88 + 117u)];
-                let t117 = slots[t65 + (t90 + 117u)];
+                let t116 = slots_1[t65 + (t71 + 126u)];
+                let t117 = slots[t65 + (t70 + 126u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t117.x) * t116;
                 sums_sums_sums_sums_1 += vec4<f32>(t117.y) * t116;
                 sums_sums_sums_sums_2 += vec4<f32>(t117.z) * t116;
                 sums_sums_sums_sums_3 += vec4<f32>(t117.w) * t116;
-                let t118 = slots_1[t65 + (t88 + 126u)];
-                let t119 = slots[t65 + (t90 + 126u)];
+                let t118 = slots_1[t65 + (t71 + 135u)];
+                let t119 = slots[t65 + (t70 + 135u)];
                 sums_sums_sums_sums_0 += vec4<f32>(t119.x) * t118;
                 sums_sums_sums_sums_1 += vec4<f32>(t119.y) * t118;
                 sums_sums_sums_sums_2 += vec4<f32>(t119.z) * t118;
                 sums_sums_sums_sums_3 += vec4<f32>(t119.w) * t118;
-                let t120 = slots_1[t65 + (t88 + 135u)];
-                let t121 = slots[t65 + (t90 + 135u)];
-                sums_sums_sums_sums_0 += vec4<f32>(t121.x) * t120;
-                sums_sums_sums_sums_1 += vec4<f32>(t121.y) * t120;
-                sums_sums_sums_sums_2 += vec4<f32>(t121.z) * t120;
-                sums_sums_sums_sums_3 += vec4<f32>(t121.w) * t120;
             }
-            let t122 = unit / 8u * 4u;
-            let t123 = unit % 8u * 4u;
-            let at_at_1 = block_origin_1 + t122;
-            let at_at_2 = block_origin_2 + t123;
-            let t124 = at_at_1 < params.bias_shape0;
-            var t125 = 0.0;
-            if t124 {
-                let t126 = at_at_2 / 4u;
-                let t127 = t126 < params.bias_lines;
-                let t128 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t126)) * 4u + at_at_2 % 4u, t127)], t127);
-                t125 = t128;
+            let t120 = unit / 8u * 4u;
+            let t121 = unit % 8u * 4u;
+            let at_at_1 = block_origin_1 + t120;
+            let at_at_2 = block_origin_2 + t121;
+            let t122 = at_at_1 < params.bias_shape0;
+            var t123 = 0.0;
+            if t122 {
+                let t124 = at_at_2 / 4u;
+                let t125 = t124 < params.bias_lines;
+                let t126 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t124)) * 4u + at_at_2 % 4u, t125)], t125);
+                t123 = t126;
             }
-            let t129 = sums_sums_sums_sums_0.x + t125;
-            let t130 = 0.5 * t129 * (1.0 + erf_f32(t129 * 0.70710677));
-            let at_at_2_1 = block_origin_2 + (t123 + 1u);
-            var t131 = 0.0;
-            if t124 {
-                let t132 = at_at_2_1 / 4u;
-                let t133 = t132 < params.bias_lines;
-                let t134 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t132)) * 4u + at_at_2_1 % 4u, t133)], t133);
-                t131 = t134;
+            let t127 = sums_sums_sums_sums_0.x + t123;
+            let t128 = 0.5 * t127 * (1.0 + erf_f32(t127 * 0.70710677));
+            let at_at_2_1 = block_origin_2 + (t121 + 1u);
+            var t129 = 0.0;
+            if t122 {
+                let t130 = at_at_2_1 / 4u;
+                let t131 = t130 < params.bias_lines;
+                let t132 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t130)) * 4u + at_at_2_1 % 4u, t131)], t131);
+                t129 = t132;
             }
-            let t135 = sums_sums_sums_sums_0.y + t131;
-            let t136 = 0.5 * t135 * (1.0 + erf_f32(t135 * 0.70710677));
-            let at_at_2_2 = block_origin_2 + (t123 + 2u);
-            var t137 = 0.0;
-            if t124 {
-                let t138 = at_at_2_2 / 4u;
-                let t139 = t138 < params.bias_lines;
-                let t140 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t138)) * 4u + at_at_2_2 % 4u, t139)], t139);
-                t137 = t140;
+            let t133 = sums_sums_sums_sums_0.y + t129;
+            let t134 = 0.5 * t133 * (1.0 + erf_f32(t133 * 0.70710677));
+            let at_at_2_2 = block_origin_2 + (t121 + 2u);
+            var t135 = 0.0;
+            if t122 {
+                let t136 = at_at_2_2 / 4u;
+                let t137 = t136 < params.bias_lines;
+                let t138 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t136)) * 4u + at_at_2_2 % 4u, t137)], t137);
+                t135 = t138;
             }
-            let t141 = sums_sums_sums_sums_0.z + t137;
-            let t142 = 0.5 * t141 * (1.0 + erf_f32(t141 * 0.70710677));
-            let at_at_2_3 = block_origin_2 + (t123 + 3u);
-            var t143 = 0.0;
-            if t124 {
-                let t144 = at_at_2_3 / 4u;
-                let t145 = t144 < params.bias_lines;
-                let t146 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t144)) * 4u + at_at_2_3 % 4u, t145)], t145);
-                t143 = t146;
+            let t139 = sums_sums_sums_sums_0.z + t135;
+            let t140 = 0.5 * t139 * (1.0 + erf_f32(t139 * 0.70710677));
+            let at_at_2_3 = block_origin_2 + (t121 + 3u);
+            var t141 = 0.0;
+            if t122 {
+                let t142 = at_at_2_3 / 4u;
+                let t143 = t142 < params.bias_lines;
+                let t144 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1 * params.bias_stride0 + t142)) * 4u + at_at_2_3 % 4u, t143)], t143);
+                t141 = t144;
             }
-            let t147 = sums_sums_sums_sums_0.w + t143;
-            let t148 = 0.5 * t147 * (1.0 + erf_f32(t147 * 0.70710677));
-            let t149 = block_origin_2 + t123 / 4u * 4u;
+            let t145 = sums_sums_sums_sums_0.w + t141;
+            let t146 = 0.5 * t145 * (1.0 + erf_f32(t145 * 0.70710677));
             if at_at_1 < params.out_shape0 {
-                out[params.out_offset + (at_at_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t130, t136, t142, t148);
+                out[params.out_offset + (at_at_1 * params.out_stride0 + at_at_2 / 4u)] = vec4<f32>(t128, t134, t140, t146);
             }
-            let at_at_1_1 = block_origin_1 + (t122 + 1u);
-            let t150 = at_at_1_1 < params.bias_shape0;
-            var t151 = 0.0;
-            if t150 {
-                let t152 = at_at_2 / 4u;
-                let t153 = t152 < params.bias_lines;
-                let t154 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t152)) * 4u + at_at_2 % 4u, t153)], t153);
-                t151 = t154;
+            let at_at_1_1 = block_origin_1 + (t120 + 1u);
+            let t147 = at_at_1_1 < params.bias_shape0;
+            var t148 = 0.0;
+            if t147 {
+                let t149 = at_at_2 / 4u;
+                let t150 = t149 < params.bias_lines;
+                let t151 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t149)) * 4u + at_at_2 % 4u, t150)], t150);
+                t148 = t151;
             }
-            let t155 = sums_sums_sums_sums_1.x + t151;
-            let t156 = 0.5 * t155 * (1.0 + erf_f32(t155 * 0.70710677));
-            var t157 = 0.0;
-            if t150 {
-                let t158 = at_at_2_1 / 4u;
-                let t159 = t158 < params.bias_lines;
-                let t160 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t158)) * 4u + at_at_2_1 % 4u, t159)], t159);
-                t157 = t160;
+            let t152 = sums_sums_sums_sums_1.x + t148;
+            let t153 = 0.5 * t152 * (1.0 + erf_f32(t152 * 0.70710677));
+            var t154 = 0.0;
+            if t147 {
+                let t155 = at_at_2_1 / 4u;
+                let t156 = t155 < params.bias_lines;
+                let t157 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t155)) * 4u + at_at_2_1 % 4u, t156)], t156);
+                t154 = t157;
             }
-            let t161 = sums_sums_sums_sums_1.y + t157;
-            let t162 = 0.5 * t161 * (1.0 + erf_f32(t161 * 0.70710677));
-            var t163 = 0.0;
-            if t150 {
-                let t164 = at_at_2_2 / 4u;
-                let t165 = t164 < params.bias_lines;
-                let t166 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t164)) * 4u + at_at_2_2 % 4u, t165)], t165);
-                t163 = t166;
+            let t158 = sums_sums_sums_sums_1.y + t154;
+            let t159 = 0.5 * t158 * (1.0 + erf_f32(t158 * 0.70710677));
+            var t160 = 0.0;
+            if t147 {
+                let t161 = at_at_2_2 / 4u;
+                let t162 = t161 < params.bias_lines;
+                let t163 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t161)) * 4u + at_at_2_2 % 4u, t162)], t162);
+                t160 = t163;
             }
-            let t167 = sums_sums_sums_sums_1.z + t163;
-            let t168 = 0.5 * t167 * (1.0 + erf_f32(t167 * 0.70710677));
-            var t169 = 0.0;
-            if t150 {
-                let t170 = at_at_2_3 / 4u;
-                let t171 = t170 < params.bias_lines;
-                let t172 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t170)) * 4u + at_at_2_3 % 4u, t171)], t171);
-                t169 = t172;
+            let t164 = sums_sums_sums_sums_1.z + t160;
+            let t165 = 0.5 * t164 * (1.0 + erf_f32(t164 * 0.70710677));
+            var t166 = 0.0;
+            if t147 {
+                let t167 = at_at_2_3 / 4u;
+                let t168 = t167 < params.bias_lines;
+                let t169 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_1 * params.bias_stride0 + t167)) * 4u + at_at_2_3 % 4u, t168)], t168);
+                t166 = t169;
             }
-            let t173 = sums_sums_sums_sums_1.w + t169;
-            let t174 = 0.5 * t173 * (1.0 + erf_f32(t173 * 0.70710677));
+            let t170 = sums_sums_sums_sums_1.w + t166;
+            let t171 = 0.5 * t170 * (1.0 + erf_f32(t170 * 0.70710677));
             if at_at_1_1 < params.out_shape0 {
-                out[params.out_offset + (at_at_1_1 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t156, t162, t168, t174);
+                out[params.out_offset + (at_at_1_1 * params.out_stride0 + at_at_2 / 4u)] = vec4<f32>(t153, t159, t165, t171);
             }
-            let at_at_1_2 = block_origin_1 + (t122 + 2u);
-            let t175 = at_at_1_2 < params.bias_shape0;
-            var t176 = 0.0;
-            if t175 {
-                let t177 = at_at_2 / 4u;
-                let t178 = t177 < params.bias_lines;
-                let t179 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t177)) * 4u + at_at_2 % 4u, t178)], t178);
-                t176 = t179;
+            let at_at_1_2 = block_origin_1 + (t120 + 2u);
+            let t172 = at_at_1_2 < params.bias_shape0;
+            var t173 = 0.0;
+            if t172 {
+                let t174 = at_at_2 / 4u;
+                let t175 = t174 < params.bias_lines;
+                let t176 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t174)) * 4u + at_at_2 % 4u, t175)], t175);
+                t173 = t176;
             }
-            let t180 = sums_sums_sums_sums_2.x + t176;
-            let t181 = 0.5 * t180 * (1.0 + erf_f32(t180 * 0.70710677));
-            var t182 = 0.0;
-            if t175 {
-                let t183 = at_at_2_1 / 4u;
-                let t184 = t183 < params.bias_lines;
-                let t185 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t183)) * 4u + at_at_2_1 % 4u, t184)], t184);
-                t182 = t185;
+            let t177 = sums_sums_sums_sums_2.x + t173;
+            let t178 = 0.5 * t177 * (1.0 + erf_f32(t177 * 0.70710677));
+            var t179 = 0.0;
+            if t172 {
+                let t180 = at_at_2_1 / 4u;
+                let t181 = t180 < params.bias_lines;
+                let t182 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t180)) * 4u + at_at_2_1 % 4u, t181)], t181);
+                t179 = t182;
             }
-            let t186 = sums_sums_sums_sums_2.y + t182;
-            let t187 = 0.5 * t186 * (1.0 + erf_f32(t186 * 0.70710677));
-            var t188 = 0.0;
-            if t175 {
-                let t189 = at_at_2_2 / 4u;
-                let t190 = t189 < params.bias_lines;
-                let t191 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t189)) * 4u + at_at_2_2 % 4u, t190)], t190);
-                t188 = t191;
+            let t183 = sums_sums_sums_sums_2.y + t179;
+            let t184 = 0.5 * t183 * (1.0 + erf_f32(t183 * 0.70710677));
+            var t185 = 0.0;
+            if t172 {
+                let t186 = at_at_2_2 / 4u;
+                let t187 = t186 < params.bias_lines;
+                let t188 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t186)) * 4u + at_at_2_2 % 4u, t187)], t187);
+                t185 = t188;
             }
-            let t192 = sums_sums_sums_sums_2.z + t188;
-            let t193 = 0.5 * t192 * (1.0 + erf_f32(t192 * 0.70710677));
-            var t194 = 0.0;
-            if t175 {
-                let t195 = at_at_2_3 / 4u;
-                let t196 = t195 < params.bias_lines;
-                let t197 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t195)) * 4u + at_at_2_3 % 4u, t196)], t196);
-                t194 = t197;
+            let t189 = sums_sums_sums_sums_2.z + t185;
+            let t190 = 0.5 * t189 * (1.0 + erf_f32(t189 * 0.70710677));
+            var t191 = 0.0;
+            if t172 {
+                let t192 = at_at_2_3 / 4u;
+                let t193 = t192 < params.bias_lines;
+                let t194 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_2 * params.bias_stride0 + t192)) * 4u + at_at_2_3 % 4u, t193)], t193);
+                t191 = t194;
             }
-            let t198 = sums_sums_sums_sums_2.w + t194;
-            let t199 = 0.5 * t198 * (1.0 + erf_f32(t198 * 0.70710677));
+            let t195 = sums_sums_sums_sums_2.w + t191;
+            let t196 = 0.5 * t195 * (1.0 + erf_f32(t195 * 0.70710677));
             if at_at_1_2 < params.out_shape0 {
-                out[params.out_offset + (at_at_1_2 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t181, t187, t193, t199);
+                out[params.out_offset + (at_at_1_2 * params.out_stride0 + at_at_2 / 4u)] = vec4<f32>(t178, t184, t190, t196);
             }
-            let at_at_1_3 = block_origin_1 + (t122 + 3u);
-            let t200 = at_at_1_3 < params.bias_shape0;
-            var t201 = 0.0;
-            if t200 {
-                let t202 = at_at_2 / 4u;
-                let t203 = t202 < params.bias_lines;
-                let t204 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t202)) * 4u + at_at_2 % 4u, t203)], t203);
-                t201 = t204;
+            let at_at_1_3 = block_origin_1 + (t120 + 3u);
+            let t197 = at_at_1_3 < params.bias_shape0;
+            var t198 = 0.0;
+            if t197 {
+                let t199 = at_at_2 / 4u;
+                let t200 = t199 < params.bias_lines;
+                let t201 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t199)) * 4u + at_at_2 % 4u, t200)], t200);
+                t198 = t201;
             }
-            let t205 = sums_sums_sums_sums_3.x + t201;
-            let t206 = 0.5 * t205 * (1.0 + erf_f32(t205 * 0.70710677));
-            var t207 = 0.0;
-            if t200 {
-                let t208 = at_at_2_1 / 4u;
-                let t209 = t208 < params.bias_lines;
-                let t210 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t208)) * 4u + at_at_2_1 % 4u, t209)], t209);
-                t207 = t210;
+            let t202 = sums_sums_sums_sums_3.x + t198;
+            let t203 = 0.5 * t202 * (1.0 + erf_f32(t202 * 0.70710677));
+            var t204 = 0.0;
+            if t197 {
+                let t205 = at_at_2_1 / 4u;
+                let t206 = t205 < params.bias_lines;
+                let t207 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t205)) * 4u + at_at_2_1 % 4u, t206)], t206);
+                t204 = t207;
             }
-            let t211 = sums_sums_sums_sums_3.y + t207;
-            let t212 = 0.5 * t211 * (1.0 + erf_f32(t211 * 0.70710677));
-            var t213 = 0.0;
-            if t200 {
-                let t214 = at_at_2_2 / 4u;
-                let t215 = t214 < params.bias_lines;
-                let t216 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t214)) * 4u + at_at_2_2 % 4u, t215)], t215);
-                t213 = t216;
+            let t208 = sums_sums_sums_sums_3.y + t204;
+            let t209 = 0.5 * t208 * (1.0 + erf_f32(t208 * 0.70710677));
+            var t210 = 0.0;
+            if t197 {
+                let t211 = at_at_2_2 / 4u;
+                let t212 = t211 < params.bias_lines;
+                let t213 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t211)) * 4u + at_at_2_2 % 4u, t212)], t212);
+                t210 = t213;
             }
-            let t217 = sums_sums_sums_sums_3.z + t213;
-            let t218 = 0.5 * t217 * (1.0 + erf_f32(t217 * 0.70710677));
-            var t219 = 0.0;
-            if t200 {
-                let t220 = at_at_2_3 / 4u;
-                let t221 = t220 < params.bias_lines;
-                let t222 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t220)) * 4u + at_at_2_3 % 4u, t221)], t221);
-                t219 = t222;
+            let t214 = sums_sums_sums_sums_3.z + t210;
+            let t215 = 0.5 * t214 * (1.0 + erf_f32(t214 * 0.70710677));
+            var t216 = 0.0;
+            if t197 {
+                let t217 = at_at_2_3 / 4u;
+                let t218 = t217 < params.bias_lines;
+                let t219 = select(0.0, bias[select(0u, (params.bias_offset + (at_at_1_3 * params.bias_stride0 + t217)) * 4u + at_at_2_3 % 4u, t218)], t218);
+                t216 = t219;
             }
-            let t223 = sums_sums_sums_sums_3.w + t219;
-            let t224 = 0.5 * t223 * (1.0 + erf_f32(t223 * 0.70710677));
+            let t220 = sums_sums_sums_sums_3.w + t216;
+            let t221 = 0.5 * t220 * (1.0 + erf_f32(t220 * 0.70710677));
             if at_at_1_3 < params.out_shape0 {
-                out[params.out_offset + (at_at_1_3 * params.out_stride0 + t149 / 4u)] = vec4<f32>(t206, t212, t218, t224);
+                out[params.out_offset + (at_at_1_3 * params.out_stride0 + at_at_2 / 4u)] = vec4<f32>(t203, t209, t215, t221);
             }
         }
     }

@@ -14,11 +14,11 @@ struct Parameters {
 
 @compute @workgroup_size(256)
 fn saxpy_kernel(
-    @builtin(workgroup_id) cube: vec3<u32>,
     @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
 ) {
-    let absolute_pos_x = cube.x * 256u + unit;
-    if absolute_pos_x >= params.x_lines { return; }
-    let t1 = params.y_offset + absolute_pos_x;
-    y[t1] += vec4<f32>(params.a) * x[params.x_offset + absolute_pos_x];
+    let absolute_pos = cube.x * 256u + unit;
+    if absolute_pos >= params.x_lines { return; }
+    let t1 = params.y_offset + absolute_pos;
+    y[t1] += vec4<f32>(params.a) * x[params.x_offset + absolute_pos];
 }

@@ -30,16 +30,10 @@ const NAN_BITS = 0x7fc00000u;
 // Unlike `bitcast`, this is never a constant expression, so it may give any float.
 fn bits_to_f32(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
 fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
 }
 
 // Gives a finite x back, in a way that stops a driver from merging the arithmetic before it with that after it.
@@ -48,20 +42,24 @@ fn settled_f32(x: f32) -> f32 { return min(x, 3e38); }
 // Rounds an x below 2^22 by adding 1.5 * 2^23, which costs a GPU far less than a conversion does.
 fn nearest_i32(x: f32) -> i32 { return bitcast<i32>(settled_f32(x) + 12582912.0) - 0x4b400000; }
 
-// exp(r) - 1, for |r| up to ln(2) / 2.
-fn small_expm1_f32(r: f32) -> f32 {
+// (exp(r) - 1 - r) / r^2, for |r| up to ln(2) / 2.
+fn exp_series_f32(r: f32) -> f32 {
     var p = 0.0013870527;
     p = p * r + 0.008366447;
     p = p * r + 0.04166744;
     p = p * r + 0.16666545;
     p = p * r + 0.49999997;
-    return settled_f32(r * r * p + r);
+    return p;
 }
+
+fn small_exp_f32(r: f32) -> f32 { return (exp_series_f32(r) * r + 1.0) * r + 1.0; }
 
 // Takes n * ln(2) away in two parts. The first is short, so that its product is exact.
 fn less_ln_two_f32(x: f32, n: i32) -> f32 {
     return settled_f32(settled_f32(x - f32(n) * 0.693145751953125) - f32(n) * 1.4286068e-6);
 }
+
+fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
 // Whether |x| is below a positive limit. No NaN is.
 fn is_below_f32(x: f32, limit: f32) -> bool { return magnitude_f32(x) < bitcast<u32>(limit); }
@@ -83,6 +81,8 @@ fn scaled_f32(x: f32, power: i32) -> f32 {
     return nearest_f32(sign_f32(x), ((bitcast<u32>(x) << 8u) | SIGN_BIT) >> 1u, exponent);
 }
 
+fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
+
 // What an exponential gives far from zero.
 fn far_exp_f32(x: f32) -> f32 {
     return select(bitcast<f32>(select(INFINITY_BITS, 0u, sign_f32(x) != 0u)), x, is_nan_f32(x));
@@ -91,7 +91,7 @@ fn far_exp_f32(x: f32) -> f32 {
 // exp(x) * 2^power, for a power of 0 or -1.
 fn scaled_exp_f32(x: f32, power: i32) -> f32 {
     let n = nearest_i32(x * INVERSE_LN_TWO);
-    let y = 1.0 + small_expm1_f32(less_ln_two_f32(x, n));
+    let y = small_exp_f32(less_ln_two_f32(x, n));
     if is_below_f32(x, 86.0) { return bitcast<f32>(bitcast<i32>(y) + ((n + power) << 23u)); }
     if is_below_f32(x, 104.0) { return scaled_f32(y, n + power); }
     return far_exp_f32(x);
@@ -99,13 +99,39 @@ fn scaled_exp_f32(x: f32, power: i32) -> f32 {
 
 fn exp_f32(x: f32) -> f32 { return scaled_exp_f32(x, 0); }
 
+// An estimate plus a little less and a little more than residual * slope. The exact result lies between the two, so
+// if they round alike then so does it (Ziv, 1991). The margin is some thirty times the error that WGSL allows a slope.
+fn corrected_f32(estimate: f32, residual: f32, slope: f32) -> vec2<u32> {
+    return bitcast<vec2<u32>>(vec2(fma(residual, slope * 0.99999, estimate), fma(residual, slope * 1.00001, estimate)));
+}
+
+// Set this where the driver's own `fma` rounds once, which WGSL does not promise.
+override fma_is_fused = false;
+
+// The first twelve bits. The product of two such numbers is exact.
+fn head_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) & 0xfffff000u); }
+
+// c - a * b, rounded once, for settled operands and a product that is near c.
+fn residual_f32(a: f32, b: f32, c: f32) -> f32 {
+    if fma_is_fused { return fma(-a, b, c); }
+    // One head is rounded, so that every partial sum fits in a float.
+    let a_head = head_f32(bitcast<f32>(bitcast<u32>(a) + 0x800u));
+    let a_tail = settled_f32(a - a_head);
+    let b_tail = settled_f32(b - head_f32(b));
+    let left = settled_f32(settled_f32(c - a_head * head_f32(b)) - a_head * b_tail);
+    return settled_f32(settled_f32(left - a_tail * head_f32(b)) - a_tail * b_tail);
+}
+
+// Whether |x| is from 2^-80 to 2^80, so that even the rounding error of its rounding error is normal.
+fn is_moderate_f32(x: f32) -> bool { return bitcast<u32>(x) * 2u - 0x2f000000u < 0xa0000000u; }
+
 // Whether it is finite and not zero.
 fn is_ordinary_f32(x: f32) -> bool { return magnitude_f32(x) - 1u < INFINITY_BITS - 1u; }
 
 // The bits of a magnitude that is not zero, as if exponents went on below the smallest.
 fn normalised_f32(x: f32) -> i32 {
-    let shift = max(countLeadingZeros(magnitude_f32(x)), 8u) - 8u;
-    return i32((magnitude_f32(x) << shift) - (shift << 23u));
+    let magnitude = i32(magnitude_f32(x));
+    return select(magnitude, bitcast<i32>(f32(magnitude)) - (149 << 23u), magnitude < 0x800000);
 }
 
 // |x| is its mantissa times 2^(exponent - 23), and the mantissa's highest one is bit 23.
@@ -113,7 +139,7 @@ fn mantissa_f32(x: f32) -> u32 { return (u32(normalised_f32(x)) & 0x7fffffu) | 0
 
 fn exponent_f32(x: f32) -> i32 { return (normalised_f32(x) >> 23u) - 127; }
 
-fn div_f32(a: f32, b: f32) -> f32 {
+fn long_div_f32(a: f32, b: f32) -> f32 {
     let sign = sign_f32(a) ^ sign_f32(b);
     if !(is_ordinary_f32(a) & is_ordinary_f32(b)) {
         if is_nan_f32(a) | is_nan_f32(b) | (magnitude_f32(a) == magnitude_f32(b)) { return bits_to_f32(NAN_BITS); }
@@ -129,6 +155,14 @@ fn div_f32(a: f32, b: f32) -> f32 {
     let remainder = (dividend << 24u) - quotient * divisor;
     let mantissa = u32(quotient << 6u) + u32(clamp(remainder, -1, 1));
     return nearest_f32(sign, mantissa, exponent_f32(a) - exponent_f32(b) - i32(is_doubled));
+}
+
+fn div_f32(a: f32, b: f32) -> f32 {
+    let reciprocal = 1.0 / settled_f32(b);
+    let estimate = settled_f32(settled_f32(a) * reciprocal);
+    let ends = corrected_f32(estimate, residual_f32(estimate, settled_f32(b), settled_f32(a)), reciprocal);
+    if (ends.x == ends.y) & is_moderate_f32(a) & is_moderate_f32(b) & is_moderate_f32(estimate) { return bitcast<f32>(ends.x); }
+    return long_div_f32(a, b);
 }
 
 @compute @workgroup_size(128)
@@ -189,26 +223,25 @@ fn softmax_kernel(
     var total_1 = partial[0u];
     let t12 = 128u / plane_size + u32(128u % plane_size != 0u);
     for (var plane = 1u; plane < t12; plane++) {
-        let t13 = plane < 32u;
-        total_1 = max_f32(total_1, select(0.0, partial[select(0u, plane, t13)], t13));
+        total_1 = max_f32(total_1, partial[plane]);
     }
     largest = total_1;
-    let t14 = vec4<f32>(largest);
-    let t15 = held_0 - t14;
-    held_0 = vec4<f32>(exp_f32(t15.x), exp_f32(t15.y), exp_f32(t15.z), exp_f32(t15.w));
+    let t13 = vec4<f32>(largest);
+    let t14 = held_0 - t13;
+    held_0 = vec4<f32>(exp_f32(t14.x), exp_f32(t14.y), exp_f32(t14.z), exp_f32(t14.w));
     var sum = 0.0 + (held_0.x + held_0.z + (held_0.y + held_0.w));
-    let t16 = held_1 - t14;
-    held_1 = vec4<f32>(exp_f32(t16.x), exp_f32(t16.y), exp_f32(t16.z), exp_f32(t16.w));
+    let t15 = held_1 - t13;
+    held_1 = vec4<f32>(exp_f32(t15.x), exp_f32(t15.y), exp_f32(t15.z), exp_f32(t15.w));
     sum += held_1.x + held_1.z + (held_1.y + held_1.w);
-    let t17 = held_2 - t14;
-    held_2 = vec4<f32>(exp_f32(t17.x), exp_f32(t17.y), exp_f32(t17.z), exp_f32(t17.w));
+    let t16 = held_2 - t13;
+    held_2 = vec4<f32>(exp_f32(t16.x), exp_f32(t16.y), exp_f32(t16.z), exp_f32(t16.w));
     sum += held_2.x + held_2.z + (held_2.y + held_2.w);
-    let t18 = held_3 - t14;
-    held_3 = vec4<f32>(exp_f32(t18.x), exp_f32(t18.y), exp_f32(t18.z), exp_f32(t18.w));
+    let t17 = held_3 - t13;
+    held_3 = vec4<f32>(exp_f32(t17.x), exp_f32(t17.y), exp_f32(t17.z), exp_f32(t17.w));
     sum += held_3.x + held_3.z + (held_3.y + held_3.w);
     for (var column_4 = rest; column_4 < params.x_lines; column_4 += 128u) {
-        let t19 = x[params.x_offset + (cube.x * params.x_stride0 + column_4)] - t14;
-        sum += exp_f32(t19.x) + exp_f32(t19.z) + (exp_f32(t19.y) + exp_f32(t19.w));
+        let t18 = x[params.x_offset + (cube.x * params.x_stride0 + column_4)] - t13;
+        sum += exp_f32(t18.x) + exp_f32(t18.z) + (exp_f32(t18.y) + exp_f32(t18.w));
     }
     let of_plane = subgroupAdd(sum);
     if t11 {
@@ -217,18 +250,17 @@ fn softmax_kernel(
     workgroupBarrier();
     var total_2 = partial_1[0u];
     for (var plane_1 = 1u; plane_1 < t12; plane_1++) {
-        let t20 = plane_1 < 32u;
-        total_2 += select(0.0, partial_1[select(0u, plane_1, t20)], t20);
+        total_2 += partial_1[plane_1];
     }
     let scale = div_f32(1.0, total_2);
-    let t21 = cube.x * params.out_stride0;
-    let t22 = vec4<f32>(scale);
-    if t2 { out[params.out_offset + (t21 + unit)] = held_0 * t22; }
-    if t3 { out[params.out_offset + (t21 + column)] = held_1 * t22; }
-    if t4 { out[params.out_offset + (t21 + column_1)] = held_2 * t22; }
-    if t5 { out[params.out_offset + (t21 + column_2)] = held_3 * t22; }
+    let t19 = cube.x * params.out_stride0;
+    let t20 = vec4<f32>(scale);
+    if t2 { out[params.out_offset + (t19 + unit)] = held_0 * t20; }
+    if t3 { out[params.out_offset + (t19 + column)] = held_1 * t20; }
+    if t4 { out[params.out_offset + (t19 + column_1)] = held_2 * t20; }
+    if t5 { out[params.out_offset + (t19 + column_2)] = held_3 * t20; }
     for (var column_5 = rest; column_5 < params.x_lines; column_5 += 128u) {
-        let t23 = x[params.x_offset + (cube.x * params.x_stride0 + column_5)] - t14;
-        out[params.out_offset + (t21 + column_5)] = vec4<f32>(exp_f32(t23.x), exp_f32(t23.y), exp_f32(t23.z), exp_f32(t23.w)) * t22;
+        let t21 = x[params.x_offset + (cube.x * params.x_stride0 + column_5)] - t13;
+        out[params.out_offset + (t19 + column_5)] = vec4<f32>(exp_f32(t21.x), exp_f32(t21.y), exp_f32(t21.z), exp_f32(t21.w)) * t20;
     }
 }

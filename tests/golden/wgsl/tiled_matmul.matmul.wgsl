@@ -131,97 +131,142 @@ fn matmul_kernel(
             b_stage[number] = t35;
         }
         workgroupBarrier();
-        for (var k = 0u; k < 16u; k++) {
-            let t58 = unit / 8u;
-            let t59 = k * 8u + unit % 8u;
-            sums_0 += vec4<f32>(a_stage[t58 * 16u + k]) * b_stage[t59];
-            sums_1 += vec4<f32>(a_stage[(t58 + 16u) * 16u + k]) * b_stage[t59];
-        }
+        let t58 = unit / 8u;
+        let t59 = t58 * 16u;
+        let t60 = unit % 8u;
+        sums_0 += vec4<f32>(a_stage[t59]) * b_stage[t60];
+        let t61 = (t58 + 16u) * 16u;
+        sums_1 += vec4<f32>(a_stage[t61]) * b_stage[t60];
+        let t62 = t60 + 8u;
+        sums_0 += vec4<f32>(a_stage[t59 + 1u]) * b_stage[t62];
+        sums_1 += vec4<f32>(a_stage[t61 + 1u]) * b_stage[t62];
+        let t63 = t60 + 16u;
+        sums_0 += vec4<f32>(a_stage[t59 + 2u]) * b_stage[t63];
+        sums_1 += vec4<f32>(a_stage[t61 + 2u]) * b_stage[t63];
+        let t64 = t60 + 24u;
+        sums_0 += vec4<f32>(a_stage[t59 + 3u]) * b_stage[t64];
+        sums_1 += vec4<f32>(a_stage[t61 + 3u]) * b_stage[t64];
+        let t65 = t60 + 32u;
+        sums_0 += vec4<f32>(a_stage[t59 + 4u]) * b_stage[t65];
+        sums_1 += vec4<f32>(a_stage[t61 + 4u]) * b_stage[t65];
+        let t66 = t60 + 40u;
+        sums_0 += vec4<f32>(a_stage[t59 + 5u]) * b_stage[t66];
+        sums_1 += vec4<f32>(a_stage[t61 + 5u]) * b_stage[t66];
+        let t67 = t60 + 48u;
+        sums_0 += vec4<f32>(a_stage[t59 + 6u]) * b_stage[t67];
+        sums_1 += vec4<f32>(a_stage[t61 + 6u]) * b_stage[t67];
+        let t68 = t60 + 56u;
+        sums_0 += vec4<f32>(a_stage[t59 + 7u]) * b_stage[t68];
+        sums_1 += vec4<f32>(a_stage[t61 + 7u]) * b_stage[t68];
+        let t69 = t60 + 64u;
+        sums_0 += vec4<f32>(a_stage[t59 + 8u]) * b_stage[t69];
+        sums_1 += vec4<f32>(a_stage[t61 + 8u]) * b_stage[t69];
+        let t70 = t60 + 72u;
+        sums_0 += vec4<f32>(a_stage[t59 + 9u]) * b_stage[t70];
+        sums_1 += vec4<f32>(a_stage[t61 + 9u]) * b_stage[t70];
+        let t71 = t60 + 80u;
+        sums_0 += vec4<f32>(a_stage[t59 + 10u]) * b_stage[t71];
+        sums_1 += vec4<f32>(a_stage[t61 + 10u]) * b_stage[t71];
+        let t72 = t60 + 88u;
+        sums_0 += vec4<f32>(a_stage[t59 + 11u]) * b_stage[t72];
+        sums_1 += vec4<f32>(a_stage[t61 + 11u]) * b_stage[t72];
+        let t73 = t60 + 96u;
+        sums_0 += vec4<f32>(a_stage[t59 + 12u]) * b_stage[t73];
+        sums_1 += vec4<f32>(a_stage[t61 + 12u]) * b_stage[t73];
+        let t74 = t60 + 104u;
+        sums_0 += vec4<f32>(a_stage[t59 + 13u]) * b_stage[t74];
+        sums_1 += vec4<f32>(a_stage[t61 + 13u]) * b_stage[t74];
+        let t75 = t60 + 112u;
+        sums_0 += vec4<f32>(a_stage[t59 + 14u]) * b_stage[t75];
+        sums_1 += vec4<f32>(a_stage[t61 + 14u]) * b_stage[t75];
+        let t76 = t60 + 120u;
+        sums_0 += vec4<f32>(a_stage[t59 + 15u]) * b_stage[t76];
+        sums_1 += vec4<f32>(a_stage[t61 + 15u]) * b_stage[t76];
         workgroupBarrier();
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     let writer_matrix_strides_0 = params.out_stride1 * 4u;
     let writer_matrix_offset = cube.z * (params.out_stride0 * 4u);
-    let t60 = unit / 8u;
-    let t61 = top + t60;
-    let t62 = left + unit % 8u * 4u;
-    let t63 = min(max(rhs_matrix_shape_1, t62) - t62, 4u);
-    let t64 = select(0u, t63, t61 < params.a_shape1);
-    let t65 = writer_matrix_offset + t61 * writer_matrix_strides_0 + t62;
-    var t66 = false;
-    if (1u << (countTrailingZeros(t65 | t64 | 16u) & 31u)) % 4u == 0u {
-        t66 = true;
+    let t77 = unit / 8u;
+    let t78 = top + t77;
+    let t79 = left + unit % 8u * 4u;
+    let t80 = min(max(rhs_matrix_shape_1, t79) - t79, 4u);
+    let t81 = select(0u, t80, t78 < params.a_shape1);
+    let t82 = writer_matrix_offset + t78 * writer_matrix_strides_0 + t79;
+    var t83 = false;
+    if (1u << (countTrailingZeros(t82 | t81 | 16u) & 31u)) % 4u == 0u {
+        t83 = true;
     } else {
-        let t67 = 0u < t64;
-        t66 = t65 % 4u == 0u && (1u < t64) == t67 && (2u < t64) == t67 && (3u < t64) == t67;
+        let t84 = 0u < t81;
+        t83 = t82 % 4u == 0u && (1u < t81) == t84 && (2u < t81) == t84 && (3u < t81) == t84;
     }
-    if !t66 {
-        let t68 = params.out_storage * 4u;
-        if 0u < t64 && t65 < t68 {
-            let t69 = t65 / 4u;
-            if t69 < params.out_storage { out[(params.out_offset + t69) * 4u + t65 % 4u] = sums_0.x; }
+    if !t83 {
+        let t85 = params.out_storage * 4u;
+        if 0u < t81 && t82 < t85 {
+            let t86 = t82 / 4u;
+            if t86 < params.out_storage { out[(params.out_offset + t86) * 4u + t82 % 4u] = sums_0.x; }
         }
-        let t70 = t65 + 1u;
-        if 1u < t64 && t70 < t68 {
-            let t71 = t70 / 4u;
-            if t71 < params.out_storage { out[(params.out_offset + t71) * 4u + t70 % 4u] = sums_0.y; }
+        let t87 = t82 + 1u;
+        if 1u < t81 && t87 < t85 {
+            let t88 = t87 / 4u;
+            if t88 < params.out_storage { out[(params.out_offset + t88) * 4u + t87 % 4u] = sums_0.y; }
         }
-        let t72 = t65 + 2u;
-        if 2u < t64 && t72 < t68 {
-            let t73 = t72 / 4u;
-            if t73 < params.out_storage { out[(params.out_offset + t73) * 4u + t72 % 4u] = sums_0.z; }
+        let t89 = t82 + 2u;
+        if 2u < t81 && t89 < t85 {
+            let t90 = t89 / 4u;
+            if t90 < params.out_storage { out[(params.out_offset + t90) * 4u + t89 % 4u] = sums_0.z; }
         }
-        let t74 = t65 + 3u;
-        if 3u < t64 && t74 < t68 {
-            let t75 = t74 / 4u;
-            if t75 < params.out_storage { out[(params.out_offset + t75) * 4u + t74 % 4u] = sums_0.w; }
+        let t91 = t82 + 3u;
+        if 3u < t81 && t91 < t85 {
+            let t92 = t91 / 4u;
+            if t92 < params.out_storage { out[(params.out_offset + t92) * 4u + t91 % 4u] = sums_0.w; }
         }
-    } else if 0u < t64 && t65 < params.out_storage * 4u {
-        let t76 = (params.out_offset + t65 / 4u) * 4u;
-        out[t76] = sums_0.x;
-        out[t76 + 1u] = sums_0.y;
-        out[t76 + 2u] = sums_0.z;
-        out[t76 + 3u] = sums_0.w;
+    } else if 0u < t81 && t82 < params.out_storage * 4u {
+        let t93 = (params.out_offset + t82 / 4u) * 4u;
+        out[t93] = sums_0.x;
+        out[t93 + 1u] = sums_0.y;
+        out[t93 + 2u] = sums_0.z;
+        out[t93 + 3u] = sums_0.w;
     }
-    let t77 = top + (t60 + 16u);
-    let t78 = select(0u, t63, t77 < params.a_shape1);
-    let t79 = writer_matrix_offset + t77 * writer_matrix_strides_0 + t62;
-    var t80 = false;
-    if (1u << (countTrailingZeros(t79 | t78 | 16u) & 31u)) % 4u == 0u {
-        t80 = true;
+    let t94 = top + (t77 + 16u);
+    let t95 = select(0u, t80, t94 < params.a_shape1);
+    let t96 = writer_matrix_offset + t94 * writer_matrix_strides_0 + t79;
+    var t97 = false;
+    if (1u << (countTrailingZeros(t96 | t95 | 16u) & 31u)) % 4u == 0u {
+        t97 = true;
     } else {
-        let t81 = 0u < t78;
-        t80 = t79 % 4u == 0u && (1u < t78) == t81 && (2u < t78) == t81 && (3u < t78) == t81;
+        let t98 = 0u < t95;
+        t97 = t96 % 4u == 0u && (1u < t95) == t98 && (2u < t95) == t98 && (3u < t95) == t98;
     }
-    if !t80 {
-        let t82 = params.out_storage * 4u;
-        if 0u < t78 && t79 < t82 {
-            let t83 = t79 / 4u;
-            if t83 < params.out_storage { out[(params.out_offset + t83) * 4u + t79 % 4u] = sums_1.x; }
+    if !t97 {
+        let t99 = params.out_storage * 4u;
+        if 0u < t95 && t96 < t99 {
+            let t100 = t96 / 4u;
+            if t100 < params.out_storage { out[(params.out_offset + t100) * 4u + t96 % 4u] = sums_1.x; }
         }
-        let t84 = t79 + 1u;
-        if 1u < t78 && t84 < t82 {
-            let t85 = t84 / 4u;
-            if t85 < params.out_storage { out[(params.out_offset + t85) * 4u + t84 % 4u] = sums_1.y; }
+        let t101 = t96 + 1u;
+        if 1u < t95 && t101 < t99 {
+            let t102 = t101 / 4u;
+            if t102 < params.out_storage { out[(params.out_offset + t102) * 4u + t101 % 4u] = sums_1.y; }
         }
-        let t86 = t79 + 2u;
-        if 2u < t78 && t86 < t82 {
-            let t87 = t86 / 4u;
-            if t87 < params.out_storage { out[(params.out_offset + t87) * 4u + t86 % 4u] = sums_1.z; }
+        let t103 = t96 + 2u;
+        if 2u < t95 && t103 < t99 {
+            let t104 = t103 / 4u;
+            if t104 < params.out_storage { out[(params.out_offset + t104) * 4u + t103 % 4u] = sums_1.z; }
         }
-        let t88 = t79 + 3u;
-        if 3u < t78 && t88 < t82 {
-            let t89 = t88 / 4u;
-            if t89 < params.out_storage { out[(params.out_offset + t89) * 4u + t88 % 4u] = sums_1.w; }
+        let t105 = t96 + 3u;
+        if 3u < t95 && t105 < t99 {
+            let t106 = t105 / 4u;
+            if t106 < params.out_storage { out[(params.out_offset + t106) * 4u + t105 % 4u] = sums_1.w; }
         }
         return;
     }
-    if 0u < t78 && t79 < params.out_storage * 4u {
-        let t90 = (params.out_offset + t79 / 4u) * 4u;
-        out[t90] = sums_1.x;
-        out[t90 + 1u] = sums_1.y;
-        out[t90 + 2u] = sums_1.z;
-        out[t90 + 3u] = sums_1.w;
+    if 0u < t95 && t96 < params.out_storage * 4u {
+        let t107 = (params.out_offset + t96 / 4u) * 4u;
+        out[t107] = sums_1.x;
+        out[t107 + 1u] = sums_1.y;
+        out[t107 + 2u] = sums_1.z;
+        out[t107 + 3u] = sums_1.w;
     }
 }
