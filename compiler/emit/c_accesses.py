@@ -47,6 +47,9 @@ class _Access:
     def bits(self) -> str:
         return c_vectors.bits(self.c, self.lanes)
 
+    def is_run(self) -> str:
+        return self.c.helper("line_is_run", f"is_run_x{self.lanes}_{self.index}", self)
+
     def gather(self) -> str:
         return self.c.helper("line_gather", f"gather_{self.kind}", self)
 

@@ -27,10 +27,11 @@ def vectorise(body: ir.Block, target: Target, cube: Cube, units: ir.Value) -> ir
     if fills_vectors and _can_run_in_step(statements) and _is_small(body, statements):
         has_lines = any(isinstance(each.type, types.Line) for each in statements if isinstance(each, ir.Value))
         scalars = split_lines(body, replace(target, vector_types=())) if has_lines else body
-        vectors = prune(Vectoriser(scalars, cube, _WIDTH).run(scalars))
+        vectoriser = Vectoriser(scalars, cube, _WIDTH)
+        vectors = prune(vectoriser.run(scalars))
         row = _along_row(vectors, cube)
         if row and _pays(row.body, body):
-            return with_interior(vectors, row)
+            return with_interior(vectors, row, vectoriser.accesses.tests)
     # Such a cube is far larger than a work-group.
     return prune(UnitLoop(cube).run(body)) if cube.limits else None
 

@@ -17,6 +17,8 @@ class Accesses:
 
     def __init__(self, lanes: Lanes, span: Span) -> None:
         self.lanes, self.build, self.span = lanes, lanes.build, span
+        # For each access so far, the test of whether it is whole.
+        self.tests: list[ir.Value] = []
 
     def local(self, array: ir.Memory) -> ir.Memory:
         """The units' arrays, interleaved."""
@@ -30,7 +32,7 @@ class Accesses:
             return test
         if not test.agreement:
             return build.apply("line_any", lanes.line(test))
-        result = build.declare(None, test.agreement[1])
+        result = build.declare(None, build.apply("and", test.agreement[1], build.apply("not", test.agreement[0])))
         is_mixed = build.apply("not", build.apply("or", *test.agreement))
         build.branch(is_mixed, self.span, lambda: build.write(result, build.apply("line_any", lanes.line(test))))
         return build.read(result)
@@ -54,6 +56,7 @@ class Accesses:
         if not (steps := self.lanes.steps(index)):
             return partly()
         is_whole = self.build.apply("and", steps.holds, self.lanes.surely_all(wanted))
+        self.tests.append(is_whole)
         self.build.branch(is_whole, self.span, lambda: whole(steps), partly)
 
     def _run(self, index: Spread) -> Steps | None:

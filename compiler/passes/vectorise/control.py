@@ -170,9 +170,13 @@ class Vectoriser(UnitLoop):
     def branch(self, old: ir.If) -> None:
         if old not in self.found.divergent:
             return super().branch(old)
-        test = self.spread(old.condition)
+        test, tests = self.spread(old.condition), self.accesses.tests
+        start = len(tests)
         self.arm(old.then, test)
+        middle = len(tests)
         self.arm(old.otherwise, self.lanes.negated(test))
+        # No vector is whole in both arms. The one with fewer accesses is most likely for an edge.
+        tests[start:] = max(tests[start:middle], tests[middle:], key=len)
 
     def arm(self, block: ir.Block, test: Spread) -> None:
         if block and not self.build.ended:

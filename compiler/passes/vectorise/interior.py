@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial, reduce
 
 from cubec.compiler.ir import nodes as ir
@@ -10,19 +11,19 @@ from cubec.compiler.ir.vectors import SpacedLoad, SpacedStore
 from cubec.compiler.passes.prune import prune, reachable
 from cubec.compiler.types import U32, U64, UNSIGNED, scalar_of, size_of
 
-# With fewer tests, or more work for each, the tests do not show.
-_FEWEST_TESTS, _MOST_STATEMENTS_FOR_EACH = 3, 50
+# With more work for each access, its test does not show.
+_MOST_STATEMENTS_FOR_EACH = 40
 
 
-def with_interior(body: ir.Block, row: ir.For) -> ir.Block:
-    """`row` is the loop in `body` whose rounds are vectors."""
+def with_interior(body: ir.Block, row: ir.For, usual: Collection[ir.Value]) -> ir.Block:
+    """`row` is the loop in `body` whose rounds are vectors. `usual` has a test for each access that most pass."""
     statements, early = list(ir.walk(row.body)), set[ir.Statement]()
     inside = {*statements, *(each.counter for each in statements if isinstance(each, ir.For))}
     for each in statements:
         if _can_move(each) and all(operand in early or operand not in inside for operand in each.inputs):
             early.add(each)
-    tests = {each.condition for each in statements if isinstance(each, ir.If) and _is_whole_access(each.then)} & early
-    if len(tests) < _FEWEST_TESTS or len(statements) > _MOST_STATEMENTS_FOR_EACH * len(tests):
+    tests = early.intersection(usual)
+    if len(statements) >= _MOST_STATEMENTS_FOR_EACH * sum(each in tests for each in usual):
         return body
     needed = reachable(tests, lambda each: each.inputs if isinstance(each, ir.Statement) and each in early else ())
     holding = reachable(tests, lambda each: each.operands if _is_conjunction(each) else ())
@@ -35,10 +36,6 @@ def _can_move(statement: ir.Statement) -> bool:
     """A divisor may owe its safety to a branch."""
     is_pure = isinstance(statement, ir.Operation) and statement.operation not in ("div", "rem")
     return is_pure or isinstance(statement, ir.Position)
-
-
-def _is_whole_access(block: ir.Block) -> bool:
-    return any(isinstance(each, SpacedLoad | SpacedStore) and each.guard is ir.TRUE for each in block)
 
 
 def _is_conjunction(value: object) -> bool:

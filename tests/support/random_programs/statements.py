@@ -313,7 +313,7 @@ class Statements(Expressions):
         """It may end in a branch, which then rejoins just where the uniform one does."""
         with self.nested(uniform=True):
             first = len(self.scope.variables)
-            body = code("$$", replaceable(self._exchange(), "") if self.below(2) else "", self.body(2, first))
+            body = code("$$", replaceable(self._exchange() or "", "") if self.below(2) else "", self.body(2, first))
             return code("$$", body, replaceable(self._if(), "") if self.below(2) else "")
 
     def _uniform_control(self) -> Code | None:
