@@ -265,10 +265,10 @@ class Device(ABC):
         """As `upload`, but over the array's own memory where that can be. A launch on that waits until it has run."""
         if not self.works_in_place:
             return self.upload(host, stream)
-        made = tracing.effect(self._borrowed, host.dtype, host.host)
+        made = tracing.effect(self._tensor_over, host.dtype, host.host)
         return new_region(made, tracing.example(made).region, 0, host.shape, contiguous_strides(host.shape))
 
-    def _borrowed(self, scalar: types.Scalar, host: np.ndarray[Any, Any]) -> Tensor:
+    def _tensor_over(self, scalar: types.Scalar, host: np.ndarray[Any, Any]) -> Tensor:
         strides, is_plain = contiguous_strides(host.shape), host.flags.c_contiguous and host.dtype.isnative
         if is_plain and host.size and not self._recording() and (block := self.block_over(host)):
             return Tensor(Region(scalar, host.shape, strides, 0, self, Allocation(block, host)))

@@ -44,10 +44,12 @@ class Vectoriser(UnitLoop):
     def spread(self, old: ir.Value) -> Spread:
         return self.parts_of(old)[0]
 
-    def keep(self, old: ir.Value, *parts: Spread) -> None:
+    def keep(self, old: ir.Value, *parts: Spread) -> ir.Value | None:
+        """Gives no one value to stand for the old."""
         self.parts[old] = list(parts)
         if isinstance(first := parts[0], Varying) and len(parts) == 1 and not (first.steps or first.agreement):
             pass_name(old, self.lanes.line(first))
+        return None
 
     def position(self, old: ir.Position) -> ir.Value | None:
         return self.keep(old, self.consecutive(self.first_unit())) if is_unit(old) else super().position(old)
@@ -176,7 +178,7 @@ class Vectoriser(UnitLoop):
         middle = len(tests)
         self.arm(old.otherwise, self.lanes.negated(test))
         # No vector is whole in both arms. The one with fewer accesses is most likely for an edge.
-        tests[start:] = max(tests[start:middle], tests[middle:], key=len)
+        tests[start:] = tests[start:middle] if middle - start >= len(tests) - middle else tests[middle:]
 
     def arm(self, block: ir.Block, test: Spread) -> None:
         if block and not self.build.ended:

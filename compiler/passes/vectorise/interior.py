@@ -26,7 +26,7 @@ def with_interior(body: ir.Block, row: ir.For, usual: Collection[ir.Value]) -> i
     if len(statements) >= _MOST_STATEMENTS_FOR_EACH * sum(each in tests for each in usual):
         return body
     needed = reachable(tests, lambda each: each.inputs if isinstance(each, ir.Statement) and each in early else ())
-    holding = reachable(tests, lambda each: each.operands if _is_conjunction(each) else ())
+    holding = reachable(tests, _conjuncts)
     first = [each for each in statements if each in needed]
     parts = [each for each in first if each in holding and isinstance(each, ir.Value)]
     return prune(_Splitter(row, first, parts, [each for each in parts if each in tests]).run(body))
@@ -38,8 +38,8 @@ def _can_move(statement: ir.Statement) -> bool:
     return is_pure or isinstance(statement, ir.Position)
 
 
-def _is_conjunction(value: object) -> bool:
-    return isinstance(value, ir.Operation) and value.operation == "and"
+def _conjuncts(value: object) -> tuple[ir.Value, ...]:
+    return value.operands if isinstance(value, ir.Operation) and value.operation == "and" else ()
 
 
 class _Splitter(Rewriter):
@@ -90,7 +90,7 @@ class _Splitter(Rewriter):
             self.block(old.body)
 
         def interior(at: ir.Value) -> None:
-            moving = [each for each in self.parts if self.slopes[each] != 0 and not _is_conjunction(each)]
+            moving = [each for each in self.parts if self.slopes[each] != 0 and not _conjuncts(each)]
             rest = build.cast(build.apply("sub", build.apply("sub", end, at), 1), U64)
             more = build.cast(reduce(partial(build.apply, "min"), map(self._lasting, moving), rest), U32)
             after = build.apply(
