@@ -161,9 +161,8 @@ class Rewriter:
         position = self.value(old.position)
         if not self.keeps_hints:
             return position
-        coordinate = self.build.emit(ir.Coordinate(old.type, position, self.value(old.limit), old.axis))
-        coordinate.bounds = self.build.bounds(position)
-        return coordinate
+        # It does not take the position's bounds, since `coarsen` moves it past them.
+        return self.build.emit(ir.Coordinate(old.type, position, self.value(old.limit), old.axis))
 
     def source_line(self, old: ir.SourceLine) -> None:
         self.build.emit(old)

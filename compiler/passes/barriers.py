@@ -19,6 +19,14 @@ def check_barriers(body: ir.Block) -> None:
         _Analysis().block(body, 0, None)
 
 
+def has_divergent_barrier(body: ir.Block) -> bool:
+    try:
+        check_barriers(body)
+    except DivergenceError:
+        return True
+    return False
+
+
 class _Analysis:
     """The variables and local arrays that vary at a point are the bits of an integer, which is cheap to copy."""
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.rewriter import Rewriter
-from cubec.compiler.passes.barriers import DivergenceError, check_barriers
+from cubec.compiler.passes.barriers import has_divergent_barrier
 from cubec.compiler.types import U32, UNIT, UNSIGNED, scalar_of
 
 
@@ -21,11 +21,7 @@ def widen_plane_barriers(body: ir.Block, units: int) -> ir.Block:
     if not any(isinstance(each, ir.Collective) and each.operation == "sync_plane" for each in ir.walk(body)):
         return body
     body = _Widener().run(body)
-    try:
-        check_barriers(body)
-    except DivergenceError:
-        return _Predicator(units).run(body)
-    return body
+    return _Predicator(units).run(body) if has_divergent_barrier(body) else body
 
 
 class _Widener(Rewriter):

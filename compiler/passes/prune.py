@@ -32,7 +32,7 @@ def prune(body: ir.Block) -> ir.Block:
                 needs[statement.memory].append(statement)
             case ir.Store() | ir.Atomic() | ir.Leave() | ir.Output() | ir.SourceLine() | ir.Loop() | ir.Native():
                 effects.append(statement)
-            case blocks.Scatter() | ir.Prefetch() | ir.Below():
+            case blocks.Scatter() | ir.Prefetch() | ir.Below() | ir.Coordinate():
                 effects.append(statement)
             case ir.Collective() if statement.type == types.UNIT or statement.operation == "cube_uniform":
                 effects.append(statement)

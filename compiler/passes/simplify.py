@@ -14,14 +14,18 @@ from cubec.compiler.passes.prune import prune
 _REGISTER_VALUES = 512
 _UNROLLED_LOOP_SIZE = 24_000
 _UNROLLED_KERNEL_SIZE = 150_000
-_SHORT_ROUNDS, _SHORT_SIZE = 16, 3000
+# Of one short loop, and what all of them may add to a kernel.
+_SHORT_ROUNDS, _SHORT_SIZE, _SHORT_GROWTH = 16, 3000, 6000
 
 
 def simplify(body: ir.Block, unroll: bool = False, unroll_short: bool = False) -> ir.Block:
     unrolled = _worth_unrolling(body) if unroll else set()
+    simplifier = _Simplifier(body, unrolled)
     if unroll_short:
-        _short_loops(body, unrolled)
-    return prune(_Simplifier(body, unrolled).run(body))
+        _short_loops(body, with_short := set(unrolled))
+        if with_short != unrolled and (longer := _Simplifier(body, with_short)).size <= simplifier.size + _SHORT_GROWTH:
+            simplifier = longer
+    return prune(simplifier.run(body))
 
 
 def fits_registers(array: ir.Memory) -> bool:
@@ -72,7 +76,7 @@ class _Simplifier(Rewriter):
         self.sizes: dict[ir.Statement, int] = {}
         # The block that declares each variable that nothing has read or written yet.
         self.untouched: dict[ir.Variable, ir.Block] = {}
-        self._measure(body)
+        _, self.size = self._measure(body)
 
     def _measure(self, block: ir.Block) -> tuple[set[ir.Variable], int]:
         """The variables that a block writes, and its size once unrolled."""

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.ir.induction import Induction
+from cubec.compiler.passes.barriers import has_divergent_barrier
 from cubec.compiler.passes.checks import Premises, Prover
 from cubec.compiler.passes.prune import prune
 from cubec.compiler.types import UNSIGNED, scalar_of
@@ -18,7 +19,11 @@ _DEEPEST = 12
 
 def version_loops(body: ir.Block, premises: Premises) -> ir.Block:
     checks = {loop: found for loop in _innermost(body, 0) if (found := _hoistable(Induction(loop)))}
-    return prune(_Versioner(premises, checks).run(body)) if checks else body
+    if not checks:
+        return body
+    versioned = prune(_Versioner(premises, checks).run(body))
+    # Units may take different versions, and then browsers no longer see that they agree on what a loop leaves behind.
+    return body if has_divergent_barrier(versioned) else versioned
 
 
 def checks_of(guard: ir.Value) -> list[ir.Operation]:
