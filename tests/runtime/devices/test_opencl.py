@@ -106,3 +106,16 @@ def test_a_kernel_past_its_own_limits_is_refused(mocked, monkeypatch, question, 
 def test_the_limit_that_nvidia_gives_for_a_kernel_is_not_believed(mocked, monkeypatch):
     kernels_answer(monkeypatch, KERNEL.WORK_GROUP_SIZE, 32)
     assert run(mocked(vendor_id=NVIDIA), "cube_uniform(a) + b", np.ones(128, "f4"))[0] == 2
+
+
+def test_pocl_is_asked_for_a_binary_only_when_a_kernel_comes_again(mocked, monkeypatch):
+    device, kinds = mocked(), []
+    if not device.precautions.is_pocl:
+        pytest.skip("another driver gives its binary at no cost")
+    built = device._built
+    monkeypatch.setattr(device, "_built", lambda options, *code: kinds.append(len(code)) or built(options, *code))
+    source = "__kernel void seen_three_times(__global int* x) { *x = 3; }"
+    with device._compiling():
+        names = [device._program(source, device.options).kernel_names for _ in range(3)]
+    # Source is one argument, and a binary comes with its device.
+    assert kinds == [1, 1, 2] and names == ["seen_three_times"] * 3
