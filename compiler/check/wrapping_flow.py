@@ -1,26 +1,39 @@
 """Follows a kernel's values through the user's functions, and finds where a difference reaches a division or its kin.
 
-The result is only *pending* until it is stored or decides a branch, since a guard may come later, as in
+The result is only *pending* until it, or what it decides, is stored, since a guard may come later, as in
 `select(i > 0, (i - 1) % n, 0)`. The library's functions are not entered: they rely on wrapping, and reject its results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 from cubec.compiler import limits, ops, typed, types
 from cubec.compiler.check.places import root_of
-from cubec.compiler.check.wrapping_values import Guard, Origin, Suspect, Value
+from cubec.compiler.check.wrapping_values import (
+    Guard,
+    Origin,
+    Suspect,
+    Value,
+    compared,
+    constant,
+    decided,
+    grouped,
+    inside,
+    keeping,
+    logic,
+    made_of,
+    one_of,
+    under,
+)
 
 REMAINDERS = ("rem", "mod_floor", "rem_euclid")
 BOUNDS = ("min", "max", "clamp", "saturating_add", "saturating_sub", "abs", "abs_diff")
 _MISLED = {*REMAINDERS, *BOUNDS, "div", "div_ceil", "div_floor", "div_euclid", "next_multiple_of"}
-_SUMS = ("+", "-", "*")
-# No offset is this large, so it is a hash's constant, or one that stands for "none".
-_HUGE = 1 << 24
+_SUMS, _ORDERS = ("+", "-", "*"), ("lt", "le", "gt", "ge")
 _MOST_PENDING = 32
 
 
@@ -43,51 +56,8 @@ def _is_wide_unsigned(scalar: types.Scalar | None) -> bool:
     return scalar is not None and scalar.kind == "unsigned" and scalar.bits >= 32
 
 
-def _made_of(parts: Iterable[Value], least: Origin = Origin.CONSTANT) -> Value:
-    parts = list(parts)
-    pending = frozenset().union(*(each.pending for each in parts))
-    return Value(max([least, *(each.origin for each in parts)]), pending=pending)
-
-
-def _one_of(options: Sequence[Value]) -> Value:
-    if all(each is options[0] for each in options):
-        return options[0]
-    if all(each.items is not None and len(each.items) == len(options[0].items or ()) for each in options):
-        return _grouped(map(_one_of, zip(*(each.items or () for each in options), strict=True)))
-    return _keeping(_made_of(options), options)
-
-
-def _keeping(value: Value, terms: Sequence[Value]) -> Value:
-    value.terms, value.may_wrap = list(terms), any(each.may_wrap for each in terms)
-    return value
-
-
-def _grouped(items: Iterable[Value]) -> Value:
-    items = tuple(items)
-    return replace(_keeping(_made_of(items), items), items=items)
-
-
-def _constant(number: object, scalar: types.Scalar | None) -> Value:
-    if isinstance(number, tuple):
-        return Value(Origin.HASH if any(_constant(each, None).origin for each in number) else Origin.CONSTANT)
-    if not isinstance(number, int):
-        return Value(Origin.CONSTANT)
-    value = Value(Origin.HASH if abs(number) >= _HUGE else Origin.CONSTANT, "constant", (), scalar, number)
-    value.is_power_of_two = number > 0 and number.bit_count() == 1
-    return value
-
-
-def _logic(name: str, *operands: Value) -> Value:
-    return Value(max(each.origin for each in operands), name, operands, types.BOOL)
-
-
-def _under(value: Value, guards: Iterable[Guard]) -> Value:
-    """With its pending results used only under these guards."""
-    if not value.pending:
-        return value
-    if value.items is not None:
-        return _grouped(_under(each, guards) for each in value.items)
-    return replace(value, pending=frozenset((suspect, own.union(guards)) for suspect, own in value.pending))
+def _is_flag(expression: typed.Expression | None, flag: bool) -> bool:
+    return isinstance(expression, typed.Constant) and expression.value is flag
 
 
 class Flow:
@@ -136,15 +106,18 @@ class Flow:
 
     def _opaque(self, expression: typed.Expression, parts: Sequence[Value] | None = None) -> Value:
         parts = [self._value(each) for each in expression.children()] if parts is None else parts
-        value = _made_of(parts, Origin.DATA)
+        value = made_of(parts, Origin.DATA)
         value.origin = Origin.DATA
         if expression.type == types.UNIT or isinstance(expression, typed.AtomicAccess):
-            self._use(value)
+            self._use(under(value, [guard for each in parts for guard in each.zero_unless]))
         return value
+
+    def _here(self, value: Value) -> Value:
+        return decided(value, self._state.guards) if self._state else value
 
     def _use(self, value: Value) -> None:
         if self._state:
-            self.uses.update(dict.fromkeys(_under(value, self._state.guards).pending))
+            self.uses.update(dict.fromkeys(decided(under(value, self._state.guards), self._state.guards).pending))
 
     def _assume(self, *guards: Guard) -> None:
         self._state = self._state and self._state._replace(guards=(*self._state.guards, *guards))
@@ -156,7 +129,7 @@ class Flow:
             self._state = self._state._replace(variables=self._state.variables | {variable: value})
 
     def _constant(self, expression: typed.Constant) -> Value:
-        return _constant(expression.value, _scalar(expression.type))
+        return constant(expression.value, _scalar(expression.type))
 
     def _local(self, expression: typed.Local) -> Value:
         assert self._state
@@ -173,7 +146,7 @@ class Flow:
             return self._parts.setdefault((name, axis), value)
 
         if isinstance(expression.type, types.Tuple):
-            return _grouped(part(*each) for each in enumerate(expression.type.items))
+            return grouped(part(*each) for each in enumerate(expression.type.items))
         return part(0, expression.type)
 
     def _iota(self, expression: typed.Iota) -> Value:
@@ -190,7 +163,7 @@ class Flow:
         return self._parts.setdefault(key, Value(Origin.EXTENT, "size", (), _scalar(expression.type)))
 
     def _aggregate(self, expression: typed.Aggregate | typed.MakeVariant) -> Value:
-        return _grouped([self._value(each) for each in expression.items])
+        return grouped([self._value(each) for each in expression.items])
 
     _make_variant = _aggregate
 
@@ -200,18 +173,18 @@ class Flow:
             return base.items[at]
         if base.origin is Origin.ARGUMENT and not base.terms:
             return self._parts.setdefault((base, at), self._argument(expression.type))
-        return _keeping(_made_of([base]), [base])
+        return replace(keeping(made_of([base]), [base]), zero_unless=base.zero_unless)
 
     _payload = _field
 
     def _index(self, expression: typed.Index) -> Value:
         base, *indices = map(self._value, expression.children())
         if not isinstance(expression.base.type, types.Array):
-            return self._opaque(expression, [base, *indices])
+            return replace(self._opaque(expression, [base, *indices]), zero_unless=inside(indices))
         at: int | None = indices[0].number
         if base.items is not None and at is not None and 0 <= at < len(base.items):
             return base.items[at]
-        return _keeping(_made_of([base, *indices]), [base])
+        return replace(keeping(made_of([base, *indices]), [base]), zero_unless=base.zero_unless + inside(indices))
 
     def _borrow(self, expression: typed.Borrow) -> Value:
         value, root = self._value(expression.place), root_of(expression.place)
@@ -225,7 +198,8 @@ class Flow:
 
     def _deref(self, expression: typed.Deref) -> Value:
         is_fixed = expression.reference.type == types.Reference(expression.type, False) or not expression.type.is_value
-        return self._value(expression.reference) if is_fixed else self._opaque(expression)
+        value = self._value(expression.reference)
+        return value if is_fixed else replace(self._opaque(expression, [value]), zero_unless=value.zero_unless)
 
     def _let(self, expression: typed.Let) -> None:
         self._bind(expression.variable, self._value(expression.value))
@@ -236,10 +210,13 @@ class Flow:
         if name := expression.operation:
             value = self._operation(expression, place.type, name, ops.OPERATORS[name].summary, [old, value])
         if not (self._state and isinstance(root := root_of(place), typed.Local) and root.variable.mutable):
-            return self._use(_made_of([old, value]))
-        if place is not root:
-            self._use(_made_of([old, value]))
-            value = _keeping(Value(Origin.DATA), [self._local(root), value])
+            return self._use(under(made_of([old, value]), old.zero_unless))
+        value = self._here(value)
+        if isinstance(place, typed.Field) and place.base is root and (items := self._local(root).items):
+            value = grouped((*items[: place.position], value, *items[place.position + 1 :]))
+        elif place is not root:
+            parts = [self._local(root), value]
+            value = keeping(Value(Origin.DATA, pending=made_of([old, *parts]).pending), parts)
         self._bind(root.variable, value)
 
     def _apply(self, expression: typed.Apply) -> Value:
@@ -247,9 +224,13 @@ class Flow:
         if name == "splat" and _scalar(expression.type):
             return operands[0]
         if name == "select":
-            operands[1:] = (_under(operands[2 - holds], [Guard(operands[0], holds)]) for holds in (True, False))
+            operands[1:] = (under(operands[2 - holds], [Guard(operands[0], holds)]) for holds in (True, False))
         elif name in ("and", "or") and _scalar(expression.type) is types.BOOL:
-            operands = [_under(own, [Guard(other, name == "and")]) for own, other in (operands, operands[::-1])]
+            operands = [under(own, [Guard(other, name == "and")]) for own, other in (operands, operands[::-1])]
+        elif name == "mul":
+            operands = [under(own, other.zero_unless) for own, other in (operands, operands[::-1])]
+        elif name in _ORDERS:
+            operands = list(map(compared, operands))
         if ops.FUNCTIONS.get(name, ops.FUNCTIONS["min"]).effect != "pure":
             return self._opaque(expression, operands)
         return self._operation(expression, expression.type, name, expression.written, operands)
@@ -259,7 +240,7 @@ class Flow:
     ) -> Value:
         """`written` is empty for the checker's own arithmetic."""
         scalar, first = _scalar(type_), operands[0]
-        value = replace(_made_of(operands), operation=name, operands=tuple(operands), scalar=scalar)
+        value = replace(made_of(operands), operation=name, operands=tuple(operands), scalar=scalar)
         given = _scalar(next(expression.children()).type)
         if scalar is None or given is None:
             value.operation = ""
@@ -267,10 +248,12 @@ class Flow:
         is_position = scalar.name == "usize"
         if self._mapping or isinstance(type_, types.Block):
             self.on_blocks.add(expression)
+        if name == "cast":
+            value.zero_unless = (Guard(first, True),) if given is types.BOOL else first.zero_unless
         if name == "select":
-            return _keeping(value, operands[1:]) if scalar.is_integer else value
+            return keeping(value, operands[1:]) if scalar.is_integer else value
         if name == "cast" and _is_wide_unsigned(scalar) and given.is_integer and given.bits <= max(scalar.bits, 32):
-            _keeping(value, operands)
+            keeping(value, operands)
             if written and given.is_signed:
                 value.source, value.may_wrap = expression, True
             value.is_power_of_two = first.is_power_of_two
@@ -280,11 +263,11 @@ class Flow:
                 value.origin = Origin.HASH
                 return value
             value.is_power_of_two = name == "mul" and all(each.is_power_of_two for each in operands)
-            _keeping(value, operands)
+            keeping(value, operands)
             if name == "sub" and not scalar.is_signed and value.origin is not Origin.EXTENT:
                 value.source, value.may_wrap = expression, True
             return value
-        widens = name == "cast" and given.name == "usize" and (scalar.is_float or scalar is types.I64)
+        widens = name == "cast" and (scalar.is_float or (scalar is types.I64 and given is not types.U64))
         if written and _is_wide_unsigned(given) and (name in _MISLED or widens):
             self._suspect(expression, name, operands, value)
         value.is_power_of_two = name == "shl" and first.is_power_of_two
@@ -345,21 +328,21 @@ class Flow:
         paths = [(state, state.guards[len(before.guards) :], value) for state, value in arrivals if state]
         if len(paths) < 2:
             self._state = paths[0][0] if paths else None
-            return _under(paths[0][2], paths[0][1]) if paths else Value(Origin.CONSTANT)
+            return under(paths[0][2], paths[0][1]) if paths else Value(Origin.CONSTANT)
 
         def merged(values: list[Value]) -> Value:
             if all(each is values[0] for each in values):
                 return values[0]
-            return _one_of([_under(value, own) for value, (_, own, _) in zip(values, paths, strict=True)])
+            return one_of([under(value, own) for value, (_, own, _) in zip(values, paths, strict=True)])
 
         variables = {each: merged([state.variables[each] for state, *_ in paths]) for each in before.variables}
         self._state = _State(before.guards, variables)
         if self._departures() > departures:
             # Some units have gone elsewhere.
-            true = _constant(True, types.BOOL)
-            tests = [[each if holds else _logic("not", each) for each, holds in own] for _, own, _ in paths]
-            either = [reduce(lambda a, b: _logic("and", a, b), each, true) for each in tests]
-            self._assume(Guard(reduce(lambda a, b: _logic("or", a, b), either), True))
+            true = constant(True, types.BOOL)
+            tests = [[each if holds else logic("not", each) for each, holds in own] for _, own, _ in paths]
+            either = [reduce(lambda a, b: logic("and", a, b), each, true) for each in tests]
+            self._assume(Guard(reduce(lambda a, b: logic("or", a, b), either), True))
         return merged([value for *_, value in paths])
 
     def _block(self, block: typed.Block) -> Value:
@@ -377,19 +360,26 @@ class Flow:
     def _leave(self, expression: typed.Leave) -> None:
         value = self._value(expression.value) if expression.value else Value(Origin.CONSTANT)
         if self._state:
-            self._arrivals[expression.label].append((self._state, value))
+            self._arrivals[expression.label].append((self._state, self._here(value)))
         self._state = None
 
     def _if(self, expression: typed.If) -> Value:
-        self._use(condition := self._value(expression.condition))
+        condition = tested = self._value(expression.condition)
         if not (before := self._state):
             return condition
+        # In `a && b` and `a || b`, the first matters only for one outcome of the second.
+        is_and, is_or = _is_flag(expression.otherwise, False), _is_flag(expression.then, True)
+        if condition.pending and (is_and or is_or):
+            condition = replace(condition, pending=frozenset())
         departures, arrivals = self._departures(), []
         for holds, branch in (True, expression.then), (False, expression.otherwise):
             self._state = before._replace(guards=(*before.guards, Guard(condition, holds)))
             value = self._value(branch) if branch else Value(Origin.CONSTANT)
-            arrivals.append((self._state, value))
+            arrivals.append((self._state, self._here(value)))
         result = self._join(before, departures, arrivals)
+        if condition is not tested:
+            first = under(tested, [Guard(arrivals[not is_and][1], is_and)])
+            result = replace(result, pending=result.pending | first.pending)
         if all(state for state, _ in arrivals) and (scalar := _scalar(expression.type)):
             operands = condition, *(value for _, value in arrivals)
             return replace(result, operation="select", operands=operands, scalar=scalar, number=None)
@@ -403,14 +393,16 @@ class Flow:
         for part in typed.walk(body):
             root = root_of(part.place) if isinstance(part, typed.Assign | typed.Borrow) else None
             if isinstance(root, typed.Local) and root.variable in before.variables.keys() - changed.keys():
-                self._use(old := before.variables[root.variable])
-                changed[root.variable] = Value(Origin.DATA, terms=[old], may_wrap=True)
+                old = before.variables[root.variable]
+                changed[root.variable] = Value(Origin.DATA, terms=[old], may_wrap=True, pending=old.pending)
         self._state = _State((*before.guards, *guards), before.variables | changed)
         departures = self._departures()
         self._value(body)
         for variable, value in changed.items() if self._state else ():
             assert self._state
-            self._use(latest := self._state.variables[variable])
+            latest = self._state.variables[variable]
+            # A `while` tests a quotient before the next round uses it, as on the way up a heap.
+            self._use(latest if guards else compared(latest))
             value.terms.append(latest)
         self._state = _State(before.guards, before.variables | changed)
         if self._departures() > departures:
@@ -422,12 +414,12 @@ class Flow:
 
     def _for(self, loop: typed.For) -> None:
         start, end, step = bounds = [self._value(each) for each in (loop.start, loop.end, loop.step)]
-        self._use(_made_of(bounds))
+        self._use(made_of(bounds))
         scalar = _scalar(loop.variable.type)
-        last = Value(end.origin, "sub", (end, _constant(int(not loop.inclusive), scalar)), scalar)
+        last = Value(end.origin, "sub", (end, constant(int(not loop.inclusive), scalar)), scalar)
         own = {each.label for each in typed.walk(loop.body) if isinstance(each, typed.Block)}
         # A loop that can be left may never get to its last round.
         is_whole = all(each.label in own for each in typed.walk(loop.body) if isinstance(each, typed.Leave))
         origin = max(Origin.POSITION, min(start.origin, Origin.DATA))
         self._fixed[loop.variable] = Value(origin, "counter", (start, last if is_whole else start, step), scalar)
-        self._rounds(loop.body, [Guard(_logic("le" if loop.inclusive else "lt", start, end), True)])
+        self._rounds(loop.body, [Guard(logic("le" if loop.inclusive else "lt", start, end), True)])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from cubec.compiler import arithmetic, typed, types
 
 # In an example, each size or scalar argument is one of these.
 _SMALL, _LARGE = 2, 1000
+# No offset is this large, so it is a hash's constant, or one that stands for "none".
+_HUGE = 1 << 24
 
 
 class Origin(IntEnum):
@@ -38,6 +40,8 @@ class Value:
     is_power_of_two: bool = False
     # The suspect operations whose results are in it, each with the conditions under which it is.
     pending: frozenset[tuple[Suspect, frozenset[Guard]]] = frozenset()
+    # Unless these hold it is zero, as a mask is, or a place past an edge, where a write is dropped too.
+    zero_unless: tuple[Guard, ...] = ()
 
     def closure(self, edges: str) -> Iterator[Value]:
         seen, waiting = {self}, [self]
@@ -118,6 +122,83 @@ class Example:
             return exact[0] - exact[1] if name == "sub" else math.prod(exact) if name == "mul" else sum(exact)
         source = value.operands[0].scalar
         return arithmetic.apply(name, scalar, source, held) if source and not source.is_float else None
+
+
+def made_of(parts: Iterable[Value], least: Origin = Origin.CONSTANT) -> Value:
+    parts = list(parts)
+    pending = frozenset().union(*(each.pending for each in parts))
+    return Value(max([least, *(each.origin for each in parts)]), pending=pending)
+
+
+def one_of(options: Sequence[Value]) -> Value:
+    if all(each is options[0] for each in options):
+        return options[0]
+    if all(each.items is not None and len(each.items) == len(options[0].items or ()) for each in options):
+        return grouped(map(one_of, zip(*(each.items or () for each in options), strict=True)))
+    return keeping(made_of(options), options)
+
+
+def keeping(value: Value, terms: Sequence[Value]) -> Value:
+    value.terms, value.may_wrap = list(terms), any(each.may_wrap for each in terms)
+    return value
+
+
+def grouped(items: Iterable[Value]) -> Value:
+    items = tuple(items)
+    return replace(keeping(made_of(items), items), items=items)
+
+
+def constant(number: object, scalar: types.Scalar | None) -> Value:
+    if isinstance(number, tuple):
+        return Value(Origin.HASH if any(constant(each, None).origin for each in number) else Origin.CONSTANT)
+    if not isinstance(number, int):
+        return Value(Origin.CONSTANT)
+    value = Value(Origin.HASH if abs(number) >= _HUGE else Origin.CONSTANT, "constant", (), scalar, number)
+    value.is_power_of_two = number > 0 and number.bit_count() == 1
+    return value
+
+
+def logic(name: str, *operands: Value) -> Value:
+    return replace(made_of(operands), operation=name, operands=operands, scalar=types.BOOL)
+
+
+def under(value: Value, guards: Sequence[Guard]) -> Value:
+    """With its pending results used only under these guards."""
+    if not value.pending:
+        return value
+    if value.items is not None:
+        return grouped(under(each, guards) for each in value.items)
+
+    def standing_for(guard: Guard, suspect: Suspect) -> list[frozenset[Guard]]:
+        """A test of the wrong result itself says nothing, but what is joined to it with `&&` does."""
+        return [own for it, own in guard.condition.pending if it is suspect] or [frozenset([guard])]
+
+    pending = (
+        (it, own.union(*(each for guard in guards for each in standing_for(guard, it)))) for it, own in value.pending
+    )
+    return replace(value, pending=frozenset(pending))
+
+
+def decided(value: Value, guards: Sequence[Guard]) -> Value:
+    """With what is pending in the conditions that lead to it."""
+    tests = [under(it.condition, guards) for it in guards if it.condition.pending]
+    if tests and value.items is not None:
+        return grouped(decided(each, guards) for each in value.items)
+    return replace(value, pending=made_of([value, *tests]).pending) if tests else value
+
+
+def inside(indices: Iterable[Value]) -> tuple[Guard, ...]:
+    """For those that go below zero, that they do not."""
+    axes = [axis for index in indices for axis in index.items or [index] if axis.may_wrap]
+    below = [axis for axis in axes if any((Example(is_last, True)[axis] or 0) < 0 for is_last in (False, True))]
+    return tuple(Guard(logic("lt", axis, constant(_HUGE - 1, axis.scalar)), True) for axis in below)
+
+
+def compared(value: Value) -> Value:
+    """A quotient of a wrapped position is as far past any bound as that is, which is how a test rejects both."""
+    if value.operation != "div":
+        return value
+    return replace(value, pending=frozenset(it for it in value.pending if it[0].operand is not value.operands[0]))
 
 
 def goes_below_zero(operand: Value, guards: frozenset[Guard], examples: list[Example]) -> bool:

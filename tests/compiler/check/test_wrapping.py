@@ -44,6 +44,13 @@ REFUSED = [
     "{ let mut sum = 0; for j in 0..3 { sum += (i - j) % n; } sum }",
     "{ if i >= n { return; } if flag && i < n - 1 { x[(i - 1) % n] } else { 0 } }",
     "select(i < n, x[(i - 1) % n], 0)",
+    "(i as u32 - 4) as f32",
+    "if (i - 1) % 3 == 0 { 1 } else { 2 }",
+    "{ if (i - 1) % 3 == 0 && i < n { return; } 1 }",
+    "{ let mut at = 0; if (i - 1) % 3 == 1 || i > 5 { at = 1; } at }",
+    "{ let mut at = (i - 1) % n; for _ in 0..3 { at += 1; } at }",
+    "{ let mut both = [0; 2]; both[0] = x[(i - 1) % n]; both[0] }",
+    "x[i] as f32 * (i - 1) as f32",
 ]
 # With what they give at i = 0, where x is 10, 11, 12, 13, 14 and the radius is 2.
 RIGHT = {
@@ -89,6 +96,13 @@ RIGHT = {
     "{ let mut sum = 7; for j in 0..3 { sum += (i - j) % n; if j == i { break; } } sum }": 7,
     "{ let mut sum = 7; for j in 0..3 { if j > i { continue; } sum += (i - j) % n; } sum }": 7,
     "{ let (mut j, mut sum) = (i, 7); while j > 0 { sum += (j - 1) % n; j -= 1; } sum }": 7,
+    "if (i - 1) % 3 == 0 && i > 0 { 1 } else { 7 }": 7,
+    "{ let t = i - 1; if t % radius != 1 || t / radius >= n { 7 } else { x[t / radius] } }": 7,
+    "{ let mut sum = 7; for j in 0..4 { if (i - j) % 3 == 0 { if i >= j { sum += x[(i - j) / 3]; } } } sum }": 17,
+    "{ let (mut j, mut up) = (i, (i - 1) / 2); while j > 0 { j = up; up = (up - 1) / 2; } j }": 0,
+    "{ let mut both = ((i - 1) % n, 1); if i == 0 { both.0 = 7; } both.0 }": 7,
+    "{ let mut both = [7; 2]; both[0] = x[(i - 1) % n]; if i > 0 { both[0] } else { 7 } }": 7,
+    "(i > 0) as u32 * x[(i - 1) % n]": 0,
 }
 # No example of a launch shows these.
 REPORTED = {
@@ -156,6 +170,18 @@ def test_right_programs_compile_and_run():
 )
 def test_a_return_a_requirement_or_an_attribute_allows_it(body, attribute):
     assert run(kernel(body, attribute=attribute), np.zeros(5, "u4"), debug=True)[1] == 10
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("out[i - 1] = x[(i - 1) / 2];", [10, 10, 11, 11, 0]),
+        ("let item = &mut out[i - radius]; *item = ((i - radius) % n) as u32;", [0, 1, 2, 0, 0]),
+        ("out[i] = (x[i - 1] as f32 * (i - 1) as f32) as u32;", [0, 0, 11, 24, 39]),
+    ],
+)
+def test_what_an_edge_discards_is_allowed(body, wanted):
+    assert run(kernel(body), np.zeros(5, "u4")).tolist() == wanted
 
 
 def test_the_rest_is_reported_while_running(device):
