@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cubec.compiler.errors import LaunchError, advice_for
+from cubec.compiler.host.arrays import Strided
 from cubec.compiler.host.symbols import is_symbol, pinned, resolved
 
 # As many as NumPy's arrays can have.
@@ -29,7 +30,7 @@ def shown(value: Any, depth: int = 2) -> str:
         return f"a number of {value.bit_length()} bits"
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)[:60]
-    return f"a {type(value).__name__}"
+    return "an array" if isinstance(value, Strided) else f"a {type(value).__name__}"
 
 
 def refusal(name: str, wanted: str, value: Any) -> LaunchError:

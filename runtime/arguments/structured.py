@@ -146,6 +146,8 @@ class _Matching:
                 raise LaunchError(f"{problem}; {advice_for(name, [*fields], 'it has')}")
             field, offset = fields[name]
             parts.append(self.place(own, item, field.base, field.shape)._replace(offset=offset))
+        if dtypes.overlap((each.offset, each.offset + each.size) for each in parts if each.size):
+            raise LaunchError(f"the fields of `{self.name}` that `{type_}` needs overlap each other")
         return tuple(parts)
 
     def mismatch(self, path: str, type_: Type, dtype: DType, shape: Shape) -> LaunchError:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -50,10 +52,34 @@ def fields_of(dtype: np.dtype[Any]) -> dict[str, tuple[np.dtype[Any], int]]:
     return {name: fields[name][:2] for name in dtype.names or ()}
 
 
-@functools.cache
+def spans_of(dtype: np.dtype[Any], start: int = 0) -> list[tuple[int, int]]:
+    """Where each innermost field starts and ends, in order. The bytes between may be another view's fields."""
+    if not dtype.base.names:
+        return [(start, start + dtype.itemsize)] * bool(dtype.itemsize)
+    items, fields = range(start, start + dtype.itemsize, dtype.base.itemsize or 1), fields_of(dtype.base).values()
+    return sorted(span for item in items for inner, offset in fields for span in spans_of(inner, item + offset))
+
+
+def overlap(spans: Iterable[tuple[int, int]]) -> bool:
+    return any(end > start for (_, end), (start, _) in pairwise(sorted(spans)))
+
+
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """NumPy's own `isnative` overlooks a field with a shape."""
+    return dtype == dtype.newbyteorder("=") if dtype.base.names else dtype.base.isnative
+
+
+def unshared(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A copy, where assigning to `names` could change it."""
+    return dtype.newbyteorder("|") if dtype.names else dtype
+
+
 def to_numpy(scalar: types.Scalar) -> np.dtype[Any]:
-    if isinstance(scalar, Structured):
-        return scalar.dtype
+    return unshared(scalar.dtype) if isinstance(scalar, Structured) else _numpy_scalar(scalar)
+
+
+@functools.cache
+def _numpy_scalar(scalar: types.Scalar) -> np.dtype[Any]:
     if hasattr(np, _NAMES[scalar.name]) or scalar is types.BOOL:
         return np.dtype(_NAMES[scalar.name])
     import ml_dtypes
@@ -91,6 +117,13 @@ def parse_elements(dtype: Any, what: str) -> tuple[types.Scalar, tuple[int, ...]
             given = np.dtype(dtype)
             scalar, shape = of_elements(given.base), given.shape
     return (scalar, shape) if isinstance(scalar, Structured) or (scalar and shape) else (parse(dtype, what), ())
+
+
+def names_other_byte_order(dtype: Any) -> bool:
+    """Parsing drops the order, which suits values but not bytes."""
+    with suppress(TypeError, ValueError, SyntaxError):
+        return not is_native(np.dtype(dtype))
+    return False
 
 
 def parse(dtype: Any, what: str) -> types.Scalar:

@@ -39,7 +39,8 @@ class _NumPy(ReadDirectly):
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         facts = f"({{0}}.dtype, {{0}}.ndim, {naming(order_of)}({{0}}), {{0}}.flags.writeable)"
         kinds = {
-            each: (it.owner.dtype, len(it.shape), order_of(it.owner), not it.read_only) for each, it in arrays.items()
+            each: (dtypes.unshared(it.owner.dtype), len(it.shape), order_of(it.owner), not it.read_only)
+            for each, it in arrays.items()
         }
         return [f"{facts.format(each)} == {naming(kind)}" for each, kind in kinds.items()]
 
@@ -52,7 +53,7 @@ class _CuPy(ReadDirectly):
     knows_contiguity = has_strides_in_bytes = True
 
     def describe(self, array: Any, name: str, stream: int | None) -> Region:
-        if not array.dtype.isnative:
+        if not dtypes.is_native(array.dtype):
             raise LaunchError(f"`{name}` has its bytes in another order than the device's")
         api = "hip" if sys.modules["cupy"].cuda.runtime.is_hip else "cuda"
         # An empty array has no memory, and so no device.

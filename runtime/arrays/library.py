@@ -38,6 +38,8 @@ def _unusable(name: str, dtype: Any) -> LaunchError:
 
 def of_numpy(array: np.ndarray[Any, Any], name: str, owner: Any) -> Region:
     scalar = scalar_of(name, array.dtype)
+    if not dtypes.is_native(array.dtype) and dtypes.overlap(dtypes.spans_of(array.dtype)):
+        raise LaunchError(f"`{name}` has fields that overlap, so its bytes cannot be swapped; select those you need")
     if type(array) is not np.ndarray:
         if isinstance(array, np.ma.MaskedArray):
             raise LaunchError(f"`{name}` is a masked array, and a kernel would ignore its mask; pass `.filled(...)`")

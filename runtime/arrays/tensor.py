@@ -109,6 +109,8 @@ class Tensor:
         region, (scalar, inner) = self.region, dtypes.parse_elements(dtype, "`dtype`")
         if inner:
             raise TensorValueError(f"a tensor cannot be viewed as a dtype with axes; view it as {scalar}, and reshape")
+        if dtypes.names_other_byte_order(dtype):
+            raise TensorValueError("a tensor's bytes are little-endian; view `.numpy()` in another byte order")
         self.device.require_type(scalar)
         shape, strides, old, new = self.shape, self.strides, region.dtype.size, scalar.size
         if new != old:
@@ -160,7 +162,9 @@ class Tensor:
 
     def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Tensor:
         """Its values as another type, converted as by `as`. Its axes keep their order in memory, or take C's."""
-        scalar = dtypes.parse(dtype, "`dtype`")
+        scalar, inner = dtypes.parse_elements(dtype, "`dtype`")
+        if inner:
+            raise TensorValueError(f"a tensor cannot be converted to a dtype with axes; name {scalar}")
         if not (isinstance(order, str) and order in ("K", "C")):
             raise refusal("order", '"K" or "C"', order)
         if not copy and scalar is self.region.dtype and (order == "K" or self.region.is_contiguous):

@@ -269,7 +269,7 @@ class Device(ABC):
         return new_region(made, tracing.example(made).region, 0, host.shape, contiguous_strides(host.shape))
 
     def _tensor_over(self, scalar: types.Scalar, host: np.ndarray[Any, Any]) -> Tensor:
-        strides, is_plain = contiguous_strides(host.shape), host.flags.c_contiguous and host.dtype.isnative
+        strides, is_plain = contiguous_strides(host.shape), host.flags.c_contiguous and dtypes.is_native(host.dtype)
         if is_plain and host.size and not self._recording() and (block := self.block_over(host)):
             return Tensor(Region(scalar, host.shape, strides, 0, self, Allocation(block, host)))
         self._fill(tensor := self._new_tensor(scalar, host.shape, strides), host, None)

@@ -45,6 +45,7 @@ def run(arguments):
     "arguments",
     [
         "all.npz",
+        "all.npz 'c=(2-1E0j)'",
         "all.npz z=one.npz 'c=Complex::new(2.0, -1.0)' 'step=Vec3 { x: 1, y: 2, z: 3 }'",
         "p=p.npy z=z.npy 'step=(1, 2, 3)' c=2-1j n=4",
         "p=all.npz z=all.npz:other step=all.npz c=all.npz n=all.npz",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.arrays.memory import Region
 from cubec.runtime.arrays.tensor import Tensor, TensorTypeError, TensorValueError
+from cubec.runtime.devices.base import Device
 from cubec.runtime.parameters import shown
 
 # From this many elements on, wide lines gain more than the launches for a row's ends cost.
@@ -31,7 +33,12 @@ class TensorOverflowError(TensorValueError, OverflowError):
 
 
 def converted(tensor: Tensor, scalar: types.Scalar, keeps_order: bool) -> Any:
-    return perform(_convert, ("tensor",), (tensor,), (scalar, keeps_order), None, None)
+    if not isinstance(scalar, dtypes.Structured):
+        return perform(_convert, ("tensor",), (tensor,), (scalar, keeps_order), None, None)
+    order = geometry.in_memory_order(tensor.region, range(tensor.ndim)) if keeps_order else range(tensor.ndim)
+    result = tensor.device.empty([tensor.shape[axis] for axis in order], scalar).transpose(np.argsort(order).tolist())
+    assign(result, tensor)
+    return result
 
 
 def assign(tensor: Tensor, value: Any, is_one_value: bool = False) -> None:
@@ -51,14 +58,40 @@ def assign(tensor: Tensor, value: Any, is_one_value: bool = False) -> None:
 
 
 def _assign_records(tensor: Tensor, value: Any) -> None:
-    """As rows of words."""
-    value = value if isinstance(value, Tensor) else tensor.device.tensor(value)
-    if value.region.dtype is not tensor.region.dtype:
-        raise TensorTypeError(f"a tensor of {tensor.dtype} cannot take one of {value.dtype}; assign its fields")
+    """As rows of words, without the bytes that are in no field."""
+    if not isinstance(value, Tensor):
+        value = tensor.device.tensor(value) if value.shape else _written(tensor.device, tensor.device.on_host(value))
     # It refuses with the caller's own shapes.
     _broadcast(value.region, tensor.shape)
-    word = types.UNSIGNED[8 * math.gcd(4, tensor.dtype.itemsize, tensor.region.address, value.region.address)]
-    assign(tensor[..., None].view(word), value[..., None].view(word))
+    if value.region.dtype is tensor.region.dtype:
+        for start, end in _runs(tensor.dtype):
+            size = math.gcd(4, start, end, tensor.dtype.itemsize, tensor.region.address, value.region.address)
+            word, cut = types.UNSIGNED[8 * size], slice(start // size, end // size)
+            assign(tensor[..., None].view(word)[..., cut], value[..., None].view(word)[..., cut])
+    elif tensor.dtype.names or value.dtype.names:
+        raise TensorTypeError(f"a tensor of {tensor.dtype} cannot take one of {value.dtype}; assign its fields")
+    else:
+        assign(tensor.real, value.real)
+        assign(tensor.imag, value.imag if value.dtype.kind == "c" else 0)
+
+
+def _written(device: Device, value: np.ndarray[Any, Any]) -> Tensor:
+    """One record, by launches, since a recording cannot hold a copy from the host."""
+    record, word, start = device.empty((), value.dtype), types.UNSIGNED[8 * math.gcd(4, value.itemsize)], 0
+    for bits, run in groupby(np.frombuffer(value.tobytes(), dtypes.to_numpy(word))):
+        end = start + len(list(run))
+        assign(record[None].view(word)[start:end], bits)
+        start = end
+    return record
+
+
+def _runs(dtype: np.dtype[Any]) -> list[tuple[int, int]]:
+    """Of the bytes that are in fields."""
+    runs: list[tuple[int, int]] = []
+    for start, end in dtypes.spans_of(dtype):
+        first, last = runs.pop() if runs and start <= runs[-1][1] else (start, end)
+        runs.append((first, max(last, end)))
+    return runs
 
 
 def _as_host_array(value: Any, tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -69,7 +102,7 @@ def _as_host_array(value: Any, tensor: Tensor) -> np.ndarray[Any, Any]:
         return value
     try:
         # To a structured dtype, a tuple is one element.
-        array = np.empty(np.shape(np.array(value, tensor.dtype) if tensor.dtype.names else value), tensor.dtype)
+        array = np.zeros(np.shape(np.array(value, tensor.dtype) if tensor.dtype.names else value), tensor.dtype)
         array[...] = value
     except (TypeError, ValueError, OverflowError) as error:
         kinds = {TypeError: TensorTypeError, OverflowError: TensorOverflowError}

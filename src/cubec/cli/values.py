@@ -31,7 +31,7 @@ _WORDS = {"None": None, "inf": math.inf, "nan": math.nan}
 _FILE_OR_STRING = re.compile(r'"[^"]*"|([^\s,:(){}\[\]"]+\.(?:npy|npz(?::\w+)?))\b', re.IGNORECASE)
 # A file, and perhaps the name of an array in it.
 _FILE = re.compile(r"(.*\.npy)|(.*\.npz)(?::([^,(){}]+))?", re.IGNORECASE | re.DOTALL)
-_COMPLEX = re.compile(r"[-+\d.e]*\dj")
+_COMPLEX = re.compile(r"\(?[-+\d.e]*[\d.]j\)?", re.IGNORECASE)
 # As an expression, the type of `zeros(Vec3<f32>, 8)` needs `::`.
 _GENERIC_OF_ZEROS = re.compile(r"\b(zeros\(\s*[\w:]*\w)<")
 # People type `+2` and `.5`, which the language does not have.

@@ -110,6 +110,7 @@ def test_complex_numbers(build):
         ("far.sqrt()", np.sqrt(far)),
         ("Complex::new(z.log().re, 0.0)", np.log(abs(z))),
         ("z.powi(-3)", z**-3),
+        ("Complex::new((z * 1e30).powi(-2).abs(), 1.0)", 0 * z + 1j),
         ("z.powf(0.7)", z**0.7),
         ("z.pow(w)", z**w),
         ("(z * 40.0).tanh()", np.tanh((z * 40).astype("c8"))),

@@ -254,6 +254,19 @@ def test_host_arrays_with_gaps_other_byte_orders_and_chosen_fields(interpreted):
     assert (table == want).all()
 
 
+def test_a_field_with_a_shape_in_another_byte_order_and_fields_renamed_in_place(build, gpu):
+    k = build("""struct S { at: [f32; 2] }
+        #[launch(over = s.len())] kernel fn add(s: &mut Array<S>) { s[POS].at[1] += s[POS].at[0]; }""")
+    table = np.ones(64, [("at", ">f4", 2)])
+    k.add(table)
+    assert (table["at"] == (1, 2)).all()
+    tensor = gpu.tensor(table)
+    tensor.numpy().dtype.names = table.dtype.names = ("other",)
+    assert tensor.dtype.names == ("at",)
+    with pytest.raises(cubec.LaunchError, match="no field `at`"):
+        k.add(table)
+
+
 def test_complex_arrays_and_arguments(k, gpu, monkeypatch):
     start = np.complex64([1 + 2j, -3j, 4])
     z = gpu.tensor(start)
@@ -357,6 +370,8 @@ def without(name, **other):
         (lambda k: k.swap_two(without("at", at=["f8", 3])), "field `at` of `cells` holds f64, but must hold `f32`"),
         (lambda k: k.swap_two(without("inner", inner=[INNER[1:]])), "no field `inner.pairs`"),
         (lambda k: k.swap_two(without("tail", tail=["O"])), "Python objects"),
+        (lambda k: k.scale(np.zeros(2, {"re": ("f4", 0), "im": ("f4", 2)}), 1), "overlap each other"),
+        (lambda k: k.scale(np.zeros(2, {"re": (">f4", 0), "im": (">f4", 4), "z": (">u8", 0)}), 1), "cannot be swapped"),
         (lambda k: k.swap_two(np.zeros((2, 18), "f4")), "several types; pass a structured array"),
         (lambda k: k.count(np.zeros(1, "i4"), np.zeros(1, BIN)), "`count` of `bins` is atomic.*align=True"),
         (lambda k: k.count(without(""), np.zeros(1, k.Bin)), "`x` holds {name, z.*must hold i32"),

@@ -84,6 +84,33 @@ def test_in_a_recording(gpu):
     assert total.numpy().tolist() == [50, 50, 50, 0, 1, 2, 3, 4]
 
 
+def test_complex_numbers_convert():
+    gpu, host = cubec.device("interp"), numbers(2, 3).T
+    z = gpu.tensor(host.T).T.astype("complex64")
+    assert z.strides == (1, 3) and z.numpy().tobytes() == host.astype("c8").tobytes()
+    z[1] = 2 - 1j
+    assert z.astype(z.dtype, order="C").numpy().tolist() == [[0, 3], [2 - 1j, 2 - 1j], [2, 5]]
+    z[...] = z.imag
+    assert z.numpy().tolist() == [[0, 0], [-1, -1], [0, 0]]
+    assert z[1, 0].astype(complex).numpy().tobytes() == np.complex128(-1).tobytes()
+
+
+def test_a_record_is_filled_in_a_recording_and_spares_the_bytes_between_its_fields(gpu):
+    host = np.ones(3, [("a", "f4"), ("kept", "i4"), ("b", "i2", 2), ("last", "f4")])
+    tensor = gpu.tensor(host)
+    with gpu.record() as step:
+        tensor.view(host[["a", "b"]].dtype)[1:].fill((2.5, (3, 4)))
+    step.run()
+    host[["a", "b"]][1:] = 2.5, (3, 4)
+    assert tensor.numpy().tobytes() == host.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [">i4", ">c8", [("a", ">i4", 2)]])
+def test_bytes_cannot_be_viewed_in_another_order(dtype):
+    with pytest.raises(ValueError, match="little-endian"):
+        cubec.device("interp").zeros(4).view(dtype)
+
+
 def test_from_other_libraries_and_devices(gpu):
     torch, tensor = pytest.importorskip("torch"), gpu.zeros((2, 4))
     tensor[0] = torch.arange(4, dtype=torch.bfloat16)
