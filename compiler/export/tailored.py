@@ -1,4 +1,4 @@
-"""The code that an export holds for a unit kernel's long launches, which Python compiles on demand."""
+"""The code that an export or a typed module holds for a unit kernel's long launches."""
 
 from __future__ import annotations
 
@@ -21,14 +21,20 @@ class Tailored(NamedTuple):
 
 def tailored(program: Program, accepted: pipeline.Accepted, plain: pipeline.Generated) -> list[Tailored]:
     """For aligned arrays and then for any, as far as each differs from what follows it."""
-    wanted, plan, result = accepted.specialisation, accepted.plan, list[Tailored]()
+    result: list[Tailored] = []
+    for each in long_launches(program, accepted):
+        if (code := pipeline.generate(each)).source != (result[0].code if result else plain).source:
+            result.insert(0, Tailored(each.specialisation.buffers, code))
+    return result
+
+
+def long_launches(program: Program, accepted: pipeline.Accepted) -> Iterator[pipeline.Accepted]:
+    """The variants for any arrays, and for aligned ones."""
+    wanted, plan = accepted.specialisation, accepted.plan
     for forms in dict.fromkeys([wanted.buffers, tuple(_forms(accepted))]):
         if forms != wanted.buffers or plan.prospects.coarsens:
             changed = replace(wanted, buffers=forms, coarsened=plan.prospects.coarsens, cube_shape=plan.cube_shape)
-            code = pipeline.generate(pipeline.accept(program, accepted.target, changed))
-            if code.source != (result[0].code if result else plain).source:
-                result.insert(0, Tailored(forms, code))
-    return result
+            yield pipeline.accept(program, accepted.target, changed)
 
 
 def _forms(accepted: pipeline.Accepted) -> Iterator[BufferForm]:

@@ -52,10 +52,13 @@ class Embedded:
         for (key, (plan, description)), source in zip(self.variants.items(), self.sources, strict=True):
             if (key.program_digest, key.fingerprint) == (digest, fingerprint) and _runs_on(key, target):
                 # A CPU would run a GPU's schedule for blocks, but many times slower than its own.
-                if plan.block and key.target.is_cpu != target.is_cpu:
+                if (is_foreign := key.target.is_cpu != target.is_cpu) and plan.block:
                     continue
                 resident = plan.resident_cubes * min(target.processors, key.target.processors) // key.target.processors
-                return replace(plan, resident_cubes=resident), pipeline.Generated(source, description)
+                # Nor does it gain from a GPU's variants for long launches.
+                prospects = abi.Prospects() if is_foreign else plan.prospects
+                fitted = replace(plan, resident_cubes=resident, prospects=prospects)
+                return fitted, pipeline.Generated(source, description)
         return None
 
     def packed(self) -> str:

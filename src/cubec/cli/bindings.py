@@ -18,6 +18,7 @@ from cubec.compiler.bindings.signatures import tile_parameters
 from cubec.compiler.check.builtins import StaticAssertionError
 from cubec.compiler.check.modules import Program, read_source
 from cubec.compiler.errors import Error, LocatedError, Source, UnsupportedError
+from cubec.compiler.export.tailored import long_launches
 from cubec.compiler.syntax import tree
 from cubec.runtime.api.embedded import Embedded
 from cubec.runtime.api.programs import parse, snapshot_of
@@ -141,7 +142,9 @@ def _embed(program: Program, options: argparse.Namespace, plans: list[WrittenPla
     for (name, own), stated, word in itertools.product(pairs, every, chosen):
         stated.read, stated.plans = set(), own
         try:
-            embedded.add(program.digest, settings.accept(program, name, chosen[word], stated).accepted)
+            accepted = settings.accept(program, name, chosen[word], stated).accepted
+            for each in accepted, *long_launches(program, accepted):
+                embedded.add(program.digest, each)
             served |= stated.read
         except (UsageError, UnsupportedError, StaticAssertionError, Refusal) as error:
             if options.kernel and (options.target or isinstance(error, UsageError)):

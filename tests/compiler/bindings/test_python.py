@@ -21,6 +21,7 @@ from support.tile_references import PLANS, TILES
 import cubec
 from cubec.cli import generated, main
 from cubec.compiler import pipeline
+from cubec.compiler.host import tailoring
 from cubec.compiler.targets import default_target
 from cubec.runtime.storage import cache
 
@@ -243,6 +244,9 @@ def test_embedded_variants_need_no_compiler(device, monkeypatch):
     m.adjust.using(device=device)(x, m.Affine(2, 1))
     m.smooth.using(device=device)(x.astype("f4"), out, m.Edge.Constant(-100), A=m.Relu)
     assert out.tolist() == [0, *range(3, 63, 2), 8]
+    monkeypatch.setattr(tailoring, "is_large", lambda units, target: True)
+    m.adjust.using(device=device)(long := np.ones(4096, "f4"), m.Affine(2, 1))
+    assert (long == 3).all()
 
 
 def test_other_variants_are_compiled_at_their_launch():

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from support import dawn
 from support.paths import ROOT
 from support.random_programs import checks, compare
 
@@ -123,6 +124,32 @@ def test_a_new_size_of_the_same_kind_compiles_nothing_new(monkeypatch):
     kernel = draft("more", "gray")
     sizes = (64, 128), (80, 256), (800, 1024)
     assert len({source_of(kernel, zeros(*it, 3, dtype="u1"), zeros(*it, dtype="u1")) for it in sizes}) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_thread_runs_no_unit_past_a_constant_extent(build, monkeypatch, rows):
+    monkeypatch.setattr(tailoring, "UNITS_PER_PROCESSOR", 0)
+    kernel = build(f"""#[launch(over = ({rows}, x.shape(1)))]
+        kernel fn main(x: &mut Tensor<u32>) {{ x[POS] += 1; }}""").main
+    kernel(x := zeros(40, 257, dtype="u4"))
+    assert (x[:rows] == 1).all() and not x[rows:].any()
+
+
+def test_browsers_take_a_barrier_that_depends_on_what_a_loop_counted():
+    kernel = cubec.compile("""#[launch(cubes = 1, cube_dim = 4)] kernel fn main(x: &mut Array<f32>, n: usize) {
+        let (mut sum, mut rounds) = (0.0, 0);
+        for k in 0..n { sum += x[UNIT_POS + k]; rounds += 1; }
+        if rounds > 3 { sync_cube(); }
+        x[UNIT_POS] = sum;
+    }""").main
+    assert dawn.check([kernel.emit("wgsl", zeros(4), 3)]) == [""]
+
+
+def test_many_short_loops_stay_loops():
+    kernel = cubec.compile("""#[launch(units = 1)] kernel fn main(x: &Array<f32>, out: &mut Array<f32>) {
+        comptime for k in 0..30 { for i in 0..16 { for j in 0..12 { out[k] += x[ABSOLUTE_POS + i * 40 + j]; } } }
+    }""").main
+    assert source_of(kernel, zeros(9), zeros(9)).count("for (") >= 60
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
