@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 from cubec.compiler import limits, ops, typed, types
@@ -21,6 +20,7 @@ from cubec.compiler.check.wrapping_values import (
     compared,
     constant,
     decided,
+    either,
     grouped,
     inside,
     keeping,
@@ -339,10 +339,9 @@ class Flow:
         self._state = _State(before.guards, variables)
         if self._departures() > departures:
             # Some units have gone elsewhere.
-            true = constant(True, types.BOOL)
-            tests = [[each if holds else logic("not", each) for each, holds in own] for _, own, _ in paths]
-            either = [reduce(lambda a, b: logic("and", a, b), each, true) for each in tests]
-            self._assume(Guard(reduce(lambda a, b: logic("or", a, b), either), True))
+            guard = either(own for _, own, _ in paths)
+            guard.condition.pending = made_of(each.condition for _, own, _ in paths for each in own).pending
+            self._assume(guard)
         return merged([value for *_, value in paths])
 
     def _block(self, block: typed.Block) -> Value:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from cubec.compiler import arithmetic, typed, types
@@ -14,6 +15,8 @@ from cubec.compiler import arithmetic, typed, types
 _SMALL, _LARGE = 2, 1000
 # No offset is this large, so it is a hash's constant, or one that stands for "none".
 _HUGE = 1 << 24
+# Only the latest are followed, so that a long run of early exits stays quick to check.
+_MOST_TESTS = 8
 
 
 class Origin(IntEnum):
@@ -126,8 +129,27 @@ class Example:
 
 def made_of(parts: Iterable[Value], least: Origin = Origin.CONSTANT) -> Value:
     parts = list(parts)
-    pending = frozenset().union(*(each.pending for each in parts))
+    ways: dict[Suspect, set[frozenset[Guard]]] = {}
+    for suspect, guards in (each for part in parts for each in part.pending):
+        ways.setdefault(suspect, set()).add(guards)
+    pending = frozenset((suspect, _as_one(own)) for suspect, own in ways.items())
     return Value(max([least, *(each.origin for each in parts)]), pending=pending)
+
+
+def _as_one(ways: set[frozenset[Guard]]) -> frozenset[Guard]:
+    """Kept apart, they would double at each branch."""
+    common = frozenset.intersection(*ways)
+    rests = {each - common for each in ways}
+    if not all(rests) or any(frozenset([Guard(it.condition, not it.holds)]) in rests for it, *no in rests if not no):
+        return common
+    return common | {either(rests)}
+
+
+def either(paths: Iterable[Iterable[Guard]]) -> Guard:
+    """That all the guards of some path pass."""
+    tests = ([each if holds else logic("not", each) for each, holds in own] for own in paths)
+    wholes = (reduce(partial(logic, "and"), each, constant(True, types.BOOL)) for each in tests)
+    return Guard(reduce(partial(logic, "or"), wholes), True)
 
 
 def one_of(options: Sequence[Value]) -> Value:
@@ -159,7 +181,7 @@ def constant(number: object, scalar: types.Scalar | None) -> Value:
 
 
 def logic(name: str, *operands: Value) -> Value:
-    return replace(made_of(operands), operation=name, operands=operands, scalar=types.BOOL)
+    return Value(max(each.origin for each in operands), name, operands, types.BOOL)
 
 
 def under(value: Value, guards: Sequence[Guard]) -> Value:
@@ -181,7 +203,7 @@ def under(value: Value, guards: Sequence[Guard]) -> Value:
 
 def decided(value: Value, guards: Sequence[Guard]) -> Value:
     """With what is pending in the conditions that lead to it."""
-    tests = [under(it.condition, guards) for it in guards if it.condition.pending]
+    tests = [under(each, guards) for each in [it.condition for it in guards if it.condition.pending][-_MOST_TESTS:]]
     if tests and value.items is not None:
         return grouped(decided(each, guards) for each in value.items)
     return replace(value, pending=made_of([value, *tests]).pending) if tests else value

@@ -51,6 +51,7 @@ REFUSED = [
     "{ let mut at = (i - 1) % n; for _ in 0..3 { at += 1; } at }",
     "{ let mut both = [0; 2]; both[0] = x[(i - 1) % n]; both[0] }",
     "x[i] as f32 * (i - 1) as f32",
+    "{ let mut v = x[(i - 1) % n]; if x[i] > 3 { v += 1; } v }",
 ]
 # With what they give at i = 0, where x is 10, 11, 12, 13, 14 and the radius is 2.
 RIGHT = {
@@ -182,6 +183,12 @@ def test_a_return_a_requirement_or_an_attribute_allows_it(body, attribute):
 )
 def test_what_an_edge_discards_is_allowed(body, wanted):
     assert run(kernel(body), np.zeros(5, "u4")).tolist() == wanted
+
+
+def test_a_result_passes_through_many_branches():
+    branches = "".join(f"if x[i] > {at} {{ v += 1; }} v = select(x[i] > {at}, v, v + 2);" for at in range(40))
+    module = kernel(f"let mut v = x[(i + n - 1) % n]; {branches} out[i] = v;")
+    assert run(module, np.zeros(5, "u4"))[0] == 14 + 10 + 2 * 30
 
 
 def test_the_rest_is_reported_while_running(device):
