@@ -63,7 +63,7 @@ class _CuPy(ReadDirectly):
 
     def recognition(self, arrays: Mapping[str, Region], naming: Naming) -> list[str]:
         return [
-            f"{each}.dtype == {naming(region.owner.dtype)} and {each}.ndim == {len(region.shape)} and "
+            f"{each}.dtype == {naming(dtypes.unshared(region.owner.dtype))} and {each}.ndim == {len(region.shape)} and "
             f"{each}._c_contiguous is {region.is_contiguous} and {each}.data.device_id == {region.owner.data.device_id}"
             for each, region in arrays.items()
         ]
