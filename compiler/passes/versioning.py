@@ -28,12 +28,16 @@ def version_loops(body: ir.Block, premises: Premises) -> ir.Block:
 
 def checks_of(guard: ir.Value) -> list[ir.Operation]:
     """The parts of a guard that hold an unsigned index below a limit."""
-    match guard:
-        case ir.Operation(operation="and"):
-            return [check for part in guard.operands for check in checks_of(part)]
-        case ir.Operation(operation="lt", operands=(index, _)) if index.type in UNSIGNED.values():
-            return [guard]
-    return []
+    checks, seen, waiting = [], set(), [guard]
+    while waiting:
+        if (part := waiting.pop()) not in seen:
+            seen.add(part)
+            match part:
+                case ir.Operation(operation="and"):
+                    waiting += reversed(part.operands)
+                case ir.Operation(operation="lt", operands=(index, _)) if index.type in UNSIGNED.values():
+                    checks.append(part)
+    return checks
 
 
 def _innermost(block: ir.Block, depth: int) -> list[ir.For]:

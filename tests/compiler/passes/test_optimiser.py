@@ -145,6 +145,21 @@ def test_browsers_take_a_barrier_that_depends_on_what_a_loop_counted():
     assert dawn.check([kernel.emit("wgsl", zeros(4), 3)]) == [""]
 
 
+def test_a_thread_takes_no_neighbours_where_their_accesses_stay_narrow():
+    kernel = cubec.compile("#[launch(units = x.len())] kernel fn main(x: &mut Array<f32>) { x[ABSOLUTE_POS] += 1.0; }")
+    source = kernel.main.emit("wgsl", zeros(LARGE))
+    assert "cubes that cover 1024" in source and "+ 256u" in source
+
+
+def test_a_condition_that_reuses_its_parts_is_walked_once():
+    kernel = cubec.compile("""#[launch(units = x.len())] kernel fn main(x: &mut Array<u32>) {
+        let (v, mut holds) = (x[ABSOLUTE_POS], true);
+        comptime for k in 0..40 { holds = (holds & (v != k)) & (holds & (v != k + 50)); }
+        if holds { x[ABSOLUTE_POS] = 1; }
+    }""").main
+    assert "89u" in source_of(kernel, zeros(LARGE, dtype="u4"))
+
+
 def test_many_short_loops_stay_loops():
     kernel = cubec.compile("""#[launch(units = 1)] kernel fn main(x: &Array<f32>, out: &mut Array<f32>) {
         comptime for k in 0..30 { for i in 0..16 { for j in 0..12 { out[k] += x[ABSOLUTE_POS + i * 40 + j]; } } }
