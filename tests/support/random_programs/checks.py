@@ -24,12 +24,14 @@ from .tree import Code, Node, code, indented, joined, replaceable
 
 _TYPES = {"u8": "u1", "i16": "i2", "u32": "u4", "i32": "i4", "f32": "f4"}
 _MARGIN, _LAUNCHES, _UNITS = 64, 3, 64
+_RECORD = np.dtype([("f0", "u4"), ("f1", "f4"), ("f2", "i2"), ("f3", "i2"), ("f4", "u4")])
 
 
 @dataclass
 class Kernel:
     tree: Node
-    # For each launch and parameter: a number, or an array's type, shape and distance from an aligned address.
+    # For each launch and parameter: a number, or an array's type, shape, distance from an aligned address and whether
+    # it is transposed. `twin` names the array that it is: `out` or `other`.
     launches: list[dict]
     pieces = ()
 
@@ -41,9 +43,14 @@ class Kernel:
         results, random = {}, np.random.default_rng(0)
         for number, launch in enumerate(self.launches):
             wholes, arguments = {}, dict(launch)
-            for name, (dtype, shape, shift) in ((name, it) for name, it in launch.items() if isinstance(it, list)):
-                whole = wholes[name] = device.tensor(random.integers(1, 100, prod(shape) + 3 * _MARGIN).astype(dtype))
-                arguments[name] = whole[_MARGIN + shift :][: prod(shape)].reshape(shape)
+            for name in (name for name, it in launch.items() if isinstance(it, list)):
+                dtype, shape, shift, is_transposed = launch[name]
+                items = random.integers(1, 100, prod(shape) + 3 * _MARGIN)
+                whole = wholes[name] = device.tensor(items.astype(_RECORD if dtype == "record" else dtype))
+                part = whole[_MARGIN + shift :][: prod(shape)]
+                arguments[name] = part.reshape(shape[::-1]).T if is_transposed else part.reshape(shape)
+            arguments["twin"] = arguments[launch["twin"]]
+            del arguments["other"]
             with mock.patch.multiple(tailoring, UNITS_PER_PROCESSOR=0, UNITS_ON_A_CPU=0):
                 module.main(**arguments)
             results |= {f"{name} of launch {number}": whole.numpy() for name, whole in wholes.items()}
@@ -80,11 +87,13 @@ class _Writer:
         self.rank = 1 if self.has_cubes else self.pick([1, 1, 2, 2, 2, 3, 4])
         # Half of the kernels are regular enough to be coarsened and merged.
         self.is_plain, self.channels, self.fields = self.one_in(2), self.pick([1, 1, 2, 3, 4]), self.pick([2, 3, 4, 8])
-        self.types = {name: self.pick(list(_TYPES)) for name in ("a", "rows", "flat", "out", "turned")}
+        self.types = {name: self.pick(list(_TYPES)) for name in ("a", "rows", "flat", "pairs", "out", "turned")}
         self.positions = [f"p{axis}" for axis in range(self.rank)]
         self.counters: list[str] = []
         self.names = iter(range(10**6))
         self.requires = {name: self.one_in(2) for name in ("a", "rows", "flat", "n")}
+        # The extents of the grid that are constants.
+        self.fixed = {axis: self.pick([1, 2, 8, 32]) for axis in range(self.rank) if self.one_in(5)}
 
     def one_in(self, count: int) -> bool:
         return self.random.randrange(count) == 0
@@ -107,13 +116,18 @@ class _Writer:
             "n": "n <= 40 && n % 4 == 0",
         }
         required = [replaceable(f"#[require({it})]\n", "") for name, it in conditions.items() if self.requires[name]]
-        kinds = {"flat": "&Array", "out": "&mut Tensor", "turned": "&mut Tensor"}
-        parameters = ", ".join(f"{name}: {kinds.get(name, '&Tensor')}<{it}>" for name, it in self.types.items())
+        required += [f"#[require({extents[axis]} == {it})]\n" for axis, it in self.fixed.items()]
+        kinds = {"flat": "&Array<{}>", "pairs": "&Array<Line<{}, 2>>"}
+        kinds |= dict.fromkeys(("out", "turned"), "&mut Tensor<{}>")
+        arrays = [f"{name}: {kinds.get(name, '&Tensor<{}>').format(it)}" for name, it in self.types.items()]
+        arrays += [f"twin: &Tensor<{self.types['out']}>", "records: &Array<(u32, f32, i16, i16, u32)>"]
+        parameters = ", ".join([*arrays, "wide: usize"])
         stores = [
             f"out[{place}, {at}] {self.pick(['=', '=', '+='])} {self._kept('out', at)};\n"
             for at in range(self.channels)
         ]
         stores += [f"turned[{', '.join(self.positions[::-1])}] = {self._kept('turned', 0)};\n"] * self.one_in(3)
+        stores += [f"sum += twin[{place}, {self.random.randrange(self.channels)}] as u32;\n" for _ in stores[1:]]
         self.random.shuffle(stores)
         head = f"#[launch({launch})]\n#[allow(wrapping)]\nkernel fn main({parameters}, n: usize, m: i32) {{\n{start}\n"
         body = joined("", [self._statements(2), *(replaceable(each, "") for each in stores)])
@@ -125,25 +139,34 @@ class _Writer:
 
     def _launches(self) -> list[dict]:
         is_aligned, launches = not self.one_in(4), []
+        # A launch with such an argument has a 64-bit `usize`.
+        wide, twin = self.one_in(6) << 32, self.pick(["out", "other"])
+        transposed = [name for name in ("a", "rows", "out", "turned") if self.one_in(8)]
         for _ in range(_LAUNCHES):
             last = self.pick([16, 32, 48, 64, 144] if is_aligned and self.rank > 1 else [1, 2, 7, 33, 64, 131, 1030])
             shape = [*(self.pick([1, 2, 5, 8, 37] if self.rank < 4 else [1, 3, 7]) for _ in range(self.rank - 1)), last]
             if self.rank > 2 and self.one_in(4):
                 # Cubes that tiled this would be mostly idle.
                 shape = [150, *[1] * (self.rank - 3), 3, self.pick([3, 16])]
+            shape = [self.fixed.get(axis, it) for axis, it in enumerate(shape)]
 
             def near(name: str, shape: list[int] = shape) -> list[int]:
                 grain = 16 if is_aligned else 1
                 return [max(it + self.pick([0, 0, 0, -grain, grain]) * (not self.requires[name]), 0) for it in shape]
 
             shapes = {"a": near("a"), "rows": [*near("rows"), self.fields], "flat": near("flat", [prod(shape)])}
-            shapes |= {"out": [*shape, self.channels], "turned": shape[::-1]}
+            shapes |= {"out": [*shape, self.channels], "other": [*shape, self.channels], "turned": shape[::-1]}
+            shapes |= {"pairs": [2 * near("flat", [prod(shape)])[0]], "records": near("flat", [prod(shape)])}
+            dtypes = {name: _TYPES[it] for name, it in self.types.items()}
+            dtypes |= {"other": dtypes["out"], "records": "record"}
             arrays = {
-                name: [_TYPES[self.types[name]], each, 0 if is_aligned else self.pick([0, 1, 4])]
+                name: [dtypes[name], each, 0 if is_aligned else self.pick([0, 2 if name == "pairs" else 1, 4])]
                 for name, each in shapes.items()
             }
+            arrays = {name: [*each, name in transposed] for name, each in arrays.items()}
             n = self.pick([0, 4, 8, 40] if self.requires["n"] else [0, 1, 3, 8, 45])
-            launches.append({**arrays, "n": n, "m": self.pick([-3, -1, 0, 2, 2**31 - 2, -(2**31)])})
+            m = self.pick([-3, -1, 0, 2, 2**31 - 2, -(2**31)])
+            launches.append({**arrays, "twin": twin, "wide": wide, "n": n, "m": m})
         return launches
 
     def _statements(self, depth: int) -> Node:
@@ -185,7 +208,7 @@ class _Writer:
         return code(f"{head}${tail}}}\n", body)
 
     def _read(self) -> str:
-        name = self.pick(["a", "a", "a", "rows", "flat", *["kept"] * (3 * self.has_cubes)])
+        name = self.pick(["a", "a", "a", "rows", "flat", "flat", *["kept"] * (3 * self.has_cubes)])
         indices = [
             self._index(axis, self.pick([0, 0, 1] if self.is_plain else [0, 1, 2, 3])) for axis in range(self.rank)
         ]
@@ -195,7 +218,8 @@ class _Writer:
             flat = indices[0]
             for axis, index in enumerate(indices[1:], 1):
                 flat = f"({flat} * out.shape({axis}) + {index})"
-            return f"flat[{flat}]"
+            records = " + ".join(f"records[{flat}].{each} as u32" for each in self.random.sample(range(5), 3))
+            return self.pick([f"flat[{flat}]", f"flat[{flat}]", f"pairs[{flat}][{self.pick('01')}]", f"({records})"])
         if name == "a":
             return f"a[{', '.join(indices)}]"
         fields = self.random.sample(range(self.fields + 1), self.pick([1, 2, self.fields]))
