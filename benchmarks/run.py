@@ -14,7 +14,7 @@ from pathlib import Path
 from figures import RESULTS
 
 ON_A_GPU = "host", "library", "matmul", "attention", "tiles", "views", "bandwidth", "latency", "gpt2", "growth.cuda"
-ON_A_GPU += "blocks.cuda", "blocks.wgpu", "blocks.compiling", "exact_math", "sorting"
+ON_A_GPU += "blocks.cuda", "blocks.wgpu", "blocks.compiling", "plain", "exact_math", "sorting"
 ON_A_CPU = "growth.compiling", "interpreter", "matmul_cpu", "blocks.cpu", "cpu"
 
 
