@@ -235,7 +235,9 @@ def arguments_for(name):
     shape = (1, 1, 8, 8) if name in ("attention", "conv2d") else (8, 8)
     known = {"equation": "ij,jk->ik", "scheme": scheme, "shape": shape, "seed": 1, "device": "interp"}
     known |= {each: random(*shape) for each in ("a", "b", "x", "w", "q", "k", "v")}
-    known |= {"weight": random(8), "bias": random(1 if name == "conv2d" else 8)}
+    known |= {"weight": random(8), "bias": random(1 if name == "conv2d" else 8), "condition": random(8) > 0}
+    if name == "topk":
+        known["k"] = 3
     if name == "dequantize":
         known["q"] = cubec.ops.quantize(known["x"], scheme, device="interp")
     return {each: known[each] for each in inspect.signature(getattr(cubec.ops, name)).parameters if each in known}
@@ -413,9 +415,11 @@ def test_a_function_of_ones_own_gives_a_launch_its_gradient(k):
 def test_out_tells_autograd(name, home):
     operation, arguments = getattr(cubec.ops, name), arguments_for(name)
     out = operation(**arguments)
-    if not isinstance(out, cubec.View):
-        out = torch.as_tensor(out).to(home)
-    written = [out.values, out.scales] if isinstance(out, cubec.View) else [out]
+    if isinstance(out, cubec.View):
+        written = [out.values, out.scales]
+    else:
+        written = [torch.as_tensor(each).to(home) for each in (out if isinstance(out, tuple) else [out])]
+        out = tuple(written) if isinstance(out, tuple) else written[0]
     for _ in range(3):
         before = [each._version for each in written]
         operation(**arguments, out=out)
