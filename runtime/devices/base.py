@@ -297,7 +297,6 @@ class Device(ABC):
     def download(self, pairs: Sequence[tuple[Any, Any]], stream: int | None) -> None:
         """Into each host array, from its array here. All are fetched first, so a failure changes none."""
         if self.works_in_place:
-            self.finish()
             pairs = [(host, tensor) for host, tensor in pairs if not tensor.block.is_borrowed]
         regions = [any_region_of(array, "out", stream) for _, array in pairs]
         for (host, _), result in zip(pairs, [self.read(each, stream) for each in regions if each], strict=True):

@@ -117,6 +117,7 @@ class OpenClDevice(CompilingDevice):
             return buffer
 
     def block_over(self, host: np.ndarray[Any, Any]) -> Block | None:
+        self.check_process()
         if host.ctypes.data % _BUFFER_ALIGNMENT or host.nbytes > self.pool.largest:
             return None
         flags = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
@@ -212,6 +213,14 @@ class OpenClDevice(CompilingDevice):
     @as_effect
     def enqueue(self, loaded: Any, cubes: Grid, blocks: Sequence[Block], fields: Sequence[Any], stream: None) -> None:
         self.check_process()
+        try:
+            self._queue_launch(loaded, cubes, blocks, fields)
+        finally:
+            # After Ctrl-C too, since the caller may then free its arrays.
+            if any([block.is_borrowed for block in blocks]):
+                self.finish()
+
+    def _queue_launch(self, loaded: Any, cubes: Grid, blocks: Sequence[Block], fields: Sequence[Any]) -> None:
         (x, y, z), description, values = cubes, loaded.generated.description, iter(fields)
         grid, kernel = (x * description.units_per_cube, y, z), loaded
         if self.precautions.needs_second_build(loaded.generated.source, grid):
@@ -232,6 +241,3 @@ class OpenClDevice(CompilingDevice):
                 earlier, self.milestone = self.milestone, event
                 if earlier:
                     earlier.wait()
-        if any([block.is_borrowed for block in blocks]):
-            with _driver("waiting for the device"):
-                event.wait()

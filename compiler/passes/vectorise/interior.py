@@ -61,7 +61,7 @@ class _Splitter(Rewriter):
                 return a + b
             case ir.Operation(operation="sub"), [int(a), int(b)]:
                 return a - b
-            case ir.Operation(operation="mul", operands=(_, ir.Constant(value=factor))), [int(a), _]:
+            case ir.Operation(operation="mul", operands=(_, ir.Constant(value=factor))), [int(a), _] if a:
                 return int(a * factor)
             case ir.Operation(type_, "cast", (source,)), [int(a)] if a and scalar_of(type_).is_integer:
                 return a if size_of(source.type) >= size_of(type_) or source is self.row.counter else None

@@ -73,6 +73,16 @@ def test_indices_that_step_only_in_most_vectors(run):
     assert is_vectorised(run(source, *calls))
 
 
+def test_an_index_that_comes_from_an_infinite_product(run):
+    source = """
+        #[launch(units = out.len())]
+        kernel fn main(x: &Array<f32>, out: &mut Array<f32>, scale: f32) {
+            out[ABSOLUTE_POS] = x[ABSOLUTE_POS + min(scale * f32::INFINITY, 3.0) as usize];
+        }
+    """
+    assert is_vectorised(run(source, (numbers(50), numbers(36), 2.0)))
+
+
 def test_lanes_that_part_keep_their_own_variables_and_arrays(run):
     source = """
         #[launch(units = out.len())]

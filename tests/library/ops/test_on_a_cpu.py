@@ -65,6 +65,14 @@ def test_softmax_with_masks_and_in_place(cpu, launched, dtype, tolerance, length
     assert launched == [kernel] * 2
 
 
+@pytest.mark.parametrize("shape", [(1 << 23,), (1 << 20, 2)])
+def test_a_long_softmax_keeps_its_digits(cpu, shape):
+    x = np.zeros(shape, "f4")
+    x[0] = 0.6
+    power = np.exp(-float(x.flat[0]))
+    assert_allclose(ops.softmax(x, 0, device=cpu)[0], 1 / (1 + (len(x) - 1) * power), rtol=4e-6)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
 def test_a_transposed_copy(cpu, dtype):
     x = np.random.default_rng(0).integers(0, 200, (2, 131, 150)).astype(dtype).transpose(0, 2, 1)
@@ -104,3 +112,24 @@ def test_a_launch_has_read_a_host_array_when_it_returns(cpu, copies):
     # It does not start at a multiple of 16 bytes, and the other has gaps.
     kernel.using(device=cpu)(x[1:9], x[100:116:2])
     assert x[99:103].tolist() == [5, 6, 5, 6]
+
+
+def test_an_interrupted_launch_has_let_go_of_its_host_arrays(cpu, monkeypatch):
+    source = """
+        #[launch(units = x.len())]
+        kernel fn main(x: &mut Array<u32>, rounds: u32) {
+            for _ in 0..rounds { x[ABSOLUTE_POS] = x[ABSOLUTE_POS] * 3 | 1; }
+        }
+    """
+    kernel, x = cubec.compile(source, device=cpu).main, np.zeros(4, "u4")
+    kernel(x, 0)
+    enqueue, events = (cl := pytest.importorskip("pyopencl")).enqueue_nd_range_kernel, []
+
+    def interrupted(*arguments):
+        events.append(enqueue(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        kernel(x, 20_000_000)
+    assert events[0].command_execution_status == cl.command_execution_status.COMPLETE
