@@ -17,6 +17,12 @@ from cubec.runtime.arrays.memory import Region
 _RUN, _ALONG, _ACROSS = 256, 64, 512
 # Less is not worth a core of its own.
 _FEWEST_IN_A_PART = 1 << 17
+_LANES = 8
+
+
+def fills_vectors(x: Region) -> bool:
+    """Sums across rows take a lane for each row, so a few, as of points in a plane, would leave most lanes idle."""
+    return not geometry.is_across_rows(x) or bool(x.shape[-2] >= _LANES)
 
 
 def sum_rows(call: Call, x: Region, out: Region, accumulator: Scalar, count: int | None) -> None:

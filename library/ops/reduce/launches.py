@@ -110,7 +110,7 @@ def reduce_rows(call: Call, reduction: Reduction, x: Region, out: Region) -> Non
     x, out = geometry.as_rows(x, out.arranged(x.shape, (*out.strides, 1)), len(out.shape))
     out = out.arranged((*out.shape[:-1], 1), out.strides)
     is_float_sum = reduction.how == "Sum" and all(each.dtype.is_float and each.dtype.bits > 8 for each in (x, out))
-    if is_float_sum and (operands := geometry.for_vectors(call.device, x, out)):
+    if is_float_sum and (operands := geometry.for_vectors(call.device, x, out)) and cpu.fills_vectors(x):
         return cpu.sum_rows(call, operands[0], operands[1], reduction.accumulator, reduction.count)
     axis, origins = len(x.shape) - 1, None
     if geometry.is_across_rows(x):

@@ -47,6 +47,12 @@ def test_sums_and_means(cpu, launched, shape, axis, kernel):
     assert_allclose(ops.mean(x, axis, device=cpu), x.mean(axis, "f8"), rtol=2e-6)
 
 
+def test_a_few_long_columns_do_not_take_a_lane_each(cpu, launched):
+    x = floats(9001, 2) + 1
+    assert_allclose(ops.sum(x, 0, device=cpu), x.sum(0, "f8"), rtol=2e-6)
+    assert launched[0] != "each"
+
+
 def test_a_long_sum_keeps_its_digits(cpu):
     assert_allclose(ops.sum(np.full(1 << 23, 0.1, "f4"), device=cpu), float(np.float32(0.1)) * (1 << 23), rtol=5e-6)
 
