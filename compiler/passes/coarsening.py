@@ -106,9 +106,6 @@ class _Unit:
         )
 
         def merged_share(way: Coarsening) -> float:
-            if not casts_pointers:
-                # The units that run in turn keep every memory narrow there.
-                return 1
             narrow = _Thread(self, way).together()
             return len(_of_buffers(merge_accesses(narrow, casts_pointers))) / max(len(_of_buffers(narrow)), 1)
 

@@ -145,12 +145,6 @@ def test_browsers_take_a_barrier_that_depends_on_what_a_loop_counted():
     assert dawn.check([kernel.emit("wgsl", zeros(4), 3)]) == [""]
 
 
-def test_a_thread_takes_no_neighbours_where_their_accesses_stay_narrow():
-    kernel = cubec.compile("#[launch(units = x.len())] kernel fn main(x: &mut Array<f32>) { x[ABSOLUTE_POS] += 1.0; }")
-    source = kernel.main.emit("wgsl", zeros(LARGE))
-    assert "cubes that cover 1024" in source and "+ 256u" in source
-
-
 def test_a_condition_that_reuses_its_parts_is_walked_once():
     kernel = cubec.compile("""#[launch(units = x.len())] kernel fn main(x: &mut Array<u32>) {
         let (v, mut holds) = (x[ABSOLUTE_POS], true);
