@@ -26,7 +26,6 @@ from cubec.compiler.passes.collectives import expand_collectives
 from cubec.compiler.passes.float_support import require_float_support
 from cubec.compiler.passes.group_exits import group_exits
 from cubec.compiler.passes.memory import legalise_memory
-from cubec.compiler.passes.offsets import constant_offsets
 from cubec.compiler.passes.optimiser import Optimiser
 from cubec.compiler.passes.plane_barriers import widen_plane_barriers
 from cubec.compiler.passes.prune import prune
@@ -38,6 +37,7 @@ from cubec.compiler.passes.structure import structure
 from cubec.compiler.passes.vectorise import vectorise
 from cubec.compiler.passes.vectorise.cube import Cube
 from cubec.compiler.passes.widen import widen
+from cubec.compiler.passes.wrapping_exits import hide_wrapping_exits
 from cubec.compiler.specialisation import Specialisation
 from cubec.compiler.targets import Target
 
@@ -159,16 +159,16 @@ def _generate(accepted: Accepted, observe: Callable[[str, ir.Block], None] | Non
         "widen": lambda body: widen(body, narrow_cells=target.least_cell_bytes < 4),
         "simplify": simplify,
         "vectorise": lambda body: in_vectors(body) if target.is_cpu and not blocks else body,
-        "offsets": lambda body: constant_offsets(body) if is_tuned and is_narrow else body,
-        "addresses": lambda body: split_addresses(body) if is_tuned and is_narrow and optimiser.applies else body,
+        "addresses": lambda body: split_addresses(body, not optimiser.applies) if is_tuned and is_narrow else body,
         "strict-floats": lambda body: keep_floats_strict(body, declared) if target.reassociates_floats else body,
+        "wrapping-exits": lambda body: hide_wrapping_exits(body, declared) if target.name == "wgsl" else body,
         "group-exits": lambda body: group_exits(body, span) if target.nests_exits else body,
         "structure": structure,
     }
     body = accepted.lowered.body
     for name, stage in stages.items():
-        body = stage(body)
-        if os.environ.get("CUBEC_VERIFY") and not (blocks and name == "lower"):
+        earlier, body = body, stage(body)
+        if os.environ.get("CUBEC_VERIFY") and (not blocks if name == "lower" else body is not earlier):
             verify(body)
         if observe:
             observe(name, body)

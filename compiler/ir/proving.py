@@ -148,10 +148,15 @@ class ProvingBuilder(SimplifyingBuilder):
             for fact in list(self.implied(name, left, right)):
                 self.add_fact(fact)
 
+    def note_multiple(self, loop: ir.For) -> None:
+        """Sets the power of two that divides its counter."""
+        whole = 1 << scalar_of(loop.counter.type).bits - 1
+        loop.counter.multiple = gcd(self.divisor(self.form(loop.start)), self.divisor(self.form(loop.step)), whole)
+
     def begin_counting(self, loop: ir.For) -> None:
         super().begin_counting(loop)
         start, end, counter = self.exact(loop.start), self.exact(loop.end), loop.counter
-        counter.multiple = gcd(self.divisor(start), self.divisor(self.exact(loop.step)), 1 << 30)
+        self.note_multiple(loop)
         self.add_fact(end - start - 1)
         self.add_fact(self.exact(counter) - start)
         self.add_fact(end - self.exact(counter) - 1)

@@ -29,23 +29,27 @@ class Premises:
     inputs: Sequence[ir.Value]
 
 
-class Prover(Rewriter):
-    """A rewriter whose builder knows the premises."""
+def informed(premises: Premises, reassociates: bool = False) -> ProvingBuilder:
+    """A builder that knows the premises."""
+    build = ProvingBuilder(reassociates)
+    # The host's arithmetic must not become the kernel's, whose target may lack its types.
+    with build.inside([]):
+        facts = list(_Host(build, premises).facts())
+    for fact in facts:
+        build.add_fact(fact)
+    for each in premises.inputs:
+        if each in build.known:
+            # For the later passes too.
+            each.bounds = build.bounds(each)
+    return build
 
+
+class Prover(Rewriter):
     build: ProvingBuilder
 
-    def __init__(self, premises: Premises, build: ProvingBuilder | None = None) -> None:
+    def __init__(self, build: ProvingBuilder) -> None:
         super().__init__()
-        self.build = build or ProvingBuilder()
-        # The host's arithmetic must not become the kernel's, whose target may lack its types.
-        with self.build.inside([]):
-            facts = list(_Host(self.build, premises).facts())
-        for fact in facts:
-            self.build.add_fact(fact)
-        for each in premises.inputs:
-            if each in self.build.known:
-                # For the later passes too.
-                each.bounds = self.build.bounds(each)
+        self.build = build
 
     def leaf(self, old: ir.Value) -> ir.Value:
         return self.build.constant_if_known(super().leaf(old))
@@ -127,7 +131,7 @@ def _checked_variables(body: ir.Block) -> set[ir.Variable]:
 
 class _Inductive(Prover):
     def __init__(self, premises: Premises, trends: set[_Trend], keeps_hints: bool) -> None:
-        super().__init__(premises)
+        super().__init__(informed(premises))
         self.trends, self.keeps_hints = trends, keeps_hints
         self.refuted: set[_Trend] = set()
         self.first: dict[ir.Variable, ir.Value] = {}

@@ -15,8 +15,8 @@ from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.proving import ProvingBuilder
 from cubec.compiler.lower.tiling import is_crosswise
-from cubec.compiler.passes.checks import Premises, Prover
-from cubec.compiler.passes.merging import WIDEST_BYTES, merge_accesses
+from cubec.compiler.passes.checks import Premises, Prover, informed
+from cubec.compiler.passes.merging import WIDEST_BYTES, WORD_BYTES, merge_accesses
 from cubec.compiler.passes.predication import predicated
 from cubec.compiler.passes.prune import prune, reachable
 from cubec.compiler.passes.share_loads import COSTLY
@@ -101,9 +101,9 @@ class _Unit:
         # Four heavy units would take too many registers.
         units = 4 if 2 * weight <= _HEAVIEST else 2
         apart = Coarsening(1, units) if 1 in self.coordinates else Coarsening(0, units, False)
-        side_by_side = Coarsening(
-            0, min(WIDEST_BYTES // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1)
-        )
+        # Without casts, the version that runs the units in turn keeps every memory in words.
+        widest = WIDEST_BYTES if casts_pointers else WORD_BYTES
+        side_by_side = Coarsening(0, min(widest // max(sizes), 1 << (_HEAVIEST_THREAD // weight).bit_length() - 1))
 
         def merged_share(way: Coarsening) -> float:
             narrow = _Thread(self, way).together()
@@ -113,7 +113,7 @@ class _Unit:
         if side_by_side.units > 1 and all(each.memory.aligned for each in moved) and merged_share(side_by_side) <= 0.5:
             return side_by_side
         if apart.axis and is_crosswise(self.body, self.coordinates[0], self.coordinates[1]):
-            apart = apart._replace(are_neighbours=merged_share(apart) < 1)
+            apart = apart._replace(are_neighbours=min(sizes) < widest and merged_share(apart) < 1)
         loaded = sum(types.size_of(each.type) for each in moved if isinstance(each, ir.Load))
         is_waiting = weight <= _LIGHT and loaded < 2 * WIDEST_BYTES and max(sizes) < WIDEST_BYTES
         return apart if is_waiting or 5 * _weight(_Thread(self, apart).together()) <= 4 * units * weight else None
@@ -123,7 +123,7 @@ class _Copy(Prover):
     """One of a thread's units. `moved` gives its coordinate along the axis from the thread's own."""
 
     def __init__(self, unit: _Unit, build: ProvingBuilder, axis: int, moved: Callable[[ir.Value], ir.Value]) -> None:
-        super().__init__(Premises((), (), ()), build)
+        super().__init__(build)
         self.axis, self.moved = axis, moved
         self.inside: list[ir.Value] = []
 
@@ -137,7 +137,7 @@ class _Copy(Prover):
 class _Thread:
     def __init__(self, unit: _Unit, way: Coarsening) -> None:
         self.unit, self.way = unit, way
-        self.build = Prover(unit.premises, ProvingBuilder(reassociates=True)).build
+        self.build = informed(unit.premises, reassociates=True)
 
     def copy(self, which: ir.Value | int) -> _Copy:
         return _Copy(self.unit, self.build, self.way.axis, partial(self._moved, which))

@@ -13,18 +13,19 @@ from cubec.compiler.ir.proving import ProvingBuilder
 from cubec.compiler.ir.rewriter import Legaliser
 from cubec.compiler.passes.prune import prune
 
-WIDEST_BYTES = 16
+WIDEST_BYTES, WORD_BYTES = 16, 4
 _Moved = ir.Load | ir.Store
 # What the accesses of a run share: the index but for its constant, the type, the kind and the guard.
 _Key = tuple[Polynomial, types.Type, type, ir.Value]
 
 
 def merge_accesses(body: ir.Block, casts_pointers: bool) -> ir.Block:
-    merges = _Finder(body).merges
-    if not casts_pointers:
-        # A memory has one type there, so one narrow access would split the wide ones again.
+    merges = _Finder(body, WIDEST_BYTES).merges
+    if merges and not casts_pointers:
+        # A memory has one type there, so one narrow access would split the wide ones into words again.
         narrow = {each.memory for each in ir.walk(body) if isinstance(each, ir.Access) and each not in merges}
         merges = {each: merge for each, merge in merges.items() if each.memory not in narrow}
+        merges |= {each: merge for each, merge in _Finder(body, WORD_BYTES).merges.items() if each.memory in narrow}
     return prune(_Merger(merges).run(body)) if merges else body
 
 
@@ -40,14 +41,9 @@ def _is_aligned(memory: ir.Memory) -> bool:
     return memory.base is None and not memory.atomic and (memory.space == "shared" or memory.aligned)
 
 
-def _sizes(access: _Moved) -> list[int]:
-    """Of the wider accesses, in bytes."""
-    return [each for each in (WIDEST_BYTES, 8, 4) if types.size_of(access.type) < each]
-
-
 class _Finder:
-    def __init__(self, body: ir.Block) -> None:
-        self.merges: dict[_Moved, _Merge] = {}
+    def __init__(self, body: ir.Block, widest: int) -> None:
+        self.widest, self.merges = widest, dict[_Moved, _Merge]()
         # It builds nothing, and knows only what holds wherever a value is visible.
         self.algebra = ProvingBuilder()
         self.block(body)
@@ -56,7 +52,7 @@ class _Finder:
         runs: dict[ir.Memory, dict[_Key, dict[_Moved, int]]] = defaultdict(dict)
         for statement in block:
             if isinstance(statement, ir.For):
-                statement.counter.multiple = self._common(statement.start, statement.step)
+                self.algebra.note_multiple(statement)
             if statement.blocks or isinstance(statement, ir.Collective | ir.Atomic | ir.Native):
                 for memory in [each for each in runs if each.writable or statement.blocks]:
                     self.close(*runs.pop(memory).values())
@@ -65,10 +61,6 @@ class _Finder:
             elif isinstance(statement, _Moved) and _is_aligned(statement.memory):
                 self.add(statement, runs[statement.memory])
         self.close(*(run for each in runs.values() for run in each.values()))
-
-    def _common(self, *values: ir.Value) -> int:
-        divisors = [self.algebra.divisor(self.algebra.form(each)) | WIDEST_BYTES for each in values]
-        return min(each & -each for each in divisors)
 
     def add(self, access: _Moved, runs: dict[_Key, dict[_Moved, int]]) -> None:
         """A merged load moves up to the first, and a merged store down to the last. Neither may pass a conflict."""
@@ -92,7 +84,8 @@ class _Finder:
     def _cut(self, run: dict[_Moved, int]) -> Iterator[_Merge]:
         first, left = next(iter(run)), dict(run)
         base: Polynomial = self.algebra.form(first.index).varying
-        for count in (size // types.size_of(first.type) for size in _sizes(first)):
+        size = types.size_of(first.type)
+        for count in (each // size for each in (WIDEST_BYTES, 8, WORD_BYTES) if size < each <= self.widest):
             groups: dict[int, dict[_Moved, int]] = defaultdict(dict)
             for access, offset in left.items() if self.algebra.divisor(base) % count == 0 else ():
                 groups[offset // count][access] = offset % count

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from cubec.compiler import types
 from cubec.compiler.ir import nodes as ir
+from cubec.compiler.ir.builder import Builder
 from cubec.compiler.ir.lanes import constant_lanes
 from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.passes.cancellation import Cancellation, find_cancellation
@@ -15,21 +16,23 @@ from cubec.compiler.passes.cancellation import Cancellation, find_cancellation
 
 def keep_floats_strict(body: ir.Block, declared: list[ir.Input | ir.Memory]) -> ir.Block:
     found = find_cancellation(body)
-    if not found.strict:
-        return body
+    return _Hider(found, declared).run(body) if found.strict else body
+
+
+def unknown_zero(build: Builder, declared: list[ir.Input | ir.Memory]) -> ir.Value:
+    """As a `u32`."""
     # The geometry comes last, and always has an extent.
     extent = next(each for each in reversed(declared) if isinstance(each, ir.Input))
-    return _Hider(found, extent).run(body)
+    top = types.scalar_of(extent.type).bits - 1
+    assert extent.bounds and extent.bounds[1] >> top == 0
+    # A copy without those bounds, or the builder would fold it.
+    return build.cast(build.apply("shr", ir.Input(extent.type, extent.source), top), types.U32)
 
 
 class _Hider(Rewriter):
-    def __init__(self, found: Cancellation, extent: ir.Input) -> None:
+    def __init__(self, found: Cancellation, declared: list[ir.Input | ir.Memory]) -> None:
         super().__init__()
-        self.found, top = found, types.scalar_of(extent.type).bits - 1
-        assert extent.bounds and extent.bounds[1] >> top == 0
-        # A copy without those bounds, or the builder would fold it.
-        bit = self.build.apply("shr", ir.Input(extent.type, extent.source), top)
-        self.zero = self.build.bitcast(self.build.cast(bit, types.U32), types.F32)
+        self.found, self.zero = found, self.build.bitcast(unknown_zero(self.build, declared), types.F32)
         self.zero.name, self.zero.stated = "unknown_zero", True
 
     def hidden(self, value: ir.Value, how: str = "opaque") -> ir.Value:

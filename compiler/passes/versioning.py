@@ -8,7 +8,7 @@ from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.builder import Builder
 from cubec.compiler.ir.induction import Induction
 from cubec.compiler.passes.barriers import has_divergent_barrier
-from cubec.compiler.passes.checks import Premises, Prover
+from cubec.compiler.passes.checks import Premises, Prover, informed
 from cubec.compiler.passes.prune import prune
 from cubec.compiler.types import UNSIGNED, scalar_of
 
@@ -70,7 +70,7 @@ def _is_select(statement: ir.Statement) -> bool:
 
 class _Versioner(Prover):
     def __init__(self, premises: Premises, checks: dict[ir.For, list[ir.Operation]]) -> None:
-        super().__init__(premises)
+        super().__init__(informed(premises))
         self.checks = checks
         self.passed: set[ir.Value] = set()
 

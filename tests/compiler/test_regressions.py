@@ -340,3 +340,23 @@ def test_twice_a_small_integer_is_not_zero(build):
     given, out = np.concatenate([np.ones(70, "u4"), np.arange(70, dtype="u4")]), np.zeros(70, "u4")
     kernel(given, np.zeros((2, 2), "u4"), out)
     assert out.tolist() == [13, 4] * 35
+
+
+def test_a_loop_is_left_at_a_test_that_wraps_around(build):
+    """lavapipe took the exit for one that comes after the loop's end."""
+    out = np.zeros(2, "u4")
+    build("""#[launch(units = 1)] #[allow(wrapping)] kernel fn main(out: &mut Array<u32>) {
+        let (mut one, mut other) = (0, 0);
+        for k in -2i32..=2 {
+            if (k as usize) < 64 { break; }
+            let mut v = 32u32;
+            while v > 0 { one += 1; v /= 2; }
+        }
+        for k in 0u32..5 {
+            if k - 2 < 64 { break; }
+            let mut v = 32u32;
+            while v > 0 { other += 1; v /= 2; }
+        }
+        (out[0], out[1]) = (one, other);
+    }""").main(out)
+    assert out.tolist() == [12, 12]

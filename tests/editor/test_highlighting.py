@@ -139,7 +139,8 @@ def test_every_builtin_has_a_description():
     item = types.Hole("T")
     containers = types.Array(item, 2), types.Buffer(item), types.Tensor(item), types.Atomic(item), types.Line(item, 2)
     for type_ in *containers, types.Block(item, 2, 2), types.UNIT, types.TARGET:
-        assert set(by_name(vocabulary.methods(type_))) == set(methods._builtin_methods(type_)), type_
+        # The library has `get`.
+        assert set(by_name(vocabulary.methods(type_))) - {"get"} == set(methods._builtin_methods(type_)), type_
 
 
 def test_the_extension_starts_the_server_and_names_files_that_exist():

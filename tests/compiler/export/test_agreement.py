@@ -394,7 +394,7 @@ def test_an_export_refuses_and_launches_as_python_does(name, rules, tmp_path):
     variants = [variant for kernel in export(name).kernels.values() for variant in kernel.variants]
     assert started >= {None, *(code.source for each in variants for code in (each.code, each.folded) if code)}
     tailored = [it for each in variants for it in each.tailored if it.code.source in started]
-    assert {any(form.alignment for form in each.forms) for each in tailored} == {False, True}
+    assert {any(form.alignment for form in each.forms) for each in tailored} == {False, name != "js"}
     # Some calls must pass only after a search: axes that interleave, and arrays whose ranges of bytes meet.
     pairs = [[each.python.region for each in call[1]] for call, found in launches if found and call[0] == "rows"]
     assert any(interleaves(y) for _, y in pairs)

@@ -38,13 +38,19 @@ def test_golden(kind, options, names, golden):
         golden(f"export/{kind}/{name}", generated.without_checksum(text))
 
 
+COARSENED = ", cubes that cover 1024 positions"
+
+
 @pytest.mark.parametrize(
     ("options", "summaries"),
     [
-        ("", [", LINE_SIZE = 4", ""]),
-        ("--line-size 2", [", LINE_SIZE = 2"]),
-        ("--line-size 1 --set usize=u64", [", 64-bit usize", ", 64-bit usize, a folded grid"]),
-        ("--line-size 1 --in-place x,y", ["", ""]),
+        ("", [", LINE_SIZE = 4", "", *[COARSENED] * 2]),
+        (
+            "--line-size 2",
+            [", LINE_SIZE = 2", ", LINE_SIZE = 2, cubes that cover 512 positions", f", LINE_SIZE = 2{COARSENED}"],
+        ),
+        ("--line-size 1 --set usize=u64", [f", 64-bit usize{it}" for it in ("", ", a folded grid", *[COARSENED] * 2)]),
+        ("--line-size 1 --in-place x,y", ["", COARSENED, COARSENED] * 2),
     ],
 )
 def test_only_variants_that_a_launch_can_need_are_written(options, summaries):

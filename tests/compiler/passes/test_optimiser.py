@@ -80,7 +80,7 @@ def test_a_check_that_can_fail_stays(statements, attributes):
 
 def test_a_loop_has_a_version_without_checks():
     unchecked, checked = source_of(draft("more", "matmul"), *[zeros(9, 9)] * 2, zeros(9, 9)).split("} else {")
-    assert "sum += a[" in unchecked and "?" not in unchecked and checked.count("?") == 2
+    assert "b_at +=" in unchecked and "?" not in unchecked and checked.count("?") == 2
 
 
 def test_rows_of_fields_are_loaded_whole_with_no_check():

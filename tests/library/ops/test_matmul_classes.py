@@ -10,6 +10,7 @@ from support.recorder import CARD, Recorder, empty
 
 import cubec
 from cubec import ops
+from cubec.compiler import abi
 from cubec.compiler.host import geometry, tracing
 from cubec.compiler.targets import default_target
 from cubec.library.ops import calls
@@ -49,7 +50,7 @@ def noted(monkeypatch):
         tracing.effect(lambda *launch: CARD.launches.append(launch), plan.variant, *addresses, *plan.inputs)
 
     monkeypatch.setattr(Launcher, "launch", launch)
-    monkeypatch.setattr(Variant, "plan", None)
+    monkeypatch.setattr(Variant, "plan", abi.Plan("cubes", (1, 1, 1), [], (), ""))
     monkeypatch.setattr(geometry, "work_out", lambda *_: geometry.Geometry((1, 1, 1), 1, (), (1, 1, 1), False, False))
     return CARD.launches
 

@@ -228,7 +228,7 @@ X = np.zeros((4, 6), "i4")
         (lambda: layout.tiled((2, 3), (0, 1)), "`tile` must be"),
         (lambda: layout.swizzled(64, 3, 0, 2), "`shift` is at least its `bits`"),
         (lambda: layout.swizzled(60, 2, 2, 3), "multiple of 16"),
-        (lambda: layout.padded((2, 3), 1, mode="wrap"), "`mode` must be"),
+        (lambda: layout.padded((2, 3), 1, mode="mean"), "`mode` must be"),
         (lambda: layout.im2col((2, 3), 1), "each of 4 axes"),
         (lambda: layout.divisor((2, 3)), "one whole number"),
         (lambda: layout.linear([1]), "must be an array"),
