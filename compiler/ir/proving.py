@@ -66,6 +66,10 @@ class ProvingBuilder(SimplifyingBuilder):
             self.remember(("form", value), form := form.modulo(scalar_of(value.type).bits))
         return form
 
+    def is_unknown(self, value: ir.Value) -> bool:
+        """Whether its form is just itself."""
+        return self.form(value) == Polynomial.unknown(self.number(value))
+
     def _combined(self, value: ir.Value, is_exact: bool) -> Polynomial | None:
         """An operation as a polynomial in its operands' forms, or in what they equal."""
         if not isinstance(value, ir.Operation) or not is_integer(value.operands[0].type):

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cubec.compiler.ir import nodes as ir
 from cubec.compiler.ir.induction import Induction
 from cubec.compiler.ir.polynomials import Polynomial
 from cubec.compiler.ir.proving import ProvingBuilder
 from cubec.compiler.ir.rewriter import Legaliser
-from cubec.compiler.passes.prune import prune
+from cubec.compiler.passes.prune import prune, reachable
 from cubec.compiler.specialisation import NARROW_EXTENT
 from cubec.compiler.types import I32, U32, U64
 
@@ -116,7 +115,13 @@ class _Splitter(Legaliser):
         """What `_shared` is computed from."""
         if old in self.tests:
             return [self.tests[old][0], self.tests[old][2]]
-        return list(map(self.algebra.unknown, self.splits[old].base.unknowns))
+
+        def operands(value: Any) -> tuple[ir.Value, ...]:
+            return value.operands if isinstance(value, ir.Operation) and not self.algebra.is_unknown(value) else ()
+
+        assert isinstance(old, _Moved)
+        reached = reachable([old.index], operands) - {self.splits[old].counter}
+        return [each for each in reached if isinstance(each, ir.Value) and not operands(each)]
 
     def _shared(self, old: ir.Statement) -> ir.Value:
         """What a statement has in common with its run."""
@@ -124,13 +129,24 @@ class _Splitter(Legaliser):
         if old in self.tests:
             term, limit = self.all(tuple(self._parts(old)))
             return build.apply("sub", build.apply("max", limit, term), term)
-        base, terms = self.splits[old].base, []
-        for monomial, coefficient in base.varying.terms:
-            factors = [build.cast(self.value(self.algebra.unknown(each)), U32) for each in monomial]
-            terms.append(reduce(partial(build.apply, "mul"), [*factors, build.constant(U32, coefficient)]))
-        total = reduce(partial(build.apply, "add"), [*terms, build.constant(U32, base.constant)])
-        # It is signed, since only its sum with the rest is sure to be in range.
-        return build.cast(build.cast(total, I32), U64)
+        split, done = self.splits[old], dict[ir.Value, ir.Value]()
+
+        def at_zero(value: ir.Value) -> ir.Value:
+            """Computed anew from the unknowns, which a branch does not hide."""
+            if value is split.counter:
+                return build.constant(value.type, 0)
+            if not isinstance(value, ir.Operation) or self.algebra.is_unknown(value):
+                return self.value(value)
+            if value not in done:
+                done[value] = build.operation(value.operation, value.type, tuple(map(at_zero, value.operands)))
+            return done[value]
+
+        def base() -> ir.Value:
+            assert isinstance(old, _Moved)
+            # It is signed, since only its sum with the rest is sure to be in range.
+            return build.cast(build.cast(build.apply("add", at_zero(old.index), -split.offset), I32), U64)
+
+        return build.once(split.base, base)
 
     def branch(self, old: ir.If) -> None:
         """Computes first what later branches can share."""

@@ -21,7 +21,8 @@ def why_absent(name):
     return None
 
 
-DEVICES = LISTED or ["interp", "opencl", "wgpu", *(name for name in ("cuda", "hip") if not why_absent(name))]
+ON_THE_CPU = "interp", "opencl", "wgpu"
+DEVICES = LISTED or [*ON_THE_CPU, *(name for name in ("cuda", "hip") if not why_absent(name))]
 GPUS = [name for name in DEVICES if name in ("cuda", "hip")]
 
 

@@ -59,6 +59,7 @@ def tiled_matmul(device):
 
 
 @pytest.mark.parametrize("bind", [matmul, einsum, convolution, odd_convolution, tiled_matmul])
+@pytest.mark.in_turn
 def test_the_binding_decides_what_is_computed(gpu, bind):
     bound, out, expected = bind(gpu)
     contract(*bound, **SIZES)

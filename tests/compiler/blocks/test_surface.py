@@ -108,6 +108,7 @@ def test_elementwise_integers(build):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 70), (37, 5)])
+@pytest.mark.in_turn
 def test_reductions(build, shape):
     x = small(*shape)
     holes = np.where(small(*shape, seed=1) > 2, np.nan, x)
@@ -159,6 +160,7 @@ PRODUCTS = """
 
 
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "f4", "f8", "i1"])
+@pytest.mark.in_turn
 def test_products(build, gpu, dtype):
     if dtype == "f8" and "f64" not in gpu.features:
         pytest.skip(f"{gpu} has no f64")
@@ -298,6 +300,7 @@ def test_tile_operands(build, gpu):
 @pytest.mark.parametrize(
     "wrapped", [lambda array: array, lambda array: cubec.view(array, layout.permuted(array.shape, (0, 1, 2)))]
 )
+@pytest.mark.in_turn
 def test_an_origin_has_the_dimensions_that_the_caller_gave(build, gpu, order, wrapped):
     x, out = gpu.tensor(numbered(1, 6, 10)), gpu.zeros((2, 6, 10), "f32")
     if order == "F":

@@ -25,6 +25,7 @@ def check(equation, a, b, device):
         ("i,j->ij", (5,), (3,)),
     ],
 )
+@pytest.mark.in_turn
 def test_einsum(device, equation, a, b):
     check(equation, integers(*a), integers(*b), device)
 

@@ -27,6 +27,7 @@ def gelu(x):
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("m, n, k", [(1, 1, 1), (128, 256, 64), (200, 131, 77), (5, 7, 0)])
+@pytest.mark.in_turn
 def test_matmul_in_every_layout(fast_device, m, n, k, dtype):
     a, b = integers(m, k, dtype=dtype), integers(k, n, dtype=dtype)
     # Each pair of orders is a kernel to compile, so on a CPU the two types share them out.
@@ -54,6 +55,7 @@ def test_matmul_with_quantized_weights(device):
 
 
 @pytest.mark.parametrize("dtype, result", [(BF16, BF16), (E4M3, "f4"), ("i1", "i4")])
+@pytest.mark.in_turn
 def test_narrow_types_are_summed_in_wide_ones(device, dtype, result):
     a, b = np.abs(integers(40, 1024)), np.abs(integers(48, 1024)).T
     product = ops.matmul(a.astype(dtype), b.astype(dtype), device=device)
@@ -126,6 +128,7 @@ def test_a_bias_broadcasts(shape):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.in_turn
 def test_activations(device, dtype):
     x = np.linspace(-24, 24, 1024).astype(dtype).reshape(64, 16)
     eye, wide, tolerance = np.eye(16, dtype=dtype), x.astype("f8"), {"f4": 2e-6, "f2": 6e-4}[dtype]
@@ -194,6 +197,7 @@ def test_a_wrong_call_is_refused(change, words):
         ((1, 4096), (4096, 8)),
     ],
 )
+@pytest.mark.in_turn
 def test_a_residual_is_added_in_place(device, left, right):
     gpu, a, b = cubec.device(device), integers(*left), integers(*right)
     # Every stride of `x` is odd, those of its extents of 1 too.
@@ -204,6 +208,7 @@ def test_a_residual_is_added_in_place(device, left, right):
 
 
 @pytest.mark.parametrize("rows, is_quantized", [(1, False), (1, True), (3, True)])
+@pytest.mark.in_turn
 def test_a_residual_is_added_in_place_by_the_thin_kernels(device, rows, is_quantized):
     gpu = cubec.device(device)
     a, w = integers(rows, 64), integers(max(4 * gpu.processors, 16), 64)

@@ -63,6 +63,7 @@ def test_no_race_at_any_plane_width(plane_dim, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [BF16, "f4"])
+@pytest.mark.in_turn
 def test_rows_at_both_ends_of_their_classes(device, dtype):
     for length in 63, 65, 254, 258, 776, 1023, 1025, 4094:
         check(softmax, floats(5, length, dtype=dtype), device)

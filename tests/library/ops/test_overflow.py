@@ -35,6 +35,7 @@ def test_e5m2_reductions_keep_an_infinity(device, op):
 
 
 @pytest.mark.parametrize("dtype, largest, step", [(E4M3, 448, 16), (E5M2, 57344, 4096)])
+@pytest.mark.in_turn
 def test_sums_overflow_where_a_cast_in_numpy_does(device, dtype, largest, step):
     x = np.array([[largest, more * step] for more in (0.5, 0.75, 1, 1.25, 2)], "f4")
     x = np.concatenate([x, -x])
@@ -47,6 +48,7 @@ def test_sums_overflow_where_a_cast_in_numpy_does(device, dtype, largest, step):
 
 @pytest.mark.parametrize("dtype, largest", [(E4M3, 448), (E5M2, 57344)])
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.in_turn
 def test_running_sums_and_norms_overflow_too(device, dtype, largest, axis):
     x = np.array([[largest, largest, 0], [largest, -largest, -largest]], "f4")
     assert_same(ops.cumsum(x.astype(dtype), axis, device=device), x.cumsum(axis).astype(dtype))
@@ -62,6 +64,7 @@ def test_e5m2_operands_keep_an_infinity(device):
 
 
 @pytest.mark.parametrize("dtype, k", [("i1", 2), ("u1", 2), ("i2", 2048), ("u4", 2), ("u8", 2)])
+@pytest.mark.in_turn
 def test_an_integer_product_saturates(device, dtype, k):
     if dtype == "u8":
         need_i64(device)
@@ -71,6 +74,7 @@ def test_an_integer_product_saturates(device, dtype, k):
 
 
 @pytest.mark.parametrize("dtype", ["i4", "u4", "i8"])
+@pytest.mark.in_turn
 def test_an_integer_bias_is_added_exactly(device, dtype):
     if dtype != "i4":
         need_i64(device)

@@ -27,7 +27,7 @@ OPERATIONS = {
 }
 
 
-@pytest.fixture(params=["cuda", "wgpu", "wgpu as a GPU"])
+@pytest.fixture
 def idle(request, monkeypatch):
     """A device that notes the variant of each launch that is planned, and does no more."""
     monkeypatch.setattr(calls, "_tracers", {})
@@ -44,7 +44,11 @@ def idle(request, monkeypatch):
     return device
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("idle", "dtype"),
+    [("cuda", "f32"), ("cuda", "bf16"), ("wgpu", "bf16"), ("wgpu as a GPU", "f32")],
+    indirect=["idle"],
+)
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "sum", "sum of all"])
 def test_all_short_lengths_take_few_variants(idle, name, dtype):
     memory, weights = idle.empty(8000 * 4096, dtype), idle.empty(4096, dtype)

@@ -80,6 +80,7 @@ def check_quantized(q, x):
 
 
 @pytest.mark.parametrize("format_", SCHEMES)
+@pytest.mark.in_turn
 def test_each_format_is_written_and_read(device, format_):
     shape, block, scale = SCHEMES[format_]
     x, scheme = normal(*shape), QuantScheme(format_, block, scale)
@@ -143,6 +144,7 @@ def check_ends(device, source, format_, scale):
         (ml_dtypes.float8_e4m3fn, "q4", "e4m3"),
     ],
 )
+@pytest.mark.in_turn
 def test_finite_values_read_back_finite(device, source, format_, scale):
     check_ends(device, source, format_, scale)
 

@@ -149,6 +149,7 @@ def model(box):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.in_turn
 def test_boxes_are_loaded_and_stored_past_every_edge(k, device, case):
     dtype, shape, box, swizzle = CASES[case]
     if dtype == "u8" and "i64" not in cubec.device(device).features:

@@ -169,6 +169,7 @@ def in_order(stage, order, by_tile):
         ("ColumnMajor", "Lhs", (True, False), False),
     ],
 )
+@pytest.mark.in_turn
 def test_the_reader_loads_lines_and_windows(k, device, order, side, checks, turned):
     shape, read = (12, 20), k.read.using(device=device, line_size=4)
     x = ramp(2, *shape[:: -1 if turned else 1])

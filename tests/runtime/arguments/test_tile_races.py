@@ -135,6 +135,7 @@ def row_sums(device, how, x, out, *coordinates):
 
 
 @pytest.mark.parametrize("how", SUMS)
+@pytest.mark.in_turn
 def test_a_sum_over_a_dynamic_axis_runs_only_where_one_worker_has_it_all(device, how):
     gpu = cubec.device(device)
     short, long, out = integers(4, 12), integers(4, 20), gpu.zeros(4, "f32")
@@ -146,6 +147,7 @@ def test_a_sum_over_a_dynamic_axis_runs_only_where_one_worker_has_it_all(device,
 
 
 @pytest.mark.parametrize("how", [how for how in SUMS if "stage" not in how])
+@pytest.mark.in_turn
 def test_a_sum_is_split_by_a_divisor_that_matches_the_workers(device, how):
     x, parts = integers(4, 40), np.zeros((4, 3), "f4")
     row_sums(device, how, x, parts, M, K // 16)
@@ -215,6 +217,7 @@ def test_a_region_is_not_reduced_into_several_parts():
 
 
 @pytest.mark.parametrize("k", [1, 20, 72])
+@pytest.mark.in_turn
 def test_a_product_is_split_along_its_sum(device, k):
     a, b, parts = integers(16, k), integers(k, 16), np.zeros((-(-k // 32), 16, 16), "f4")
     levels = [tile.cubes(m=16, n=16, k=32), tile.loop(k=16)]
