@@ -38,7 +38,7 @@ class Polynomial:
         return Polynomial(self.terms + Polynomial.of(other).terms)
 
     def __sub__(self, other: Polynomial | int) -> Polynomial:
-        return self + -other
+        return Polynomial([*self.terms, *[(monomial, -c) for monomial, c in Polynomial.of(other).terms]])
 
     def __neg__(self) -> Polynomial:
         return self * -1

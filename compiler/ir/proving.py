@@ -19,7 +19,7 @@ from cubec.compiler.ir.simplifying import SimplifyingBuilder
 from cubec.compiler.types import Scalar, Type, scalar_of
 
 # These bound the time: the steps of one proof and of all, and the facts that are kept about one unknown.
-_STEPS, _ALL_STEPS, _FACTS = 40, 30_000, 8
+_STEPS, _ALL_STEPS, _FACTS = 40, 6000, 8
 # Inputs come before all that is computed.
 _FIRST_INPUT = -(1 << 30)
 
@@ -35,6 +35,8 @@ class ProvingBuilder(SimplifyingBuilder):
         self.reassociates = reassociates
         self._numbers: dict[ir.Statement, int] = {}
         self._unknowns: dict[int, ir.Value] = {}
+        # What could not be shown, until more is learnt.
+        self._failed: set[object] = set()
         self._steps, self._all_steps, self._is_proving = 0, _ALL_STEPS, False
 
     def emit(self, statement: Emitted) -> Emitted:
@@ -99,6 +101,8 @@ class ProvingBuilder(SimplifyingBuilder):
         if known is not None:
             return known
         form, alone = self.form(value), Polynomial.unknown(self.number(value))
+        if (attempt := ("may wrap", value, self.known.get("learnt"))) in self._failed:
+            return alone
         (low, high), period = self.bounds(value), 1 << scalar_of(value.type).bits
         # They differ by a multiple of the period, so they are equal if they are closer than that.
         if form == alone or (self.proves(form - (high - period + 1)) and self.proves(-form + (low + period - 1))):
@@ -107,9 +111,12 @@ class ProvingBuilder(SimplifyingBuilder):
             known = self._combined(value, is_exact=True)
         if known is not None:
             self.remember(("exact", value), known)
+        elif self._steps or not self._is_proving:
+            self._failed.add(attempt)
         return known or alone
 
     def add_fact(self, fact: Polynomial) -> None:
+        self.remember("learnt", object())
         fact = self._tightened(fact)
         if not fact.unknowns or not fact.is_small or self.span(fact)[0] >= 0:
             return
