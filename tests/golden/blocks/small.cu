@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(128) small_kernel(
     unsigned fragment_0, fragment_1, fragment_2, fragment_3;
     const unsigned t6 = threadIdx.x % 32u;
     const unsigned t7 = t6 % 16u * 3u + t6 / 16u;
-    const unsigned t8 = (unsigned)__cvta_generic_to_shared(a_tile) + ((threadIdx.x & 0xffffffe0u) / 32u * 384u / 8u + t7) * 16u;
+    const unsigned t8 = (unsigned)__cvta_generic_to_shared(a_tile) + ((threadIdx.x & 0xffffffe0u) / 32u * 48u + t7) * 16u;
     asm volatile(
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
         : "+&r"(fragment_0), "+&r"(fragment_1), "+&r"(fragment_2), "+&r"(fragment_3)

@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(128) small_kernel(
     const unsigned t9 = t1 % 64u;
     const unsigned t10 = t9 % 16u * 5u;
     const unsigned t11 = t9 / 16u;
-    const uint2 t12 = a_tile[(t1 & 0xffffffc0u) / 64u * 320u / 4u + t10 + t11];
+    const uint2 t12 = a_tile[(t1 & 0xffffffc0u) / 64u * 80u + t10 + t11];
     const uint2 t13 = ((uint2*)b_tile)[t10 + t11];
     const unsigned t14 = t12.x;
     const unsigned t15 = t12.y;

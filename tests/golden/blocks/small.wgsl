@@ -36,16 +36,10 @@ fn decode_f16(bits: u32) -> f32 {
     return bitcast<f32>(((bits & 0x8000u) << 16u) | select(normal, subnormal, magnitude < 0x400u));
 }
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
 fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
 }
 
 @compute @workgroup_size(64)
@@ -58,49 +52,48 @@ fn small_kernel(
     let unit = plane * plane_size + lane;
     let t1 = unit / 4u;
     let t2 = cube.x * 16u + t1;
-    let t3 = unit % 4u * 4u;
-    let t4 = t2 < params.a_shape0 && t3 < params.a_shape1;
-    let t5 = select(vec2<u32>(), a[select(0u, (params.a_offset + t2 * params.a_stride0 + t3) / 4u, t4)], t4);
-    let t6 = t1 * 20u;
-    let t7 = (t6 + t3) / 4u;
-    let t8 = vec4<f32>(decode_f16(t5.x & 0xffffu), decode_f16(t5.x >> 16u), decode_f16(t5.y & 0xffffu), decode_f16(t5.y >> 16u));
+    let t3 = unit % 4u;
+    let t4 = t3 * 4u;
+    let t5 = t2 < params.a_shape0 && t4 < params.a_shape1;
+    let t6 = select(vec2<u32>(), a[select(0u, (params.a_offset + t2 * params.a_stride0 + t4) / 4u, t5)], t5);
+    let t7 = (t1 * 20u + t4) / 4u;
+    let t8 = vec4<f32>(decode_f16(t6.x & 0xffffu), decode_f16(t6.x >> 16u), decode_f16(t6.y & 0xffffu), decode_f16(t6.y >> 16u));
     a_tile[t7] = t8;
-    let t9 = t1 < params.b_shape0 && t3 < params.b_shape1;
-    let t10 = select(vec2<u32>(), b[select(0u, (params.b_offset + t1 * params.b_stride0 + t3) / 4u, t9)], t9);
+    let t9 = t1 < params.b_shape0 && t4 < params.b_shape1;
+    let t10 = select(vec2<u32>(), b[select(0u, (params.b_offset + t1 * params.b_stride0 + t4) / 4u, t9)], t9);
     let t11 = vec4<f32>(decode_f16(t10.x & 0xffffu), decode_f16(t10.x >> 16u), decode_f16(t10.y & 0xffffu), decode_f16(t10.y >> 16u));
     b_tile[t7] = t11;
     var sums = vec4<f32>(0.0);
     workgroupBarrier();
     var sum = sums;
-    let t12 = t6 / 4u;
+    let t12 = t1 * 5u;
     let t13 = a_tile[t12];
-    let t14 = t3 / 4u;
-    sum += vec4<f32>(t13.x) * b_tile[t14];
-    sum += vec4<f32>(t13.y) * b_tile[t14 + 5u];
-    sum += vec4<f32>(t13.z) * b_tile[t14 + 10u];
-    sum += vec4<f32>(t13.w) * b_tile[t14 + 15u];
-    let t15 = a_tile[t12 + 1u];
-    sum += vec4<f32>(t15.x) * b_tile[t14 + 20u];
-    sum += vec4<f32>(t15.y) * b_tile[t14 + 25u];
-    sum += vec4<f32>(t15.z) * b_tile[t14 + 30u];
-    sum += vec4<f32>(t15.w) * b_tile[t14 + 35u];
-    let t16 = a_tile[t12 + 2u];
-    sum += vec4<f32>(t16.x) * b_tile[t14 + 40u];
-    sum += vec4<f32>(t16.y) * b_tile[t14 + 45u];
-    sum += vec4<f32>(t16.z) * b_tile[t14 + 50u];
-    sum += vec4<f32>(t16.w) * b_tile[t14 + 55u];
-    let t17 = a_tile[t12 + 3u];
-    sum += vec4<f32>(t17.x) * b_tile[t14 + 60u];
-    sum += vec4<f32>(t17.y) * b_tile[t14 + 65u];
-    sum += vec4<f32>(t17.z) * b_tile[t14 + 70u];
-    sum += vec4<f32>(t17.w) * b_tile[t14 + 75u];
+    sum += vec4<f32>(t13.x) * b_tile[t3];
+    sum += vec4<f32>(t13.y) * b_tile[t3 + 5u];
+    sum += vec4<f32>(t13.z) * b_tile[t3 + 10u];
+    sum += vec4<f32>(t13.w) * b_tile[t3 + 15u];
+    let t14 = a_tile[t12 + 1u];
+    sum += vec4<f32>(t14.x) * b_tile[t3 + 20u];
+    sum += vec4<f32>(t14.y) * b_tile[t3 + 25u];
+    sum += vec4<f32>(t14.z) * b_tile[t3 + 30u];
+    sum += vec4<f32>(t14.w) * b_tile[t3 + 35u];
+    let t15 = a_tile[t12 + 2u];
+    sum += vec4<f32>(t15.x) * b_tile[t3 + 40u];
+    sum += vec4<f32>(t15.y) * b_tile[t3 + 45u];
+    sum += vec4<f32>(t15.z) * b_tile[t3 + 50u];
+    sum += vec4<f32>(t15.w) * b_tile[t3 + 55u];
+    let t16 = a_tile[t12 + 3u];
+    sum += vec4<f32>(t16.x) * b_tile[t3 + 60u];
+    sum += vec4<f32>(t16.y) * b_tile[t3 + 65u];
+    sum += vec4<f32>(t16.z) * b_tile[t3 + 70u];
+    sum += vec4<f32>(t16.w) * b_tile[t3 + 75u];
     sums = sum;
-    let t18 = max_f32(max_f32(sums.x, sums.y), max_f32(sums.z, sums.w));
-    let t19 = lane ^ 1u;
-    let t20 = min(plane_size, 64u - (unit - lane));
-    let t21 = subgroupShuffle(t18, select(lane, t19, t19 < t20));
-    let t22 = max_f32(t18, t21);
-    let t23 = lane ^ 2u;
-    let t24 = subgroupShuffle(t22, select(lane, t23, t23 < t20));
-    if t2 < params.c_shape0 && t3 < params.c_shape1 { c[(params.c_offset + t2 * params.c_stride0 + t3) / 4u] = sums - vec4<f32>(max_f32(t22, t24)); }
+    let t17 = max_f32(max_f32(sums.x, sums.y), max_f32(sums.z, sums.w));
+    let t18 = lane ^ 1u;
+    let t19 = min(plane_size, 64u - (unit - lane));
+    let t20 = subgroupShuffle(t17, select(lane, t18, t18 < t19));
+    let t21 = max_f32(t17, t20);
+    let t22 = lane ^ 2u;
+    let t23 = subgroupShuffle(t21, select(lane, t22, t22 < t19));
+    if t2 < params.c_shape0 && t4 < params.c_shape1 { c[(params.c_offset + t2 * params.c_stride0 + t4) / 4u] = sums - vec4<f32>(max_f32(t21, t23)); }
 }

@@ -10,18 +10,20 @@ extern "C" __global__ void __launch_bounds__(256) heat_kernel(
     unsigned next_stride0,
     float rate
 ) {
-    const unsigned column = blockIdx.x * 32u + threadIdx.x % 32u;
-    const unsigned row = blockIdx.y * 8u + threadIdx.x / 32u;
+    const unsigned t1 = threadIdx.x % 32u;
+    const unsigned column = blockIdx.x * 32u + t1;
+    const unsigned t2 = threadIdx.x / 32u;
+    const unsigned row = blockIdx.y * 8u + t2;
     if (column >= now_shape1 || row >= now_shape0) { return; }
-    const unsigned long long t1 = (unsigned long long)(int)(row * now_stride0 + column - 1u);
-    const float here = now[t1 + 1ull];
-    const unsigned t2 = row - 1u;
-    const bool t3 = t2 < now_shape0;
-    const unsigned t4 = row + 1u;
+    const unsigned long long t3 = (unsigned long long)(int)((blockIdx.y * 8u + t2) * now_stride0 + (blockIdx.x * 32u + t1) + 0xffffffffu);
+    const float here = now[t3 + 1ull];
+    const unsigned t4 = row - 1u;
     const bool t5 = t4 < now_shape0;
-    const float vertical = (t3 ? (t3 ? now[t2 * now_stride0 + column] : 0.0f) : here) + (t5 ? (t5 ? now[t4 * now_stride0 + column] : 0.0f) : here);
-    const bool t6 = column - 1u < now_shape1;
-    const bool t7 = column + 1u < now_shape1;
-    const float horizontal = (t6 ? (t6 ? now[t1] : 0.0f) : here) + (t7 ? (t7 ? now[t1 + 2ull] : 0.0f) : here);
+    const unsigned t6 = row + 1u;
+    const bool t7 = t6 < now_shape0;
+    const float vertical = (t5 ? (t5 ? now[t4 * now_stride0 + column] : 0.0f) : here) + (t7 ? (t7 ? now[t6 * now_stride0 + column] : 0.0f) : here);
+    const bool t8 = column - 1u < now_shape1;
+    const bool t9 = column + 1u < now_shape1;
+    const float horizontal = (t8 ? (t8 ? now[t3] : 0.0f) : here) + (t9 ? (t9 ? now[t3 + 2ull] : 0.0f) : here);
     next[row * next_stride0 + column] = here + rate * (vertical + horizontal - 4.0f * here);
 }

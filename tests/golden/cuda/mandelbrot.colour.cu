@@ -11,13 +11,15 @@ extern "C" __global__ void __launch_bounds__(256) colour_kernel(
     unsigned picture_stride0,
     unsigned picture_stride1
 ) {
-    const unsigned column = blockIdx.x * 32u + threadIdx.x % 32u;
-    const unsigned row = blockIdx.y * 8u + threadIdx.x / 32u;
+    const unsigned t1 = threadIdx.x % 32u;
+    const unsigned column = blockIdx.x * 32u + t1;
+    const unsigned t2 = threadIdx.x / 32u;
+    const unsigned row = blockIdx.y * 8u + t2;
     if (column >= times_shape1 || row >= times_shape0) { return; }
     const float near = sqrtf((float)times[row * times_stride0 + column] / (float)limit);
-    const float t1 = 1.0f - near;
-    const unsigned long long t2 = (unsigned long long)(int)(row * picture_stride0 + column * picture_stride1);
-    picture[t2] = (unsigned)min(max(__float2int_rz(255.0f * (3.0f * near * near)), 0), 255);
-    picture[t2 + 1ull] = (unsigned)min(max(__float2int_rz(255.0f * (1.5f * near)), 0), 255);
-    picture[t2 + 2ull] = (unsigned)min(max(__float2int_rz(255.0f * (4.5f * near * t1 * t1)), 0), 255);
+    const float t3 = 1.0f - near;
+    const unsigned long long t4 = (unsigned long long)(int)((blockIdx.y * 8u + t2) * picture_stride0 + (blockIdx.x * 32u + t1) * picture_stride1);
+    picture[t4] = (unsigned)min(max(__float2int_rz(255.0f * (3.0f * near * near)), 0), 255);
+    picture[t4 + 1ull] = (unsigned)min(max(__float2int_rz(255.0f * (1.5f * near)), 0), 255);
+    picture[t4 + 2ull] = (unsigned)min(max(__float2int_rz(255.0f * (4.5f * near * t3 * t3)), 0), 255);
 }

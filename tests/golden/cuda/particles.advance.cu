@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(256) advance_kernel(
     const unsigned absolute_pos = blockIdx.x * 256u + threadIdx.x;
     if (absolute_pos >= particles_len) { return; }
     const unsigned t1 = absolute_pos * 16u + 14u;
-    const unsigned long long t2 = (unsigned long long)(int)(absolute_pos * 8u);
+    const unsigned long long t2 = (unsigned long long)(int)((blockIdx.x * 256u + threadIdx.x) * 8u);
     const unsigned long long t3 = t2 + 3ull;
     const unsigned long long t4 = t2 + 4ull;
     const unsigned long long t5 = t2 + 5ull;

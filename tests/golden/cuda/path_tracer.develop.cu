@@ -8,15 +8,17 @@ extern "C" __global__ void __launch_bounds__(256) develop_kernel(
     unsigned light_stride0,
     unsigned* __restrict__ pixels
 ) {
-    const unsigned column = blockIdx.x * 32u + threadIdx.x % 32u;
-    const unsigned row = blockIdx.y * 8u + threadIdx.x / 32u;
+    const unsigned t1 = threadIdx.x % 32u;
+    const unsigned column = blockIdx.x * 32u + t1;
+    const unsigned t2 = threadIdx.x / 32u;
+    const unsigned row = blockIdx.y * 8u + t2;
     if (column >= light_shape1 || row >= light_shape0) { return; }
-    const unsigned long long t1 = (unsigned long long)(int)((row * light_stride0 + column) * 3u);
-    const float exposure_0 = light[t1];
-    const float exposure_1 = light[t1 + 1ull];
-    const float exposure_2 = light[t1 + 2ull];
-    const unsigned t2 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_0), 0.45454544f))), 0), 255);
-    const unsigned t3 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_1), 0.45454544f))), 0), 255);
-    const unsigned t4 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_2), 0.45454544f))), 0), 255);
-    pixels[row * light_shape1 + column] = t2 | (t3 << 8u) | (t4 << 16u) | 0xff000000u;
+    const unsigned long long t3 = (unsigned long long)(int)(((blockIdx.y * 8u + t2) * light_stride0 + (blockIdx.x * 32u + t1)) * 3u);
+    const float exposure_0 = light[t3];
+    const float exposure_1 = light[t3 + 1ull];
+    const float exposure_2 = light[t3 + 2ull];
+    const unsigned t4 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_0), 0.45454544f))), 0), 255);
+    const unsigned t5 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_1), 0.45454544f))), 0), 255);
+    const unsigned t6 = (unsigned)min(max(__float2int_rz(rintf(255.0f * powf(-expm1f(-1.3f * exposure_2), 0.45454544f))), 0), 255);
+    pixels[row * light_shape1 + column] = t4 | (t5 << 8u) | (t6 << 16u) | 0xff000000u;
 }

@@ -49,75 +49,77 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
     unsigned sample,
     float turn
 ) {
-    const unsigned column = blockIdx.x * 32u + threadIdx.x % 32u;
-    const unsigned row = blockIdx.y * 8u + threadIdx.x / 32u;
+    const unsigned t1 = threadIdx.x % 32u;
+    const unsigned column = blockIdx.x * 32u + t1;
+    const unsigned t2 = threadIdx.x / 32u;
+    const unsigned row = blockIdx.y * 8u + t2;
     if (column >= light_shape1 || row >= light_shape0) { return; }
     const unsigned pixel = row * light_shape1 + column;
     const float height = (float)light_shape0;
     const float width = (float)light_shape1;
-    const unsigned t1 = pixel * 7u;
-    const unsigned t2 = __umulhi(t1, 3528531795u);
-    const unsigned t3 = sample + 2654435769u;
-    const unsigned t4 = __umulhi(t2, 3449720151u) ^ t3;
-    const unsigned t5 = __umulhi(sample, 3528531795u);
-    const unsigned t6 = t5 ^ (pixel * 3224886085u) ^ 3144134277u;
-    const unsigned t7 = sample * 3528531795u;
-    const unsigned t8 = sample + 1013904242u;
-    const unsigned t9 = __umulhi(t6, 3449720151u) ^ (t2 * 3449720151u) ^ t8;
-    const unsigned t10 = __umulhi(t4, 3528531795u) ^ t7 ^ 1993301258u;
-    const unsigned t11 = sample + 3668340011u;
-    const unsigned t12 = __umulhi(t10, 3449720151u) ^ (t6 * 3449720151u) ^ t11;
-    const unsigned t13 = __umulhi(t9, 3528531795u) ^ (t4 * 3528531795u) ^ 842468239u;
-    const unsigned t14 = sample + 2027808484u;
-    const unsigned t15 = __umulhi(t13, 3449720151u) ^ (t10 * 3449720151u) ^ t14;
-    const unsigned t16 = __umulhi(t12, 3528531795u) ^ (t9 * 3528531795u) ^ 3986602516u;
-    const unsigned t17 = sample + 387276957u;
-    const unsigned t18 = __umulhi(t16, 3449720151u) ^ (t13 * 3449720151u) ^ t17;
-    const unsigned t19 = __umulhi(t15, 3528531795u) ^ (t12 * 3528531795u) ^ 2835769497u;
-    const unsigned t20 = sample + 3041712726u;
-    const unsigned t21 = __umulhi(t19, 3449720151u) ^ (t16 * 3449720151u) ^ t20;
-    const unsigned t22 = __umulhi(__umulhi(t18, 3528531795u) ^ (t15 * 3528531795u) ^ 1684936478u, 3449720151u) ^ (t19 * 3449720151u);
-    const unsigned t23 = sample + 1401181199u;
-    const unsigned t24 = sample + 4055616968u;
-    const unsigned t25 = __umulhi(t22 ^ t23, 3528531795u) ^ (t21 * 3528531795u) ^ 3678237736u;
-    const unsigned t26 = __umulhi(t25, 3449720151u) ^ ((__umulhi(t21, 3528531795u) ^ (t18 * 3528531795u) ^ 534103459u) * 3449720151u);
-    const unsigned t27 = sample + 2415085441u;
-    const float ahead_x = (float)column + (float)((t26 ^ t27) >> 8u) * 5.9604645e-08f - width / 2.0f;
-    const float ahead_y = height / 2.0f - (float)row - (float)((t25 * 3449720151u) >> 8u) * 5.9604645e-08f;
+    const unsigned t3 = pixel * 7u;
+    const unsigned t4 = __umulhi(t3, 3528531795u);
+    const unsigned t5 = sample + 2654435769u;
+    const unsigned t6 = __umulhi(t4, 3449720151u) ^ t5;
+    const unsigned t7 = __umulhi(sample, 3528531795u);
+    const unsigned t8 = t7 ^ (pixel * 3224886085u) ^ 3144134277u;
+    const unsigned t9 = sample * 3528531795u;
+    const unsigned t10 = sample + 1013904242u;
+    const unsigned t11 = __umulhi(t8, 3449720151u) ^ (t4 * 3449720151u) ^ t10;
+    const unsigned t12 = __umulhi(t6, 3528531795u) ^ t9 ^ 1993301258u;
+    const unsigned t13 = sample + 3668340011u;
+    const unsigned t14 = __umulhi(t12, 3449720151u) ^ (t8 * 3449720151u) ^ t13;
+    const unsigned t15 = __umulhi(t11, 3528531795u) ^ (t6 * 3528531795u) ^ 842468239u;
+    const unsigned t16 = sample + 2027808484u;
+    const unsigned t17 = __umulhi(t15, 3449720151u) ^ (t12 * 3449720151u) ^ t16;
+    const unsigned t18 = __umulhi(t14, 3528531795u) ^ (t11 * 3528531795u) ^ 3986602516u;
+    const unsigned t19 = sample + 387276957u;
+    const unsigned t20 = __umulhi(t18, 3449720151u) ^ (t15 * 3449720151u) ^ t19;
+    const unsigned t21 = __umulhi(t17, 3528531795u) ^ (t14 * 3528531795u) ^ 2835769497u;
+    const unsigned t22 = sample + 3041712726u;
+    const unsigned t23 = __umulhi(t21, 3449720151u) ^ (t18 * 3449720151u) ^ t22;
+    const unsigned t24 = __umulhi(__umulhi(t20, 3528531795u) ^ (t17 * 3528531795u) ^ 1684936478u, 3449720151u) ^ (t21 * 3449720151u);
+    const unsigned t25 = sample + 1401181199u;
+    const unsigned t26 = sample + 4055616968u;
+    const unsigned t27 = __umulhi(t24 ^ t25, 3528531795u) ^ (t23 * 3528531795u) ^ 3678237736u;
+    const unsigned t28 = __umulhi(t27, 3449720151u) ^ ((__umulhi(t23, 3528531795u) ^ (t20 * 3528531795u) ^ 534103459u) * 3449720151u);
+    const unsigned t29 = sample + 2415085441u;
+    const float ahead_x = (float)column + (float)((t28 ^ t29) >> 8u) * 5.9604645e-08f - width / 2.0f;
+    const float ahead_y = height / 2.0f - (float)row - (float)((t27 * 3449720151u) >> 8u) * 5.9604645e-08f;
     const float ahead_z = -1.6f * height;
-    const float t28 = 0.5f * turn;
-    const float t29 = sinf(t28);
-    const float orbit_x = 0.0f * t29;
-    const float orbit_y = 1.0f * t29;
-    const float orbit_w = cosf(t28);
-    const float t30 = -0.0f * orbit_w;
-    const float t31 = orbit_x * 0.99680173f;
-    const float t32 = orbit_y * -0.0f;
-    const float t33 = orbit_x * -0.0f;
-    const float t34 = orbit_x * -0.07991469f;
-    const float camera_x = -0.07991469f * orbit_w + t31 + (t32 - t33);
-    const float camera_y = t30 + orbit_y * 0.99680173f + (t34 - t33);
-    const float camera_z = t30 + t31 + (t33 - orbit_y * -0.07991469f);
-    const float camera_w = orbit_w * 0.99680173f - (t34 + t32 + t33);
-    const float t35 = orbit_x * 1.7f;
-    const float t36 = (orbit_y * 7.0f - t35) * 2.0f;
-    const float t37 = (orbit_x * 0.0f - orbit_x * 7.0f) * 2.0f;
-    const float t38 = (t35 - orbit_y * 0.0f) * 2.0f;
-    const float t39 = orbit_x * t37;
-    const float t40 = ahead_x * ahead_x + ahead_y * ahead_y + ahead_z * ahead_z;
-    const float t41 = t40 == 0.0f ? 0.0f : 1.0f / sqrtf(t40);
-    const float t42 = ahead_x * t41;
-    const float t43 = ahead_y * t41;
-    const float t44 = ahead_z * t41;
-    const float t45 = (camera_y * t44 - camera_z * t43) * 2.0f;
-    const float t46 = (camera_z * t42 - camera_x * t44) * 2.0f;
-    const float t47 = (camera_x * t43 - camera_y * t42) * 2.0f;
-    float origin_x = 0.0f + t36 * orbit_w + (orbit_y * t38 - t39);
-    float origin_y = 1.7f + t37 * orbit_w + (orbit_x * t36 - orbit_x * t38);
-    float origin_z = 7.0f + t38 * orbit_w + (t39 - orbit_y * t36);
-    float direction_x = t42 + t45 * camera_w + (camera_y * t47 - camera_z * t46);
-    float direction_y = t43 + t46 * camera_w + (camera_z * t45 - camera_x * t47);
-    float direction_z = t44 + t47 * camera_w + (camera_x * t46 - camera_y * t45);
+    const float t30 = 0.5f * turn;
+    const float t31 = sinf(t30);
+    const float orbit_x = 0.0f * t31;
+    const float orbit_y = 1.0f * t31;
+    const float orbit_w = cosf(t30);
+    const float t32 = -0.0f * orbit_w;
+    const float t33 = orbit_x * 0.99680173f;
+    const float t34 = orbit_y * -0.0f;
+    const float t35 = orbit_x * -0.0f;
+    const float t36 = orbit_x * -0.07991469f;
+    const float camera_x = -0.07991469f * orbit_w + t33 + (t34 - t35);
+    const float camera_y = t32 + orbit_y * 0.99680173f + (t36 - t35);
+    const float camera_z = t32 + t33 + (t35 - orbit_y * -0.07991469f);
+    const float camera_w = orbit_w * 0.99680173f - (t36 + t34 + t35);
+    const float t37 = orbit_x * 1.7f;
+    const float t38 = (orbit_y * 7.0f - t37) * 2.0f;
+    const float t39 = (orbit_x * 0.0f - orbit_x * 7.0f) * 2.0f;
+    const float t40 = (t37 - orbit_y * 0.0f) * 2.0f;
+    const float t41 = orbit_x * t39;
+    const float t42 = ahead_x * ahead_x + ahead_y * ahead_y + ahead_z * ahead_z;
+    const float t43 = t42 == 0.0f ? 0.0f : 1.0f / sqrtf(t42);
+    const float t44 = ahead_x * t43;
+    const float t45 = ahead_y * t43;
+    const float t46 = ahead_z * t43;
+    const float t47 = (camera_y * t46 - camera_z * t45) * 2.0f;
+    const float t48 = (camera_z * t44 - camera_x * t46) * 2.0f;
+    const float t49 = (camera_x * t45 - camera_y * t44) * 2.0f;
+    float origin_x = 0.0f + t38 * orbit_w + (orbit_y * t40 - t41);
+    float origin_y = 1.7f + t39 * orbit_w + (orbit_x * t38 - orbit_x * t40);
+    float origin_z = 7.0f + t40 * orbit_w + (t41 - orbit_y * t38);
+    float direction_x = t44 + t47 * camera_w + (camera_y * t49 - camera_z * t48);
+    float direction_y = t45 + t48 * camera_w + (camera_z * t47 - camera_x * t49);
+    float direction_z = t46 + t49 * camera_w + (camera_x * t48 - camera_y * t47);
     float seen_x = 0.0f;
     float seen_y = 0.0f;
     float seen_z = 0.0f;
@@ -130,27 +132,27 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_x = 0.0f - origin_x;
         const float offset_y = -80.0f - origin_y;
         const float offset_z = 0.0f - origin_z;
-        const float t48 = offset_x * direction_x;
-        const float t49 = offset_z * direction_z;
-        const float along = t48 + offset_y * direction_y + t49;
-        const float t50 = offset_x * offset_x;
-        const float t51 = offset_z * offset_z;
-        const float inside = along * along - (t50 + offset_y * offset_y + t51) + 6400.0f;
-        bool t52 = false;
+        const float t50 = offset_x * direction_x;
+        const float t51 = offset_z * direction_z;
+        const float along = t50 + offset_y * direction_y + t51;
+        const float t52 = offset_x * offset_x;
+        const float t53 = offset_z * offset_z;
+        const float inside = along * along - (t52 + offset_y * offset_y + t53) + 6400.0f;
+        bool t54 = false;
         if (along > 0.0f && inside > 0.0f) {
-            t52 = along - sqrtf(inside) < __uint_as_float(0x7f800000u);
+            t54 = along - sqrtf(inside) < __uint_as_float(0x7f800000u);
         }
-        if (t52) {
+        if (t54) {
             nearest = along - sqrtf(inside);
         }
         const float offset_y_1 = 1.0f - origin_y;
-        const float along_1 = t48 + offset_y_1 * direction_y + t49;
-        const float inside_1 = along_1 * along_1 - (t50 + offset_y_1 * offset_y_1 + t51) + 1.0f;
-        bool t53 = false;
+        const float along_1 = t50 + offset_y_1 * direction_y + t51;
+        const float inside_1 = along_1 * along_1 - (t52 + offset_y_1 * offset_y_1 + t53) + 1.0f;
+        bool t55 = false;
         if (along_1 > 0.0f && inside_1 > 0.0f) {
-            t53 = along_1 - sqrtf(inside_1) < nearest;
+            t55 = along_1 - sqrtf(inside_1) < nearest;
         }
-        if (t53) {
+        if (t55) {
             index = 1u;
             nearest = along_1 - sqrtf(inside_1);
         }
@@ -158,13 +160,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_2 = 0.77059937f - origin_y;
         const float offset_z_1 = 0.5048163f - origin_z;
         const float along_2 = offset_x_1 * direction_x + offset_y_2 * direction_y + offset_z_1 * direction_z;
-        const float t54 = along_2 * along_2 - (offset_x_1 * offset_x_1 + offset_y_2 * offset_y_2 + offset_z_1 * offset_z_1);
-        const float inside_2 = t54 + 0.64000005f;
-        bool t55 = false;
+        const float t56 = along_2 * along_2 - (offset_x_1 * offset_x_1 + offset_y_2 * offset_y_2 + offset_z_1 * offset_z_1);
+        const float inside_2 = t56 + 0.64000005f;
+        bool t57 = false;
         if (along_2 > 0.0f && inside_2 > 0.0f) {
-            t55 = along_2 - sqrtf(inside_2) < nearest;
+            t57 = along_2 - sqrtf(inside_2) < nearest;
         }
-        if (t55) {
+        if (t57) {
             index = 2u;
             nearest = along_2 - sqrtf(inside_2);
         }
@@ -172,13 +174,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_3 = 0.77160645f - origin_y;
         const float offset_z_2 = 0.30289355f - origin_z;
         const float along_3 = offset_x_2 * direction_x + offset_y_3 * direction_y + offset_z_2 * direction_z;
-        const float t56 = along_3 * along_3 - (offset_x_2 * offset_x_2 + offset_y_3 * offset_y_3 + offset_z_2 * offset_z_2);
-        const float inside_3 = t56 + 0.64000005f;
-        bool t57 = false;
+        const float t58 = along_3 * along_3 - (offset_x_2 * offset_x_2 + offset_y_3 * offset_y_3 + offset_z_2 * offset_z_2);
+        const float inside_3 = t58 + 0.64000005f;
+        bool t59 = false;
         if (along_3 > 0.0f && inside_3 > 0.0f) {
-            t57 = along_3 - sqrtf(inside_3) < nearest;
+            t59 = along_3 - sqrtf(inside_3) < nearest;
         }
-        if (t57) {
+        if (t59) {
             index = 3u;
             nearest = along_3 - sqrtf(inside_3);
         }
@@ -186,13 +188,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_4 = 0.39224243f - origin_y;
         const float offset_z_3 = 1.9093158f - origin_z;
         const float along_4 = offset_x_3 * direction_x + offset_y_4 * direction_y + offset_z_3 * direction_z;
-        const float t58 = along_4 * along_4 - (offset_x_3 * offset_x_3 + offset_y_4 * offset_y_4 + offset_z_3 * offset_z_3);
-        const float inside_4 = t58 + 0.17639999f;
-        bool t59 = false;
+        const float t60 = along_4 * along_4 - (offset_x_3 * offset_x_3 + offset_y_4 * offset_y_4 + offset_z_3 * offset_z_3);
+        const float inside_4 = t60 + 0.17639999f;
+        bool t61 = false;
         if (along_4 > 0.0f && inside_4 > 0.0f) {
-            t59 = along_4 - sqrtf(inside_4) < nearest;
+            t61 = along_4 - sqrtf(inside_4) < nearest;
         }
-        if (t59) {
+        if (t61) {
             index = 4u;
             nearest = along_4 - sqrtf(inside_4);
         }
@@ -200,13 +202,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_5 = 0.29089355f - origin_y;
         const float offset_z_4 = 2.0072722f - origin_z;
         const float along_5 = offset_x_4 * direction_x + offset_y_5 * direction_y + offset_z_4 * direction_z;
-        const float t60 = along_5 * along_5 - (offset_x_4 * offset_x_4 + offset_y_5 * offset_y_5 + offset_z_4 * offset_z_4);
-        const float inside_5 = t60 + 0.1024f;
-        bool t61 = false;
+        const float t62 = along_5 * along_5 - (offset_x_4 * offset_x_4 + offset_y_5 * offset_y_5 + offset_z_4 * offset_z_4);
+        const float inside_5 = t62 + 0.1024f;
+        bool t63 = false;
         if (along_5 > 0.0f && inside_5 > 0.0f) {
-            t61 = along_5 - sqrtf(inside_5) < nearest;
+            t63 = along_5 - sqrtf(inside_5) < nearest;
         }
-        if (t61) {
+        if (t63) {
             index = 5u;
             nearest = along_5 - sqrtf(inside_5);
         }
@@ -214,13 +216,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_6 = 0.6409912f - origin_y;
         const float offset_z_5 = -2.4192297f - origin_z;
         const float along_6 = offset_x_5 * direction_x + offset_y_6 * direction_y + offset_z_5 * direction_z;
-        const float t62 = along_6 * along_6 - (offset_x_5 * offset_x_5 + offset_y_6 * offset_y_6 + offset_z_5 * offset_z_5);
-        const float inside_6 = t62 + 0.48999998f;
-        bool t63 = false;
+        const float t64 = along_6 * along_6 - (offset_x_5 * offset_x_5 + offset_y_6 * offset_y_6 + offset_z_5 * offset_z_5);
+        const float inside_6 = t64 + 0.48999998f;
+        bool t65 = false;
         if (along_6 > 0.0f && inside_6 > 0.0f) {
-            t63 = along_6 - sqrtf(inside_6) < nearest;
+            t65 = along_6 - sqrtf(inside_6) < nearest;
         }
-        if (t63) {
+        if (t65) {
             index = 6u;
             nearest = along_6 - sqrtf(inside_6);
         }
@@ -228,13 +230,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_7 = 0.4035263f - origin_y;
         const float offset_z_6 = -2.211097f - origin_z;
         const float along_7 = offset_x_6 * direction_x + offset_y_7 * direction_y + offset_z_6 * direction_z;
-        const float t64 = along_7 * along_7 - (offset_x_6 * offset_x_6 + offset_y_7 * offset_y_7 + offset_z_6 * offset_z_6);
-        const float inside_7 = t64 + 0.20249999f;
-        bool t65 = false;
+        const float t66 = along_7 * along_7 - (offset_x_6 * offset_x_6 + offset_y_7 * offset_y_7 + offset_z_6 * offset_z_6);
+        const float inside_7 = t66 + 0.20249999f;
+        bool t67 = false;
         if (along_7 > 0.0f && inside_7 > 0.0f) {
-            t65 = along_7 - sqrtf(inside_7) < nearest;
+            t67 = along_7 - sqrtf(inside_7) < nearest;
         }
-        if (t65) {
+        if (t67) {
             index = 7u;
             nearest = along_7 - sqrtf(inside_7);
         }
@@ -242,100 +244,100 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_8 = 0.22986603f - origin_y;
         const float offset_z_7 = 2.0057466f - origin_z;
         const float along_8 = offset_x_7 * direction_x + offset_y_8 * direction_y + offset_z_7 * direction_z;
-        const float t66 = along_8 * along_8 - (offset_x_7 * offset_x_7 + offset_y_8 * offset_y_8 + offset_z_7 * offset_z_7);
-        const float inside_8 = t66 + 0.0784f;
-        bool t67 = false;
+        const float t68 = along_8 * along_8 - (offset_x_7 * offset_x_7 + offset_y_8 * offset_y_8 + offset_z_7 * offset_z_7);
+        const float inside_8 = t68 + 0.0784f;
+        bool t69 = false;
         if (along_8 > 0.0f && inside_8 > 0.0f) {
-            t67 = along_8 - sqrtf(inside_8) < nearest;
+            t69 = along_8 - sqrtf(inside_8) < nearest;
         }
-        if (t67) {
+        if (t69) {
             index = 8u;
             nearest = along_8 - sqrtf(inside_8);
         }
-        const bool t68 = isnan(nearest) || isinf(nearest);
-        const bool t69 = !t68;
-        const bool t70 = t69 && index < 9u;
-        const float sphere_glow = t70 ? table_glow[index] : 0.0f;
-        const float distance = t69 ? nearest : 0.0f;
-        if (t68) {
-            const float t71 = sqrtf(fminf(fmaxf(direction_y + 0.2f, 0.0f), 1.0f));
-            const float t72 = 1.0f - t71;
-            seen_x += tint_x * (0.75f * t72 + 0.1f * t71);
-            seen_y += tint_y * (0.55f * t72 + 0.22f * t71);
-            seen_z += tint_z * (0.48f * t72 + 0.55f * t71);
+        const bool t70 = isnan(nearest) || isinf(nearest);
+        const bool t71 = !t70;
+        const bool t72 = t71 && index < 9u;
+        const float sphere_glow = t72 ? table_glow[index] : 0.0f;
+        const float distance = t71 ? nearest : 0.0f;
+        if (t70) {
+            const float t73 = sqrtf(fminf(fmaxf(direction_y + 0.2f, 0.0f), 1.0f));
+            const float t74 = 1.0f - t73;
+            seen_x += tint_x * (0.75f * t74 + 0.1f * t73);
+            seen_y += tint_y * (0.55f * t74 + 0.22f * t73);
+            seen_z += tint_z * (0.48f * t74 + 0.55f * t73);
             break;
         }
         origin_x += direction_x * distance;
         origin_y += direction_y * distance;
         origin_z += direction_z * distance;
-        const float t73 = origin_x - (t70 ? table_centre_x[index] : 0.0f);
-        const float t74 = origin_y - (t70 ? table_centre_y[index] : 0.0f);
-        const float t75 = origin_z - (t70 ? table_centre_z[index] : 0.0f);
-        const float t76 = t73 * t73 + t74 * t74 + t75 * t75;
-        const float t77 = t76 == 0.0f ? 0.0f : 1.0f / sqrtf(t76);
-        const float items_0_x = t73 * t77;
-        const float items_0_y = t74 * t77;
-        const float items_0_z = t75 * t77;
-        const unsigned t78 = t1 + step;
-        const unsigned t79 = __umulhi(t78, 3528531795u);
-        const unsigned t80 = __umulhi(t79, 3449720151u) ^ t3;
-        const unsigned t81 = t5 ^ (t78 * 3528531795u) ^ 3144134277u;
-        const unsigned t82 = __umulhi(t81, 3449720151u) ^ (t79 * 3449720151u) ^ t8;
-        const unsigned t83 = __umulhi(t80, 3528531795u) ^ t7 ^ 1993301258u;
-        const unsigned t84 = __umulhi(t83, 3449720151u) ^ (t81 * 3449720151u) ^ t11;
-        const unsigned t85 = __umulhi(t82, 3528531795u) ^ (t80 * 3528531795u) ^ 842468239u;
-        const unsigned t86 = __umulhi(t85, 3449720151u) ^ (t83 * 3449720151u) ^ t14;
-        const unsigned t87 = __umulhi(t84, 3528531795u) ^ (t82 * 3528531795u) ^ 3986602516u;
-        const unsigned t88 = __umulhi(t87, 3449720151u) ^ (t85 * 3449720151u) ^ t17;
-        const unsigned t89 = __umulhi(t86, 3528531795u) ^ (t84 * 3528531795u) ^ 2835769497u;
-        const unsigned t90 = __umulhi(t89, 3449720151u) ^ (t87 * 3449720151u) ^ t20;
-        const unsigned t91 = __umulhi(t88, 3528531795u) ^ (t86 * 3528531795u) ^ 1684936478u;
-        const unsigned t92 = __umulhi(t91, 3449720151u) ^ (t89 * 3449720151u) ^ t23;
-        const unsigned t93 = __umulhi(t90, 3528531795u) ^ (t88 * 3528531795u) ^ 534103459u;
-        const unsigned t94 = __umulhi(t92, 3528531795u) ^ (t90 * 3528531795u) ^ 3678237736u;
-        const unsigned t95 = __umulhi(__umulhi(t93, 3449720151u) ^ (t91 * 3449720151u) ^ t24, 3528531795u) ^ (t92 * 3528531795u);
-        const float items_1_x = (float)((__umulhi(t94, 3449720151u) ^ (t93 * 3449720151u) ^ t27) >> 8u) * 5.9604645e-08f;
-        const float items_1_y = (float)((t94 * 3449720151u) >> 8u) * 5.9604645e-08f;
-        tint_x *= t70 ? table_colour_x[index] : 0.0f;
-        tint_y *= t70 ? table_colour_y[index] : 0.0f;
-        tint_z *= t70 ? table_colour_z[index] : 0.0f;
+        const float t75 = origin_x - (t72 ? table_centre_x[index] : 0.0f);
+        const float t76 = origin_y - (t72 ? table_centre_y[index] : 0.0f);
+        const float t77 = origin_z - (t72 ? table_centre_z[index] : 0.0f);
+        const float t78 = t75 * t75 + t76 * t76 + t77 * t77;
+        const float t79 = t78 == 0.0f ? 0.0f : 1.0f / sqrtf(t78);
+        const float items_0_x = t75 * t79;
+        const float items_0_y = t76 * t79;
+        const float items_0_z = t77 * t79;
+        const unsigned t80 = t3 + step;
+        const unsigned t81 = __umulhi(t80, 3528531795u);
+        const unsigned t82 = __umulhi(t81, 3449720151u) ^ t5;
+        const unsigned t83 = t7 ^ (t80 * 3528531795u) ^ 3144134277u;
+        const unsigned t84 = __umulhi(t83, 3449720151u) ^ (t81 * 3449720151u) ^ t10;
+        const unsigned t85 = __umulhi(t82, 3528531795u) ^ t9 ^ 1993301258u;
+        const unsigned t86 = __umulhi(t85, 3449720151u) ^ (t83 * 3449720151u) ^ t13;
+        const unsigned t87 = __umulhi(t84, 3528531795u) ^ (t82 * 3528531795u) ^ 842468239u;
+        const unsigned t88 = __umulhi(t87, 3449720151u) ^ (t85 * 3449720151u) ^ t16;
+        const unsigned t89 = __umulhi(t86, 3528531795u) ^ (t84 * 3528531795u) ^ 3986602516u;
+        const unsigned t90 = __umulhi(t89, 3449720151u) ^ (t87 * 3449720151u) ^ t19;
+        const unsigned t91 = __umulhi(t88, 3528531795u) ^ (t86 * 3528531795u) ^ 2835769497u;
+        const unsigned t92 = __umulhi(t91, 3449720151u) ^ (t89 * 3449720151u) ^ t22;
+        const unsigned t93 = __umulhi(t90, 3528531795u) ^ (t88 * 3528531795u) ^ 1684936478u;
+        const unsigned t94 = __umulhi(t93, 3449720151u) ^ (t91 * 3449720151u) ^ t25;
+        const unsigned t95 = __umulhi(t92, 3528531795u) ^ (t90 * 3528531795u) ^ 534103459u;
+        const unsigned t96 = __umulhi(t94, 3528531795u) ^ (t92 * 3528531795u) ^ 3678237736u;
+        const unsigned t97 = __umulhi(__umulhi(t95, 3449720151u) ^ (t93 * 3449720151u) ^ t26, 3528531795u) ^ (t94 * 3528531795u);
+        const float items_1_x = (float)((__umulhi(t96, 3449720151u) ^ (t95 * 3449720151u) ^ t29) >> 8u) * 5.9604645e-08f;
+        const float items_1_y = (float)((t96 * 3449720151u) >> 8u) * 5.9604645e-08f;
+        tint_x *= t72 ? table_colour_x[index] : 0.0f;
+        tint_y *= t72 ? table_colour_y[index] : 0.0f;
+        tint_z *= t72 ? table_colour_z[index] : 0.0f;
         seen_x += tint_x * sphere_glow;
         seen_y += tint_y * sphere_glow;
         seen_z += tint_z * sphere_glow;
-        float t96 = 0.0f;
-        float t97 = 0.0f;
         float t98 = 0.0f;
-        if ((float)((t95 ^ 2527404717u) >> 8u) * 5.9604645e-08f < (t70 ? table_gloss[index] : 0.0f)) {
-            const float t99 = 2.0f * (direction_x * items_0_x + direction_y * items_0_y + direction_z * items_0_z);
-            t96 = direction_x - items_0_x * t99;
-            t97 = direction_y - items_0_y * t99;
-            t98 = direction_z - items_0_z * t99;
+        float t99 = 0.0f;
+        float t100 = 0.0f;
+        if ((float)((t97 ^ 2527404717u) >> 8u) * 5.9604645e-08f < (t72 ? table_gloss[index] : 0.0f)) {
+            const float t101 = 2.0f * (direction_x * items_0_x + direction_y * items_0_y + direction_z * items_0_z);
+            t98 = direction_x - items_0_x * t101;
+            t99 = direction_y - items_0_y * t101;
+            t100 = direction_z - items_0_z * t101;
         } else {
             const float height_1 = 2.0f * items_1_x - 1.0f;
             const float angle = 6.2831855f * items_1_y;
             const float sine = sinf(angle);
             const float cosine = cosf(angle);
             const float width_1 = sqrtf(1.0f - height_1 * height_1);
-            const float t100 = items_0_x + width_1 * cosine;
-            const float t101 = items_0_y + width_1 * sine;
-            const float t102 = items_0_z + height_1;
-            const float t103 = t100 * t100 + t101 * t101 + t102 * t102;
-            const float t104 = t103 == 0.0f ? 0.0f : 1.0f / sqrtf(t103);
-            t96 = t100 * t104;
-            t97 = t101 * t104;
-            t98 = t102 * t104;
+            const float t102 = items_0_x + width_1 * cosine;
+            const float t103 = items_0_y + width_1 * sine;
+            const float t104 = items_0_z + height_1;
+            const float t105 = t102 * t102 + t103 * t103 + t104 * t104;
+            const float t106 = t105 == 0.0f ? 0.0f : 1.0f / sqrtf(t105);
+            t98 = t102 * t106;
+            t99 = t103 * t106;
+            t100 = t104 * t106;
         }
-        direction_x = t96;
-        direction_y = t97;
-        direction_z = t98;
+        direction_x = t98;
+        direction_y = t99;
+        direction_z = t100;
     }
-    const unsigned long long t105 = (unsigned long long)(int)((row * light_stride0 + column) * 3u);
-    const unsigned long long t106 = t105 + 1ull;
-    const unsigned long long t107 = t105 + 2ull;
-    const float t108 = (float)(sample + 1u);
-    const float t109 = light[t106] + (seen_y - light[t106]) / t108;
-    const float t110 = light[t107] + (seen_z - light[t107]) / t108;
-    light[t105] += (seen_x - light[t105]) / t108;
-    light[t106] = t109;
-    light[t107] = t110;
+    const unsigned long long t107 = (unsigned long long)(int)(((blockIdx.y * 8u + t2) * light_stride0 + (blockIdx.x * 32u + t1)) * 3u);
+    const unsigned long long t108 = t107 + 1ull;
+    const unsigned long long t109 = t107 + 2ull;
+    const float t110 = (float)(sample + 1u);
+    const float t111 = light[t108] + (seen_y - light[t108]) / t110;
+    const float t112 = light[t109] + (seen_z - light[t109]) / t110;
+    light[t107] += (seen_x - light[t107]) / t110;
+    light[t108] = t111;
+    light[t109] = t112;
 }

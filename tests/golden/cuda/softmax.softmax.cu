@@ -30,73 +30,75 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     float held_3_2 = __uint_as_float(0xff800000u);
     float held_3_3 = __uint_as_float(0xff800000u);
     const bool t1 = threadIdx.x < x_lines;
+    const unsigned t2 = blockIdx.x * x_stride0;
+    const unsigned long long t3 = (unsigned long long)(int)(t2 + threadIdx.x);
     if (t1) {
-        const float4 t2 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + threadIdx.x)];
-        held_0_0 = t2.x;
-        held_0_1 = t2.y;
-        held_0_2 = t2.z;
-        held_0_3 = t2.w;
+        const float4 t4 = x[t3];
+        held_0_0 = t4.x;
+        held_0_1 = t4.y;
+        held_0_2 = t4.z;
+        held_0_3 = t4.w;
     }
     const unsigned column = threadIdx.x + 128u;
-    const bool t3 = column < x_lines;
-    if (t3) {
-        const float4 t4 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column - 128u) + 128ull];
-        held_1_0 = t4.x;
-        held_1_1 = t4.y;
-        held_1_2 = t4.z;
-        held_1_3 = t4.w;
+    const bool t5 = column < x_lines;
+    if (t5) {
+        const float4 t6 = x[t3 + 128ull];
+        held_1_0 = t6.x;
+        held_1_1 = t6.y;
+        held_1_2 = t6.z;
+        held_1_3 = t6.w;
     }
     const unsigned column_1 = threadIdx.x + 256u;
-    const bool t5 = column_1 < x_lines;
-    if (t5) {
-        const float4 t6 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column_1 - 256u) + 256ull];
-        held_2_0 = t6.x;
-        held_2_1 = t6.y;
-        held_2_2 = t6.z;
-        held_2_3 = t6.w;
+    const bool t7 = column_1 < x_lines;
+    if (t7) {
+        const float4 t8 = x[t3 + 256ull];
+        held_2_0 = t8.x;
+        held_2_1 = t8.y;
+        held_2_2 = t8.z;
+        held_2_3 = t8.w;
     }
     const unsigned column_2 = threadIdx.x + 384u;
-    const bool t7 = column_2 < x_lines;
-    if (t7) {
-        const float4 t8 = x[(unsigned long long)(int)(blockIdx.x * x_stride0 + column_2 - 384u) + 384ull];
-        held_3_0 = t8.x;
-        held_3_1 = t8.y;
-        held_3_2 = t8.z;
-        held_3_3 = t8.w;
+    const bool t9 = column_2 < x_lines;
+    if (t9) {
+        const float4 t10 = x[t3 + 384ull];
+        held_3_0 = t10.x;
+        held_3_1 = t10.y;
+        held_3_2 = t10.z;
+        held_3_3 = t10.w;
     }
     float largest = fmaxf(-3.4028235e+38f, fmaxf(fmaxf(held_0_0, held_0_2), fmaxf(held_0_1, held_0_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_1_0, held_1_2), fmaxf(held_1_1, held_1_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_2_0, held_2_2), fmaxf(held_2_1, held_2_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_3_0, held_3_2), fmaxf(held_3_1, held_3_3)));
     for (unsigned column_3 = rest; column_3 < x_lines; column_3 += 128u) {
-        const float4 t9 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + (unsigned long long)column_3];
-        largest = fmaxf(largest, fmaxf(fmaxf(t9.x, t9.z), fmaxf(t9.y, t9.w)));
+        const float4 t11 = x[(unsigned long long)(int)t2 + (unsigned long long)column_3];
+        largest = fmaxf(largest, fmaxf(fmaxf(t11.x, t11.z), fmaxf(t11.y, t11.w)));
     }
-    const unsigned t10 = unit_pos_plane ^ 1u;
-    const float t11 = __shfl_sync(0xffffffffu, largest, t10);
-    const float t12 = fmaxf(largest, t11);
-    const unsigned t13 = unit_pos_plane ^ 2u;
-    const float t14 = __shfl_sync(0xffffffffu, t12, t13);
-    const float t15 = fmaxf(t12, t14);
-    const unsigned t16 = unit_pos_plane ^ 4u;
-    const float t17 = __shfl_sync(0xffffffffu, t15, t16);
-    const float t18 = fmaxf(t15, t17);
-    const unsigned t19 = unit_pos_plane ^ 8u;
-    const float t20 = __shfl_sync(0xffffffffu, t18, t19);
-    const float t21 = fmaxf(t18, t20);
-    const unsigned t22 = unit_pos_plane ^ 16u;
-    const float t23 = __shfl_sync(0xffffffffu, t21, t22);
-    const float of_plane = fmaxf(t21, t23);
-    const bool t24 = unit_pos_plane == 0u;
-    if (t24) {
+    const unsigned t12 = unit_pos_plane ^ 1u;
+    const float t13 = __shfl_sync(0xffffffffu, largest, t12);
+    const float t14 = fmaxf(largest, t13);
+    const unsigned t15 = unit_pos_plane ^ 2u;
+    const float t16 = __shfl_sync(0xffffffffu, t14, t15);
+    const float t17 = fmaxf(t14, t16);
+    const unsigned t18 = unit_pos_plane ^ 4u;
+    const float t19 = __shfl_sync(0xffffffffu, t17, t18);
+    const float t20 = fmaxf(t17, t19);
+    const unsigned t21 = unit_pos_plane ^ 8u;
+    const float t22 = __shfl_sync(0xffffffffu, t20, t21);
+    const float t23 = fmaxf(t20, t22);
+    const unsigned t24 = unit_pos_plane ^ 16u;
+    const float t25 = __shfl_sync(0xffffffffu, t23, t24);
+    const float of_plane = fmaxf(t23, t25);
+    const bool t26 = unit_pos_plane == 0u;
+    if (t26) {
         partial[plane_pos] = of_plane;
     }
     __syncthreads();
-    const float4 t25 = ((float4*)partial)[0u];
-    float total = t25.x;
-    total = fmaxf(total, t25.y);
-    total = fmaxf(total, t25.z);
-    total = fmaxf(total, t25.w);
+    const float4 t27 = ((float4*)partial)[0u];
+    float total = t27.x;
+    total = fmaxf(total, t27.y);
+    total = fmaxf(total, t27.z);
+    total = fmaxf(total, t27.w);
     largest = total;
     held_0_0 = expf(held_0_0 - largest);
     held_0_1 = expf(held_0_1 - largest);
@@ -119,40 +121,40 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     held_3_3 = expf(held_3_3 - largest);
     sum += held_3_0 + held_3_2 + (held_3_1 + held_3_3);
     for (unsigned column_4 = rest; column_4 < x_lines; column_4 += 128u) {
-        const float4 t26 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + (unsigned long long)column_4];
-        const float t27 = sum + (expf(t26.x - largest) + expf(t26.z - largest) + (expf(t26.y - largest) + expf(t26.w - largest)));
-        sum = t27;
+        const float4 t28 = x[(unsigned long long)(int)t2 + (unsigned long long)column_4];
+        const float t29 = sum + (expf(t28.x - largest) + expf(t28.z - largest) + (expf(t28.y - largest) + expf(t28.w - largest)));
+        sum = t29;
     }
-    const float t28 = __shfl_sync(0xffffffffu, sum, t10);
-    const float t29 = sum + t28;
-    const float t30 = __shfl_sync(0xffffffffu, t29, t13);
-    const float t31 = t29 + t30;
-    const float t32 = __shfl_sync(0xffffffffu, t31, t16);
+    const float t30 = __shfl_sync(0xffffffffu, sum, t12);
+    const float t31 = sum + t30;
+    const float t32 = __shfl_sync(0xffffffffu, t31, t15);
     const float t33 = t31 + t32;
-    const float t34 = __shfl_sync(0xffffffffu, t33, t19);
+    const float t34 = __shfl_sync(0xffffffffu, t33, t18);
     const float t35 = t33 + t34;
-    const float t36 = __shfl_sync(0xffffffffu, t35, t22);
-    const float of_plane_1 = t35 + t36;
-    if (t24) {
+    const float t36 = __shfl_sync(0xffffffffu, t35, t21);
+    const float t37 = t35 + t36;
+    const float t38 = __shfl_sync(0xffffffffu, t37, t24);
+    const float of_plane_1 = t37 + t38;
+    if (t26) {
         partial_1[plane_pos] = of_plane_1;
     }
     __syncthreads();
-    const float4 t37 = ((float4*)partial_1)[0u];
-    float total_1 = t37.x;
-    total_1 += t37.y;
-    total_1 += t37.z;
-    total_1 += t37.w;
+    const float4 t39 = ((float4*)partial_1)[0u];
+    float total_1 = t39.x;
+    total_1 += t39.y;
+    total_1 += t39.z;
+    total_1 += t39.w;
     const float scale = 1.0f / total_1;
-    const unsigned t38 = blockIdx.x * out_stride0;
-    const unsigned long long t39 = (unsigned long long)(int)(t38 + threadIdx.x);
-    if (t1) { out[t39] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
-    if (t3) { out[t39 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
-    if (t5) { out[t39 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
-    if (t7) { out[t39 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
+    const unsigned t40 = blockIdx.x * out_stride0;
+    const unsigned long long t41 = (unsigned long long)(int)(t40 + threadIdx.x);
+    if (t1) { out[t41] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
+    if (t5) { out[t41 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
+    if (t7) { out[t41 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
+    if (t9) { out[t41 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
     for (unsigned column_5 = rest; column_5 < x_lines; column_5 += 128u) {
-        const unsigned long long t40 = (unsigned long long)column_5;
-        const float4 t41 = x[(unsigned long long)(int)(blockIdx.x * x_stride0) + t40];
-        const float4 t42 = make_float4(expf(t41.x - largest) * scale, expf(t41.y - largest) * scale, expf(t41.z - largest) * scale, expf(t41.w - largest) * scale);
-        out[(unsigned long long)(int)t38 + t40] = t42;
+        const unsigned long long t42 = (unsigned long long)column_5;
+        const float4 t43 = x[(unsigned long long)(int)t2 + t42];
+        const float4 t44 = make_float4(expf(t43.x - largest) * scale, expf(t43.y - largest) * scale, expf(t43.z - largest) * scale, expf(t43.w - largest) * scale);
+        out[(unsigned long long)(int)t40 + t42] = t44;
     }
 }

@@ -46,338 +46,349 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     const unsigned t1 = lhs_matrix_shape_1 / 16u + (unsigned)(lhs_matrix_shape_1 % 16u != 0u);
     for (unsigned round = 0u; round < t1; round++) {
         for (unsigned number = threadIdx.x; number < 128u; number += 128u) {
-            const unsigned t2 = top + number / 4u;
-            const unsigned t3 = lhs_matrix_origin_1 + number % 4u * 4u;
-            const unsigned t4 = t2 < a_shape1 ? min(max(lhs_matrix_shape_1, t3) - t3, 4u) : 0u;
-            const unsigned t5 = lhs_matrix_offset + t2 * lhs_matrix_strides_0 + t3;
-            float t6 = 0.0f;
-            float t7 = 0.0f;
+            const unsigned t2 = number / 4u;
+            const unsigned t3 = number % 4u;
+            const unsigned t4 = top + t2;
+            const unsigned t5 = lhs_matrix_origin_1 + t3 * 4u;
+            const unsigned t6 = t4 < a_shape1 ? min(max(lhs_matrix_shape_1, t5) - t5, 4u) : 0u;
+            const unsigned t7 = lhs_matrix_offset + t4 * lhs_matrix_strides_0 + t5;
             float t8 = 0.0f;
             float t9 = 0.0f;
-            bool t10 = false;
-            if ((1u << (trailing_zeros_u32(t5 | t4 | 16u) & 31u)) % 4u == 0u) {
-                t10 = true;
+            float t10 = 0.0f;
+            float t11 = 0.0f;
+            bool t12 = false;
+            if ((1u << (trailing_zeros_u32(t7 | t6 | 16u) & 31u)) % 4u == 0u) {
+                t12 = true;
             } else {
-                const bool t11 = 0u < t4;
-                t10 = t5 % 4u == 0u && (1u < t4) == t11 && (2u < t4) == t11 && (3u < t4) == t11;
+                const bool t13 = 0u < t6;
+                t12 = t7 % 4u == 0u && (1u < t6) == t13 && (2u < t6) == t13 && (3u < t6) == t13;
             }
-            if (!t10) {
-                const unsigned t12 = a_storage * 4u;
-                const bool t13 = 0u < t4 && t5 < t12;
-                const unsigned long long t14 = (unsigned long long)(int)t5;
-                const unsigned t15 = t5 + 1u;
-                const bool t16 = 1u < t4 && t15 < t12;
-                const unsigned t17 = t5 + 2u;
-                const bool t18 = 2u < t4 && t17 < t12;
-                const unsigned t19 = t5 + 3u;
-                const bool t20 = 3u < t4 && t19 < t12;
-                t6 = t13 ? (t13 && t5 / 4u < a_storage ? a[t14] : 0.0f) : 0.0f;
-                t7 = t16 ? (t16 && t15 / 4u < a_storage ? a[t14 + 1ull] : 0.0f) : 0.0f;
-                t8 = t18 ? (t18 && t17 / 4u < a_storage ? a[t14 + 2ull] : 0.0f) : 0.0f;
-                t9 = t20 ? (t20 && t19 / 4u < a_storage ? a[t14 + 3ull] : 0.0f) : 0.0f;
+            const unsigned t14 = blockIdx.z * (a_stride0 * 4u) + (blockIdx.y * 32u + t2) * (a_stride1 * 4u) + (lhs_matrix_origin_1 + t3 * 4u);
+            const unsigned long long t15 = (unsigned long long)(int)t14;
+            if (!t12) {
+                const unsigned t16 = a_storage * 4u;
+                const bool t17 = 0u < t6 && t7 < t16;
+                const unsigned t18 = t7 + 1u;
+                const bool t19 = 1u < t6 && t18 < t16;
+                const unsigned t20 = t7 + 2u;
+                const bool t21 = 2u < t6 && t20 < t16;
+                const unsigned t22 = t7 + 3u;
+                const bool t23 = 3u < t6 && t22 < t16;
+                t8 = t17 ? (t17 && t7 / 4u < a_storage ? a[t15] : 0.0f) : 0.0f;
+                t9 = t19 ? (t19 && t18 / 4u < a_storage ? a[t15 + 1ull] : 0.0f) : 0.0f;
+                t10 = t21 ? (t21 && t20 / 4u < a_storage ? a[t15 + 2ull] : 0.0f) : 0.0f;
+                t11 = t23 ? (t23 && t22 / 4u < a_storage ? a[t15 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t21 = 0u < t4 && t5 < a_storage * 4u ? ((const float4*)a)[t5 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t6 = t21.x;
-                t7 = t21.y;
-                t8 = t21.z;
-                t9 = t21.w;
+                const float4 t24 = 0u < t6 && t7 < a_storage * 4u ? ((const float4*)a)[t7 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t8 = t24.x;
+                t9 = t24.y;
+                t10 = t24.z;
+                t11 = t24.w;
             }
-            a_stage[number] = make_float4(t6, t7, t8, t9);
-            const unsigned t22 = rhs_matrix_origin_0 + number / 8u;
-            const unsigned t23 = left + number % 8u * 4u;
-            const unsigned t24 = t22 < b_shape1 ? min(max(rhs_matrix_shape_1, t23) - t23, 4u) : 0u;
-            const unsigned t25 = rhs_matrix_offset + t22 * rhs_matrix_strides_0 + t23;
-            float t26 = 0.0f;
-            float t27 = 0.0f;
-            float t28 = 0.0f;
-            float t29 = 0.0f;
-            bool t30 = false;
-            if ((1u << (trailing_zeros_u32(t25 | t24 | 16u) & 31u)) % 4u == 0u) {
-                t30 = true;
+            a_stage[number] = make_float4(t8, t9, t10, t11);
+            const unsigned t25 = number / 8u;
+            const unsigned t26 = number % 8u;
+            const unsigned t27 = rhs_matrix_origin_0 + t25;
+            const unsigned t28 = left + t26 * 4u;
+            const unsigned t29 = t27 < b_shape1 ? min(max(rhs_matrix_shape_1, t28) - t28, 4u) : 0u;
+            const unsigned t30 = rhs_matrix_offset + t27 * rhs_matrix_strides_0 + t28;
+            float t31 = 0.0f;
+            float t32 = 0.0f;
+            float t33 = 0.0f;
+            float t34 = 0.0f;
+            bool t35 = false;
+            if ((1u << (trailing_zeros_u32(t30 | t29 | 16u) & 31u)) % 4u == 0u) {
+                t35 = true;
             } else {
-                const bool t31 = 0u < t24;
-                t30 = t25 % 4u == 0u && (1u < t24) == t31 && (2u < t24) == t31 && (3u < t24) == t31;
+                const bool t36 = 0u < t29;
+                t35 = t30 % 4u == 0u && (1u < t29) == t36 && (2u < t29) == t36 && (3u < t29) == t36;
             }
-            if (!t30) {
-                const unsigned t32 = b_storage * 4u;
-                const bool t33 = 0u < t24 && t25 < t32;
-                const unsigned long long t34 = (unsigned long long)(int)t25;
-                const unsigned t35 = t25 + 1u;
-                const bool t36 = 1u < t24 && t35 < t32;
-                const unsigned t37 = t25 + 2u;
-                const bool t38 = 2u < t24 && t37 < t32;
-                const unsigned t39 = t25 + 3u;
-                const bool t40 = 3u < t24 && t39 < t32;
-                t26 = t33 ? (t33 && t25 / 4u < b_storage ? b[t34] : 0.0f) : 0.0f;
-                t27 = t36 ? (t36 && t35 / 4u < b_storage ? b[t34 + 1ull] : 0.0f) : 0.0f;
-                t28 = t38 ? (t38 && t37 / 4u < b_storage ? b[t34 + 2ull] : 0.0f) : 0.0f;
-                t29 = t40 ? (t40 && t39 / 4u < b_storage ? b[t34 + 3ull] : 0.0f) : 0.0f;
+            const unsigned t37 = blockIdx.z * (b_stride0 * 4u) + (rhs_matrix_origin_0 + t25) * (b_stride1 * 4u) + (blockIdx.x * 32u + t26 * 4u);
+            const unsigned long long t38 = (unsigned long long)(int)t37;
+            if (!t35) {
+                const unsigned t39 = b_storage * 4u;
+                const bool t40 = 0u < t29 && t30 < t39;
+                const unsigned t41 = t30 + 1u;
+                const bool t42 = 1u < t29 && t41 < t39;
+                const unsigned t43 = t30 + 2u;
+                const bool t44 = 2u < t29 && t43 < t39;
+                const unsigned t45 = t30 + 3u;
+                const bool t46 = 3u < t29 && t45 < t39;
+                t31 = t40 ? (t40 && t30 / 4u < b_storage ? b[t38] : 0.0f) : 0.0f;
+                t32 = t42 ? (t42 && t41 / 4u < b_storage ? b[t38 + 1ull] : 0.0f) : 0.0f;
+                t33 = t44 ? (t44 && t43 / 4u < b_storage ? b[t38 + 2ull] : 0.0f) : 0.0f;
+                t34 = t46 ? (t46 && t45 / 4u < b_storage ? b[t38 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t41 = 0u < t24 && t25 < b_storage * 4u ? ((const float4*)b)[t25 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t26 = t41.x;
-                t27 = t41.y;
-                t28 = t41.z;
-                t29 = t41.w;
+                const float4 t47 = 0u < t29 && t30 < b_storage * 4u ? ((const float4*)b)[t30 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t31 = t47.x;
+                t32 = t47.y;
+                t33 = t47.z;
+                t34 = t47.w;
             }
-            b_stage[number] = make_float4(t26, t27, t28, t29);
+            b_stage[number] = make_float4(t31, t32, t33, t34);
         }
         __syncthreads();
-        const unsigned t42 = threadIdx.x / 8u;
-        const unsigned t43 = t42 * 4u;
-        const float4 t44 = a_stage[t43];
-        const unsigned t45 = threadIdx.x % 8u;
-        const float4 t46 = b_stage[t45];
-        sums_0_0 += t44.x * t46.x;
-        sums_0_1 += t44.x * t46.y;
-        sums_0_2 += t44.x * t46.z;
-        sums_0_3 += t44.x * t46.w;
-        const unsigned t47 = (t42 + 16u) * 4u;
-        const float4 t48 = a_stage[t47];
-        const float4 t49 = b_stage[t45];
-        sums_1_0 += t48.x * t49.x;
-        sums_1_1 += t48.x * t49.y;
-        sums_1_2 += t48.x * t49.z;
-        sums_1_3 += t48.x * t49.w;
-        const unsigned t50 = t45 + 8u;
-        const float4 t51 = b_stage[t50];
-        sums_0_0 += t44.y * t51.x;
-        sums_0_1 += t44.y * t51.y;
-        sums_0_2 += t44.y * t51.z;
-        sums_0_3 += t44.y * t51.w;
-        const float4 t52 = b_stage[t50];
-        sums_1_0 += t48.y * t52.x;
-        sums_1_1 += t48.y * t52.y;
-        sums_1_2 += t48.y * t52.z;
-        sums_1_3 += t48.y * t52.w;
-        const unsigned t53 = t45 + 16u;
-        const float4 t54 = b_stage[t53];
-        sums_0_0 += t44.z * t54.x;
-        sums_0_1 += t44.z * t54.y;
-        sums_0_2 += t44.z * t54.z;
-        sums_0_3 += t44.z * t54.w;
-        const float4 t55 = b_stage[t53];
-        sums_1_0 += t48.z * t55.x;
-        sums_1_1 += t48.z * t55.y;
-        sums_1_2 += t48.z * t55.z;
-        sums_1_3 += t48.z * t55.w;
-        const unsigned t56 = t45 + 24u;
+        const unsigned t48 = threadIdx.x / 8u;
+        const unsigned t49 = t48 * 4u;
+        const float4 t50 = a_stage[t49];
+        const unsigned t51 = threadIdx.x % 8u;
+        const float4 t52 = b_stage[t51];
+        sums_0_0 += t50.x * t52.x;
+        sums_0_1 += t50.x * t52.y;
+        sums_0_2 += t50.x * t52.z;
+        sums_0_3 += t50.x * t52.w;
+        const unsigned t53 = (t48 + 16u) * 4u;
+        const float4 t54 = a_stage[t53];
+        const float4 t55 = b_stage[t51];
+        sums_1_0 += t54.x * t55.x;
+        sums_1_1 += t54.x * t55.y;
+        sums_1_2 += t54.x * t55.z;
+        sums_1_3 += t54.x * t55.w;
+        const unsigned t56 = t51 + 8u;
         const float4 t57 = b_stage[t56];
-        sums_0_0 += t44.w * t57.x;
-        sums_0_1 += t44.w * t57.y;
-        sums_0_2 += t44.w * t57.z;
-        sums_0_3 += t44.w * t57.w;
+        sums_0_0 += t50.y * t57.x;
+        sums_0_1 += t50.y * t57.y;
+        sums_0_2 += t50.y * t57.z;
+        sums_0_3 += t50.y * t57.w;
         const float4 t58 = b_stage[t56];
-        sums_1_0 += t48.w * t58.x;
-        sums_1_1 += t48.w * t58.y;
-        sums_1_2 += t48.w * t58.z;
-        sums_1_3 += t48.w * t58.w;
-        const float4 t59 = a_stage[t43 + 1u];
-        const unsigned t60 = t45 + 32u;
-        const float4 t61 = b_stage[t60];
-        sums_0_0 += t59.x * t61.x;
-        sums_0_1 += t59.x * t61.y;
-        sums_0_2 += t59.x * t61.z;
-        sums_0_3 += t59.x * t61.w;
-        const float4 t62 = a_stage[t47 + 1u];
-        const float4 t63 = b_stage[t60];
-        sums_1_0 += t62.x * t63.x;
-        sums_1_1 += t62.x * t63.y;
-        sums_1_2 += t62.x * t63.z;
-        sums_1_3 += t62.x * t63.w;
-        const unsigned t64 = t45 + 40u;
-        const float4 t65 = b_stage[t64];
-        sums_0_0 += t59.y * t65.x;
-        sums_0_1 += t59.y * t65.y;
-        sums_0_2 += t59.y * t65.z;
-        sums_0_3 += t59.y * t65.w;
-        const float4 t66 = b_stage[t64];
-        sums_1_0 += t62.y * t66.x;
-        sums_1_1 += t62.y * t66.y;
-        sums_1_2 += t62.y * t66.z;
-        sums_1_3 += t62.y * t66.w;
-        const unsigned t67 = t45 + 48u;
-        const float4 t68 = b_stage[t67];
-        sums_0_0 += t59.z * t68.x;
-        sums_0_1 += t59.z * t68.y;
-        sums_0_2 += t59.z * t68.z;
-        sums_0_3 += t59.z * t68.w;
-        const float4 t69 = b_stage[t67];
-        sums_1_0 += t62.z * t69.x;
-        sums_1_1 += t62.z * t69.y;
-        sums_1_2 += t62.z * t69.z;
-        sums_1_3 += t62.z * t69.w;
-        const unsigned t70 = t45 + 56u;
+        sums_1_0 += t54.y * t58.x;
+        sums_1_1 += t54.y * t58.y;
+        sums_1_2 += t54.y * t58.z;
+        sums_1_3 += t54.y * t58.w;
+        const unsigned t59 = t51 + 16u;
+        const float4 t60 = b_stage[t59];
+        sums_0_0 += t50.z * t60.x;
+        sums_0_1 += t50.z * t60.y;
+        sums_0_2 += t50.z * t60.z;
+        sums_0_3 += t50.z * t60.w;
+        const float4 t61 = b_stage[t59];
+        sums_1_0 += t54.z * t61.x;
+        sums_1_1 += t54.z * t61.y;
+        sums_1_2 += t54.z * t61.z;
+        sums_1_3 += t54.z * t61.w;
+        const unsigned t62 = t51 + 24u;
+        const float4 t63 = b_stage[t62];
+        sums_0_0 += t50.w * t63.x;
+        sums_0_1 += t50.w * t63.y;
+        sums_0_2 += t50.w * t63.z;
+        sums_0_3 += t50.w * t63.w;
+        const float4 t64 = b_stage[t62];
+        sums_1_0 += t54.w * t64.x;
+        sums_1_1 += t54.w * t64.y;
+        sums_1_2 += t54.w * t64.z;
+        sums_1_3 += t54.w * t64.w;
+        const float4 t65 = a_stage[t49 + 1u];
+        const unsigned t66 = t51 + 32u;
+        const float4 t67 = b_stage[t66];
+        sums_0_0 += t65.x * t67.x;
+        sums_0_1 += t65.x * t67.y;
+        sums_0_2 += t65.x * t67.z;
+        sums_0_3 += t65.x * t67.w;
+        const float4 t68 = a_stage[t53 + 1u];
+        const float4 t69 = b_stage[t66];
+        sums_1_0 += t68.x * t69.x;
+        sums_1_1 += t68.x * t69.y;
+        sums_1_2 += t68.x * t69.z;
+        sums_1_3 += t68.x * t69.w;
+        const unsigned t70 = t51 + 40u;
         const float4 t71 = b_stage[t70];
-        sums_0_0 += t59.w * t71.x;
-        sums_0_1 += t59.w * t71.y;
-        sums_0_2 += t59.w * t71.z;
-        sums_0_3 += t59.w * t71.w;
+        sums_0_0 += t65.y * t71.x;
+        sums_0_1 += t65.y * t71.y;
+        sums_0_2 += t65.y * t71.z;
+        sums_0_3 += t65.y * t71.w;
         const float4 t72 = b_stage[t70];
-        sums_1_0 += t62.w * t72.x;
-        sums_1_1 += t62.w * t72.y;
-        sums_1_2 += t62.w * t72.z;
-        sums_1_3 += t62.w * t72.w;
-        const float4 t73 = a_stage[t43 + 2u];
-        const unsigned t74 = t45 + 64u;
-        const float4 t75 = b_stage[t74];
-        sums_0_0 += t73.x * t75.x;
-        sums_0_1 += t73.x * t75.y;
-        sums_0_2 += t73.x * t75.z;
-        sums_0_3 += t73.x * t75.w;
-        const float4 t76 = a_stage[t47 + 2u];
-        const float4 t77 = b_stage[t74];
-        sums_1_0 += t76.x * t77.x;
-        sums_1_1 += t76.x * t77.y;
-        sums_1_2 += t76.x * t77.z;
-        sums_1_3 += t76.x * t77.w;
-        const unsigned t78 = t45 + 72u;
-        const float4 t79 = b_stage[t78];
-        sums_0_0 += t73.y * t79.x;
-        sums_0_1 += t73.y * t79.y;
-        sums_0_2 += t73.y * t79.z;
-        sums_0_3 += t73.y * t79.w;
-        const float4 t80 = b_stage[t78];
-        sums_1_0 += t76.y * t80.x;
-        sums_1_1 += t76.y * t80.y;
-        sums_1_2 += t76.y * t80.z;
-        sums_1_3 += t76.y * t80.w;
-        const unsigned t81 = t45 + 80u;
-        const float4 t82 = b_stage[t81];
-        sums_0_0 += t73.z * t82.x;
-        sums_0_1 += t73.z * t82.y;
-        sums_0_2 += t73.z * t82.z;
-        sums_0_3 += t73.z * t82.w;
-        const float4 t83 = b_stage[t81];
-        sums_1_0 += t76.z * t83.x;
-        sums_1_1 += t76.z * t83.y;
-        sums_1_2 += t76.z * t83.z;
-        sums_1_3 += t76.z * t83.w;
-        const unsigned t84 = t45 + 88u;
+        sums_1_0 += t68.y * t72.x;
+        sums_1_1 += t68.y * t72.y;
+        sums_1_2 += t68.y * t72.z;
+        sums_1_3 += t68.y * t72.w;
+        const unsigned t73 = t51 + 48u;
+        const float4 t74 = b_stage[t73];
+        sums_0_0 += t65.z * t74.x;
+        sums_0_1 += t65.z * t74.y;
+        sums_0_2 += t65.z * t74.z;
+        sums_0_3 += t65.z * t74.w;
+        const float4 t75 = b_stage[t73];
+        sums_1_0 += t68.z * t75.x;
+        sums_1_1 += t68.z * t75.y;
+        sums_1_2 += t68.z * t75.z;
+        sums_1_3 += t68.z * t75.w;
+        const unsigned t76 = t51 + 56u;
+        const float4 t77 = b_stage[t76];
+        sums_0_0 += t65.w * t77.x;
+        sums_0_1 += t65.w * t77.y;
+        sums_0_2 += t65.w * t77.z;
+        sums_0_3 += t65.w * t77.w;
+        const float4 t78 = b_stage[t76];
+        sums_1_0 += t68.w * t78.x;
+        sums_1_1 += t68.w * t78.y;
+        sums_1_2 += t68.w * t78.z;
+        sums_1_3 += t68.w * t78.w;
+        const float4 t79 = a_stage[t49 + 2u];
+        const unsigned t80 = t51 + 64u;
+        const float4 t81 = b_stage[t80];
+        sums_0_0 += t79.x * t81.x;
+        sums_0_1 += t79.x * t81.y;
+        sums_0_2 += t79.x * t81.z;
+        sums_0_3 += t79.x * t81.w;
+        const float4 t82 = a_stage[t53 + 2u];
+        const float4 t83 = b_stage[t80];
+        sums_1_0 += t82.x * t83.x;
+        sums_1_1 += t82.x * t83.y;
+        sums_1_2 += t82.x * t83.z;
+        sums_1_3 += t82.x * t83.w;
+        const unsigned t84 = t51 + 72u;
         const float4 t85 = b_stage[t84];
-        sums_0_0 += t73.w * t85.x;
-        sums_0_1 += t73.w * t85.y;
-        sums_0_2 += t73.w * t85.z;
-        sums_0_3 += t73.w * t85.w;
+        sums_0_0 += t79.y * t85.x;
+        sums_0_1 += t79.y * t85.y;
+        sums_0_2 += t79.y * t85.z;
+        sums_0_3 += t79.y * t85.w;
         const float4 t86 = b_stage[t84];
-        sums_1_0 += t76.w * t86.x;
-        sums_1_1 += t76.w * t86.y;
-        sums_1_2 += t76.w * t86.z;
-        sums_1_3 += t76.w * t86.w;
-        const float4 t87 = a_stage[t43 + 3u];
-        const unsigned t88 = t45 + 96u;
-        const float4 t89 = b_stage[t88];
-        sums_0_0 += t87.x * t89.x;
-        sums_0_1 += t87.x * t89.y;
-        sums_0_2 += t87.x * t89.z;
-        sums_0_3 += t87.x * t89.w;
-        const float4 t90 = a_stage[t47 + 3u];
-        const float4 t91 = b_stage[t88];
-        sums_1_0 += t90.x * t91.x;
-        sums_1_1 += t90.x * t91.y;
-        sums_1_2 += t90.x * t91.z;
-        sums_1_3 += t90.x * t91.w;
-        const unsigned t92 = t45 + 104u;
-        const float4 t93 = b_stage[t92];
-        sums_0_0 += t87.y * t93.x;
-        sums_0_1 += t87.y * t93.y;
-        sums_0_2 += t87.y * t93.z;
-        sums_0_3 += t87.y * t93.w;
-        const float4 t94 = b_stage[t92];
-        sums_1_0 += t90.y * t94.x;
-        sums_1_1 += t90.y * t94.y;
-        sums_1_2 += t90.y * t94.z;
-        sums_1_3 += t90.y * t94.w;
-        const unsigned t95 = t45 + 112u;
-        const float4 t96 = b_stage[t95];
-        sums_0_0 += t87.z * t96.x;
-        sums_0_1 += t87.z * t96.y;
-        sums_0_2 += t87.z * t96.z;
-        sums_0_3 += t87.z * t96.w;
-        const float4 t97 = b_stage[t95];
-        sums_1_0 += t90.z * t97.x;
-        sums_1_1 += t90.z * t97.y;
-        sums_1_2 += t90.z * t97.z;
-        sums_1_3 += t90.z * t97.w;
-        const unsigned t98 = t45 + 120u;
+        sums_1_0 += t82.y * t86.x;
+        sums_1_1 += t82.y * t86.y;
+        sums_1_2 += t82.y * t86.z;
+        sums_1_3 += t82.y * t86.w;
+        const unsigned t87 = t51 + 80u;
+        const float4 t88 = b_stage[t87];
+        sums_0_0 += t79.z * t88.x;
+        sums_0_1 += t79.z * t88.y;
+        sums_0_2 += t79.z * t88.z;
+        sums_0_3 += t79.z * t88.w;
+        const float4 t89 = b_stage[t87];
+        sums_1_0 += t82.z * t89.x;
+        sums_1_1 += t82.z * t89.y;
+        sums_1_2 += t82.z * t89.z;
+        sums_1_3 += t82.z * t89.w;
+        const unsigned t90 = t51 + 88u;
+        const float4 t91 = b_stage[t90];
+        sums_0_0 += t79.w * t91.x;
+        sums_0_1 += t79.w * t91.y;
+        sums_0_2 += t79.w * t91.z;
+        sums_0_3 += t79.w * t91.w;
+        const float4 t92 = b_stage[t90];
+        sums_1_0 += t82.w * t92.x;
+        sums_1_1 += t82.w * t92.y;
+        sums_1_2 += t82.w * t92.z;
+        sums_1_3 += t82.w * t92.w;
+        const float4 t93 = a_stage[t49 + 3u];
+        const unsigned t94 = t51 + 96u;
+        const float4 t95 = b_stage[t94];
+        sums_0_0 += t93.x * t95.x;
+        sums_0_1 += t93.x * t95.y;
+        sums_0_2 += t93.x * t95.z;
+        sums_0_3 += t93.x * t95.w;
+        const float4 t96 = a_stage[t53 + 3u];
+        const float4 t97 = b_stage[t94];
+        sums_1_0 += t96.x * t97.x;
+        sums_1_1 += t96.x * t97.y;
+        sums_1_2 += t96.x * t97.z;
+        sums_1_3 += t96.x * t97.w;
+        const unsigned t98 = t51 + 104u;
         const float4 t99 = b_stage[t98];
-        sums_0_0 += t87.w * t99.x;
-        sums_0_1 += t87.w * t99.y;
-        sums_0_2 += t87.w * t99.z;
-        sums_0_3 += t87.w * t99.w;
+        sums_0_0 += t93.y * t99.x;
+        sums_0_1 += t93.y * t99.y;
+        sums_0_2 += t93.y * t99.z;
+        sums_0_3 += t93.y * t99.w;
         const float4 t100 = b_stage[t98];
-        sums_1_0 += t90.w * t100.x;
-        sums_1_1 += t90.w * t100.y;
-        sums_1_2 += t90.w * t100.z;
-        sums_1_3 += t90.w * t100.w;
+        sums_1_0 += t96.y * t100.x;
+        sums_1_1 += t96.y * t100.y;
+        sums_1_2 += t96.y * t100.z;
+        sums_1_3 += t96.y * t100.w;
+        const unsigned t101 = t51 + 112u;
+        const float4 t102 = b_stage[t101];
+        sums_0_0 += t93.z * t102.x;
+        sums_0_1 += t93.z * t102.y;
+        sums_0_2 += t93.z * t102.z;
+        sums_0_3 += t93.z * t102.w;
+        const float4 t103 = b_stage[t101];
+        sums_1_0 += t96.z * t103.x;
+        sums_1_1 += t96.z * t103.y;
+        sums_1_2 += t96.z * t103.z;
+        sums_1_3 += t96.z * t103.w;
+        const unsigned t104 = t51 + 120u;
+        const float4 t105 = b_stage[t104];
+        sums_0_0 += t93.w * t105.x;
+        sums_0_1 += t93.w * t105.y;
+        sums_0_2 += t93.w * t105.z;
+        sums_0_3 += t93.w * t105.w;
+        const float4 t106 = b_stage[t104];
+        sums_1_0 += t96.w * t106.x;
+        sums_1_1 += t96.w * t106.y;
+        sums_1_2 += t96.w * t106.z;
+        sums_1_3 += t96.w * t106.w;
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
     const unsigned writer_matrix_offset = blockIdx.z * (out_stride0 * 4u);
-    const unsigned t101 = threadIdx.x / 8u;
-    const unsigned t102 = top + t101;
-    const unsigned t103 = left + threadIdx.x % 8u * 4u;
-    const unsigned t104 = min(max(rhs_matrix_shape_1, t103) - t103, 4u);
-    const unsigned t105 = t102 < a_shape1 ? t104 : 0u;
-    const unsigned t106 = writer_matrix_offset + t102 * writer_matrix_strides_0 + t103;
-    bool t107 = false;
-    if ((1u << (trailing_zeros_u32(t106 | t105 | 16u) & 31u)) % 4u == 0u) {
-        t107 = true;
+    const unsigned t107 = threadIdx.x / 8u;
+    const unsigned t108 = threadIdx.x % 8u;
+    const unsigned t109 = top + t107;
+    const unsigned t110 = left + t108 * 4u;
+    const unsigned t111 = min(max(rhs_matrix_shape_1, t110) - t110, 4u);
+    const unsigned t112 = t109 < a_shape1 ? t111 : 0u;
+    const unsigned t113 = writer_matrix_offset + t109 * writer_matrix_strides_0 + t110;
+    bool t114 = false;
+    if ((1u << (trailing_zeros_u32(t113 | t112 | 16u) & 31u)) % 4u == 0u) {
+        t114 = true;
     } else {
-        const bool t108 = 0u < t105;
-        t107 = t106 % 4u == 0u && (1u < t105) == t108 && (2u < t105) == t108 && (3u < t105) == t108;
+        const bool t115 = 0u < t112;
+        t114 = t113 % 4u == 0u && (1u < t112) == t115 && (2u < t112) == t115 && (3u < t112) == t115;
     }
-    if (!t107) {
-        const unsigned t109 = out_storage * 4u;
-        if (0u < t105 && t106 < t109) {
-            if (t106 / 4u < out_storage) { out[(unsigned long long)t106] = sums_0_0; }
-        }
-        const unsigned t110 = t106 + 1u;
-        if (1u < t105 && t110 < t109) {
-            if (t110 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 1ull] = sums_0_1; }
-        }
-        const unsigned t111 = t106 + 2u;
-        if (2u < t105 && t111 < t109) {
-            if (t111 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 2ull] = sums_0_2; }
-        }
-        const unsigned t112 = t106 + 3u;
-        if (3u < t105 && t112 < t109) {
-            if (t112 / 4u < out_storage) { out[(unsigned long long)(int)t106 + 3ull] = sums_0_3; }
-        }
-    } else if (0u < t105 && t106 < out_storage * 4u) {
-        ((float4*)out)[t106 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
-    }
-    const unsigned t113 = top + (t101 + 16u);
-    const unsigned t114 = t113 < a_shape1 ? t104 : 0u;
-    const unsigned t115 = writer_matrix_offset + t113 * writer_matrix_strides_0 + t103;
-    bool t116 = false;
-    if ((1u << (trailing_zeros_u32(t115 | t114 | 16u) & 31u)) % 4u == 0u) {
-        t116 = true;
-    } else {
-        const bool t117 = 0u < t114;
-        t116 = t115 % 4u == 0u && (1u < t114) == t117 && (2u < t114) == t117 && (3u < t114) == t117;
-    }
-    if (!t116) {
+    const unsigned t116 = blockIdx.z * (out_stride0 * 4u) + (blockIdx.y * 32u + t107) * (out_stride1 * 4u) + (blockIdx.x * 32u + t108 * 4u);
+    const unsigned long long t117 = (unsigned long long)(int)t116;
+    if (!t114) {
         const unsigned t118 = out_storage * 4u;
-        if (0u < t114 && t115 < t118) {
-            if (t115 / 4u < out_storage) { out[(unsigned long long)t115] = sums_1_0; }
+        if (0u < t112 && t113 < t118) {
+            if (t113 / 4u < out_storage) { out[t117] = sums_0_0; }
         }
-        const unsigned t119 = t115 + 1u;
-        if (1u < t114 && t119 < t118) {
-            if (t119 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 1ull] = sums_1_1; }
+        const unsigned t119 = t113 + 1u;
+        if (1u < t112 && t119 < t118) {
+            if (t119 / 4u < out_storage) { out[t117 + 1ull] = sums_0_1; }
         }
-        const unsigned t120 = t115 + 2u;
-        if (2u < t114 && t120 < t118) {
-            if (t120 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 2ull] = sums_1_2; }
+        const unsigned t120 = t113 + 2u;
+        if (2u < t112 && t120 < t118) {
+            if (t120 / 4u < out_storage) { out[t117 + 2ull] = sums_0_2; }
         }
-        const unsigned t121 = t115 + 3u;
-        if (3u < t114 && t121 < t118) {
-            if (t121 / 4u < out_storage) { out[(unsigned long long)(int)t115 + 3ull] = sums_1_3; }
+        const unsigned t121 = t113 + 3u;
+        if (3u < t112 && t121 < t118) {
+            if (t121 / 4u < out_storage) { out[t117 + 3ull] = sums_0_3; }
+        }
+    } else if (0u < t112 && t113 < out_storage * 4u) {
+        ((float4*)out)[t113 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    }
+    const unsigned t122 = top + (t107 + 16u);
+    const unsigned t123 = t122 < a_shape1 ? t111 : 0u;
+    const unsigned t124 = writer_matrix_offset + t122 * writer_matrix_strides_0 + t110;
+    bool t125 = false;
+    if ((1u << (trailing_zeros_u32(t124 | t123 | 16u) & 31u)) % 4u == 0u) {
+        t125 = true;
+    } else {
+        const bool t126 = 0u < t123;
+        t125 = t124 % 4u == 0u && (1u < t123) == t126 && (2u < t123) == t126 && (3u < t123) == t126;
+    }
+    const unsigned t127 = blockIdx.z * (out_stride0 * 4u) + (blockIdx.y * 32u + (t107 + 16u)) * (out_stride1 * 4u) + (blockIdx.x * 32u + t108 * 4u);
+    const unsigned long long t128 = (unsigned long long)(int)t127;
+    if (!t125) {
+        const unsigned t129 = out_storage * 4u;
+        if (0u < t123 && t124 < t129) {
+            if (t124 / 4u < out_storage) { out[t128] = sums_1_0; }
+        }
+        const unsigned t130 = t124 + 1u;
+        if (1u < t123 && t130 < t129) {
+            if (t130 / 4u < out_storage) { out[t128 + 1ull] = sums_1_1; }
+        }
+        const unsigned t131 = t124 + 2u;
+        if (2u < t123 && t131 < t129) {
+            if (t131 / 4u < out_storage) { out[t128 + 2ull] = sums_1_2; }
+        }
+        const unsigned t132 = t124 + 3u;
+        if (3u < t123 && t132 < t129) {
+            if (t132 / 4u < out_storage) { out[t128 + 3ull] = sums_1_3; }
         }
         return;
     }
-    if (0u < t114 && t115 < out_storage * 4u) {
-        ((float4*)out)[t115 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t123 && t124 < out_storage * 4u) {
+        ((float4*)out)[t124 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

@@ -15,18 +15,22 @@ extern "C" __global__ void __launch_bounds__(256) heat_kernel(
     float rate
 ) {
     const unsigned t1 = (unsigned)threadIdx.x;
-    const unsigned column = (unsigned)blockIdx.x * 32u + t1 % 32u;
-    const unsigned row = (unsigned)blockIdx.y * 8u + t1 / 32u;
+    const unsigned t2 = t1 % 32u;
+    const unsigned t3 = (unsigned)blockIdx.x;
+    const unsigned column = t3 * 32u + t2;
+    const unsigned t4 = t1 / 32u;
+    const unsigned t5 = (unsigned)blockIdx.y;
+    const unsigned row = t5 * 8u + t4;
     if (column >= now_shape1 || row >= now_shape0) { return; }
-    const unsigned long long t2 = (unsigned long long)(int)(row * now_stride0 + column - 1u);
-    const float here = now[t2 + 1ull];
-    const unsigned t3 = row - 1u;
-    const bool t4 = t3 < now_shape0;
-    const unsigned t5 = row + 1u;
-    const bool t6 = t5 < now_shape0;
-    const float vertical = (t4 ? (t4 ? now[t3 * now_stride0 + column] : 0.0f) : here) + (t6 ? (t6 ? now[t5 * now_stride0 + column] : 0.0f) : here);
-    const bool t7 = column - 1u < now_shape1;
-    const bool t8 = column + 1u < now_shape1;
-    const float horizontal = (t7 ? (t7 ? now[t2] : 0.0f) : here) + (t8 ? (t8 ? now[t2 + 2ull] : 0.0f) : here);
+    const unsigned long long t6 = (unsigned long long)(int)((t5 * 8u + t4) * now_stride0 + (t3 * 32u + t2) + 0xffffffffu);
+    const float here = now[t6 + 1ull];
+    const unsigned t7 = row - 1u;
+    const bool t8 = t7 < now_shape0;
+    const unsigned t9 = row + 1u;
+    const bool t10 = t9 < now_shape0;
+    const float vertical = (t8 ? (t8 ? now[t7 * now_stride0 + column] : 0.0f) : here) + (t10 ? (t10 ? now[t9 * now_stride0 + column] : 0.0f) : here);
+    const bool t11 = column - 1u < now_shape1;
+    const bool t12 = column + 1u < now_shape1;
+    const float horizontal = (t11 ? (t11 ? now[t6] : 0.0f) : here) + (t12 ? (t12 ? now[t6 + 2ull] : 0.0f) : here);
     next[row * next_stride0 + column] = here + rate * (vertical + horizontal - 4.0f * here);
 }

@@ -22,13 +22,17 @@ extern "C" __global__ void __launch_bounds__(256) colour_kernel(
     unsigned picture_stride1
 ) {
     const unsigned t1 = (unsigned)threadIdx.x;
-    const unsigned column = (unsigned)blockIdx.x * 32u + t1 % 32u;
-    const unsigned row = (unsigned)blockIdx.y * 8u + t1 / 32u;
+    const unsigned t2 = t1 % 32u;
+    const unsigned t3 = (unsigned)blockIdx.x;
+    const unsigned column = t3 * 32u + t2;
+    const unsigned t4 = t1 / 32u;
+    const unsigned t5 = (unsigned)blockIdx.y;
+    const unsigned row = t5 * 8u + t4;
     if (column >= times_shape1 || row >= times_shape0) { return; }
     const float near = sqrtf((float)times[row * times_stride0 + column] / (float)limit);
-    const float t2 = 1.0f - near;
-    const unsigned long long t3 = (unsigned long long)(int)(row * picture_stride0 + column * picture_stride1);
-    picture[t3] = (unsigned)min(max(f32_to_i32(255.0f * (3.0f * near * near)), 0), 255);
-    picture[t3 + 1ull] = (unsigned)min(max(f32_to_i32(255.0f * (1.5f * near)), 0), 255);
-    picture[t3 + 2ull] = (unsigned)min(max(f32_to_i32(255.0f * (4.5f * near * t2 * t2)), 0), 255);
+    const float t6 = 1.0f - near;
+    const unsigned long long t7 = (unsigned long long)(int)((t5 * 8u + t4) * picture_stride0 + (t3 * 32u + t2) * picture_stride1);
+    picture[t7] = (unsigned)min(max(f32_to_i32(255.0f * (3.0f * near * near)), 0), 255);
+    picture[t7 + 1ull] = (unsigned)min(max(f32_to_i32(255.0f * (1.5f * near)), 0), 255);
+    picture[t7 + 2ull] = (unsigned)min(max(f32_to_i32(255.0f * (4.5f * near * t6 * t6)), 0), 255);
 }

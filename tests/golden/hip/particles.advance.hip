@@ -14,33 +14,35 @@ extern "C" __global__ void __launch_bounds__(256) advance_kernel(
     float drag,
     float dt
 ) {
-    const unsigned absolute_pos = (unsigned)blockIdx.x * 256u + (unsigned)threadIdx.x;
+    const unsigned t1 = (unsigned)threadIdx.x;
+    const unsigned t2 = (unsigned)blockIdx.x;
+    const unsigned absolute_pos = t2 * 256u + t1;
     if (absolute_pos >= particles_len) { return; }
-    const unsigned t1 = absolute_pos * 16u + 14u;
-    const unsigned long long t2 = (unsigned long long)(int)(absolute_pos * 8u);
-    const unsigned long long t3 = t2 + 3ull;
-    const unsigned long long t4 = t2 + 4ull;
-    const unsigned long long t5 = t2 + 5ull;
-    const float t6 = ((float*)particles)[t3];
-    const float t7 = ((float*)particles)[t4];
+    const unsigned t3 = absolute_pos * 16u + 14u;
+    const unsigned long long t4 = (unsigned long long)(int)((t2 * 256u + t1) * 8u);
+    const unsigned long long t5 = t4 + 3ull;
+    const unsigned long long t6 = t4 + 4ull;
+    const unsigned long long t7 = t4 + 5ull;
     const float t8 = ((float*)particles)[t5];
-    const float t9 = drag * sqrtf(t6 * t6 + t7 * t7 + t8 * t8) / ((float*)particles)[t2 + 6ull];
-    const float t10 = ((float*)particles)[t4] + (gravity_y - ((float*)particles)[t4] * t9) * dt;
-    const float t11 = ((float*)particles)[t5] + (gravity_z - ((float*)particles)[t5] * t9) * dt;
-    ((float*)particles)[t3] += (gravity_x - ((float*)particles)[t3] * t9) * dt;
-    ((float*)particles)[t4] = t10;
-    ((float*)particles)[t5] = t11;
-    const unsigned long long t12 = t2 + 1ull;
-    const unsigned long long t13 = t2 + 2ull;
-    const float t14 = ((float*)particles)[t12] + ((float*)particles)[t4] * dt;
-    const float t15 = ((float*)particles)[t13] + ((float*)particles)[t5] * dt;
-    ((float*)particles)[t2] += ((float*)particles)[t3] * dt;
-    ((float*)particles)[t12] = t14;
-    ((float*)particles)[t13] = t15;
-    if (((float*)particles)[t12] < 0.0f) {
-        const float items_1 = -((float*)particles)[t4];
-        ((float*)particles)[t12] = -((float*)particles)[t12];
-        ((float*)particles)[t4] = items_1;
-        particles[t1] = ((unsigned)particles[t1] + 1u) & 0xffffu;
+    const float t9 = ((float*)particles)[t6];
+    const float t10 = ((float*)particles)[t7];
+    const float t11 = drag * sqrtf(t8 * t8 + t9 * t9 + t10 * t10) / ((float*)particles)[t4 + 6ull];
+    const float t12 = ((float*)particles)[t6] + (gravity_y - ((float*)particles)[t6] * t11) * dt;
+    const float t13 = ((float*)particles)[t7] + (gravity_z - ((float*)particles)[t7] * t11) * dt;
+    ((float*)particles)[t5] += (gravity_x - ((float*)particles)[t5] * t11) * dt;
+    ((float*)particles)[t6] = t12;
+    ((float*)particles)[t7] = t13;
+    const unsigned long long t14 = t4 + 1ull;
+    const unsigned long long t15 = t4 + 2ull;
+    const float t16 = ((float*)particles)[t14] + ((float*)particles)[t6] * dt;
+    const float t17 = ((float*)particles)[t15] + ((float*)particles)[t7] * dt;
+    ((float*)particles)[t4] += ((float*)particles)[t5] * dt;
+    ((float*)particles)[t14] = t16;
+    ((float*)particles)[t15] = t17;
+    if (((float*)particles)[t14] < 0.0f) {
+        const float items_1 = -((float*)particles)[t6];
+        ((float*)particles)[t14] = -((float*)particles)[t14];
+        ((float*)particles)[t6] = items_1;
+        particles[t3] = ((unsigned)particles[t3] + 1u) & 0xffffu;
     }
 }

@@ -19,15 +19,19 @@ extern "C" __global__ void __launch_bounds__(256) develop_kernel(
     unsigned* __restrict__ pixels
 ) {
     const unsigned t1 = (unsigned)threadIdx.x;
-    const unsigned column = (unsigned)blockIdx.x * 32u + t1 % 32u;
-    const unsigned row = (unsigned)blockIdx.y * 8u + t1 / 32u;
+    const unsigned t2 = t1 % 32u;
+    const unsigned t3 = (unsigned)blockIdx.x;
+    const unsigned column = t3 * 32u + t2;
+    const unsigned t4 = t1 / 32u;
+    const unsigned t5 = (unsigned)blockIdx.y;
+    const unsigned row = t5 * 8u + t4;
     if (column >= light_shape1 || row >= light_shape0) { return; }
-    const unsigned long long t2 = (unsigned long long)(int)((row * light_stride0 + column) * 3u);
-    const float exposure_0 = light[t2];
-    const float exposure_1 = light[t2 + 1ull];
-    const float exposure_2 = light[t2 + 2ull];
-    const unsigned t3 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_0), 0.45454544f))), 0), 255);
-    const unsigned t4 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_1), 0.45454544f))), 0), 255);
-    const unsigned t5 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_2), 0.45454544f))), 0), 255);
-    pixels[row * light_shape1 + column] = t3 | (t4 << 8u) | (t5 << 16u) | 0xff000000u;
+    const unsigned long long t6 = (unsigned long long)(int)(((t5 * 8u + t4) * light_stride0 + (t3 * 32u + t2)) * 3u);
+    const float exposure_0 = light[t6];
+    const float exposure_1 = light[t6 + 1ull];
+    const float exposure_2 = light[t6 + 2ull];
+    const unsigned t7 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_0), 0.45454544f))), 0), 255);
+    const unsigned t8 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_1), 0.45454544f))), 0), 255);
+    const unsigned t9 = (unsigned)min(max(f32_to_i32(rintf(255.0f * powf(-expm1f(-1.3f * exposure_2), 0.45454544f))), 0), 255);
+    pixels[row * light_shape1 + column] = t7 | (t8 << 8u) | (t9 << 16u) | 0xff000000u;
 }

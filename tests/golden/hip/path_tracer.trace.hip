@@ -54,75 +54,79 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
     float turn
 ) {
     const unsigned t1 = (unsigned)threadIdx.x;
-    const unsigned column = (unsigned)blockIdx.x * 32u + t1 % 32u;
-    const unsigned row = (unsigned)blockIdx.y * 8u + t1 / 32u;
+    const unsigned t2 = t1 % 32u;
+    const unsigned t3 = (unsigned)blockIdx.x;
+    const unsigned column = t3 * 32u + t2;
+    const unsigned t4 = t1 / 32u;
+    const unsigned t5 = (unsigned)blockIdx.y;
+    const unsigned row = t5 * 8u + t4;
     if (column >= light_shape1 || row >= light_shape0) { return; }
     const unsigned pixel = row * light_shape1 + column;
     const float height = (float)light_shape0;
     const float width = (float)light_shape1;
-    const unsigned t2 = pixel * 7u;
-    const unsigned t3 = __umulhi(t2, 3528531795u);
-    const unsigned t4 = sample + 2654435769u;
-    const unsigned t5 = __umulhi(t3, 3449720151u) ^ t4;
-    const unsigned t6 = __umulhi(sample, 3528531795u);
-    const unsigned t7 = t6 ^ (pixel * 3224886085u) ^ 3144134277u;
-    const unsigned t8 = sample * 3528531795u;
-    const unsigned t9 = sample + 1013904242u;
-    const unsigned t10 = __umulhi(t7, 3449720151u) ^ (t3 * 3449720151u) ^ t9;
-    const unsigned t11 = __umulhi(t5, 3528531795u) ^ t8 ^ 1993301258u;
-    const unsigned t12 = sample + 3668340011u;
-    const unsigned t13 = __umulhi(t11, 3449720151u) ^ (t7 * 3449720151u) ^ t12;
-    const unsigned t14 = __umulhi(t10, 3528531795u) ^ (t5 * 3528531795u) ^ 842468239u;
-    const unsigned t15 = sample + 2027808484u;
-    const unsigned t16 = __umulhi(t14, 3449720151u) ^ (t11 * 3449720151u) ^ t15;
-    const unsigned t17 = __umulhi(t13, 3528531795u) ^ (t10 * 3528531795u) ^ 3986602516u;
-    const unsigned t18 = sample + 387276957u;
-    const unsigned t19 = __umulhi(t17, 3449720151u) ^ (t14 * 3449720151u) ^ t18;
-    const unsigned t20 = __umulhi(t16, 3528531795u) ^ (t13 * 3528531795u) ^ 2835769497u;
-    const unsigned t21 = sample + 3041712726u;
-    const unsigned t22 = __umulhi(t20, 3449720151u) ^ (t17 * 3449720151u) ^ t21;
-    const unsigned t23 = __umulhi(__umulhi(t19, 3528531795u) ^ (t16 * 3528531795u) ^ 1684936478u, 3449720151u) ^ (t20 * 3449720151u);
-    const unsigned t24 = sample + 1401181199u;
-    const unsigned t25 = sample + 4055616968u;
-    const unsigned t26 = __umulhi(t23 ^ t24, 3528531795u) ^ (t22 * 3528531795u) ^ 3678237736u;
-    const unsigned t27 = __umulhi(t26, 3449720151u) ^ ((__umulhi(t22, 3528531795u) ^ (t19 * 3528531795u) ^ 534103459u) * 3449720151u);
-    const unsigned t28 = sample + 2415085441u;
-    const float ahead_x = (float)column + (float)((t27 ^ t28) >> 8u) * 5.9604645e-08f - width / 2.0f;
-    const float ahead_y = height / 2.0f - (float)row - (float)((t26 * 3449720151u) >> 8u) * 5.9604645e-08f;
+    const unsigned t6 = pixel * 7u;
+    const unsigned t7 = __umulhi(t6, 3528531795u);
+    const unsigned t8 = sample + 2654435769u;
+    const unsigned t9 = __umulhi(t7, 3449720151u) ^ t8;
+    const unsigned t10 = __umulhi(sample, 3528531795u);
+    const unsigned t11 = t10 ^ (pixel * 3224886085u) ^ 3144134277u;
+    const unsigned t12 = sample * 3528531795u;
+    const unsigned t13 = sample + 1013904242u;
+    const unsigned t14 = __umulhi(t11, 3449720151u) ^ (t7 * 3449720151u) ^ t13;
+    const unsigned t15 = __umulhi(t9, 3528531795u) ^ t12 ^ 1993301258u;
+    const unsigned t16 = sample + 3668340011u;
+    const unsigned t17 = __umulhi(t15, 3449720151u) ^ (t11 * 3449720151u) ^ t16;
+    const unsigned t18 = __umulhi(t14, 3528531795u) ^ (t9 * 3528531795u) ^ 842468239u;
+    const unsigned t19 = sample + 2027808484u;
+    const unsigned t20 = __umulhi(t18, 3449720151u) ^ (t15 * 3449720151u) ^ t19;
+    const unsigned t21 = __umulhi(t17, 3528531795u) ^ (t14 * 3528531795u) ^ 3986602516u;
+    const unsigned t22 = sample + 387276957u;
+    const unsigned t23 = __umulhi(t21, 3449720151u) ^ (t18 * 3449720151u) ^ t22;
+    const unsigned t24 = __umulhi(t20, 3528531795u) ^ (t17 * 3528531795u) ^ 2835769497u;
+    const unsigned t25 = sample + 3041712726u;
+    const unsigned t26 = __umulhi(t24, 3449720151u) ^ (t21 * 3449720151u) ^ t25;
+    const unsigned t27 = __umulhi(__umulhi(t23, 3528531795u) ^ (t20 * 3528531795u) ^ 1684936478u, 3449720151u) ^ (t24 * 3449720151u);
+    const unsigned t28 = sample + 1401181199u;
+    const unsigned t29 = sample + 4055616968u;
+    const unsigned t30 = __umulhi(t27 ^ t28, 3528531795u) ^ (t26 * 3528531795u) ^ 3678237736u;
+    const unsigned t31 = __umulhi(t30, 3449720151u) ^ ((__umulhi(t26, 3528531795u) ^ (t23 * 3528531795u) ^ 534103459u) * 3449720151u);
+    const unsigned t32 = sample + 2415085441u;
+    const float ahead_x = (float)column + (float)((t31 ^ t32) >> 8u) * 5.9604645e-08f - width / 2.0f;
+    const float ahead_y = height / 2.0f - (float)row - (float)((t30 * 3449720151u) >> 8u) * 5.9604645e-08f;
     const float ahead_z = -1.6f * height;
-    const float t29 = 0.5f * turn;
-    const float t30 = sinf(t29);
-    const float orbit_x = 0.0f * t30;
-    const float orbit_y = 1.0f * t30;
-    const float orbit_w = cosf(t29);
-    const float t31 = -0.0f * orbit_w;
-    const float t32 = orbit_x * 0.99680173f;
-    const float t33 = orbit_y * -0.0f;
-    const float t34 = orbit_x * -0.0f;
-    const float t35 = orbit_x * -0.07991469f;
-    const float camera_x = -0.07991469f * orbit_w + t32 + (t33 - t34);
-    const float camera_y = t31 + orbit_y * 0.99680173f + (t35 - t34);
-    const float camera_z = t31 + t32 + (t34 - orbit_y * -0.07991469f);
-    const float camera_w = orbit_w * 0.99680173f - (t35 + t33 + t34);
-    const float t36 = orbit_x * 1.7f;
-    const float t37 = (orbit_y * 7.0f - t36) * 2.0f;
-    const float t38 = (orbit_x * 0.0f - orbit_x * 7.0f) * 2.0f;
-    const float t39 = (t36 - orbit_y * 0.0f) * 2.0f;
-    const float t40 = orbit_x * t38;
-    const float t41 = ahead_x * ahead_x + ahead_y * ahead_y + ahead_z * ahead_z;
-    const float t42 = t41 == 0.0f ? 0.0f : 1.0f / sqrtf(t41);
-    const float t43 = ahead_x * t42;
-    const float t44 = ahead_y * t42;
-    const float t45 = ahead_z * t42;
-    const float t46 = (camera_y * t45 - camera_z * t44) * 2.0f;
-    const float t47 = (camera_z * t43 - camera_x * t45) * 2.0f;
-    const float t48 = (camera_x * t44 - camera_y * t43) * 2.0f;
-    float origin_x = 0.0f + t37 * orbit_w + (orbit_y * t39 - t40);
-    float origin_y = 1.7f + t38 * orbit_w + (orbit_x * t37 - orbit_x * t39);
-    float origin_z = 7.0f + t39 * orbit_w + (t40 - orbit_y * t37);
-    float direction_x = t43 + t46 * camera_w + (camera_y * t48 - camera_z * t47);
-    float direction_y = t44 + t47 * camera_w + (camera_z * t46 - camera_x * t48);
-    float direction_z = t45 + t48 * camera_w + (camera_x * t47 - camera_y * t46);
+    const float t33 = 0.5f * turn;
+    const float t34 = sinf(t33);
+    const float orbit_x = 0.0f * t34;
+    const float orbit_y = 1.0f * t34;
+    const float orbit_w = cosf(t33);
+    const float t35 = -0.0f * orbit_w;
+    const float t36 = orbit_x * 0.99680173f;
+    const float t37 = orbit_y * -0.0f;
+    const float t38 = orbit_x * -0.0f;
+    const float t39 = orbit_x * -0.07991469f;
+    const float camera_x = -0.07991469f * orbit_w + t36 + (t37 - t38);
+    const float camera_y = t35 + orbit_y * 0.99680173f + (t39 - t38);
+    const float camera_z = t35 + t36 + (t38 - orbit_y * -0.07991469f);
+    const float camera_w = orbit_w * 0.99680173f - (t39 + t37 + t38);
+    const float t40 = orbit_x * 1.7f;
+    const float t41 = (orbit_y * 7.0f - t40) * 2.0f;
+    const float t42 = (orbit_x * 0.0f - orbit_x * 7.0f) * 2.0f;
+    const float t43 = (t40 - orbit_y * 0.0f) * 2.0f;
+    const float t44 = orbit_x * t42;
+    const float t45 = ahead_x * ahead_x + ahead_y * ahead_y + ahead_z * ahead_z;
+    const float t46 = t45 == 0.0f ? 0.0f : 1.0f / sqrtf(t45);
+    const float t47 = ahead_x * t46;
+    const float t48 = ahead_y * t46;
+    const float t49 = ahead_z * t46;
+    const float t50 = (camera_y * t49 - camera_z * t48) * 2.0f;
+    const float t51 = (camera_z * t47 - camera_x * t49) * 2.0f;
+    const float t52 = (camera_x * t48 - camera_y * t47) * 2.0f;
+    float origin_x = 0.0f + t41 * orbit_w + (orbit_y * t43 - t44);
+    float origin_y = 1.7f + t42 * orbit_w + (orbit_x * t41 - orbit_x * t43);
+    float origin_z = 7.0f + t43 * orbit_w + (t44 - orbit_y * t41);
+    float direction_x = t47 + t50 * camera_w + (camera_y * t52 - camera_z * t51);
+    float direction_y = t48 + t51 * camera_w + (camera_z * t50 - camera_x * t52);
+    float direction_z = t49 + t52 * camera_w + (camera_x * t51 - camera_y * t50);
     float seen_x = 0.0f;
     float seen_y = 0.0f;
     float seen_z = 0.0f;
@@ -135,27 +139,27 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_x = 0.0f - origin_x;
         const float offset_y = -80.0f - origin_y;
         const float offset_z = 0.0f - origin_z;
-        const float t49 = offset_x * direction_x;
-        const float t50 = offset_z * direction_z;
-        const float along = t49 + offset_y * direction_y + t50;
-        const float t51 = offset_x * offset_x;
-        const float t52 = offset_z * offset_z;
-        const float inside = along * along - (t51 + offset_y * offset_y + t52) + 6400.0f;
-        bool t53 = false;
+        const float t53 = offset_x * direction_x;
+        const float t54 = offset_z * direction_z;
+        const float along = t53 + offset_y * direction_y + t54;
+        const float t55 = offset_x * offset_x;
+        const float t56 = offset_z * offset_z;
+        const float inside = along * along - (t55 + offset_y * offset_y + t56) + 6400.0f;
+        bool t57 = false;
         if (along > 0.0f && inside > 0.0f) {
-            t53 = along - sqrtf(inside) < __uint_as_float(0x7f800000u);
+            t57 = along - sqrtf(inside) < __uint_as_float(0x7f800000u);
         }
-        if (t53) {
+        if (t57) {
             nearest = along - sqrtf(inside);
         }
         const float offset_y_1 = 1.0f - origin_y;
-        const float along_1 = t49 + offset_y_1 * direction_y + t50;
-        const float inside_1 = along_1 * along_1 - (t51 + offset_y_1 * offset_y_1 + t52) + 1.0f;
-        bool t54 = false;
+        const float along_1 = t53 + offset_y_1 * direction_y + t54;
+        const float inside_1 = along_1 * along_1 - (t55 + offset_y_1 * offset_y_1 + t56) + 1.0f;
+        bool t58 = false;
         if (along_1 > 0.0f && inside_1 > 0.0f) {
-            t54 = along_1 - sqrtf(inside_1) < nearest;
+            t58 = along_1 - sqrtf(inside_1) < nearest;
         }
-        if (t54) {
+        if (t58) {
             index = 1u;
             nearest = along_1 - sqrtf(inside_1);
         }
@@ -163,13 +167,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_2 = 0.77059937f - origin_y;
         const float offset_z_1 = 0.5048163f - origin_z;
         const float along_2 = offset_x_1 * direction_x + offset_y_2 * direction_y + offset_z_1 * direction_z;
-        const float t55 = along_2 * along_2 - (offset_x_1 * offset_x_1 + offset_y_2 * offset_y_2 + offset_z_1 * offset_z_1);
-        const float inside_2 = t55 + 0.64000005f;
-        bool t56 = false;
+        const float t59 = along_2 * along_2 - (offset_x_1 * offset_x_1 + offset_y_2 * offset_y_2 + offset_z_1 * offset_z_1);
+        const float inside_2 = t59 + 0.64000005f;
+        bool t60 = false;
         if (along_2 > 0.0f && inside_2 > 0.0f) {
-            t56 = along_2 - sqrtf(inside_2) < nearest;
+            t60 = along_2 - sqrtf(inside_2) < nearest;
         }
-        if (t56) {
+        if (t60) {
             index = 2u;
             nearest = along_2 - sqrtf(inside_2);
         }
@@ -177,13 +181,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_3 = 0.77160645f - origin_y;
         const float offset_z_2 = 0.30289355f - origin_z;
         const float along_3 = offset_x_2 * direction_x + offset_y_3 * direction_y + offset_z_2 * direction_z;
-        const float t57 = along_3 * along_3 - (offset_x_2 * offset_x_2 + offset_y_3 * offset_y_3 + offset_z_2 * offset_z_2);
-        const float inside_3 = t57 + 0.64000005f;
-        bool t58 = false;
+        const float t61 = along_3 * along_3 - (offset_x_2 * offset_x_2 + offset_y_3 * offset_y_3 + offset_z_2 * offset_z_2);
+        const float inside_3 = t61 + 0.64000005f;
+        bool t62 = false;
         if (along_3 > 0.0f && inside_3 > 0.0f) {
-            t58 = along_3 - sqrtf(inside_3) < nearest;
+            t62 = along_3 - sqrtf(inside_3) < nearest;
         }
-        if (t58) {
+        if (t62) {
             index = 3u;
             nearest = along_3 - sqrtf(inside_3);
         }
@@ -191,13 +195,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_4 = 0.39224243f - origin_y;
         const float offset_z_3 = 1.9093158f - origin_z;
         const float along_4 = offset_x_3 * direction_x + offset_y_4 * direction_y + offset_z_3 * direction_z;
-        const float t59 = along_4 * along_4 - (offset_x_3 * offset_x_3 + offset_y_4 * offset_y_4 + offset_z_3 * offset_z_3);
-        const float inside_4 = t59 + 0.17639999f;
-        bool t60 = false;
+        const float t63 = along_4 * along_4 - (offset_x_3 * offset_x_3 + offset_y_4 * offset_y_4 + offset_z_3 * offset_z_3);
+        const float inside_4 = t63 + 0.17639999f;
+        bool t64 = false;
         if (along_4 > 0.0f && inside_4 > 0.0f) {
-            t60 = along_4 - sqrtf(inside_4) < nearest;
+            t64 = along_4 - sqrtf(inside_4) < nearest;
         }
-        if (t60) {
+        if (t64) {
             index = 4u;
             nearest = along_4 - sqrtf(inside_4);
         }
@@ -205,13 +209,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_5 = 0.29089355f - origin_y;
         const float offset_z_4 = 2.0072722f - origin_z;
         const float along_5 = offset_x_4 * direction_x + offset_y_5 * direction_y + offset_z_4 * direction_z;
-        const float t61 = along_5 * along_5 - (offset_x_4 * offset_x_4 + offset_y_5 * offset_y_5 + offset_z_4 * offset_z_4);
-        const float inside_5 = t61 + 0.1024f;
-        bool t62 = false;
+        const float t65 = along_5 * along_5 - (offset_x_4 * offset_x_4 + offset_y_5 * offset_y_5 + offset_z_4 * offset_z_4);
+        const float inside_5 = t65 + 0.1024f;
+        bool t66 = false;
         if (along_5 > 0.0f && inside_5 > 0.0f) {
-            t62 = along_5 - sqrtf(inside_5) < nearest;
+            t66 = along_5 - sqrtf(inside_5) < nearest;
         }
-        if (t62) {
+        if (t66) {
             index = 5u;
             nearest = along_5 - sqrtf(inside_5);
         }
@@ -219,13 +223,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_6 = 0.6409912f - origin_y;
         const float offset_z_5 = -2.4192297f - origin_z;
         const float along_6 = offset_x_5 * direction_x + offset_y_6 * direction_y + offset_z_5 * direction_z;
-        const float t63 = along_6 * along_6 - (offset_x_5 * offset_x_5 + offset_y_6 * offset_y_6 + offset_z_5 * offset_z_5);
-        const float inside_6 = t63 + 0.48999998f;
-        bool t64 = false;
+        const float t67 = along_6 * along_6 - (offset_x_5 * offset_x_5 + offset_y_6 * offset_y_6 + offset_z_5 * offset_z_5);
+        const float inside_6 = t67 + 0.48999998f;
+        bool t68 = false;
         if (along_6 > 0.0f && inside_6 > 0.0f) {
-            t64 = along_6 - sqrtf(inside_6) < nearest;
+            t68 = along_6 - sqrtf(inside_6) < nearest;
         }
-        if (t64) {
+        if (t68) {
             index = 6u;
             nearest = along_6 - sqrtf(inside_6);
         }
@@ -233,13 +237,13 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_7 = 0.4035263f - origin_y;
         const float offset_z_6 = -2.211097f - origin_z;
         const float along_7 = offset_x_6 * direction_x + offset_y_7 * direction_y + offset_z_6 * direction_z;
-        const float t65 = along_7 * along_7 - (offset_x_6 * offset_x_6 + offset_y_7 * offset_y_7 + offset_z_6 * offset_z_6);
-        const float inside_7 = t65 + 0.20249999f;
-        bool t66 = false;
+        const float t69 = along_7 * along_7 - (offset_x_6 * offset_x_6 + offset_y_7 * offset_y_7 + offset_z_6 * offset_z_6);
+        const float inside_7 = t69 + 0.20249999f;
+        bool t70 = false;
         if (along_7 > 0.0f && inside_7 > 0.0f) {
-            t66 = along_7 - sqrtf(inside_7) < nearest;
+            t70 = along_7 - sqrtf(inside_7) < nearest;
         }
-        if (t66) {
+        if (t70) {
             index = 7u;
             nearest = along_7 - sqrtf(inside_7);
         }
@@ -247,100 +251,100 @@ extern "C" __global__ void __launch_bounds__(256) trace_kernel(
         const float offset_y_8 = 0.22986603f - origin_y;
         const float offset_z_7 = 2.0057466f - origin_z;
         const float along_8 = offset_x_7 * direction_x + offset_y_8 * direction_y + offset_z_7 * direction_z;
-        const float t67 = along_8 * along_8 - (offset_x_7 * offset_x_7 + offset_y_8 * offset_y_8 + offset_z_7 * offset_z_7);
-        const float inside_8 = t67 + 0.0784f;
-        bool t68 = false;
+        const float t71 = along_8 * along_8 - (offset_x_7 * offset_x_7 + offset_y_8 * offset_y_8 + offset_z_7 * offset_z_7);
+        const float inside_8 = t71 + 0.0784f;
+        bool t72 = false;
         if (along_8 > 0.0f && inside_8 > 0.0f) {
-            t68 = along_8 - sqrtf(inside_8) < nearest;
+            t72 = along_8 - sqrtf(inside_8) < nearest;
         }
-        if (t68) {
+        if (t72) {
             index = 8u;
             nearest = along_8 - sqrtf(inside_8);
         }
-        const bool t69 = isnan(nearest) || isinf(nearest);
-        const bool t70 = !t69;
-        const bool t71 = t70 && index < 9u;
-        const float sphere_glow = t71 ? table_glow[index] : 0.0f;
-        const float distance = t70 ? nearest : 0.0f;
-        if (t69) {
-            const float t72 = sqrtf(fminf(fmaxf(direction_y + 0.2f, 0.0f), 1.0f));
-            const float t73 = 1.0f - t72;
-            seen_x += tint_x * (0.75f * t73 + 0.1f * t72);
-            seen_y += tint_y * (0.55f * t73 + 0.22f * t72);
-            seen_z += tint_z * (0.48f * t73 + 0.55f * t72);
+        const bool t73 = isnan(nearest) || isinf(nearest);
+        const bool t74 = !t73;
+        const bool t75 = t74 && index < 9u;
+        const float sphere_glow = t75 ? table_glow[index] : 0.0f;
+        const float distance = t74 ? nearest : 0.0f;
+        if (t73) {
+            const float t76 = sqrtf(fminf(fmaxf(direction_y + 0.2f, 0.0f), 1.0f));
+            const float t77 = 1.0f - t76;
+            seen_x += tint_x * (0.75f * t77 + 0.1f * t76);
+            seen_y += tint_y * (0.55f * t77 + 0.22f * t76);
+            seen_z += tint_z * (0.48f * t77 + 0.55f * t76);
             break;
         }
         origin_x += direction_x * distance;
         origin_y += direction_y * distance;
         origin_z += direction_z * distance;
-        const float t74 = origin_x - (t71 ? table_centre_x[index] : 0.0f);
-        const float t75 = origin_y - (t71 ? table_centre_y[index] : 0.0f);
-        const float t76 = origin_z - (t71 ? table_centre_z[index] : 0.0f);
-        const float t77 = t74 * t74 + t75 * t75 + t76 * t76;
-        const float t78 = t77 == 0.0f ? 0.0f : 1.0f / sqrtf(t77);
-        const float items_0_x = t74 * t78;
-        const float items_0_y = t75 * t78;
-        const float items_0_z = t76 * t78;
-        const unsigned t79 = t2 + step;
-        const unsigned t80 = __umulhi(t79, 3528531795u);
-        const unsigned t81 = __umulhi(t80, 3449720151u) ^ t4;
-        const unsigned t82 = t6 ^ (t79 * 3528531795u) ^ 3144134277u;
-        const unsigned t83 = __umulhi(t82, 3449720151u) ^ (t80 * 3449720151u) ^ t9;
-        const unsigned t84 = __umulhi(t81, 3528531795u) ^ t8 ^ 1993301258u;
-        const unsigned t85 = __umulhi(t84, 3449720151u) ^ (t82 * 3449720151u) ^ t12;
-        const unsigned t86 = __umulhi(t83, 3528531795u) ^ (t81 * 3528531795u) ^ 842468239u;
-        const unsigned t87 = __umulhi(t86, 3449720151u) ^ (t84 * 3449720151u) ^ t15;
-        const unsigned t88 = __umulhi(t85, 3528531795u) ^ (t83 * 3528531795u) ^ 3986602516u;
-        const unsigned t89 = __umulhi(t88, 3449720151u) ^ (t86 * 3449720151u) ^ t18;
-        const unsigned t90 = __umulhi(t87, 3528531795u) ^ (t85 * 3528531795u) ^ 2835769497u;
-        const unsigned t91 = __umulhi(t90, 3449720151u) ^ (t88 * 3449720151u) ^ t21;
-        const unsigned t92 = __umulhi(t89, 3528531795u) ^ (t87 * 3528531795u) ^ 1684936478u;
-        const unsigned t93 = __umulhi(t92, 3449720151u) ^ (t90 * 3449720151u) ^ t24;
-        const unsigned t94 = __umulhi(t91, 3528531795u) ^ (t89 * 3528531795u) ^ 534103459u;
-        const unsigned t95 = __umulhi(t93, 3528531795u) ^ (t91 * 3528531795u) ^ 3678237736u;
-        const unsigned t96 = __umulhi(__umulhi(t94, 3449720151u) ^ (t92 * 3449720151u) ^ t25, 3528531795u) ^ (t93 * 3528531795u);
-        const float items_1_x = (float)((__umulhi(t95, 3449720151u) ^ (t94 * 3449720151u) ^ t28) >> 8u) * 5.9604645e-08f;
-        const float items_1_y = (float)((t95 * 3449720151u) >> 8u) * 5.9604645e-08f;
-        tint_x *= t71 ? table_colour_x[index] : 0.0f;
-        tint_y *= t71 ? table_colour_y[index] : 0.0f;
-        tint_z *= t71 ? table_colour_z[index] : 0.0f;
+        const float t78 = origin_x - (t75 ? table_centre_x[index] : 0.0f);
+        const float t79 = origin_y - (t75 ? table_centre_y[index] : 0.0f);
+        const float t80 = origin_z - (t75 ? table_centre_z[index] : 0.0f);
+        const float t81 = t78 * t78 + t79 * t79 + t80 * t80;
+        const float t82 = t81 == 0.0f ? 0.0f : 1.0f / sqrtf(t81);
+        const float items_0_x = t78 * t82;
+        const float items_0_y = t79 * t82;
+        const float items_0_z = t80 * t82;
+        const unsigned t83 = t6 + step;
+        const unsigned t84 = __umulhi(t83, 3528531795u);
+        const unsigned t85 = __umulhi(t84, 3449720151u) ^ t8;
+        const unsigned t86 = t10 ^ (t83 * 3528531795u) ^ 3144134277u;
+        const unsigned t87 = __umulhi(t86, 3449720151u) ^ (t84 * 3449720151u) ^ t13;
+        const unsigned t88 = __umulhi(t85, 3528531795u) ^ t12 ^ 1993301258u;
+        const unsigned t89 = __umulhi(t88, 3449720151u) ^ (t86 * 3449720151u) ^ t16;
+        const unsigned t90 = __umulhi(t87, 3528531795u) ^ (t85 * 3528531795u) ^ 842468239u;
+        const unsigned t91 = __umulhi(t90, 3449720151u) ^ (t88 * 3449720151u) ^ t19;
+        const unsigned t92 = __umulhi(t89, 3528531795u) ^ (t87 * 3528531795u) ^ 3986602516u;
+        const unsigned t93 = __umulhi(t92, 3449720151u) ^ (t90 * 3449720151u) ^ t22;
+        const unsigned t94 = __umulhi(t91, 3528531795u) ^ (t89 * 3528531795u) ^ 2835769497u;
+        const unsigned t95 = __umulhi(t94, 3449720151u) ^ (t92 * 3449720151u) ^ t25;
+        const unsigned t96 = __umulhi(t93, 3528531795u) ^ (t91 * 3528531795u) ^ 1684936478u;
+        const unsigned t97 = __umulhi(t96, 3449720151u) ^ (t94 * 3449720151u) ^ t28;
+        const unsigned t98 = __umulhi(t95, 3528531795u) ^ (t93 * 3528531795u) ^ 534103459u;
+        const unsigned t99 = __umulhi(t97, 3528531795u) ^ (t95 * 3528531795u) ^ 3678237736u;
+        const unsigned t100 = __umulhi(__umulhi(t98, 3449720151u) ^ (t96 * 3449720151u) ^ t29, 3528531795u) ^ (t97 * 3528531795u);
+        const float items_1_x = (float)((__umulhi(t99, 3449720151u) ^ (t98 * 3449720151u) ^ t32) >> 8u) * 5.9604645e-08f;
+        const float items_1_y = (float)((t99 * 3449720151u) >> 8u) * 5.9604645e-08f;
+        tint_x *= t75 ? table_colour_x[index] : 0.0f;
+        tint_y *= t75 ? table_colour_y[index] : 0.0f;
+        tint_z *= t75 ? table_colour_z[index] : 0.0f;
         seen_x += tint_x * sphere_glow;
         seen_y += tint_y * sphere_glow;
         seen_z += tint_z * sphere_glow;
-        float t97 = 0.0f;
-        float t98 = 0.0f;
-        float t99 = 0.0f;
-        if ((float)((t96 ^ 2527404717u) >> 8u) * 5.9604645e-08f < (t71 ? table_gloss[index] : 0.0f)) {
-            const float t100 = 2.0f * (direction_x * items_0_x + direction_y * items_0_y + direction_z * items_0_z);
-            t97 = direction_x - items_0_x * t100;
-            t98 = direction_y - items_0_y * t100;
-            t99 = direction_z - items_0_z * t100;
+        float t101 = 0.0f;
+        float t102 = 0.0f;
+        float t103 = 0.0f;
+        if ((float)((t100 ^ 2527404717u) >> 8u) * 5.9604645e-08f < (t75 ? table_gloss[index] : 0.0f)) {
+            const float t104 = 2.0f * (direction_x * items_0_x + direction_y * items_0_y + direction_z * items_0_z);
+            t101 = direction_x - items_0_x * t104;
+            t102 = direction_y - items_0_y * t104;
+            t103 = direction_z - items_0_z * t104;
         } else {
             const float height_1 = 2.0f * items_1_x - 1.0f;
             const float angle = 6.2831855f * items_1_y;
             const float sine = sinf(angle);
             const float cosine = cosf(angle);
             const float width_1 = sqrtf(1.0f - height_1 * height_1);
-            const float t101 = items_0_x + width_1 * cosine;
-            const float t102 = items_0_y + width_1 * sine;
-            const float t103 = items_0_z + height_1;
-            const float t104 = t101 * t101 + t102 * t102 + t103 * t103;
-            const float t105 = t104 == 0.0f ? 0.0f : 1.0f / sqrtf(t104);
-            t97 = t101 * t105;
-            t98 = t102 * t105;
-            t99 = t103 * t105;
+            const float t105 = items_0_x + width_1 * cosine;
+            const float t106 = items_0_y + width_1 * sine;
+            const float t107 = items_0_z + height_1;
+            const float t108 = t105 * t105 + t106 * t106 + t107 * t107;
+            const float t109 = t108 == 0.0f ? 0.0f : 1.0f / sqrtf(t108);
+            t101 = t105 * t109;
+            t102 = t106 * t109;
+            t103 = t107 * t109;
         }
-        direction_x = t97;
-        direction_y = t98;
-        direction_z = t99;
+        direction_x = t101;
+        direction_y = t102;
+        direction_z = t103;
     }
-    const unsigned long long t106 = (unsigned long long)(int)((row * light_stride0 + column) * 3u);
-    const unsigned long long t107 = t106 + 1ull;
-    const unsigned long long t108 = t106 + 2ull;
-    const float t109 = (float)(sample + 1u);
-    const float t110 = light[t107] + (seen_y - light[t107]) / t109;
-    const float t111 = light[t108] + (seen_z - light[t108]) / t109;
-    light[t106] += (seen_x - light[t106]) / t109;
-    light[t107] = t110;
-    light[t108] = t111;
+    const unsigned long long t110 = (unsigned long long)(int)(((t5 * 8u + t4) * light_stride0 + (t3 * 32u + t2)) * 3u);
+    const unsigned long long t111 = t110 + 1ull;
+    const unsigned long long t112 = t110 + 2ull;
+    const float t113 = (float)(sample + 1u);
+    const float t114 = light[t111] + (seen_y - light[t111]) / t113;
+    const float t115 = light[t112] + (seen_z - light[t112]) / t113;
+    light[t110] += (seen_x - light[t110]) / t113;
+    light[t111] = t114;
+    light[t112] = t115;
 }

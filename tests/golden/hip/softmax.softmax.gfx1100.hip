@@ -36,73 +36,75 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     float held_3_2 = __uint_as_float(0xff800000u);
     float held_3_3 = __uint_as_float(0xff800000u);
     const bool t2 = column < x_lines;
+    const unsigned t3 = t1 * x_stride0;
+    const unsigned long long t4 = (unsigned long long)(int)(t3 + column);
     if (t2) {
-        const float4 t3 = x[(unsigned long long)(int)(t1 * x_stride0 + column)];
-        held_0_0 = t3.x;
-        held_0_1 = t3.y;
-        held_0_2 = t3.z;
-        held_0_3 = t3.w;
+        const float4 t5 = x[t4];
+        held_0_0 = t5.x;
+        held_0_1 = t5.y;
+        held_0_2 = t5.z;
+        held_0_3 = t5.w;
     }
     const unsigned column_1 = column + 128u;
-    const bool t4 = column_1 < x_lines;
-    if (t4) {
-        const float4 t5 = x[(unsigned long long)(int)(t1 * x_stride0 + column_1 - 128u) + 128ull];
-        held_1_0 = t5.x;
-        held_1_1 = t5.y;
-        held_1_2 = t5.z;
-        held_1_3 = t5.w;
+    const bool t6 = column_1 < x_lines;
+    if (t6) {
+        const float4 t7 = x[t4 + 128ull];
+        held_1_0 = t7.x;
+        held_1_1 = t7.y;
+        held_1_2 = t7.z;
+        held_1_3 = t7.w;
     }
     const unsigned column_2 = column + 256u;
-    const bool t6 = column_2 < x_lines;
-    if (t6) {
-        const float4 t7 = x[(unsigned long long)(int)(t1 * x_stride0 + column_2 - 256u) + 256ull];
-        held_2_0 = t7.x;
-        held_2_1 = t7.y;
-        held_2_2 = t7.z;
-        held_2_3 = t7.w;
+    const bool t8 = column_2 < x_lines;
+    if (t8) {
+        const float4 t9 = x[t4 + 256ull];
+        held_2_0 = t9.x;
+        held_2_1 = t9.y;
+        held_2_2 = t9.z;
+        held_2_3 = t9.w;
     }
     const unsigned column_3 = column + 384u;
-    const bool t8 = column_3 < x_lines;
-    if (t8) {
-        const float4 t9 = x[(unsigned long long)(int)(t1 * x_stride0 + column_3 - 384u) + 384ull];
-        held_3_0 = t9.x;
-        held_3_1 = t9.y;
-        held_3_2 = t9.z;
-        held_3_3 = t9.w;
+    const bool t10 = column_3 < x_lines;
+    if (t10) {
+        const float4 t11 = x[t4 + 384ull];
+        held_3_0 = t11.x;
+        held_3_1 = t11.y;
+        held_3_2 = t11.z;
+        held_3_3 = t11.w;
     }
     float largest = fmaxf(-3.4028235e+38f, fmaxf(fmaxf(held_0_0, held_0_2), fmaxf(held_0_1, held_0_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_1_0, held_1_2), fmaxf(held_1_1, held_1_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_2_0, held_2_2), fmaxf(held_2_1, held_2_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_3_0, held_3_2), fmaxf(held_3_1, held_3_3)));
     for (unsigned column_4 = rest; column_4 < x_lines; column_4 += 128u) {
-        const float4 t10 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_4];
-        largest = fmaxf(largest, fmaxf(fmaxf(t10.x, t10.z), fmaxf(t10.y, t10.w)));
+        const float4 t12 = x[(unsigned long long)(int)t3 + (unsigned long long)column_4];
+        largest = fmaxf(largest, fmaxf(fmaxf(t12.x, t12.z), fmaxf(t12.y, t12.w)));
     }
-    const unsigned t11 = unit_pos_plane ^ 1u;
-    const float t12 = __shfl(largest, (int)t11);
-    const float t13 = fmaxf(largest, t12);
-    const unsigned t14 = unit_pos_plane ^ 2u;
-    const float t15 = __shfl(t13, (int)t14);
-    const float t16 = fmaxf(t13, t15);
-    const unsigned t17 = unit_pos_plane ^ 4u;
-    const float t18 = __shfl(t16, (int)t17);
-    const float t19 = fmaxf(t16, t18);
-    const unsigned t20 = unit_pos_plane ^ 8u;
-    const float t21 = __shfl(t19, (int)t20);
-    const float t22 = fmaxf(t19, t21);
-    const unsigned t23 = unit_pos_plane ^ 16u;
-    const float t24 = __shfl(t22, (int)t23);
-    const float of_plane = fmaxf(t22, t24);
-    const bool t25 = unit_pos_plane == 0u;
-    if (t25) {
+    const unsigned t13 = unit_pos_plane ^ 1u;
+    const float t14 = __shfl(largest, (int)t13);
+    const float t15 = fmaxf(largest, t14);
+    const unsigned t16 = unit_pos_plane ^ 2u;
+    const float t17 = __shfl(t15, (int)t16);
+    const float t18 = fmaxf(t15, t17);
+    const unsigned t19 = unit_pos_plane ^ 4u;
+    const float t20 = __shfl(t18, (int)t19);
+    const float t21 = fmaxf(t18, t20);
+    const unsigned t22 = unit_pos_plane ^ 8u;
+    const float t23 = __shfl(t21, (int)t22);
+    const float t24 = fmaxf(t21, t23);
+    const unsigned t25 = unit_pos_plane ^ 16u;
+    const float t26 = __shfl(t24, (int)t25);
+    const float of_plane = fmaxf(t24, t26);
+    const bool t27 = unit_pos_plane == 0u;
+    if (t27) {
         partial[plane_pos] = of_plane;
     }
     __syncthreads();
-    const float4 t26 = ((float4*)partial)[0u];
-    float total = t26.x;
-    total = fmaxf(total, t26.y);
-    total = fmaxf(total, t26.z);
-    total = fmaxf(total, t26.w);
+    const float4 t28 = ((float4*)partial)[0u];
+    float total = t28.x;
+    total = fmaxf(total, t28.y);
+    total = fmaxf(total, t28.z);
+    total = fmaxf(total, t28.w);
     largest = total;
     held_0_0 = expf(held_0_0 - largest);
     held_0_1 = expf(held_0_1 - largest);
@@ -125,40 +127,40 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     held_3_3 = expf(held_3_3 - largest);
     sum += held_3_0 + held_3_2 + (held_3_1 + held_3_3);
     for (unsigned column_5 = rest; column_5 < x_lines; column_5 += 128u) {
-        const float4 t27 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_5];
-        const float t28 = sum + (expf(t27.x - largest) + expf(t27.z - largest) + (expf(t27.y - largest) + expf(t27.w - largest)));
-        sum = t28;
+        const float4 t29 = x[(unsigned long long)(int)t3 + (unsigned long long)column_5];
+        const float t30 = sum + (expf(t29.x - largest) + expf(t29.z - largest) + (expf(t29.y - largest) + expf(t29.w - largest)));
+        sum = t30;
     }
-    const float t29 = __shfl(sum, (int)t11);
-    const float t30 = sum + t29;
-    const float t31 = __shfl(t30, (int)t14);
-    const float t32 = t30 + t31;
-    const float t33 = __shfl(t32, (int)t17);
+    const float t31 = __shfl(sum, (int)t13);
+    const float t32 = sum + t31;
+    const float t33 = __shfl(t32, (int)t16);
     const float t34 = t32 + t33;
-    const float t35 = __shfl(t34, (int)t20);
+    const float t35 = __shfl(t34, (int)t19);
     const float t36 = t34 + t35;
-    const float t37 = __shfl(t36, (int)t23);
-    const float of_plane_1 = t36 + t37;
-    if (t25) {
+    const float t37 = __shfl(t36, (int)t22);
+    const float t38 = t36 + t37;
+    const float t39 = __shfl(t38, (int)t25);
+    const float of_plane_1 = t38 + t39;
+    if (t27) {
         partial_1[plane_pos] = of_plane_1;
     }
     __syncthreads();
-    const float4 t38 = ((float4*)partial_1)[0u];
-    float total_1 = t38.x;
-    total_1 += t38.y;
-    total_1 += t38.z;
-    total_1 += t38.w;
+    const float4 t40 = ((float4*)partial_1)[0u];
+    float total_1 = t40.x;
+    total_1 += t40.y;
+    total_1 += t40.z;
+    total_1 += t40.w;
     const float scale = 1.0f / total_1;
-    const unsigned t39 = t1 * out_stride0;
-    const unsigned long long t40 = (unsigned long long)(int)(t39 + column);
-    if (t2) { out[t40] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
-    if (t4) { out[t40 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
-    if (t6) { out[t40 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
-    if (t8) { out[t40 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
+    const unsigned t41 = t1 * out_stride0;
+    const unsigned long long t42 = (unsigned long long)(int)(t41 + column);
+    if (t2) { out[t42] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
+    if (t6) { out[t42 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
+    if (t8) { out[t42 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
+    if (t10) { out[t42 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
     for (unsigned column_6 = rest; column_6 < x_lines; column_6 += 128u) {
-        const unsigned long long t41 = (unsigned long long)column_6;
-        const float4 t42 = x[(unsigned long long)(int)(t1 * x_stride0) + t41];
-        const float4 t43 = make_float4(expf(t42.x - largest) * scale, expf(t42.y - largest) * scale, expf(t42.z - largest) * scale, expf(t42.w - largest) * scale);
-        out[(unsigned long long)(int)t39 + t41] = t43;
+        const unsigned long long t43 = (unsigned long long)column_6;
+        const float4 t44 = x[(unsigned long long)(int)t3 + t43];
+        const float4 t45 = make_float4(expf(t44.x - largest) * scale, expf(t44.y - largest) * scale, expf(t44.z - largest) * scale, expf(t44.w - largest) * scale);
+        out[(unsigned long long)(int)t41 + t43] = t45;
     }
 }

@@ -36,74 +36,76 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     float held_3_2 = __uint_as_float(0xff800000u);
     float held_3_3 = __uint_as_float(0xff800000u);
     const bool t2 = column < x_lines;
+    const unsigned t3 = t1 * x_stride0;
+    const unsigned long long t4 = (unsigned long long)(int)(t3 + column);
     if (t2) {
-        const float4 t3 = x[(unsigned long long)(int)(t1 * x_stride0 + column)];
-        held_0_0 = t3.x;
-        held_0_1 = t3.y;
-        held_0_2 = t3.z;
-        held_0_3 = t3.w;
+        const float4 t5 = x[t4];
+        held_0_0 = t5.x;
+        held_0_1 = t5.y;
+        held_0_2 = t5.z;
+        held_0_3 = t5.w;
     }
     const unsigned column_1 = column + 128u;
-    const bool t4 = column_1 < x_lines;
-    if (t4) {
-        const float4 t5 = x[(unsigned long long)(int)(t1 * x_stride0 + column_1 - 128u) + 128ull];
-        held_1_0 = t5.x;
-        held_1_1 = t5.y;
-        held_1_2 = t5.z;
-        held_1_3 = t5.w;
+    const bool t6 = column_1 < x_lines;
+    if (t6) {
+        const float4 t7 = x[t4 + 128ull];
+        held_1_0 = t7.x;
+        held_1_1 = t7.y;
+        held_1_2 = t7.z;
+        held_1_3 = t7.w;
     }
     const unsigned column_2 = column + 256u;
-    const bool t6 = column_2 < x_lines;
-    if (t6) {
-        const float4 t7 = x[(unsigned long long)(int)(t1 * x_stride0 + column_2 - 256u) + 256ull];
-        held_2_0 = t7.x;
-        held_2_1 = t7.y;
-        held_2_2 = t7.z;
-        held_2_3 = t7.w;
+    const bool t8 = column_2 < x_lines;
+    if (t8) {
+        const float4 t9 = x[t4 + 256ull];
+        held_2_0 = t9.x;
+        held_2_1 = t9.y;
+        held_2_2 = t9.z;
+        held_2_3 = t9.w;
     }
     const unsigned column_3 = column + 384u;
-    const bool t8 = column_3 < x_lines;
-    if (t8) {
-        const float4 t9 = x[(unsigned long long)(int)(t1 * x_stride0 + column_3 - 384u) + 384ull];
-        held_3_0 = t9.x;
-        held_3_1 = t9.y;
-        held_3_2 = t9.z;
-        held_3_3 = t9.w;
+    const bool t10 = column_3 < x_lines;
+    if (t10) {
+        const float4 t11 = x[t4 + 384ull];
+        held_3_0 = t11.x;
+        held_3_1 = t11.y;
+        held_3_2 = t11.z;
+        held_3_3 = t11.w;
     }
     float largest = fmaxf(-3.4028235e+38f, fmaxf(fmaxf(held_0_0, held_0_2), fmaxf(held_0_1, held_0_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_1_0, held_1_2), fmaxf(held_1_1, held_1_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_2_0, held_2_2), fmaxf(held_2_1, held_2_3)));
     largest = fmaxf(largest, fmaxf(fmaxf(held_3_0, held_3_2), fmaxf(held_3_1, held_3_3)));
     for (unsigned column_4 = rest; column_4 < x_lines; column_4 += 128u) {
-        const float4 t10 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_4];
-        largest = fmaxf(largest, fmaxf(fmaxf(t10.x, t10.z), fmaxf(t10.y, t10.w)));
+        const float4 t12 = x[(unsigned long long)(int)t3 + (unsigned long long)column_4];
+        largest = fmaxf(largest, fmaxf(fmaxf(t12.x, t12.z), fmaxf(t12.y, t12.w)));
     }
-    const unsigned t11 = unit_pos_plane ^ 1u;
-    const float t12 = __shfl(largest, (int)t11);
-    const float t13 = fmaxf(largest, t12);
-    const unsigned t14 = unit_pos_plane ^ 2u;
-    const float t15 = __shfl(t13, (int)t14);
-    const float t16 = fmaxf(t13, t15);
-    const unsigned t17 = unit_pos_plane ^ 4u;
-    const float t18 = __shfl(t16, (int)t17);
-    const float t19 = fmaxf(t16, t18);
-    const unsigned t20 = unit_pos_plane ^ 8u;
-    const float t21 = __shfl(t19, (int)t20);
-    const float t22 = fmaxf(t19, t21);
-    const unsigned t23 = unit_pos_plane ^ 16u;
-    const float t24 = __shfl(t22, (int)t23);
-    const float t25 = fmaxf(t22, t24);
-    const unsigned t26 = unit_pos_plane ^ 32u;
-    const float t27 = __shfl(t25, (int)t26);
-    const float of_plane = fmaxf(t25, t27);
-    const bool t28 = unit_pos_plane == 0u;
-    if (t28) {
+    const unsigned t13 = unit_pos_plane ^ 1u;
+    const float t14 = __shfl(largest, (int)t13);
+    const float t15 = fmaxf(largest, t14);
+    const unsigned t16 = unit_pos_plane ^ 2u;
+    const float t17 = __shfl(t15, (int)t16);
+    const float t18 = fmaxf(t15, t17);
+    const unsigned t19 = unit_pos_plane ^ 4u;
+    const float t20 = __shfl(t18, (int)t19);
+    const float t21 = fmaxf(t18, t20);
+    const unsigned t22 = unit_pos_plane ^ 8u;
+    const float t23 = __shfl(t21, (int)t22);
+    const float t24 = fmaxf(t21, t23);
+    const unsigned t25 = unit_pos_plane ^ 16u;
+    const float t26 = __shfl(t24, (int)t25);
+    const float t27 = fmaxf(t24, t26);
+    const unsigned t28 = unit_pos_plane ^ 32u;
+    const float t29 = __shfl(t27, (int)t28);
+    const float of_plane = fmaxf(t27, t29);
+    const bool t30 = unit_pos_plane == 0u;
+    if (t30) {
         partial[plane_pos] = of_plane;
     }
     __syncthreads();
-    const float2 t29 = ((float2*)partial)[0u];
-    float total = t29.x;
-    total = fmaxf(total, t29.y);
+    const float2 t31 = ((float2*)partial)[0u];
+    float total = t31.x;
+    total = fmaxf(total, t31.y);
     largest = total;
     held_0_0 = expf(held_0_0 - largest);
     held_0_1 = expf(held_0_1 - largest);
@@ -126,40 +128,40 @@ extern "C" __global__ void __launch_bounds__(128) softmax_kernel(
     held_3_3 = expf(held_3_3 - largest);
     sum += held_3_0 + held_3_2 + (held_3_1 + held_3_3);
     for (unsigned column_5 = rest; column_5 < x_lines; column_5 += 128u) {
-        const float4 t30 = x[(unsigned long long)(int)(t1 * x_stride0) + (unsigned long long)column_5];
-        const float t31 = sum + (expf(t30.x - largest) + expf(t30.z - largest) + (expf(t30.y - largest) + expf(t30.w - largest)));
-        sum = t31;
+        const float4 t32 = x[(unsigned long long)(int)t3 + (unsigned long long)column_5];
+        const float t33 = sum + (expf(t32.x - largest) + expf(t32.z - largest) + (expf(t32.y - largest) + expf(t32.w - largest)));
+        sum = t33;
     }
-    const float t32 = __shfl(sum, (int)t11);
-    const float t33 = sum + t32;
-    const float t34 = __shfl(t33, (int)t14);
-    const float t35 = t33 + t34;
-    const float t36 = __shfl(t35, (int)t17);
+    const float t34 = __shfl(sum, (int)t13);
+    const float t35 = sum + t34;
+    const float t36 = __shfl(t35, (int)t16);
     const float t37 = t35 + t36;
-    const float t38 = __shfl(t37, (int)t20);
+    const float t38 = __shfl(t37, (int)t19);
     const float t39 = t37 + t38;
-    const float t40 = __shfl(t39, (int)t23);
+    const float t40 = __shfl(t39, (int)t22);
     const float t41 = t39 + t40;
-    const float t42 = __shfl(t41, (int)t26);
-    const float of_plane_1 = t41 + t42;
-    if (t28) {
+    const float t42 = __shfl(t41, (int)t25);
+    const float t43 = t41 + t42;
+    const float t44 = __shfl(t43, (int)t28);
+    const float of_plane_1 = t43 + t44;
+    if (t30) {
         partial_1[plane_pos] = of_plane_1;
     }
     __syncthreads();
-    const float2 t43 = ((float2*)partial_1)[0u];
-    float total_1 = t43.x;
-    total_1 += t43.y;
+    const float2 t45 = ((float2*)partial_1)[0u];
+    float total_1 = t45.x;
+    total_1 += t45.y;
     const float scale = 1.0f / total_1;
-    const unsigned t44 = t1 * out_stride0;
-    const unsigned long long t45 = (unsigned long long)(int)(t44 + column);
-    if (t2) { out[t45] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
-    if (t4) { out[t45 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
-    if (t6) { out[t45 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
-    if (t8) { out[t45 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
+    const unsigned t46 = t1 * out_stride0;
+    const unsigned long long t47 = (unsigned long long)(int)(t46 + column);
+    if (t2) { out[t47] = make_float4(held_0_0 * scale, held_0_1 * scale, held_0_2 * scale, held_0_3 * scale); }
+    if (t6) { out[t47 + 128ull] = make_float4(held_1_0 * scale, held_1_1 * scale, held_1_2 * scale, held_1_3 * scale); }
+    if (t8) { out[t47 + 256ull] = make_float4(held_2_0 * scale, held_2_1 * scale, held_2_2 * scale, held_2_3 * scale); }
+    if (t10) { out[t47 + 384ull] = make_float4(held_3_0 * scale, held_3_1 * scale, held_3_2 * scale, held_3_3 * scale); }
     for (unsigned column_6 = rest; column_6 < x_lines; column_6 += 128u) {
-        const unsigned long long t46 = (unsigned long long)column_6;
-        const float4 t47 = x[(unsigned long long)(int)(t1 * x_stride0) + t46];
-        const float4 t48 = make_float4(expf(t47.x - largest) * scale, expf(t47.y - largest) * scale, expf(t47.z - largest) * scale, expf(t47.w - largest) * scale);
-        out[(unsigned long long)(int)t44 + t46] = t48;
+        const unsigned long long t48 = (unsigned long long)column_6;
+        const float4 t49 = x[(unsigned long long)(int)t3 + t48];
+        const float4 t50 = make_float4(expf(t49.x - largest) * scale, expf(t49.y - largest) * scale, expf(t49.z - largest) * scale, expf(t49.w - largest) * scale);
+        out[(unsigned long long)(int)t46 + t48] = t50;
     }
 }

@@ -29,16 +29,18 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
 ) {
     __shared__ __attribute__((aligned(16))) float4 a_stage[128];
     __shared__ __attribute__((aligned(16))) float4 b_stage[128];
-    const unsigned t1 = (unsigned)blockIdx.z;
+    const unsigned t1 = (unsigned)blockIdx.x;
+    const unsigned t2 = (unsigned)blockIdx.y;
+    const unsigned t3 = (unsigned)blockIdx.z;
     const unsigned number = (unsigned)threadIdx.x;
-    const unsigned top = (unsigned)blockIdx.y * 32u;
-    const unsigned left = (unsigned)blockIdx.x * 32u;
+    const unsigned top = t2 * 32u;
+    const unsigned left = t1 * 32u;
     const unsigned lhs_matrix_strides_0 = a_stride1 * 4u;
-    const unsigned lhs_matrix_offset = t1 * (a_stride0 * 4u);
+    const unsigned lhs_matrix_offset = t3 * (a_stride0 * 4u);
     const unsigned lhs_matrix_shape_1 = a_lines * 4u;
     unsigned lhs_matrix_origin_1 = 0u;
     const unsigned rhs_matrix_strides_0 = b_stride1 * 4u;
-    const unsigned rhs_matrix_offset = t1 * (b_stride0 * 4u);
+    const unsigned rhs_matrix_offset = t3 * (b_stride0 * 4u);
     const unsigned rhs_matrix_shape_1 = b_lines * 4u;
     unsigned rhs_matrix_origin_0 = 0u;
     float sums_0_0 = 0.0f;
@@ -49,314 +51,291 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
     float sums_1_1 = 0.0f;
     float sums_1_2 = 0.0f;
     float sums_1_3 = 0.0f;
-    const unsigned t2 = lhs_matrix_shape_1 / 16u + (unsigned)(lhs_matrix_shape_1 % 16u != 0u);
-    for (unsigned round = 0u; round < t2; round++) {
+    const unsigned t4 = lhs_matrix_shape_1 / 16u + (unsigned)(lhs_matrix_shape_1 % 16u != 0u);
+    for (unsigned round = 0u; round < t4; round++) {
         for (unsigned number_1 = number; number_1 < 128u; number_1 += 128u) {
-            const unsigned t3 = top + number_1 / 4u;
-            const unsigned t4 = lhs_matrix_origin_1 + number_1 % 4u * 4u;
-            const unsigned t5 = t3 < a_shape1 ? min(max(lhs_matrix_shape_1, t4) - t4, 4u) : 0u;
-            const unsigned t6 = lhs_matrix_offset + t3 * lhs_matrix_strides_0 + t4;
-            float t7 = 0.0f;
-            float t8 = 0.0f;
-            float t9 = 0.0f;
-            float t10 = 0.0f;
-            bool t11 = false;
-            if ((1u << (trailing_zeros_u32(t6 | t5 | 16u) & 31u)) % 4u == 0u) {
-                t11 = true;
+            const unsigned t5 = number_1 / 4u;
+            const unsigned t6 = number_1 % 4u;
+            const unsigned t7 = top + t5;
+            const unsigned t8 = lhs_matrix_origin_1 + t6 * 4u;
+            const unsigned t9 = t7 < a_shape1 ? min(max(lhs_matrix_shape_1, t8) - t8, 4u) : 0u;
+            const unsigned t10 = lhs_matrix_offset + t7 * lhs_matrix_strides_0 + t8;
+            float t11 = 0.0f;
+            float t12 = 0.0f;
+            float t13 = 0.0f;
+            float t14 = 0.0f;
+            bool t15 = false;
+            if ((1u << (trailing_zeros_u32(t10 | t9 | 16u) & 31u)) % 4u == 0u) {
+                t15 = true;
             } else {
-                const bool t12 = 0u < t5;
-                t11 = t6 % 4u == 0u && (1u < t5) == t12 && (2u < t5) == t12 && (3u < t5) == t12;
+                const bool t16 = 0u < t9;
+                t15 = t10 % 4u == 0u && (1u < t9) == t16 && (2u < t9) == t16 && (3u < t9) == t16;
             }
-            if (!t11) {
-                const unsigned t13 = a_storage * 4u;
-                const bool t14 = 0u < t5 && t6 < t13;
-                const unsigned long long t15 = (unsigned long long)(int)t6;
-                const unsigned t16 = t6 + 1u;
-                const bool t17 = 1u < t5 && t16 < t13;
-                const unsigned t18 = t6 + 2u;
-                const bool t19 = 2u < t5 && t18 < t13;
-                const unsigned t20 = t6 + 3u;
-                const bool t21 = 3u < t5 && t20 < t13;
-                t7 = t14 ? (t14 && t6 / 4u < a_storage ? a[t15] : 0.0f) : 0.0f;
-                t8 = t17 ? (t17 && t16 / 4u < a_storage ? a[t15 + 1ull] : 0.0f) : 0.0f;
-                t9 = t19 ? (t19 && t18 / 4u < a_storage ? a[t15 + 2ull] : 0.0f) : 0.0f;
-                t10 = t21 ? (t21 && t20 / 4u < a_storage ? a[t15 + 3ull] : 0.0f) : 0.0f;
+            const int t17 = (int)(t3 * (a_stride0 * 4u) + (t2 * 32u + t5) * (a_stride1 * 4u) + (lhs_matrix_origin_1 + t6 * 4u));
+            const unsigned long long t18 = (unsigned long long)t17;
+            if (!t15) {
+                const unsigned t19 = a_storage * 4u;
+                const bool t20 = 0u < t9 && t10 < t19;
+                const unsigned t21 = t10 + 1u;
+                const bool t22 = 1u < t9 && t21 < t19;
+                const unsigned t23 = t10 + 2u;
+                const bool t24 = 2u < t9 && t23 < t19;
+                const unsigned t25 = t10 + 3u;
+                const bool t26 = 3u < t9 && t25 < t19;
+                t11 = t20 ? (t20 && t10 / 4u < a_storage ? a[t18] : 0.0f) : 0.0f;
+                t12 = t22 ? (t22 && t21 / 4u < a_storage ? a[t18 + 1ull] : 0.0f) : 0.0f;
+                t13 = t24 ? (t24 && t23 / 4u < a_storage ? a[t18 + 2ull] : 0.0f) : 0.0f;
+                t14 = t26 ? (t26 && t25 / 4u < a_storage ? a[t18 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t22 = 0u < t5 && t6 < a_storage * 4u ? ((const float4*)a)[t6 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t7 = t22.x;
-                t8 = t22.y;
-                t9 = t22.z;
-                t10 = t22.w;
+                const float4 t27 = 0u < t9 && t10 < a_storage * 4u ? ((const float4*)a)[t10 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t11 = t27.x;
+                t12 = t27.y;
+                t13 = t27.z;
+                t14 = t27.w;
             }
-            a_stage[number_1] = make_float4(t7, t8, t9, t10);
-            const unsigned t23 = rhs_matrix_origin_0 + number_1 / 8u;
-            const unsigned t24 = left + number_1 % 8u * 4u;
-            const unsigned t25 = t23 < b_shape1 ? min(max(rhs_matrix_shape_1, t24) - t24, 4u) : 0u;
-            const unsigned t26 = rhs_matrix_offset + t23 * rhs_matrix_strides_0 + t24;
-            float t27 = 0.0f;
-            float t28 = 0.0f;
-            float t29 = 0.0f;
-            float t30 = 0.0f;
-            bool t31 = false;
-            if ((1u << (trailing_zeros_u32(t26 | t25 | 16u) & 31u)) % 4u == 0u) {
-                t31 = true;
+            a_stage[number_1] = make_float4(t11, t12, t13, t14);
+            const unsigned t28 = number_1 / 8u;
+            const unsigned t29 = number_1 % 8u;
+            const unsigned t30 = rhs_matrix_origin_0 + t28;
+            const unsigned t31 = left + t29 * 4u;
+            const unsigned t32 = t30 < b_shape1 ? min(max(rhs_matrix_shape_1, t31) - t31, 4u) : 0u;
+            const unsigned t33 = rhs_matrix_offset + t30 * rhs_matrix_strides_0 + t31;
+            float t34 = 0.0f;
+            float t35 = 0.0f;
+            float t36 = 0.0f;
+            float t37 = 0.0f;
+            bool t38 = false;
+            if ((1u << (trailing_zeros_u32(t33 | t32 | 16u) & 31u)) % 4u == 0u) {
+                t38 = true;
             } else {
-                const bool t32 = 0u < t25;
-                t31 = t26 % 4u == 0u && (1u < t25) == t32 && (2u < t25) == t32 && (3u < t25) == t32;
+                const bool t39 = 0u < t32;
+                t38 = t33 % 4u == 0u && (1u < t32) == t39 && (2u < t32) == t39 && (3u < t32) == t39;
             }
-            if (!t31) {
-                const unsigned t33 = b_storage * 4u;
-                const bool t34 = 0u < t25 && t26 < t33;
-                const unsigned long long t35 = (unsigned long long)(int)t26;
-                const unsigned t36 = t26 + 1u;
-                const bool t37 = 1u < t25 && t36 < t33;
-                const unsigned t38 = t26 + 2u;
-                const bool t39 = 2u < t25 && t38 < t33;
-                const unsigned t40 = t26 + 3u;
-                const bool t41 = 3u < t25 && t40 < t33;
-                t27 = t34 ? (t34 && t26 / 4u < b_storage ? b[t35] : 0.0f) : 0.0f;
-                t28 = t37 ? (t37 && t36 / 4u < b_storage ? b[t35 + 1ull] : 0.0f) : 0.0f;
-                t29 = t39 ? (t39 && t38 / 4u < b_storage ? b[t35 + 2ull] : 0.0f) : 0.0f;
-                t30 = t41 ? (t41 && t40 / 4u < b_storage ? b[t35 + 3ull] : 0.0f) : 0.0f;
+            const int t40 = (int)(t3 * (b_stride0 * 4u) + (rhs_matrix_origin_0 + t28) * (b_stride1 * 4u) + (t1 * 32u + t29 * 4u));
+            const unsigned long long t41 = (unsigned long long)t40;
+            if (!t38) {
+                const unsigned t42 = b_storage * 4u;
+                const bool t43 = 0u < t32 && t33 < t42;
+                const unsigned t44 = t33 + 1u;
+                const bool t45 = 1u < t32 && t44 < t42;
+                const unsigned t46 = t33 + 2u;
+                const bool t47 = 2u < t32 && t46 < t42;
+                const unsigned t48 = t33 + 3u;
+                const bool t49 = 3u < t32 && t48 < t42;
+                t34 = t43 ? (t43 && t33 / 4u < b_storage ? b[t41] : 0.0f) : 0.0f;
+                t35 = t45 ? (t45 && t44 / 4u < b_storage ? b[t41 + 1ull] : 0.0f) : 0.0f;
+                t36 = t47 ? (t47 && t46 / 4u < b_storage ? b[t41 + 2ull] : 0.0f) : 0.0f;
+                t37 = t49 ? (t49 && t48 / 4u < b_storage ? b[t41 + 3ull] : 0.0f) : 0.0f;
             } else {
-                const float4 t42 = 0u < t25 && t26 < b_storage * 4u ? ((const float4*)b)[t26 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-                t27 = t42.x;
-                t28 = t42.y;
-                t29 = t42.z;
-                t30 = t42.w;
+                const float4 t50 = 0u < t32 && t33 < b_storage * 4u ? ((const float4*)b)[t33 / 4u] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+                t34 = t50.x;
+                t35 = t50.y;
+                t36 = t50.z;
+                t37 = t50.w;
             }
-            b_stage[number_1] = make_float4(t27, t28, t29, t30);
+            b_stage[number_1] = make_float4(t34, t35, t36, t37);
         }
         __syncthreads();
-        const unsigned t43 = number / 8u;
-        const unsigned t44 = t43 * 4u;
-        const float4 t45 = a_stage[t44];
-        const unsigned t46 = number % 8u;
-        const float4 t47 = b_stage[t46];
-        sums_0_0 += t45.x * t47.x;
-        sums_0_1 += t45.x * t47.y;
-        sums_0_2 += t45.x * t47.z;
-        sums_0_3 += t45.x * t47.w;
-        const unsigned t48 = (t43 + 16u) * 4u;
-        const float4 t49 = a_stage[t48];
-        const float4 t50 = b_stage[t46];
-        sums_1_0 += t49.x * t50.x;
-        sums_1_1 += t49.x * t50.y;
-        sums_1_2 += t49.x * t50.z;
-        sums_1_3 += t49.x * t50.w;
-        const unsigned t51 = t46 + 8u;
-        const float4 t52 = b_stage[t51];
-        sums_0_0 += t45.y * t52.x;
-        sums_0_1 += t45.y * t52.y;
-        sums_0_2 += t45.y * t52.z;
-        sums_0_3 += t45.y * t52.w;
-        const float4 t53 = b_stage[t51];
-        sums_1_0 += t49.y * t53.x;
-        sums_1_1 += t49.y * t53.y;
-        sums_1_2 += t49.y * t53.z;
-        sums_1_3 += t49.y * t53.w;
-        const unsigned t54 = t46 + 16u;
+        const unsigned t51 = number / 8u;
+        const unsigned t52 = t51 * 4u;
+        const float4 t53 = a_stage[t52];
+        const unsigned t54 = number % 8u;
         const float4 t55 = b_stage[t54];
-        sums_0_0 += t45.z * t55.x;
-        sums_0_1 += t45.z * t55.y;
-        sums_0_2 += t45.z * t55.z;
-        sums_0_3 += t45.z * t55.w;
-        const float4 t56 = b_stage[t54];
-        sums_1_0 += t49.z * t56.x;
-        sums_1_1 += t49.z * t56.y;
-        sums_1_2 += t49.z * t56.z;
-        sums_1_3 += t49.z * t56.w;
-        const unsigned t57 = t46 + 24u;
-        const float4 t58 = b_stage[t57];
-        sums_0_0 += t45.w * t58.x;
-        sums_0_1 += t45.w * t58.y;
-        sums_0_2 += t45.w * t58.z;
-        sums_0_3 += t45.w * t58.w;
-        const float4 t59 = b_stage[t57];
-        sums_1_0 += t49.w * t59.x;
-        sums_1_1 += t49.w * t59.y;
-        sums_1_2 += t49.w * t59.z;
-        sums_1_3 += t49.w * t59.w;
-        const float4 t60 = a_stage[t44 + 1u];
-        const unsigned t61 = t46 + 32u;
-        const float4 t62 = b_stage[t61];
-        sums_0_0 += t60.x * t62.x;
-        sums_0_1 += t60.x * t62.y;
-        sums_0_2 += t60.x * t62.z;
-        sums_0_3 += t60.x * t62.w;
-        const float4 t63 = a_stage[t48 + 1u];
-        const float4 t64 = b_stage[t61];
-        sums_1_0 += t63.x * t64.x;
-        sums_1_1 += t63.x * t64.y;
-        sums_1_2 += t63.x * t64.z;
-        sums_1_3 += t63.x * t64.w;
-        const unsigned t65 = t46 + 40u;
+        sums_0_0 += t53.x * t55.x;
+        sums_0_1 += t53.x * t55.y;
+        sums_0_2 += t53.x * t55.z;
+        sums_0_3 += t53.x * t55.w;
+        const unsigned t56 = (t51 + 16u) * 4u;
+        const float4 t57 = a_stage[t56];
+        const float4 t58 = b_stage[t54];
+        sums_1_0 += t57.x * t58.x;
+        sums_1_1 += t57.x * t58.y;
+        sums_1_2 += t57.x * t58.z;
+        sums_1_3 += t57.x * t58.w;
+        const unsigned t59 = t54 + 8u;
+        const float4 t60 = b_stage[t59];
+        sums_0_0 += t53.y * t60.x;
+        sums_0_1 += t53.y * t60.y;
+        sums_0_2 += t53.y * t60.z;
+        sums_0_3 += t53.y * t60.w;
+        const float4 t61 = b_stage[t59];
+        sums_1_0 += t57.y * t61.x;
+        sums_1_1 += t57.y * t61.y;
+        sums_1_2 += t57.y * t61.z;
+        sums_1_3 += t57.y * t61.w;
+        const unsigned t62 = t54 + 16u;
+        const float4 t63 = b_stage[t62];
+        sums_0_0 += t53.z * t63.x;
+        sums_0_1 += t53.z * t63.y;
+        sums_0_2 += t53.z * t63.z;
+        sums_0_3 += t53.z * t63.w;
+        const float4 t64 = b_stage[t62];
+        sums_1_0 += t57.z * t64.x;
+        sums_1_1 += t57.z * t64.y;
+        sums_1_2 += t57.z * t64.z;
+        sums_1_3 += t57.z * t64.w;
+        const unsigned t65 = t54 + 24u;
         const float4 t66 = b_stage[t65];
-        sums_0_0 += t60.y * t66.x;
-        sums_0_1 += t60.y * t66.y;
-        sums_0_2 += t60.y * t66.z;
-        sums_0_3 += t60.y * t66.w;
+        sums_0_0 += t53.w * t66.x;
+        sums_0_1 += t53.w * t66.y;
+        sums_0_2 += t53.w * t66.z;
+        sums_0_3 += t53.w * t66.w;
         const float4 t67 = b_stage[t65];
-        sums_1_0 += t63.y * t67.x;
-        sums_1_1 += t63.y * t67.y;
-        sums_1_2 += t63.y * t67.z;
-        sums_1_3 += t63.y * t67.w;
-        const unsigned t68 = t46 + 48u;
-        const float4 t69 = b_stage[t68];
-        sums_0_0 += t60.z * t69.x;
-        sums_0_1 += t60.z * t69.y;
-        sums_0_2 += t60.z * t69.z;
-        sums_0_3 += t60.z * t69.w;
-        const float4 t70 = b_stage[t68];
-        sums_1_0 += t63.z * t70.x;
-        sums_1_1 += t63.z * t70.y;
-        sums_1_2 += t63.z * t70.z;
-        sums_1_3 += t63.z * t70.w;
-        const unsigned t71 = t46 + 56u;
-        const float4 t72 = b_stage[t71];
-        sums_0_0 += t60.w * t72.x;
-        sums_0_1 += t60.w * t72.y;
-        sums_0_2 += t60.w * t72.z;
-        sums_0_3 += t60.w * t72.w;
-        const float4 t73 = b_stage[t71];
-        sums_1_0 += t63.w * t73.x;
-        sums_1_1 += t63.w * t73.y;
-        sums_1_2 += t63.w * t73.z;
-        sums_1_3 += t63.w * t73.w;
-        const float4 t74 = a_stage[t44 + 2u];
-        const unsigned t75 = t46 + 64u;
-        const float4 t76 = b_stage[t75];
-        sums_0_0 += t74.x * t76.x;
-        sums_0_1 += t74.x * t76.y;
-        sums_0_2 += t74.x * t76.z;
-        sums_0_3 += t74.x * t76.w;
-        const float4 t77 = a_stage[t48 + 2u];
-        const float4 t78 = b_stage[t75];
-        sums_1_0 += t77.x * t78.x;
-        sums_1_1 += t77.x * t78.y;
-        sums_1_2 += t77.x * t78.z;
-        sums_1_3 += t77.x * t78.w;
-        const unsigned t79 = t46 + 72u;
+        sums_1_0 += t57.w * t67.x;
+        sums_1_1 += t57.w * t67.y;
+        sums_1_2 += t57.w * t67.z;
+        sums_1_3 += t57.w * t67.w;
+        const float4 t68 = a_stage[t52 + 1u];
+        const unsigned t69 = t54 + 32u;
+        const float4 t70 = b_stage[t69];
+        sums_0_0 += t68.x * t70.x;
+        sums_0_1 += t68.x * t70.y;
+        sums_0_2 += t68.x * t70.z;
+        sums_0_3 += t68.x * t70.w;
+        const float4 t71 = a_stage[t56 + 1u];
+        const float4 t72 = b_stage[t69];
+        sums_1_0 += t71.x * t72.x;
+        sums_1_1 += t71.x * t72.y;
+        sums_1_2 += t71.x * t72.z;
+        sums_1_3 += t71.x * t72.w;
+        const unsigned t73 = t54 + 40u;
+        const float4 t74 = b_stage[t73];
+        sums_0_0 += t68.y * t74.x;
+        sums_0_1 += t68.y * t74.y;
+        sums_0_2 += t68.y * t74.z;
+        sums_0_3 += t68.y * t74.w;
+        const float4 t75 = b_stage[t73];
+        sums_1_0 += t71.y * t75.x;
+        sums_1_1 += t71.y * t75.y;
+        sums_1_2 += t71.y * t75.z;
+        sums_1_3 += t71.y * t75.w;
+        const unsigned t76 = t54 + 48u;
+        const float4 t77 = b_stage[t76];
+        sums_0_0 += t68.z * t77.x;
+        sums_0_1 += t68.z * t77.y;
+        sums_0_2 += t68.z * t77.z;
+        sums_0_3 += t68.z * t77.w;
+        const float4 t78 = b_stage[t76];
+        sums_1_0 += t71.z * t78.x;
+        sums_1_1 += t71.z * t78.y;
+        sums_1_2 += t71.z * t78.z;
+        sums_1_3 += t71.z * t78.w;
+        const unsigned t79 = t54 + 56u;
         const float4 t80 = b_stage[t79];
-        sums_0_0 += t74.y * t80.x;
-        sums_0_1 += t74.y * t80.y;
-        sums_0_2 += t74.y * t80.z;
-        sums_0_3 += t74.y * t80.w;
+        sums_0_0 += t68.w * t80.x;
+        sums_0_1 += t68.w * t80.y;
+        sums_0_2 += t68.w * t80.z;
+        sums_0_3 += t68.w * t80.w;
         const float4 t81 = b_stage[t79];
-        sums_1_0 += t77.y * t81.x;
-        sums_1_1 += t77.y * t81.y;
-        sums_1_2 += t77.y * t81.z;
-        sums_1_3 += t77.y * t81.w;
-        const unsigned t82 = t46 + 80u;
-        const float4 t83 = b_stage[t82];
-        sums_0_0 += t74.z * t83.x;
-        sums_0_1 += t74.z * t83.y;
-        sums_0_2 += t74.z * t83.z;
-        sums_0_3 += t74.z * t83.w;
-        const float4 t84 = b_stage[t82];
-        sums_1_0 += t77.z * t84.x;
-        sums_1_1 += t77.z * t84.y;
-        sums_1_2 += t77.z * t84.z;
-        sums_1_3 += t77.z * t84.w;
-        const unsigned t85 = t46 + 88u;
-        const float4 t86 = b_stage[t85];
-        sums_0_0 += t74.w * t86.x;
-        sums_0_1 += t74.w * t86.y;
-        sums_0_2 += t74.w * t86.z;
-        sums_0_3 += t74.w * t86.w;
-        const float4 t87 = b_stage[t85];
-        sums_1_0 += t77.w * t87.x;
-        sums_1_1 += t77.w * t87.y;
-        sums_1_2 += t77.w * t87.z;
-        sums_1_3 += t77.w * t87.w;
-        const float4 t88 = a_stage[t44 + 3u];
-        const unsigned t89 = t46 + 96u;
-        const float4 t90 = b_stage[t89];
-        sums_0_0 += t88.x * t90.x;
-        sums_0_1 += t88.x * t90.y;
-        sums_0_2 += t88.x * t90.z;
-        sums_0_3 += t88.x * t90.w;
-        const float4 t91 = a_stage[t48 + 3u];
-        const float4 t92 = b_stage[t89];
-        sums_1_0 += t91.x * t92.x;
-        sums_1_1 += t91.x * t92.y;
-        sums_1_2 += t91.x * t92.z;
-        sums_1_3 += t91.x * t92.w;
-        const unsigned t93 = t46 + 104u;
+        sums_1_0 += t71.w * t81.x;
+        sums_1_1 += t71.w * t81.y;
+        sums_1_2 += t71.w * t81.z;
+        sums_1_3 += t71.w * t81.w;
+        const float4 t82 = a_stage[t52 + 2u];
+        const unsigned t83 = t54 + 64u;
+        const float4 t84 = b_stage[t83];
+        sums_0_0 += t82.x * t84.x;
+        sums_0_1 += t82.x * t84.y;
+        sums_0_2 += t82.x * t84.z;
+        sums_0_3 += t82.x * t84.w;
+        const float4 t85 = a_stage[t56 + 2u];
+        const float4 t86 = b_stage[t83];
+        sums_1_0 += t85.x * t86.x;
+        sums_1_1 += t85.x * t86.y;
+        sums_1_2 += t85.x * t86.z;
+        sums_1_3 += t85.x * t86.w;
+        const unsigned t87 = t54 + 72u;
+        const float4 t88 = b_stage[t87];
+        sums_0_0 += t82.y * t88.x;
+        sums_0_1 += t82.y * t88.y;
+        sums_0_2 += t82.y * t88.z;
+        sums_0_3 += t82.y * t88.w;
+        const float4 t89 = b_stage[t87];
+        sums_1_0 += t85.y * t89.x;
+        sums_1_1 += t85.y * t89.y;
+        sums_1_2 += t85.y * t89.z;
+        sums_1_3 += t85.y * t89.w;
+        const unsigned t90 = t54 + 80u;
+        const float4 t91 = b_stage[t90];
+        sums_0_0 += t82.z * t91.x;
+        sums_0_1 += t82.z * t91.y;
+        sums_0_2 += t82.z * t91.z;
+        sums_0_3 += t82.z * t91.w;
+        const float4 t92 = b_stage[t90];
+        sums_1_0 += t85.z * t92.x;
+        sums_1_1 += t85.z * t92.y;
+        sums_1_2 += t85.z * t92.z;
+        sums_1_3 += t85.z * t92.w;
+        const unsigned t93 = t54 + 88u;
         const float4 t94 = b_stage[t93];
-        sums_0_0 += t88.y * t94.x;
-        sums_0_1 += t88.y * t94.y;
-        sums_0_2 += t88.y * t94.z;
-        sums_0_3 += t88.y * t94.w;
+        sums_0_0 += t82.w * t94.x;
+        sums_0_1 += t82.w * t94.y;
+        sums_0_2 += t82.w * t94.z;
+        sums_0_3 += t82.w * t94.w;
         const float4 t95 = b_stage[t93];
-        sums_1_0 += t91.y * t95.x;
-        sums_1_1 += t91.y * t95.y;
-        sums_1_2 += t91.y * t95.z;
-        sums_1_3 += t91.y * t95.w;
-        const unsigned t96 = t46 + 112u;
-        const float4 t97 = b_stage[t96];
-        sums_0_0 += t88.z * t97.x;
-        sums_0_1 += t88.z * t97.y;
-        sums_0_2 += t88.z * t97.z;
-        sums_0_3 += t88.z * t97.w;
-        const float4 t98 = b_stage[t96];
-        sums_1_0 += t91.z * t98.x;
-        sums_1_1 += t91.z * t98.y;
-        sums_1_2 += t91.z * t98.z;
-        sums_1_3 += t91.z * t98.w;
-        const unsigned t99 = t46 + 120u;
-        const float4 t100 = b_stage[t99];
-        sums_0_0 += t88.w * t100.x;
-        sums_0_1 += t88.w * t100.y;
-        sums_0_2 += t88.w * t100.z;
-        sums_0_3 += t88.w * t100.w;
-        const float4 t101 = b_stage[t99];
-        sums_1_0 += t91.w * t101.x;
-        sums_1_1 += t91.w * t101.y;
-        sums_1_2 += t91.w * t101.z;
-        sums_1_3 += t91.w * t101.w;
+        sums_1_0 += t85.w * t95.x;
+        sums_1_1 += t85.w * t95.y;
+        sums_1_2 += t85.w * t95.z;
+        sums_1_3 += t85.w * t95.w;
+        const float4 t96 = a_stage[t52 + 3u];
+        const unsigned t97 = t54 + 96u;
+        const float4 t98 = b_stage[t97];
+        sums_0_0 += t96.x * t98.x;
+        sums_0_1 += t96.x * t98.y;
+        sums_0_2 += t96.x * t98.z;
+        sums_0_3 += t96.x * t98.w;
+        const float4 t99 = a_stage[t56 + 3u];
+        const float4 t100 = b_stage[t97];
+        sums_1_0 += t99.x * t100.x;
+        sums_1_1 += t99.x * t100.y;
+        sums_1_2 += t99.x * t100.z;
+        sums_1_3 += t99.x * t100.w;
+        const unsigned t101 = t54 + 104u;
+        const float4 t102 = b_stage[t101];
+        sums_0_0 += t96.y * t102.x;
+        sums_0_1 += t96.y * t102.y;
+        sums_0_2 += t96.y * t102.z;
+        sums_0_3 += t96.y * t102.w;
+        const float4 t103 = b_stage[t101];
+        sums_1_0 += t99.y * t103.x;
+        sums_1_1 += t99.y * t103.y;
+        sums_1_2 += t99.y * t103.z;
+        sums_1_3 += t99.y * t103.w;
+        const unsigned t104 = t54 + 112u;
+        const float4 t105 = b_stage[t104];
+        sums_0_0 += t96.z * t105.x;
+        sums_0_1 += t96.z * t105.y;
+        sums_0_2 += t96.z * t105.z;
+        sums_0_3 += t96.z * t105.w;
+        const float4 t106 = b_stage[t104];
+        sums_1_0 += t99.z * t106.x;
+        sums_1_1 += t99.z * t106.y;
+        sums_1_2 += t99.z * t106.z;
+        sums_1_3 += t99.z * t106.w;
+        const unsigned t107 = t54 + 120u;
+        const float4 t108 = b_stage[t107];
+        sums_0_0 += t96.w * t108.x;
+        sums_0_1 += t96.w * t108.y;
+        sums_0_2 += t96.w * t108.z;
+        sums_0_3 += t96.w * t108.w;
+        const float4 t109 = b_stage[t107];
+        sums_1_0 += t99.w * t109.x;
+        sums_1_1 += t99.w * t109.y;
+        sums_1_2 += t99.w * t109.z;
+        sums_1_3 += t99.w * t109.w;
         __syncthreads();
         lhs_matrix_origin_1 += 16u;
         rhs_matrix_origin_0 += 16u;
     }
     const unsigned writer_matrix_strides_0 = out_stride1 * 4u;
-    const unsigned writer_matrix_offset = t1 * (out_stride0 * 4u);
-    const unsigned t102 = number / 8u;
-    const unsigned t103 = top + t102;
-    const unsigned t104 = left + number % 8u * 4u;
-    const unsigned t105 = min(max(rhs_matrix_shape_1, t104) - t104, 4u);
-    const unsigned t106 = t103 < a_shape1 ? t105 : 0u;
-    const unsigned t107 = writer_matrix_offset + t103 * writer_matrix_strides_0 + t104;
-    bool t108 = false;
-    if ((1u << (trailing_zeros_u32(t107 | t106 | 16u) & 31u)) % 4u == 0u) {
-        t108 = true;
-    } else {
-        const bool t109 = 0u < t106;
-        t108 = t107 % 4u == 0u && (1u < t106) == t109 && (2u < t106) == t109 && (3u < t106) == t109;
-    }
-    if (!t108) {
-        const unsigned t110 = out_storage * 4u;
-        if (0u < t106 && t107 < t110) {
-            if (t107 / 4u < out_storage) { out[(unsigned long long)t107] = sums_0_0; }
-        }
-        const unsigned t111 = t107 + 1u;
-        if (1u < t106 && t111 < t110) {
-            if (t111 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 1ull] = sums_0_1; }
-        }
-        const unsigned t112 = t107 + 2u;
-        if (2u < t106 && t112 < t110) {
-            if (t112 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 2ull] = sums_0_2; }
-        }
-        const unsigned t113 = t107 + 3u;
-        if (3u < t106 && t113 < t110) {
-            if (t113 / 4u < out_storage) { out[(unsigned long long)(int)t107 + 3ull] = sums_0_3; }
-        }
-    } else if (0u < t106 && t107 < out_storage * 4u) {
-        ((float4*)out)[t107 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
-    }
-    const unsigned t114 = top + (t102 + 16u);
-    const unsigned t115 = t114 < a_shape1 ? t105 : 0u;
-    const unsigned t116 = writer_matrix_offset + t114 * writer_matrix_strides_0 + t104;
+    const unsigned writer_matrix_offset = t3 * (out_stride0 * 4u);
+    const unsigned t110 = number / 8u;
+    const unsigned t111 = number % 8u;
+    const unsigned t112 = top + t110;
+    const unsigned t113 = left + t111 * 4u;
+    const unsigned t114 = min(max(rhs_matrix_shape_1, t113) - t113, 4u);
+    const unsigned t115 = t112 < a_shape1 ? t114 : 0u;
+    const unsigned t116 = writer_matrix_offset + t112 * writer_matrix_strides_0 + t113;
     bool t117 = false;
     if ((1u << (trailing_zeros_u32(t116 | t115 | 16u) & 31u)) % 4u == 0u) {
         t117 = true;
@@ -364,26 +343,59 @@ extern "C" __global__ void __launch_bounds__(128) matmul_kernel(
         const bool t118 = 0u < t115;
         t117 = t116 % 4u == 0u && (1u < t115) == t118 && (2u < t115) == t118 && (3u < t115) == t118;
     }
+    const unsigned long long t119 = (unsigned long long)(int)(t3 * (out_stride0 * 4u) + (t2 * 32u + t110) * (out_stride1 * 4u) + (t1 * 32u + t111 * 4u));
     if (!t117) {
-        const unsigned t119 = out_storage * 4u;
-        if (0u < t115 && t116 < t119) {
-            if (t116 / 4u < out_storage) { out[(unsigned long long)t116] = sums_1_0; }
+        const unsigned t120 = out_storage * 4u;
+        if (0u < t115 && t116 < t120) {
+            if (t116 / 4u < out_storage) { out[t119] = sums_0_0; }
         }
-        const unsigned t120 = t116 + 1u;
-        if (1u < t115 && t120 < t119) {
-            if (t120 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 1ull] = sums_1_1; }
+        const unsigned t121 = t116 + 1u;
+        if (1u < t115 && t121 < t120) {
+            if (t121 / 4u < out_storage) { out[t119 + 1ull] = sums_0_1; }
         }
-        const unsigned t121 = t116 + 2u;
-        if (2u < t115 && t121 < t119) {
-            if (t121 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 2ull] = sums_1_2; }
+        const unsigned t122 = t116 + 2u;
+        if (2u < t115 && t122 < t120) {
+            if (t122 / 4u < out_storage) { out[t119 + 2ull] = sums_0_2; }
         }
-        const unsigned t122 = t116 + 3u;
-        if (3u < t115 && t122 < t119) {
-            if (t122 / 4u < out_storage) { out[(unsigned long long)(int)t116 + 3ull] = sums_1_3; }
+        const unsigned t123 = t116 + 3u;
+        if (3u < t115 && t123 < t120) {
+            if (t123 / 4u < out_storage) { out[t119 + 3ull] = sums_0_3; }
+        }
+    } else if (0u < t115 && t116 < out_storage * 4u) {
+        ((float4*)out)[t116 / 4u] = make_float4(sums_0_0, sums_0_1, sums_0_2, sums_0_3);
+    }
+    const unsigned t124 = top + (t110 + 16u);
+    const unsigned t125 = t124 < a_shape1 ? t114 : 0u;
+    const unsigned t126 = writer_matrix_offset + t124 * writer_matrix_strides_0 + t113;
+    bool t127 = false;
+    if ((1u << (trailing_zeros_u32(t126 | t125 | 16u) & 31u)) % 4u == 0u) {
+        t127 = true;
+    } else {
+        const bool t128 = 0u < t125;
+        t127 = t126 % 4u == 0u && (1u < t125) == t128 && (2u < t125) == t128 && (3u < t125) == t128;
+    }
+    const unsigned t129 = t3 * (out_stride0 * 4u) + (t2 * 32u + (t110 + 16u)) * (out_stride1 * 4u) + (t1 * 32u + t111 * 4u);
+    const unsigned long long t130 = (unsigned long long)(int)t129;
+    if (!t127) {
+        const unsigned t131 = out_storage * 4u;
+        if (0u < t125 && t126 < t131) {
+            if (t126 / 4u < out_storage) { out[t130] = sums_1_0; }
+        }
+        const unsigned t132 = t126 + 1u;
+        if (1u < t125 && t132 < t131) {
+            if (t132 / 4u < out_storage) { out[t130 + 1ull] = sums_1_1; }
+        }
+        const unsigned t133 = t126 + 2u;
+        if (2u < t125 && t133 < t131) {
+            if (t133 / 4u < out_storage) { out[t130 + 2ull] = sums_1_2; }
+        }
+        const unsigned t134 = t126 + 3u;
+        if (3u < t125 && t134 < t131) {
+            if (t134 / 4u < out_storage) { out[t130 + 3ull] = sums_1_3; }
         }
         return;
     }
-    if (0u < t115 && t116 < out_storage * 4u) {
-        ((float4*)out)[t116 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
+    if (0u < t125 && t126 < out_storage * 4u) {
+        ((float4*)out)[t126 / 4u] = make_float4(sums_1_0, sums_1_1, sums_1_2, sums_1_3);
     }
 }

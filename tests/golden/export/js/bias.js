@@ -200,6 +200,15 @@ function leavesOf(parameters, values, mostBytes) {
                 return leaves.push(scalar(name, form.type, value));
             case "memory":
                 return leaves.push(new Region(name, form, value, mostBytes));
+            case "vector":
+                if (Array.isArray(value) || ArrayBuffer.isView(value)) {
+                    const [count, row] = [form.fields.length, form.fields[0][1]];
+                    // A matrix may be flat, row after row.
+                    const isFlat = row.fields && value.length === count * count;
+                    const items = isFlat ? form.fields.map((_, at) => value.slice(at * count, (at + 1) * count)) : value;
+                    return read(name, { kind: "sequence", items: form.fields.map(([, item]) => item) }, items);
+                }
+            // Falls through.
             case "struct":
                 requireFields(name, value, form.fields.map(([field]) => field));
                 return form.fields.forEach(([field, item]) => read(`${name}.${field}`, item, value[field]));
@@ -459,42 +468,52 @@ function launch_0(launcher, codes, encoder, x, bias, scale_tag, scale, finish_ta
             const v102 = Math.floor(bias.shape[0] / 4);
             const v103 = Math.floor(out.offset / 4);
             const v104 = Math.floor((v70 ? (v16 ? 0 : v68) : (v34 ? out.strides[0] : Math.max(Math.min(out.strides[0], v21), 0))) / 4);
-            if (!v95 && 65535 < v88) {
-                const v106 = Math.max(v88, 1);
-                const v107 = Math.floor((v106 + 4294836224) / 4294836225);
-                const v108 = v107 * 65535;
-                const v109 = Math.floor((v106 + (v108 - 1)) / v108);
-                const v110 = v109 * v107;
-                return launcher.dispatch(codes[1], encoder, [Math.floor((v106 + (v110 - 1)) / v110), v109, v107], [x.bound, bias.bound, out.bound], [v99, x.shape[0], v78, v100, v101, v102, scale_tag, scale, finish_tag, finish_0_low, finish_0_high, v103, v104, v87]);
+            const v105 = Math.floor((Number(v86) + 31) / 32);
+            const v106 = Math.floor((Number(v85) + 7) / 8);
+            const v107 = v105 * v106;
+            if (!v95 && ((132 < v107 && v87 * 5 < v107 * 256 * 4) || 65535 < v105 || 65535 < v106)) {
+                const v109 = reciprocal(Number(v86));
+                const v110 = Math.max(v88, 1);
+                const v111 = Math.floor((v110 + 4294836224) / 4294836225);
+                const v112 = v111 * 65535;
+                const v113 = Math.floor((v110 + (v112 - 1)) / v112);
+                const v114 = v113 * v111;
+                return launcher.dispatch(codes[1], encoder, [Math.floor((v110 + (v114 - 1)) / v114), v113, v111], [x.bound, bias.bound, out.bound], [v99, v78, v100, v101, v102, scale_tag, scale, finish_tag, finish_0_low, finish_0_high, v103, v104, v87, Number(v109[0]), Number(v109[3]) + Number(v109[4])]);
             }
-            return launcher.dispatch(codes[0], encoder, [v88, 1, 1], [x.bound, bias.bound, out.bound], [v99, x.shape[0], v78, v100, v101, v102, scale_tag, scale, finish_tag, finish_0_low, finish_0_high, v103, v104, v87]);
+            if (540672 <= v87) { return launcher.dispatch(codes[2], encoder, [v105, Math.floor((v106 + 3) / 4), 1], [x.bound, bias.bound, out.bound], [v99, x.shape[0], v78, v100, v101, v102, scale_tag, scale, finish_tag, finish_0_low, finish_0_high, v103, v104]); }
+            return launcher.dispatch(codes[0], encoder, [v105, v106, 1], [x.bound, bias.bound, out.bound], [v99, x.shape[0], v78, v100, v101, v102, scale_tag, scale, finish_tag, finish_0_low, finish_0_high, v103, v104]);
         }
-        const v115 = program_0(BigInt(x.shape[0]), BigInt(x.shape[1]), BigInt(out.shape[0]), BigInt(out.shape[1]));
-        if (!v115[0]) {
-            const v117 = program_2(BigInt(x.shape[0]), BigInt(x.shape[1]), BigInt(out.shape[0]), BigInt(out.shape[1]));
-            refuse("`add_bias` requires `x.shape(0) == out.shape(0) && x.elements() == out.elements()` (the shapes agree), but x.shape(0) = ", v117[0], ", out.shape(0) = ", v117[1], ", x.elements() = ", v117[2], ", out.elements() = ", v117[3]);
+        const v122 = program_0(BigInt(x.shape[0]), BigInt(x.shape[1]), BigInt(out.shape[0]), BigInt(out.shape[1]));
+        if (!v122[0]) {
+            const v124 = program_2(BigInt(x.shape[0]), BigInt(x.shape[1]), BigInt(out.shape[0]), BigInt(out.shape[1]));
+            refuse("`add_bias` requires `x.shape(0) == out.shape(0) && x.elements() == out.elements()` (the shapes agree), but x.shape(0) = ", v124[0], ", out.shape(0) = ", v124[1], ", x.elements() = ", v124[2], ", out.elements() = ", v124[3]);
         }
-        const v120 = v115[1];
-        const v121 = v115[2];
-        const v122 = Number(v120) * Number(v121);
-        const v123 = Math.floor((v122 + 255) / 256);
-        if (v123 > 281462092005375) { refuse("`add_bias` cannot be launched: `over = out.shape(0), out.lines()` gives ", v120, ", ", v121, ", which is negative or too large"); }
-        if (8388607 < v123) { refuse("`add_bias` cannot be launched: a grid of (", v123, ", 1, 1) cubes is too large for 32-bit positions"); }
-        const v130 = v122 === 0;
-        if (v130) { return; }
-        const v134 = v67 ? (v0 ? 0 : v64) : (v73 ? x.strides[0] : Math.max(Math.min(x.strides[0], v1), 0));
-        const v135 = v71 ? 1 : (v67 ? (v0 ? 0 : 1) : (1 < x.shape[1] ? x.strides[1] : Math.max(Math.min(x.strides[1], v1), 0)));
-        const v136 = v70 ? (v16 ? 0 : v68) : (v34 ? out.strides[0] : Math.max(Math.min(out.strides[0], v21), 0));
-        const v137 = v72 ? 1 : (v70 ? (v16 ? 0 : 1) : (v35 ? out.strides[1] : Math.max(Math.min(out.strides[1], v21), 0)));
-        if (!v130 && 65535 < v123) {
-            const v139 = Math.max(v123, 1);
-            const v140 = Math.floor((v139 + 4294836224) / 4294836225);
-            const v141 = v140 * 65535;
-            const v142 = Math.floor((v139 + (v141 - 1)) / v141);
-            const v143 = v142 * v140;
-            return launcher.dispatch(codes[3], encoder, [Math.floor((v139 + (v143 - 1)) / v143), v142, v140], [x.bound, bias.bound, out.bound], [x.offset, x.shape[0], x.shape[1], v134, v135, bias.offset, bias.shape[0], scale_tag, scale, finish_tag, finish_0_low, finish_0_high, out.offset, v136, v137, v122]);
+        const v127 = v122[1];
+        const v128 = v122[2];
+        const v129 = Number(v127) * Number(v128);
+        const v130 = Math.floor((v129 + 255) / 256);
+        if (v130 > 281462092005375) { refuse("`add_bias` cannot be launched: `over = out.shape(0), out.lines()` gives ", v127, ", ", v128, ", which is negative or too large"); }
+        if (8388607 < v130) { refuse("`add_bias` cannot be launched: a grid of (", v130, ", 1, 1) cubes is too large for 32-bit positions"); }
+        const v137 = v129 === 0;
+        if (v137) { return; }
+        const v141 = v67 ? (v0 ? 0 : v64) : (v73 ? x.strides[0] : Math.max(Math.min(x.strides[0], v1), 0));
+        const v142 = v71 ? 1 : (v67 ? (v0 ? 0 : 1) : (1 < x.shape[1] ? x.strides[1] : Math.max(Math.min(x.strides[1], v1), 0)));
+        const v143 = v70 ? (v16 ? 0 : v68) : (v34 ? out.strides[0] : Math.max(Math.min(out.strides[0], v21), 0));
+        const v144 = v72 ? 1 : (v70 ? (v16 ? 0 : 1) : (v35 ? out.strides[1] : Math.max(Math.min(out.strides[1], v21), 0)));
+        const v145 = Math.floor((Number(v128) + 31) / 32);
+        const v146 = Math.floor((Number(v127) + 7) / 8);
+        const v147 = v145 * v146;
+        if (!v137 && ((132 < v147 && v129 * 5 < v147 * 256 * 4) || 65535 < v145 || 65535 < v146)) {
+            const v149 = reciprocal(Number(v128));
+            const v150 = Math.max(v130, 1);
+            const v151 = Math.floor((v150 + 4294836224) / 4294836225);
+            const v152 = v151 * 65535;
+            const v153 = Math.floor((v150 + (v152 - 1)) / v152);
+            const v154 = v153 * v151;
+            return launcher.dispatch(codes[4], encoder, [Math.floor((v150 + (v154 - 1)) / v154), v153, v151], [x.bound, bias.bound, out.bound], [x.offset, x.shape[1], v141, v142, bias.offset, bias.shape[0], scale_tag, scale, finish_tag, finish_0_low, finish_0_high, out.offset, v143, v144, v129, Number(v149[0]), Number(v149[3]) + Number(v149[4])]);
         }
-        return launcher.dispatch(codes[2], encoder, [v123, 1, 1], [x.bound, bias.bound, out.bound], [x.offset, x.shape[0], x.shape[1], v134, v135, bias.offset, bias.shape[0], scale_tag, scale, finish_tag, finish_0_low, finish_0_high, out.offset, v136, v137, v122]);
+        if (540672 <= v129) { return launcher.dispatch(codes[5], encoder, [v145, Math.floor((v146 + 3) / 4), 1], [x.bound, bias.bound, out.bound], [x.offset, x.shape[0], x.shape[1], v141, v142, bias.offset, bias.shape[0], scale_tag, scale, finish_tag, finish_0_low, finish_0_high, out.offset, v143, v144]); }
+        return launcher.dispatch(codes[3], encoder, [v145, v146, 1], [x.bound, bias.bound, out.bound], [x.offset, x.shape[0], x.shape[1], v141, v142, bias.offset, bias.shape[0], scale_tag, scale, finish_tag, finish_0_low, finish_0_high, out.offset, v143, v144]);
     }
     if (v62 === 0) { refuse("`x` and `bias` share a GPUBuffer, which the kernel writes; --in-place exports it for that"); }
     if (v61 === 0) { refuse("`x` and `out` share a GPUBuffer, which the kernel writes; --in-place exports it for that"); }
@@ -516,8 +535,8 @@ const KERNELS = [
             {
                 entry: "add_bias_kernel",
                 written: [false, false, true],
-                floats: [false, false, false, false, false, false, false, true, false, true, true, false, false, false],
-                wgsl: `// add_bias, with F = f32, LINE_SIZE = 4
+                floats: [false, false, false, false, false, false, false, true, false, true, true, false, false],
+                wgsl: `// add_bias, with F = f32, LINE_SIZE = 4, cubes that cover 32 x 8 x 1 positions, last axis first
 // Generated by cubec.
 
 struct Parameters {
@@ -534,7 +553,6 @@ struct Parameters {
     finish_Clamp_0_high: f32,
     out_offset: u32,
     out_stride0: u32,
-    unit_count: u32,
 }
 
 @group(0) @binding(0) var<storage, read> x: array<vec4<f32>>;
@@ -544,65 +562,50 @@ struct Parameters {
 
 const INFINITY_BITS = 0x7f800000u;
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
 fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
 }
 
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
 fn min_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) < strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
 }
 
 @compute @workgroup_size(256)
 fn add_bias_kernel(
-    @builtin(workgroup_id) cube: vec3<u32>,
     @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
 ) {
-    let absolute_pos_x = cube.x * 256u + unit;
-    let t1 = max(params.x_lines, 1u);
-    let pos_0 = absolute_pos_x / t1;
-    let pos_1 = absolute_pos_x % t1;
-    if absolute_pos_x >= params.unit_count { return; }
-    let t2 = pos_0 < params.x_shape0 && pos_1 < params.x_lines;
-    var t3 = 0.0;
-    if params.scale_tag == 1u {
-        t3 = params.scale_Some_0;
-    } else {
-        t3 = 1.0;
-    }
-    let t4 = select(vec4<f32>(), x[select(0u, params.x_offset + (pos_0 * params.x_stride0 + pos_1), t2)], t2) * vec4<f32>(t3);
-    var sum = t4;
-    let t5 = pos_1 < params.bias_lines;
-    sum += select(vec4<f32>(), bias[select(0u, params.bias_offset + pos_1, t5)], t5);
-    var t6 = vec4<f32>(0.0);
+    let pos_1 = cube.x * 32u + unit % 32u;
+    let pos_0 = cube.y * 8u + unit / 32u;
+    if pos_1 >= params.x_lines || pos_0 >= params.x_shape0 { return; }
+    let t1 = x[params.x_offset + (pos_0 * params.x_stride0 + pos_1)] * vec4<f32>(select(1.0, params.scale_Some_0, params.scale_tag == 1u));
+    var sum = t1;
+    let t2 = pos_1 < params.bias_lines;
+    sum += select(vec4<f32>(), bias[select(0u, params.bias_offset + pos_1, t2)], t2);
+    var t3 = vec4<f32>(0.0);
     if params.finish_tag == 0u {
-        t6 = sum;
+        t3 = sum;
     } else {
-        let t7 = vec4<f32>(min_f32(max_f32(sum.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high));
-        t6 = t7;
+        let t4 = vec4<f32>(min_f32(max_f32(sum.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high));
+        t3 = t4;
     }
-    if t2 { out[params.out_offset + (pos_0 * params.out_stride0 + pos_1)] = t6; }
+    out[params.out_offset + (pos_0 * params.out_stride0 + pos_1)] = t3;
 }
 `,
             },
             {
                 entry: "add_bias_kernel",
                 written: [false, false, true],
-                floats: [false, false, false, false, false, false, false, true, false, true, true, false, false, false],
+                floats: [false, false, false, false, false, false, true, false, true, true, false, false, false, false, false],
                 wgsl: `// add_bias, with F = f32, LINE_SIZE = 4, a folded grid
 // Generated by cubec.
 
 struct Parameters {
     x_offset: u32,
-    x_shape0: u32,
     x_lines: u32,
     x_stride0: u32,
     bias_offset: u32,
@@ -615,6 +618,8 @@ struct Parameters {
     out_offset: u32,
     out_stride0: u32,
     unit_count: u32,
+    multiplier1: u32,
+    shift1: u32,
 }
 
 @group(0) @binding(0) var<storage, read> x: array<vec4<f32>>;
@@ -624,61 +629,156 @@ struct Parameters {
 
 const INFINITY_BITS = 0x7f800000u;
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
-fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+fn mul_hi_u32(a: u32, b: u32) -> u32 {
+    let one = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+    let other = (a & 0xffffu) * (b >> 16u) + (one & 0xffffu);
+    return (a >> 16u) * (b >> 16u) + (one >> 16u) + (other >> 16u);
 }
 
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
+fn max_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
+}
+
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
 fn min_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) < strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
 }
 
 @compute @workgroup_size(256)
 fn add_bias_kernel(
+    @builtin(local_invocation_index) unit: u32,
     @builtin(num_workgroups) cubes: vec3<u32>,
     @builtin(workgroup_id) cube: vec3<u32>,
-    @builtin(local_invocation_index) unit: u32,
 ) {
-    let absolute_pos_x = ((cube.z * cubes.y + cube.y) * cubes.x + cube.x) * 256u + unit;
-    let t1 = max(params.x_lines, 1u);
-    let pos_0 = absolute_pos_x / t1;
-    let pos_1 = absolute_pos_x % t1;
-    if absolute_pos_x >= params.unit_count { return; }
-    let t2 = pos_0 < params.x_shape0 && pos_1 < params.x_lines;
-    var t3 = 0.0;
-    if params.scale_tag == 1u {
-        t3 = params.scale_Some_0;
-    } else {
-        t3 = 1.0;
-    }
-    let t4 = select(vec4<f32>(), x[select(0u, params.x_offset + (pos_0 * params.x_stride0 + pos_1), t2)], t2) * vec4<f32>(t3);
-    var sum = t4;
-    let t5 = pos_1 < params.bias_lines;
-    sum += select(vec4<f32>(), bias[select(0u, params.bias_offset + pos_1, t5)], t5);
-    var t6 = vec4<f32>(0.0);
+    let t1 = ((cube.z * cubes.y + cube.y) * cubes.x + cube.x) * 256u + unit;
+    let pos_0 = (mul_hi_u32(t1, params.multiplier1) + t1) >> params.shift1;
+    let pos_1 = t1 - pos_0 * params.x_lines;
+    if t1 >= params.unit_count { return; }
+    let t2 = x[params.x_offset + (pos_0 * params.x_stride0 + pos_1)] * vec4<f32>(select(1.0, params.scale_Some_0, params.scale_tag == 1u));
+    var sum = t2;
+    let t3 = pos_1 < params.bias_lines;
+    sum += select(vec4<f32>(), bias[select(0u, params.bias_offset + pos_1, t3)], t3);
+    var t4 = vec4<f32>(0.0);
     if params.finish_tag == 0u {
-        t6 = sum;
+        t4 = sum;
     } else {
-        let t7 = vec4<f32>(min_f32(max_f32(sum.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high));
-        t6 = t7;
+        let t5 = vec4<f32>(min_f32(max_f32(sum.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high));
+        t4 = t5;
     }
-    if t2 { out[params.out_offset + (pos_0 * params.out_stride0 + pos_1)] = t6; }
+    out[params.out_offset + (pos_0 * params.out_stride0 + pos_1)] = t4;
 }
 `,
             },
             {
                 entry: "add_bias_kernel",
                 written: [false, false, true],
-                floats: [false, false, false, false, false, false, false, false, true, false, true, true, false, false, false, false],
-                wgsl: `// add_bias, with F = f32
+                floats: [false, false, false, false, false, false, false, true, false, true, true, false, false],
+                wgsl: `// add_bias, with F = f32, LINE_SIZE = 4, cubes that cover 32 x 32 x 1 positions, last axis first
+// Generated by cubec.
+
+struct Parameters {
+    x_offset: u32,
+    x_shape0: u32,
+    x_lines: u32,
+    x_stride0: u32,
+    bias_offset: u32,
+    bias_lines: u32,
+    scale_tag: u32,
+    scale_Some_0: f32,
+    finish_tag: u32,
+    finish_Clamp_0_low: f32,
+    finish_Clamp_0_high: f32,
+    out_offset: u32,
+    out_stride0: u32,
+}
+
+@group(0) @binding(0) var<storage, read> x: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read> bias: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> out: array<vec4<f32>>;
+@group(0) @binding(3) var<uniform> params: Parameters;
+
+const INFINITY_BITS = 0x7f800000u;
+
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
+fn max_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
+}
+
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
+fn min_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
+}
+
+@compute @workgroup_size(256)
+fn add_bias_kernel(
+    @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
+) {
+    let pos_1 = cube.x * 32u + unit % 32u;
+    let pos_0 = (cube.y * 8u + unit / 32u) * 4u;
+    let pos_0_1 = pos_0 + 3u;
+    let t1 = pos_1 < params.bias_lines;
+    let pos_0_2 = pos_0 + 2u;
+    let pos_0_3 = pos_0 + 1u;
+    if pos_1 < params.x_lines && pos_0_1 < params.x_shape0 && t1 {
+        let t2 = vec4<f32>(select(1.0, params.scale_Some_0, params.scale_tag == 1u));
+        let t3 = bias[params.bias_offset + pos_1];
+        let t4 = x[params.x_offset + (pos_0 * params.x_stride0 + pos_1)] * t2 + t3;
+        let t5 = x[params.x_offset + (pos_0_3 * params.x_stride0 + pos_1)] * t2 + t3;
+        let t6 = x[params.x_offset + (pos_0_2 * params.x_stride0 + pos_1)] * t2 + t3;
+        let t7 = x[params.x_offset + (pos_0_1 * params.x_stride0 + pos_1)] * t2 + t3;
+        let t8 = params.finish_tag == 0u;
+        let t9 = params.finish_tag != 0u;
+        let t10 = select(select(0.0, t4.x, t8), min_f32(max_f32(t4.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t11 = select(select(0.0, t4.y, t8), min_f32(max_f32(t4.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t12 = select(select(0.0, t4.z, t8), min_f32(max_f32(t4.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t13 = select(select(0.0, t4.w, t8), min_f32(max_f32(t4.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t14 = select(select(0.0, t5.x, t8), min_f32(max_f32(t5.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t15 = select(select(0.0, t5.y, t8), min_f32(max_f32(t5.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t16 = select(select(0.0, t5.z, t8), min_f32(max_f32(t5.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t17 = select(select(0.0, t5.w, t8), min_f32(max_f32(t5.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t18 = select(select(0.0, t6.x, t8), min_f32(max_f32(t6.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t19 = select(select(0.0, t6.y, t8), min_f32(max_f32(t6.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t20 = select(select(0.0, t6.z, t8), min_f32(max_f32(t6.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t21 = select(select(0.0, t6.w, t8), min_f32(max_f32(t6.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t22 = select(select(0.0, t7.x, t8), min_f32(max_f32(t7.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t23 = select(select(0.0, t7.y, t8), min_f32(max_f32(t7.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t24 = select(select(0.0, t7.z, t8), min_f32(max_f32(t7.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        let t25 = select(select(0.0, t7.w, t8), min_f32(max_f32(t7.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t9);
+        out[params.out_offset + (pos_0 * params.out_stride0 + pos_1)] = vec4<f32>(t10, t11, t12, t13);
+        out[params.out_offset + (pos_0_3 * params.out_stride0 + pos_1)] = vec4<f32>(t14, t15, t16, t17);
+        out[params.out_offset + (pos_0_2 * params.out_stride0 + pos_1)] = vec4<f32>(t18, t19, t20, t21);
+        out[params.out_offset + (pos_0_1 * params.out_stride0 + pos_1)] = vec4<f32>(t22, t23, t24, t25);
+    } else {
+        for (var i = 0u; i < 4u; i++) {
+            let pos_0_4 = pos_0 + i;
+            if pos_1 >= params.x_lines || pos_0_4 >= params.x_shape0 { continue; }
+            let t26 = x[params.x_offset + (pos_0_4 * params.x_stride0 + pos_1)] * vec4<f32>(select(1.0, params.scale_Some_0, params.scale_tag == 1u));
+            var sum = t26;
+            sum += select(vec4<f32>(), bias[select(0u, params.bias_offset + pos_1, t1)], t1);
+            var t27 = vec4<f32>(0.0);
+            if params.finish_tag == 0u {
+                t27 = sum;
+            } else {
+                let t28 = vec4<f32>(min_f32(max_f32(sum.x, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.y, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.z, params.finish_Clamp_0_low), params.finish_Clamp_0_high), min_f32(max_f32(sum.w, params.finish_Clamp_0_low), params.finish_Clamp_0_high));
+                t27 = t28;
+            }
+            out[params.out_offset + (pos_0_4 * params.out_stride0 + pos_1)] = t27;
+        }
+    }
+}
+`,
+            },
+            {
+                entry: "add_bias_kernel",
+                written: [false, false, true],
+                floats: [false, false, false, false, false, false, false, false, true, false, true, true, false, false, false],
+                wgsl: `// add_bias, with F = f32, cubes that cover 32 x 8 x 1 positions, last axis first
 // Generated by cubec.
 
 struct Parameters {
@@ -697,7 +797,6 @@ struct Parameters {
     out_offset: u32,
     out_stride0: u32,
     out_stride1: u32,
-    unit_count: u32,
 }
 
 @group(0) @binding(0) var<storage, read> x: array<f32>;
@@ -707,64 +806,49 @@ struct Parameters {
 
 const INFINITY_BITS = 0x7f800000u;
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
 fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
 }
 
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
 fn min_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) < strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
 }
 
 @compute @workgroup_size(256)
 fn add_bias_kernel(
-    @builtin(workgroup_id) cube: vec3<u32>,
     @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
 ) {
-    let absolute_pos_x = cube.x * 256u + unit;
-    let t1 = max(params.x_lines, 1u);
-    let pos_0 = absolute_pos_x / t1;
-    let pos_1 = absolute_pos_x % t1;
-    if absolute_pos_x >= params.unit_count { return; }
-    let t2 = pos_0 < params.x_shape0 && pos_1 < params.x_lines;
-    let t3 = select(0.0, x[select(0u, params.x_offset + (pos_0 * params.x_stride0 + pos_1 * params.x_stride1), t2)], t2);
-    var t4 = 0.0;
-    if params.scale_tag == 1u {
-        t4 = params.scale_Some_0;
-    } else {
-        t4 = 1.0;
-    }
-    var sum = t3 * t4;
-    let t5 = pos_1 < params.bias_lines;
-    sum += select(0.0, bias[select(0u, params.bias_offset + pos_1, t5)], t5);
-    var t6 = 0.0;
+    let pos_1 = cube.x * 32u + unit % 32u;
+    let pos_0 = cube.y * 8u + unit / 32u;
+    if pos_1 >= params.x_lines || pos_0 >= params.x_shape0 { return; }
+    let t1 = x[params.x_offset + (pos_0 * params.x_stride0 + pos_1 * params.x_stride1)] * select(1.0, params.scale_Some_0, params.scale_tag == 1u);
+    var sum = t1;
+    let t2 = pos_1 < params.bias_lines;
+    sum += select(0.0, bias[select(0u, params.bias_offset + pos_1, t2)], t2);
+    var t3 = 0.0;
     if params.finish_tag == 0u {
-        t6 = sum;
+        t3 = sum;
     } else {
-        t6 = min_f32(max_f32(sum, params.finish_Clamp_0_low), params.finish_Clamp_0_high);
+        t3 = min_f32(max_f32(sum, params.finish_Clamp_0_low), params.finish_Clamp_0_high);
     }
-    if t2 { out[params.out_offset + (pos_0 * params.out_stride0 + pos_1 * params.out_stride1)] = t6; }
+    out[params.out_offset + (pos_0 * params.out_stride0 + pos_1 * params.out_stride1)] = t3;
 }
 `,
             },
             {
                 entry: "add_bias_kernel",
                 written: [false, false, true],
-                floats: [false, false, false, false, false, false, false, false, true, false, true, true, false, false, false, false],
+                floats: [false, false, false, false, false, false, false, true, false, true, true, false, false, false, false, false, false],
                 wgsl: `// add_bias, with F = f32, a folded grid
 // Generated by cubec.
 
 struct Parameters {
     x_offset: u32,
-    x_shape0: u32,
     x_lines: u32,
     x_stride0: u32,
     x_stride1: u32,
@@ -779,6 +863,8 @@ struct Parameters {
     out_stride0: u32,
     out_stride1: u32,
     unit_count: u32,
+    multiplier1: u32,
+    shift1: u32,
 }
 
 @group(0) @binding(0) var<storage, read> x: array<f32>;
@@ -788,52 +874,138 @@ struct Parameters {
 
 const INFINITY_BITS = 0x7f800000u;
 
-// An integer that sorts as the float does, with -0.0 below 0.0.
-fn strict_rank_f32(x: f32) -> i32 { return bitcast<i32>(x) ^ ((bitcast<i32>(x) >> 31u) & 0x7fffffff); }
-
-fn magnitude_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-
-fn is_nan_f32(x: f32) -> bool { return magnitude_f32(x) > INFINITY_BITS; }
-
-fn max_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) > strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+fn mul_hi_u32(a: u32, b: u32) -> u32 {
+    let one = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+    let other = (a & 0xffffu) * (b >> 16u) + (one & 0xffffu);
+    return (a >> 16u) * (b >> 16u) + (one >> 16u) + (other >> 16u);
 }
 
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
+fn max_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
+}
+
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
 fn min_f32(a: f32, b: f32) -> f32 {
-    let is_first = strict_rank_f32(a) < strict_rank_f32(b);
-    return select(b, a, (is_first & !is_nan_f32(a)) | is_nan_f32(b));
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
 }
 
 @compute @workgroup_size(256)
 fn add_bias_kernel(
+    @builtin(local_invocation_index) unit: u32,
     @builtin(num_workgroups) cubes: vec3<u32>,
     @builtin(workgroup_id) cube: vec3<u32>,
-    @builtin(local_invocation_index) unit: u32,
 ) {
-    let absolute_pos_x = ((cube.z * cubes.y + cube.y) * cubes.x + cube.x) * 256u + unit;
-    let t1 = max(params.x_lines, 1u);
-    let pos_0 = absolute_pos_x / t1;
-    let pos_1 = absolute_pos_x % t1;
-    if absolute_pos_x >= params.unit_count { return; }
-    let t2 = pos_0 < params.x_shape0 && pos_1 < params.x_lines;
-    let t3 = select(0.0, x[select(0u, params.x_offset + (pos_0 * params.x_stride0 + pos_1 * params.x_stride1), t2)], t2);
+    let t1 = ((cube.z * cubes.y + cube.y) * cubes.x + cube.x) * 256u + unit;
+    let pos_0 = (mul_hi_u32(t1, params.multiplier1) + t1) >> params.shift1;
+    let pos_1 = t1 - pos_0 * params.x_lines;
+    if t1 >= params.unit_count { return; }
+    let t2 = x[params.x_offset + (pos_0 * params.x_stride0 + pos_1 * params.x_stride1)] * select(1.0, params.scale_Some_0, params.scale_tag == 1u);
+    var sum = t2;
+    let t3 = pos_1 < params.bias_lines;
+    sum += select(0.0, bias[select(0u, params.bias_offset + pos_1, t3)], t3);
     var t4 = 0.0;
-    if params.scale_tag == 1u {
-        t4 = params.scale_Some_0;
-    } else {
-        t4 = 1.0;
-    }
-    var sum = t3 * t4;
-    let t5 = pos_1 < params.bias_lines;
-    sum += select(0.0, bias[select(0u, params.bias_offset + pos_1, t5)], t5);
-    var t6 = 0.0;
     if params.finish_tag == 0u {
-        t6 = sum;
+        t4 = sum;
     } else {
-        t6 = min_f32(max_f32(sum, params.finish_Clamp_0_low), params.finish_Clamp_0_high);
+        t4 = min_f32(max_f32(sum, params.finish_Clamp_0_low), params.finish_Clamp_0_high);
     }
-    if t2 { out[params.out_offset + (pos_0 * params.out_stride0 + pos_1 * params.out_stride1)] = t6; }
+    out[params.out_offset + (pos_0 * params.out_stride0 + pos_1 * params.out_stride1)] = t4;
+}
+`,
+            },
+            {
+                entry: "add_bias_kernel",
+                written: [false, false, true],
+                floats: [false, false, false, false, false, false, false, false, true, false, true, true, false, false, false],
+                wgsl: `// add_bias, with F = f32, cubes that cover 32 x 32 x 1 positions, last axis first
+// Generated by cubec.
+
+struct Parameters {
+    x_offset: u32,
+    x_shape0: u32,
+    x_lines: u32,
+    x_stride0: u32,
+    x_stride1: u32,
+    bias_offset: u32,
+    bias_lines: u32,
+    scale_tag: u32,
+    scale_Some_0: f32,
+    finish_tag: u32,
+    finish_Clamp_0_low: f32,
+    finish_Clamp_0_high: f32,
+    out_offset: u32,
+    out_stride0: u32,
+    out_stride1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read> bias: array<f32>;
+@group(0) @binding(2) var<storage, read_write> out: array<f32>;
+@group(0) @binding(3) var<uniform> params: Parameters;
+
+const INFINITY_BITS = 0x7f800000u;
+
+// The higher integer wins if it is a positive number. If not, the lower is nearer to zero, or is not the NaN.
+fn max_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<i32>(a), bitcast<i32>(b));
+    return bitcast<f32>(select(min(bitcast<i32>(a), bitcast<i32>(b)), high, bitcast<u32>(high) <= INFINITY_BITS));
+}
+
+// The higher integer wins if it is a negative number. If not, the lower is nearer to zero, or is not the NaN.
+fn min_f32(a: f32, b: f32) -> f32 {
+    let high = max(bitcast<u32>(a), bitcast<u32>(b));
+    return bitcast<f32>(select(min(bitcast<u32>(a), bitcast<u32>(b)), high, bitcast<i32>(high) <= -0x800000));
+}
+
+@compute @workgroup_size(256)
+fn add_bias_kernel(
+    @builtin(local_invocation_index) unit: u32,
+    @builtin(workgroup_id) cube: vec3<u32>,
+) {
+    let pos_1 = cube.x * 32u + unit % 32u;
+    let pos_0 = (cube.y * 8u + unit / 32u) * 4u;
+    let pos_0_1 = pos_0 + 3u;
+    let t1 = pos_1 < params.bias_lines;
+    let pos_0_2 = pos_0 + 2u;
+    let pos_0_3 = pos_0 + 1u;
+    if pos_1 < params.x_lines && pos_0_1 < params.x_shape0 && t1 {
+        let t2 = pos_1 * params.x_stride1;
+        let t3 = select(1.0, params.scale_Some_0, params.scale_tag == 1u);
+        let t4 = bias[params.bias_offset + pos_1];
+        let t5 = x[params.x_offset + (pos_0 * params.x_stride0 + t2)] * t3 + t4;
+        let t6 = x[params.x_offset + (pos_0_3 * params.x_stride0 + t2)] * t3 + t4;
+        let t7 = x[params.x_offset + (pos_0_2 * params.x_stride0 + t2)] * t3 + t4;
+        let t8 = x[params.x_offset + (pos_0_1 * params.x_stride0 + t2)] * t3 + t4;
+        let t9 = pos_1 * params.out_stride1;
+        let t10 = params.finish_tag == 0u;
+        let t11 = params.finish_tag != 0u;
+        let t12 = select(select(0.0, t5, t10), min_f32(max_f32(t5, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t11);
+        let t13 = select(select(0.0, t6, t10), min_f32(max_f32(t6, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t11);
+        let t14 = select(select(0.0, t7, t10), min_f32(max_f32(t7, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t11);
+        let t15 = select(select(0.0, t8, t10), min_f32(max_f32(t8, params.finish_Clamp_0_low), params.finish_Clamp_0_high), t11);
+        out[params.out_offset + (pos_0 * params.out_stride0 + t9)] = t12;
+        out[params.out_offset + (pos_0_3 * params.out_stride0 + t9)] = t13;
+        out[params.out_offset + (pos_0_2 * params.out_stride0 + t9)] = t14;
+        out[params.out_offset + (pos_0_1 * params.out_stride0 + t9)] = t15;
+    } else {
+        for (var i = 0u; i < 4u; i++) {
+            let pos_0_4 = pos_0 + i;
+            if pos_1 >= params.x_lines || pos_0_4 >= params.x_shape0 { continue; }
+            let t16 = x[params.x_offset + (pos_0_4 * params.x_stride0 + pos_1 * params.x_stride1)] * select(1.0, params.scale_Some_0, params.scale_tag == 1u);
+            var sum = t16;
+            sum += select(0.0, bias[select(0u, params.bias_offset + pos_1, t1)], t1);
+            var t17 = 0.0;
+            if params.finish_tag == 0u {
+                t17 = sum;
+            } else {
+                t17 = min_f32(max_f32(sum, params.finish_Clamp_0_low), params.finish_Clamp_0_high);
+            }
+            out[params.out_offset + (pos_0_4 * params.out_stride0 + pos_1 * params.out_stride1)] = t17;
+        }
+    }
 }
 `,
             },
