@@ -110,10 +110,12 @@ class Call:
             order = list(range(host.ndim))[:: 1 if order_of(host) == "C" else -1]
         else:
             order = in_memory_order(replace(region, strides=host.strides), range(host.ndim))
+        # A result on the host is waited for, and with it every launch before.
+        borrow = partial(self.device.borrow, is_awaited=not self.is_on_host)
         if order == sorted(order):
-            return self.device.borrow(region)
+            return borrow(region)
         host = tracing.effect(np.ndarray.transpose, region.host, tuple(order))
-        stored = self.device.borrow(replace(region.transposed(order), host=host))
+        stored = borrow(replace(region.transposed(order), host=host))
         return stored.transposed(np.argsort(order).tolist())
 
     def scratch(self, shape: tuple[int, ...], scalar: Scalar, order: Sequence[int] | None = None) -> Region:

@@ -41,6 +41,8 @@ class Block:
     is_foreign: bool = False
     # Whether it is a host array's memory, which a device on the CPU uses for one call.
     is_borrowed: bool = False
+    # Whether a launch that uses it must have run when it returns.
+    is_awaited: bool = False
 
 
 class Allocation:
@@ -58,6 +60,17 @@ class _Pooled(Allocation):
         # At exit the driver may be gone already, and then so is its memory.
         with suppress(Exception):
             self.pool.give_back(self.block)
+
+
+class Borrowed(Allocation):
+    """Holds a host array until the launches on it have run, though an error or Ctrl-C has cut its call short."""
+
+    def __init__(self, block: Block, host: np.ndarray[Any, Any], device: Device) -> None:
+        self.block, self.owner, self.device = block, host, device
+
+    def __del__(self) -> None:
+        with suppress(Exception):
+            self.device.sync()
 
 
 class Pool:

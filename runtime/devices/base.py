@@ -22,7 +22,7 @@ from cubec.compiler.targets import Target
 from cubec.runtime.arrays import dtypes
 from cubec.runtime.arrays.libraries import any_region_of
 from cubec.runtime.arrays.library import Library, new_region
-from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError, Pool, Region
+from cubec.runtime.arrays.memory import Allocation, Block, Borrowed, OutOfMemoryError, Pool, Region
 from cubec.runtime.arrays.tensor import Tensor
 from cubec.runtime.devices import recording, report
 from cubec.runtime.devices.variant import Variant
@@ -261,17 +261,24 @@ class Device(ABC):
         tracing.effect(self._fill, region.holder, host.host, stream)
         return region
 
-    def borrow(self, host: Region, stream: int | None = None) -> Region:
-        """As `upload`, but over the array's own memory where that can be. A launch on that waits until it has run."""
-        if not self.works_in_place:
-            return self.upload(host, stream)
-        made = tracing.effect(self._tensor_over, host.dtype, host.host)
-        return new_region(made, tracing.example(made).region, 0, host.shape, contiguous_strides(host.shape))
+    def borrow(self, host: Region, stream: int | None = None, is_awaited: bool = True) -> Region:
+        """As `upload`, but over the array's own memory where that can be.
 
-    def _tensor_over(self, scalar: types.Scalar, host: np.ndarray[Any, Any]) -> Tensor:
-        strides, is_plain = contiguous_strides(host.shape), host.flags.c_contiguous and dtypes.is_native(host.dtype)
-        if is_plain and host.size and not self._recording() and (block := self.block_over(host)):
-            return Tensor(Region(scalar, host.shape, strides, 0, self, Allocation(block, host)))
+        If it `is_awaited`, a launch on that memory waits until it has run. If not, the caller must wait later.
+        """
+        if not self.works_in_place or self._recording():
+            return self.upload(host, stream)
+        strides = contiguous_strides(host.shape)
+        made = tracing.effect(self._tensor_over, host.dtype, host.host, strides, is_awaited)
+        return new_region(made, tracing.example(made).region, 0, host.shape, strides)
+
+    def _tensor_over(
+        self, scalar: types.Scalar, host: np.ndarray[Any, Any], strides: tuple[int, ...], is_awaited: bool
+    ) -> Tensor:
+        if host.flags.c_contiguous and dtypes.is_native(host.dtype) and host.size and (block := self.block_over(host)):
+            block.is_awaited = is_awaited
+            allocation = Allocation(block, host) if is_awaited else Borrowed(block, host, self)
+            return Tensor(Region(scalar, host.shape, strides, 0, self, allocation))
         self._fill(tensor := self._new_tensor(scalar, host.shape, strides), host, None)
         return tensor
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from cubec.compiler.errors import DeviceError, UnsupportedError
 from cubec.compiler.host.tracing import as_effect
 from cubec.compiler.pipeline import Generated
 from cubec.compiler.targets import default_target
-from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError
+from cubec.runtime.arrays.memory import Allocation, Block, OutOfMemoryError, at_address
 from cubec.runtime.devices import Adapter, environment, pocl
 from cubec.runtime.devices.base import Bytes, CompilingDevice, Grid
 from cubec.runtime.storage import cache
@@ -29,6 +30,8 @@ _LAUNCHES_IN_FLIGHT = 512
 _RESERVED_SHARED_BYTES = 16
 # What kernels take for granted of a buffer's start.
 _BUFFER_ALIGNMENT = 16
+# A buffer's first use costs PoCL half as much as a launch, and a loop's arrays come back to the same addresses.
+_KEPT_HOST_BUFFERS = 64
 _NVIDIA = 0x10DE
 # An embedded device may lack these.
 _IEEE_BASICS = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
@@ -48,14 +51,18 @@ class _Kernel:
     second: _Kernel | None = None
 
 
+def _failure(action: str, error: Exception) -> DeviceError:
+    if isinstance(error, cl.MemoryError):
+        return OutOfMemoryError(f"out of device memory while {action}: {error}")
+    return DeviceError(f"OpenCL failed while {action}: {error}")
+
+
 @contextmanager
 def _driver(action: str) -> Iterator[None]:
     try:
         yield
-    except cl.MemoryError as error:
-        raise OutOfMemoryError(f"out of device memory while {action}: {error}") from None
     except cl.Error as error:
-        raise DeviceError(f"OpenCL failed while {action}: {error}") from None
+        raise _failure(action, error) from None
 
 
 def adapters() -> list[Adapter]:
@@ -108,6 +115,7 @@ class OpenClDevice(CompilingDevice):
         # A kernel object holds its arguments until it is queued.
         self.lock = threading.RLock()
         self.launches, self.milestone = 0, None
+        self._buffer_at = lru_cache(_KEPT_HOST_BUFFERS)(self._new_buffer_at)
 
     def create(self, size: int) -> Any:
         with _driver(f"allocating {size:,} bytes"):
@@ -118,12 +126,16 @@ class OpenClDevice(CompilingDevice):
 
     def block_over(self, host: np.ndarray[Any, Any]) -> Block | None:
         self.check_process()
-        if host.ctypes.data % _BUFFER_ALIGNMENT or host.nbytes > self.pool.largest:
+        address, size = host.ctypes.data, host.nbytes
+        if address % _BUFFER_ALIGNMENT or size > self.pool.largest:
             return None
-        flags = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        return Block(self._buffer_at(address, size), size, is_borrowed=True)
+
+    def _new_buffer_at(self, address: int, size: int) -> Any:
+        """It does not keep the memory alive. PoCL touches that only in a command, so it serves whatever lies there."""
+        flags, memory = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, at_address(address, (size,), (1,), 1, None)
         with _driver("using a host array"):
-            buffer = cl.Buffer(self.context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=host.reshape(-1).view(np.uint8))
-        return Block(buffer, host.nbytes, is_borrowed=True)
+            return cl.Buffer(self.context, flags, hostbuf=memory)
 
     def destroy(self, block: Block) -> None:
         block.handle.release()
@@ -142,8 +154,10 @@ class OpenClDevice(CompilingDevice):
             cl.enqueue_copy(self.queue, contents, allocation.block.handle, src_offset=address)
 
     def finish(self) -> None:
-        with _driver("waiting for the device"):
+        try:
             self.queue.finish()
+        except cl.Error as error:
+            raise _failure("waiting for the device", error) from None
 
     def _built(self, options: list[str], *code: Any) -> Any:
         with warnings.catch_warnings():
@@ -215,9 +229,11 @@ class OpenClDevice(CompilingDevice):
         self.check_process()
         try:
             self._queue_launch(loaded, cubes, blocks, fields)
+        except cl.Error as error:
+            raise _failure("launching a kernel", error) from None
         finally:
             # After Ctrl-C too, since the caller may then free its arrays.
-            if any([block.is_borrowed for block in blocks]):
+            if any([block.is_awaited for block in blocks]):
                 self.finish()
 
     def _queue_launch(self, loaded: Any, cubes: Grid, blocks: Sequence[Block], fields: Sequence[Any]) -> None:
@@ -225,7 +241,7 @@ class OpenClDevice(CompilingDevice):
         grid, kernel = (x * description.units_per_cube, y, z), loaded
         if self.precautions.needs_second_build(loaded.generated.source, grid):
             kernel = loaded.second = loaded.second or self._kernel(loaded.generated, is_second=True)
-        with self.lock, _driver("launching a kernel"), nullcontext() if kernel.has_run else self._compiling():
+        with self.lock, nullcontext() if kernel.has_run else self._compiling():
             for position, parameter in enumerate(description.parameters):
                 if isinstance(parameter, abi.Field):
                     if (packed := _PACKERS[parameter.type].pack(next(values))) != kernel.scalars.get(position):

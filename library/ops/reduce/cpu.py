@@ -13,8 +13,6 @@ from cubec.library.ops.operands import kernels
 from cubec.runtime.arguments.values import Size
 from cubec.runtime.arrays.memory import Region
 
-# As in `cpu.cube`.
-_RUN, _ALONG, _ACROSS = 256, 64, 512
 # Less is not worth a core of its own.
 _FEWEST_IN_A_PART = 1 << 17
 _LANES = 8
@@ -49,12 +47,14 @@ def _part(call: Call, extent: int, jobs: int, width: int) -> int:
 
 
 def _along(call: Call, x: Region) -> tuple[Any, ...]:
-    steps = minimum(div_ceil(_part(call, x.shape[2], prod(x.shape[:2]), 1), _ALONG), _RUN * _RUN)
-    return kernels("reduce/cpu").along, steps * _ALONG, Size(geometry.rows_in_a_block(x))
+    module = kernels("reduce/cpu")
+    steps = minimum(div_ceil(_part(call, x.shape[2], prod(x.shape[:2]), 1), module.ALONG), module.RUN**2)
+    return module.along, steps * module.ALONG, Size(geometry.rows_in_a_block(x))
 
 
 def _across(call: Call, x: Region) -> tuple[Any, ...]:
-    if not (x.is_dense and x.shape[2] >= _ACROSS // 2):
-        return kernels("reduce/cpu").each, _RUN
-    jobs = x.shape[1] * div_ceil(x.shape[2], _ACROSS)
-    return kernels("reduce/cpu").across, minimum(_part(call, x.shape[0], jobs, _ACROSS), _RUN * _RUN)
+    module = kernels("reduce/cpu")
+    if not (x.is_dense and x.shape[2] >= module.ACROSS // 2):
+        return module.each, module.RUN
+    jobs = x.shape[1] * div_ceil(x.shape[2], module.ACROSS)
+    return module.across, minimum(_part(call, x.shape[0], jobs, module.ACROSS), module.RUN**2)

@@ -1,5 +1,9 @@
 """The kernels for a CPU's vector registers, and operations on host arrays where they lie."""
 
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -71,6 +75,14 @@ def test_softmax_with_masks_and_in_place(cpu, launched, dtype, tolerance, length
     assert launched == [kernel] * 2
 
 
+def test_softmax_counts_the_end_of_a_row_once(cpu):
+    for length in range(49, 67):
+        x = floats(400, length)
+        x[::2, -1] += 5
+        powers = np.exp(x.astype("f8"))
+        assert_allclose(ops.softmax(x, out=x, device=cpu), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(1 << 23,), (1 << 20, 2)])
 def test_a_long_softmax_keeps_its_digits(cpu, shape):
     x = np.zeros(shape, "f4")
@@ -106,6 +118,15 @@ def test_an_out_that_overlaps_its_operand_is_written_last(cpu):
     assert_array_equal(ops.contiguous(x.T, out=x, device=cpu), expected)
 
 
+def test_memory_that_comes_back_is_read_afresh(cpu):
+    x = np.zeros(1 << 20, "f4")
+    for value in range(4):
+        x[:] = value
+        x.flags.writeable = value % 2 == 0
+        assert ops.sum(x, device=cpu) == ops.sum(x.copy(), device=cpu) == value << 20
+        x.flags.writeable = True
+
+
 def test_a_launch_has_read_a_host_array_when_it_returns(cpu, copies):
     kernel = cubec.compile("""
         #[launch(units = x.len())]
@@ -139,3 +160,21 @@ def test_an_interrupted_launch_has_let_go_of_its_host_arrays(cpu, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         kernel(x, 20_000_000)
     assert events[0].command_execution_status == cl.command_execution_status.COMPLETE
+
+
+def test_an_interrupted_operation_holds_its_operand_while_that_is_read(cpu, monkeypatch):
+    ops.sum(np.ones(1 << 23, "f4"), device=cpu)
+    enqueue, events = (cl := pytest.importorskip("pyopencl")).enqueue_nd_range_kernel, []
+
+    def interrupted(*arguments):
+        events.append(enqueue(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", interrupted)
+    x, statuses = np.ones(1 << 23, "f4"), []
+    weakref.finalize(x, lambda: statuses.append(events[0].command_execution_status))
+    with contextlib.suppress(KeyboardInterrupt):
+        ops.sum(x, device=cpu)
+    del x
+    gc.collect()
+    assert statuses == [cl.command_execution_status.COMPLETE]
