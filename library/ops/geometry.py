@@ -23,8 +23,6 @@ from cubec.runtime.devices.base import Device
 # Rows up to this length share few variants, since a length that grows step by step would compile them all.
 SHORT_ROW = 4096
 FULL_LINE_BYTES = 16
-# Up to this length, a CPU's vectors do better to go across rows than along one.
-SHORT_ON_A_CPU = 48
 # On less, a launch takes longer than any kernel.
 _FEWEST_FOR_VECTORS = 1 << 14
 

@@ -23,6 +23,8 @@ from cubec.runtime.devices.base import Device
 _NAMES = "x", "weight", "bias"
 # Less does not pay for the launches that make shifted copies of the weights.
 _FEWEST_SHIFTED_ROWS, _FEWEST_SHIFTED_ELEMENTS = 16, 1 << 22
+# On shorter rows, a CPU's vectors do better to go across them.
+_SHORTEST_ALONG_ON_A_CPU = 24
 # The most shared memory that a team's reductions take.
 _TEAM_BYTES = 16384
 # The logarithm of a team's size, and then the line size and the fields of the kernels' `Holding`.
@@ -103,7 +105,7 @@ def _plan(call: Call, x: Region, weight: Region | None, bias: Region | None, kin
 
 def _softmax_on_a_cpu(call: Call, x: Region, out: Region) -> None:
     module, working = kernels("normalize/cpu"), accumulator(x.dtype)
-    if geometry.is_across_rows(x) or x.shape[-1] <= geometry.SHORT_ON_A_CPU:
+    if geometry.is_across_rows(x) or x.shape[-1] < _SHORTEST_ALONG_ON_A_CPU:
         call.launch(module.each, 1, geometry.as_columns(x), geometry.as_columns(out), A=working)
     else:
         call.launch(module.along, 1, x, out, Size(geometry.rows_in_a_block(x)), A=working)

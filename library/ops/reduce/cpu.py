@@ -16,6 +16,8 @@ from cubec.runtime.arrays.memory import Region
 # Less is not worth a core of its own.
 _FEWEST_IN_A_PART = 1 << 17
 _LANES = 8
+# Up to this length, vectors do better to go across rows than along one.
+_SHORT_ROW = 48
 
 
 def fills_vectors(x: Region) -> bool:
@@ -25,7 +27,7 @@ def fills_vectors(x: Region) -> bool:
 
 def sum_rows(call: Call, x: Region, out: Region, accumulator: Scalar, count: int | None) -> None:
     """Both have three axes. The last of `out` has an extent of 1."""
-    is_along = not geometry.is_across_rows(x) and x.shape[2] > geometry.SHORT_ON_A_CPU
+    is_along = not geometry.is_across_rows(x) and x.shape[2] > _SHORT_ROW
     axis = 2 if is_along else 0
     x, out = (x, out) if is_along else (geometry.as_columns(x), geometry.as_columns(out))
     while True:

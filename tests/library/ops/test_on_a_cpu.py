@@ -62,7 +62,7 @@ def test_a_long_sum_keeps_its_digits(cpu):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f2", 2**-11 + 1e-5)])
-@pytest.mark.parametrize(("length", "kernel"), [(4099, "along"), (29, "each")])
+@pytest.mark.parametrize(("length", "kernel"), [(4099, "along"), (21, "each")])
 def test_softmax_with_masks_and_in_place(cpu, launched, dtype, tolerance, length, kernel):
     x = floats(20000 // length + 8, length, dtype=dtype)
     x[0, ::2], x[1], x[2, -1], x[3, 0], x[4] = -np.inf, -np.inf, np.nan, np.inf, x[4] + 1000
@@ -76,8 +76,8 @@ def test_softmax_with_masks_and_in_place(cpu, launched, dtype, tolerance, length
 
 
 def test_softmax_counts_the_end_of_a_row_once(cpu):
-    for length in range(49, 67):
-        x = floats(400, length)
+    for length in range(24, 50):
+        x = floats(700, length)
         x[::2, -1] += 5
         powers = np.exp(x.astype("f8"))
         assert_allclose(ops.softmax(x, out=x, device=cpu), powers / powers.sum(1, keepdims=True), rtol=1e-5)
