@@ -70,6 +70,9 @@ class Builder:
     def operation(self, name: str, type_: Type, operands: tuple[ir.Value, ...]) -> ir.Value:
         if name in ("cast", "bitcast") and operands[0].type == type_:
             return operands[0]
+        if name == "bitcast" and all([type(it) is Scalar and it.is_integer for it in (type_, operands[0].type)]):
+            # C spells a bitcast by its result alone, as one from a float.
+            name = "cast"
         may_fold = isinstance(operands[0], ir.Constant)
         if may_fold and isinstance(type_, Scalar) and all([isinstance(each, ir.Constant) for each in operands]):
             return self._folded(name, type_, operands)

@@ -360,3 +360,14 @@ def test_a_loop_is_left_at_a_test_that_wraps_around(build):
         (out[0], out[1]) = (one, other);
     }""").main(out)
     assert out.tolist() == [12, 12]
+
+
+def test_two_bitcasts_in_a_row_keep_the_bits(build):
+    """They became one between integers, which CUDA and HIP spelled as one from a float."""
+    kernel = build("""#[launch(units = 1)] kernel fn main(out: &mut Array<u32>, x: i32) {
+        let floats = bitcast::<Line<f32, 2>>(Line::<i32, 2>::new(5, x));
+        for at in 0..2 { out[at] = bitcast::<u32>(floats[at]); }
+    }""").main
+    kernel(out := np.zeros(2, "u4"), 3)
+    assert out.tolist() == [5, 3]
+    assert "float_as" not in kernel.emit("cuda", out, 3)
