@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from cubec.compiler.host.tracing import div_ceil, maximum, minimum
+from cubec.compiler.host.tracing import div_ceil, maximum, minimum, select
 from cubec.compiler.types import Scalar
 from cubec.library.ops import geometry
 from cubec.library.ops.calls import Call
@@ -15,6 +15,8 @@ from cubec.runtime.arrays.memory import Region
 
 # Less is not worth a core of its own.
 _FEWEST_IN_A_PART = 1 << 17
+# A core reads about this many values in the time of the launch that adds the parts up.
+_READ_IN_A_LAUNCH = 1 << 20
 _LANES = 8
 # Up to this length, vectors do better to go across rows than along one.
 _SHORT_ROW = 48
@@ -44,7 +46,10 @@ def sum_rows(call: Call, x: Region, out: Region, accumulator: Scalar, count: int
 
 def _part(call: Call, extent: int, jobs: int, width: int) -> int:
     """How much of that axis a part takes, where each of `jobs` is `width` wide."""
-    parts = div_ceil(4 * call.device.processors, jobs)
+    cores = call.device.processors
+    # What the busiest core would be spared.
+    spared = (div_ceil(jobs, cores) * cores - jobs) * extent * width // cores
+    parts = select(spared < _READ_IN_A_LAUNCH, 1, div_ceil(4 * cores, jobs))
     return maximum(div_ceil(extent, parts), _FEWEST_IN_A_PART // width)
 
 

@@ -38,10 +38,12 @@ def copies(cpu, monkeypatch):
     ("shape", "axis", "kernel"),
     [
         ((301, 1001), None, "along"),
+        ((3001, 1001), None, "along"),
         ((3, 101, 77), 2, "along"),
         ((1001, 30), 1, "each"),
         ((1001, 30), 0, "each"),
         ((3, 300, 517), 1, "across"),
+        ((5003, 300), 0, "across"),
     ],
 )
 def test_sums_and_means(cpu, launched, shape, axis, kernel):
