@@ -15,7 +15,7 @@ from cubec.runtime import timing
 RANDOM = np.random.default_rng(0)
 # The pause lets the other side's threads stop spinning.
 CLOCK = timing.Clock(wait=lambda: None, seconds=0.015, pause=0.02)
-ROUNDS = 5
+ROUNDS = 21
 
 
 @cache
