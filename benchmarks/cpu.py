@@ -16,6 +16,7 @@ RANDOM = np.random.default_rng(0)
 # The pause lets the other side's threads stop spinning.
 CLOCK = timing.Clock(wait=lambda: None, seconds=0.015, pause=0.02)
 ROUNDS = 21
+CACHED_BYTES = 16 << 20
 
 
 @cache
@@ -92,7 +93,8 @@ def operations():
             x = tensor if shape[0] % 2 else tensor.numpy()
             np.testing.assert_allclose(ours(x, device=device()), theirs(tensor.double()), rtol=1e-5)
             works = partial(ours, x, device=device()), "PyTorch", partial(theirs, tensor)
-            compare(f"{name.capitalize()} on the CPU", "{:,} x {:,}".format(*shape), *works, 0.9)
+            title = f"{name.capitalize()} on the CPU{', in the cache' * (tensor.nbytes < CACHED_BYTES)}"
+            compare(title, "{:,} x {:,}".format(*shape), *works, 0.9)
 
 
 if __name__ == "__main__":

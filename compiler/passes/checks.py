@@ -104,6 +104,8 @@ class _Host:
 
 def remove_checks(body: ir.Block, premises: Premises, keeps_hints: bool) -> ir.Block:
     """Guesses that the variables which reach a check move only one way, and drops each guess that a write refutes."""
+    if not any(map(_may_gain, ir.walk(body))):
+        return body
     trends, runs = {(variable, sign) for variable in _checked_variables(body) for sign in (1, -1)}, 1
     while True:
         rewriter = _Inductive(premises, trends, keeps_hints)
@@ -112,6 +114,12 @@ def remove_checks(body: ir.Block, premises: Premises, keeps_hints: bool) -> ir.B
             return prune(result)
         runs += 1
         trends = trends - rewriter.refuted if runs < _MOST_RUNS else set()
+
+
+def _may_gain(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.Operation):
+        return statement.operation in ("min", "max", "clamp", "mod_floor", "rem") and is_integer(statement.type)
+    return isinstance(statement, ir.For) or (isinstance(statement, ir.Access) and statement.guard is not ir.TRUE)
 
 
 def _checked_variables(body: ir.Block) -> set[ir.Variable]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from cubec.compiler import abi, targets
 from cubec.compiler.errors import Span
 from cubec.compiler.ir import nodes as ir
-from cubec.compiler.ir.rewriter import Rewriter
 from cubec.compiler.ir.streaming import computes_in_loops
 from cubec.compiler.lower.kernel import LoweredKernel
 from cubec.compiler.passes.checks import Premises, remove_checks
@@ -15,7 +14,6 @@ from cubec.compiler.passes.coarsening import coarsen
 from cubec.compiler.passes.guard_loads import guard_loads
 from cubec.compiler.passes.merging import merge_accesses
 from cubec.compiler.passes.prospects import prospects
-from cubec.compiler.passes.prune import prune
 from cubec.compiler.passes.share_loads import share_loads
 from cubec.compiler.passes.simplify import simplify
 from cubec.compiler.passes.split_arrays import split_arrays
@@ -53,12 +51,11 @@ class Optimiser:
         return int(self.applies and computes_in_loops(self.lowered.body))
 
     def stages(self, coarsened: bool, cube_shape: Sequence[int]) -> dict[str, Callable[[ir.Block], ir.Block]]:
-        """No `Below` or `Coordinate` is left after them."""
         target, premises, applies = self.target, self.premises, self.applies
         return {
             "unroll": lambda body: simplify(body, unroll=True, unroll_short=applies),
             "split-arrays": split_arrays,
-            "checks": lambda body: remove_checks(body, premises, coarsened) if applies else _without_hints(body),
+            "checks": lambda body: remove_checks(body, premises, coarsened) if applies else body,
             "coarsen": lambda body: self._coarsened(body, cube_shape) if coarsened else body,
             "guard-loads": lambda body: guard_loads(body) if target.name in ("cuda", "hip") else body,
             "share-loads": share_loads,
@@ -72,9 +69,4 @@ class Optimiser:
         body, way = coarsen(body, self.premises, cube_shape, self.target.casts_pointers, self.span)
         if way:
             self.cubes_in_one = (1, way.units, 1) if way.axis else (way.units, 1, 1)
-        return _without_hints(body)
-
-
-def _without_hints(body: ir.Block) -> ir.Block:
-    has_hints = any(isinstance(each, ir.Below | ir.Coordinate) for each in ir.walk(body))
-    return prune(Rewriter().run(body)) if has_hints else body
+        return body
