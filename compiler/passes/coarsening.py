@@ -113,7 +113,7 @@ class _Unit:
         if side_by_side.units > 1 and all(each.memory.aligned for each in moved) and merged_share(side_by_side) <= 0.5:
             return side_by_side
         if apart.axis and is_crosswise(self.body, self.coordinates[0], self.coordinates[1]):
-            apart = apart._replace(are_neighbours=min(sizes) < widest and merged_share(apart) < 1)
+            return apart if min(sizes) < widest and merged_share(apart) < 1 else None
         loaded = sum(types.size_of(each.type) for each in moved if isinstance(each, ir.Load))
         is_waiting = weight <= _LIGHT and loaded < 2 * WIDEST_BYTES and max(sizes) < WIDEST_BYTES
         return apart if is_waiting or 5 * _weight(_Thread(self, apart).together()) <= 4 * units * weight else None
