@@ -98,5 +98,4 @@ def operations():
 
 
 if __name__ == "__main__":
-    sections = first_drafts, kernels, operations
-    figures.main(__doc__, *sections, on_cpu=[each.__name__ for each in sections])
+    figures.main(__doc__, first_drafts, kernels, operations, on_cpu=["first_drafts", "kernels", "operations"])

@@ -18,6 +18,7 @@ SMALL = {"path_tracer": "--size 32 18 --samples 2"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.parent.name}-{path.stem}")
+@pytest.mark.in_turn
 def test_example_matches_numpy(script, device, tmp_path, monkeypatch, capsys):
     if "from PIL" in script.read_text(encoding="utf-8"):
         pytest.importorskip("PIL")

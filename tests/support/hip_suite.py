@@ -22,7 +22,7 @@ def run_suite(device, files, keywords=""):
         paths += found
     options = ["-p", "device_cases", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-q", "--tb=short"]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "-k", keywords, *paths],
+        [sys.executable, "-m", "pytest", *options, "-k", keywords, "-m", "not in_turn", *paths],
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

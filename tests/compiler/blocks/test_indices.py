@@ -206,6 +206,7 @@ def wrapped(k):
 
 
 @pytest.mark.parametrize("indices", ROWS)
+@pytest.mark.in_turn
 def test_runs_within_a_row(indices, build):
     (size, expected), kernel = ROWS[indices], build(COPY.replace("INDICES", indices)).k
     x, y = whole_numbers(5, 30, 192, dtype="f4"), np.ones((6, 380), "f4")

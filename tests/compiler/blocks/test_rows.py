@@ -18,6 +18,7 @@ WEIGHTED = """
 
 @pytest.mark.parametrize("dtype", ["u1", ml_dtypes.bfloat16, "f4"])
 @pytest.mark.parametrize("missing", [0, 41])
+@pytest.mark.in_turn
 def test_aligned_weights_beside_rows_that_start_anywhere(build, dtype, missing):
     random = np.random.default_rng(0)
     x, weights = (random.integers(0, 100, shape).astype(dtype) for shape in [(17, 601), 601 - missing])

@@ -232,6 +232,7 @@ def test_an_origin_never_wraps_around_into_range(build, gpu):
         ("impl VirtualTensor<f32>", lambda x: x),
     ],
 )
+@pytest.mark.in_turn
 def test_the_edges_of_other_sources(build, source, wrapped):
     assert_edges(build(EDGES.replace("SOURCE", source)).k, numbered(9, 20), wrapped)
 

@@ -49,6 +49,7 @@ def test_on_tensor_cores(name, dtype, format_, block, rows, depth):
 
 
 @pytest.mark.parametrize("format_, block, rows", [("q4", (1, 32), 1), ("q8s", (4, 8), 6)])
+@pytest.mark.in_turn
 def test_in_registers(device, format_, block, rows):
     check(cubec.device(device), "f4", cubec.QuantScheme(format_, block), rows)
 

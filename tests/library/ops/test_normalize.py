@@ -39,6 +39,7 @@ def check(formula, x, device="interp"):
 
 
 @pytest.mark.parametrize("formula, dtype", [(softmax, "f2"), (rms_norm, BF16), (layer_norm, "f4")])
+@pytest.mark.in_turn
 def test_they_follow_their_formulas(device, formula, dtype):
     check(formula, floats(3, 7, 776, dtype=dtype), device)
 

@@ -28,6 +28,7 @@ def need_i64(device):
 
 
 @pytest.mark.parametrize("op", ["max", "min", "sum", "mean"])
+@pytest.mark.in_turn
 def test_e5m2_reductions_keep_an_infinity(device, op):
     x = np.array([[1, np.inf], [1, -np.inf], [np.inf, -np.inf], [57344, 57344], [1, np.nan]], "f4")
     with np.errstate(invalid="ignore"):

@@ -24,6 +24,7 @@ def check(name, x, device="interp", given=None, **options):
 
 @pytest.mark.parametrize("axis", [None, 1, -1])
 @pytest.mark.parametrize("name", ["sum", "argmax", "cumsum"])
+@pytest.mark.in_turn
 def test_they_follow_numpy(device, name, axis):
     check(name, integers(7, 300, 5), device, axis=axis)
 

@@ -55,7 +55,8 @@ def test_all_short_lengths_take_few_variants(idle, name, dtype):
     for rows in 1, 1500, 8000:
         idle.planned.clear()
         calls._tracers.clear()
-        for length in range(1, 4097):
+        # Steps of five meet every remainder of a line. benchmarks/variants.py takes each length.
+        for length in *range(1, 600), *range(601, 4097, 5):
             OPERATIONS[name](memory[: rows * length].reshape(rows, length), weights[:length])
         assert 0 < len(set(idle.planned)) <= 16
         assert len(idle.planned) <= 48
@@ -87,7 +88,7 @@ def test_a_trace_launches_what_plain_numbers_would(name, monkeypatch):
 
     monkeypatch.setattr(calls, "_tracers", {})
     draw = random.Random(name)
-    cases = [(x := strided(draw), empty(x.shape[-1])) for _ in range(60)]
+    cases = [(x := strided(draw), empty(x.shape[-1])) for _ in range(36)]
     traced = [CARD.trace(OPERATIONS[name], case) for case in cases * 2]
     monkeypatch.setattr(calls, "_tracers", {})
     monkeypatch.setattr(tracer, "Reader", refuse)

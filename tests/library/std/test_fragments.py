@@ -58,6 +58,7 @@ def check(kernel, name):
 
 
 @pytest.mark.parametrize("name", ["bf16", "i8", "e4m3"])
+@pytest.mark.in_turn
 def test_fragments_on_each_device(build, name):
     check(build(FRAGMENTS).main, name)
 

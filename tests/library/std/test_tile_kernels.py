@@ -50,6 +50,7 @@ def test_an_operand_that_cannot_overhang_has_no_bounds_test():
 @pytest.mark.parametrize(
     "level", [tile.planes(row=1), tile.units(row=1), tile.loop(row=1)], ids=lambda each: each.taker
 )
+@pytest.mark.in_turn
 def test_rows_are_reduced_by_whoever_has_them(device, level):
     x = np.random.default_rng(0).normal(-50, 4, (7, 44)).astype("f4")
     space, out = tile.Space(row=7, column=44).dynamic(), np.zeros_like(x)
@@ -159,6 +160,7 @@ def test_a_batch_that_is_not_cut_into_tiles_of_one_is_refused():
 @pytest.mark.parametrize(
     "level", [tile.planes(row=1), tile.units(row=1), tile.loop(row=1)], ids=lambda each: each.taker
 )
+@pytest.mark.in_turn
 def test_a_nan_wins_the_largest_and_the_smallest(device, level):
     x, out = integers(4, 44), np.zeros(4, "f4")
     x[0, 0] = x[1, 43] = np.nan
@@ -169,6 +171,7 @@ def test_a_nan_wins_the_largest_and_the_smallest(device, level):
 
 
 @pytest.mark.parametrize("dtype, row, total", [(ml_dtypes.float8_e5m2, [1, np.inf], np.inf), ("i1", [100, 100], 127)])
+@pytest.mark.in_turn
 def test_a_narrow_result_of_a_reduction_does_not_hide_an_overflow(device, dtype, row, total):
     kernel = cubec.compile("""use std::tile::*;
         #[launch(cubes = out.cubes(), cube_dim = out.units())]
@@ -376,6 +379,7 @@ kernel fn biased(x: &Tile<f32>, bias: Option<&Tile<f32>>, out: &mut Tile<f32>, s
 
 
 @pytest.mark.parametrize("bias", [None, np.full(8, 2, "f4")])
+@pytest.mark.in_turn
 def test_a_tile_may_be_optional(device, bias):
     x, out, seen = np.arange(32, dtype="f4").reshape(4, 8), np.zeros((4, 8), "f4"), np.zeros(1, "f4")
     plan = tile.Launcher(tile.Space(m=4, n=8), [tile.cubes(m=4)], device, units=32)

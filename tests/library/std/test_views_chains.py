@@ -133,6 +133,7 @@ WIDE = {
 
 
 @pytest.mark.parametrize("case", WIDE)
+@pytest.mark.in_turn
 def test_every_layout_keeps_wide_lines(device, case):
     assert check(device, *chained(*WIDE[case])) >= 4
 

@@ -98,6 +98,7 @@ def test_ties_go_to_even(device):
 
 
 @pytest.mark.parametrize("scale", ["f16", "e8m0"])
+@pytest.mark.in_turn
 def test_zeros_stay_zeros_and_nothing_else_becomes_a_wrong_number(device, scale):
     x = normal(7, 32)
     x[0], x[1, 3], x[2, 31], x[3, 0] = 0, np.nan, -np.inf, 8e6

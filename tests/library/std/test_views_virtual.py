@@ -121,6 +121,7 @@ def ramp(*shape):
 
 
 @pytest.mark.parametrize(("kind", "width"), [("tensor", 2), ("tensor map", 1), ("tensor map", 2), ("struct", 2)])
+@pytest.mark.in_turn
 def test_every_method_of_a_virtual_tensor(k, device, kind, width):
     sign = -1 if kind == "struct" else 1
     stored, sizes, values = cubec.device(device).tensor(sign * ramp(3, 6)), np.zeros(10, "u4"), np.ones(6, "f4")

@@ -272,6 +272,7 @@ def test_a_written_projection_must_not_repeat_an_element(device):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.in_turn
 def test_one_buffer_works_in_place_only_under_the_same_labels(device, on_host):
     gpu, values = cubec.device(device), integers(8, 8)
     plan = tile.Launcher(tile.Space(m=8, k=8), [tile.cubes(m=4, k=4)], gpu)
